@@ -1,0 +1,66 @@
+"""The errors of the public interface, and how text from a model enters a message."""
+
+from collections.abc import Callable
+from typing import Self
+
+
+class ConvertError(Exception):
+    """A model was refused. The message gives the place, the cause and the remedy."""
+
+    def __init__(self, cause: str, place: str = "") -> None:
+        super().__init__(cause, place)
+        self.cause = cause
+        self.place = place
+
+    def within(self, outer: str) -> Self:
+        """Put an enclosing part of the model in front of the place."""
+        return type(self)(self.cause, join_places(outer, self.place))
+
+    def __str__(self) -> str:
+        return printable(f"{self.place}: {self.cause}" if self.place else self.cause)
+
+
+class InvalidModelError(ConvertError):
+    """The file is damaged, or the model breaks the rules of its format."""
+
+
+class UnsupportedModelError(ConvertError):
+    """The model is sound, but the format or the runtime cannot take it."""
+
+
+# Checks hand what they find to one of these: conversion raises, validation collects.
+Reporter = Callable[[ConvertError], None]
+
+
+def raise_error(error: ConvertError) -> None:
+    raise error
+
+
+def printable(text: str) -> str:
+    """Escape line breaks, terminal codes and bytes that are not UTF-8."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quote(name: str) -> str:
+    shown = name if len(name) <= 200 else name[:200] + "..."
+    return '"' + printable(shown.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def join_places(*places: str) -> str:
+    return " › ".join(filter(None, places))
+
+
+def item_place(field: str, index: int, name: str = "") -> str:
+    """For example `graph.node[12] "conv1"`."""
+    return f"{field}[{index}] {quote(name)}" if name else f"{field}[{index}]"
+
+
+def attribute_place(name: str) -> str:
+    return f"attribute {quote(name)}"
+
+
+def one_line(error: Exception) -> str:
+    """The message of another library's error, fit to stand inside one of ours."""
+    return " ".join(str(error).split()).rstrip(".")

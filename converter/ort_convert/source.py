@@ -1,0 +1,90 @@
+"""Bounded reads from a file or from bytes. Nothing is mapped: a mapped file that shrinks kills."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ort_convert.errors import InvalidModelError, quote
+
+StrPath = str | os.PathLike[str]
+WINDOW_SIZE = 1 << 14
+
+
+class Source:
+    """An open model file. Small reads come from a window, since parsers make many of them."""
+
+    def __init__(self, file: BinaryIO, path: Path | None = None) -> None:
+        self.file = file
+        self.path = path
+        self.size = file.seek(0, os.SEEK_END)
+        self._stamp = self._current_stamp()
+        self._window = b""
+        self._window_start = 0
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Source":
+        return cls(io.BytesIO(data))
+
+    def read(self, offset: int, length: int) -> bytes:
+        at = offset - self._window_start
+        if at >= 0 and at + length <= len(self._window):
+            return self._window[at : at + length]
+        if length >= WINDOW_SIZE:
+            return self._read_file(offset, length)
+        self._window = self._read_file(offset, max(length, min(WINDOW_SIZE, self.size - offset)))
+        self._window_start = offset
+        return self._window[:length]
+
+    @contextmanager
+    def opened(self) -> Iterator["Source"]:
+        yield self
+
+    def check_unchanged(self) -> None:
+        """Raise if the file was written to since it was opened: its parts may not agree."""
+        if self._current_stamp() != self._stamp:
+            raise self.changed()
+
+    def changed(self) -> InvalidModelError:
+        name = quote(self.path.name) if self.path else "the input"
+        return InvalidModelError(
+            f"{name} changed while it was being read. Try again once nothing writes to it."
+        )
+
+    def _current_stamp(self) -> tuple[int, int] | None:
+        if self.path is None:
+            return None
+        status = os.fstat(self.file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _read_file(self, offset: int, length: int) -> bytes:
+        self.file.seek(offset)
+        data = self.file.read(length)
+        if len(data) != length:
+            raise self.changed()
+        return data
+
+
+@contextmanager
+def open_source(path: StrPath) -> Iterator[Source]:
+    with open(path, "rb") as file:
+        yield Source(file, Path(path))
+
+
+class SideFile:
+    """A file of external data. It is open only while read: a model can have thousands."""
+
+    def __init__(self, location: str, path: Path) -> None:
+        self.location = location
+        self.path = path
+        self.size = path.stat().st_size
+
+    @contextmanager
+    def opened(self) -> Iterator[Source]:
+        with open_source(self.path) as source:
+            if source.size != self.size:
+                raise source.changed()
+            yield source
+            source.check_unchanged()

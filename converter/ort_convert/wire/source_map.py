@@ -1,0 +1,23 @@
+"""Where the parts of a model lie in its ONNX file: what the supplement may leave out."""
+
+from typing import NamedTuple
+
+from ort_convert.errors import ConvertError
+from ort_convert.payloads import FileRange, Payload, Spelling
+from ort_convert.source import SideFile
+
+
+class DataSite(NamedTuple):
+    offset: int
+    length: int
+    payload: Payload
+    spelling: Spelling
+
+
+class SourceMap:
+    def __init__(self) -> None:
+        self.string_offsets: list[int] = []
+        self.strings: list[str] = []
+        self.data: list[DataSite] = []
+        self.external: dict[SideFile, list[FileRange]] = {}
+        self.external_errors: list[ConvertError] = []
