@@ -1,0 +1,1 @@
+"""What ONNX Runtime knows about operators: schemas, kernels, types and equivalents."""

@@ -1,0 +1,194 @@
+"""The schemas and CPU kernels of each runtime release, as scripts/generate_catalogue.py found them.
+
+A set of releases is a bit mask, oldest release first. An operator's line of the catalogue is
+decoded when a model first uses it.
+"""
+
+import json
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from ort_convert.model import Attribute
+from ort_convert.wire.read_model import read_attribute
+
+_header, *_lines = Path(__file__).with_name("catalogue.txt").read_bytes().splitlines()
+_HEADER = json.loads(_header)
+_OPERATORS = dict(line.split(b"\t") for line in _lines)
+
+RELEASES: list[str] = _HEADER["releases"]
+ALL_RELEASES = (1 << len(RELEASES)) - 1
+NEWEST_RELEASE = 1 << (len(RELEASES) - 1)
+RUNTIME_DOMAINS = frozenset(_HEADER["opsets"])
+STANDARD_DOMAINS = frozenset({"", "ai.onnx.ml"})
+SINGLE, OPTIONAL, VARIADIC = range(3)
+
+
+def parse_release(version: str) -> int:
+    """The mask of one release, from `1.20` or `1.20.1`."""
+    parts = version.split(".")
+    if not 2 <= len(parts) <= 3 or ".".join(parts[:2]) not in RELEASES:
+        raise ValueError(
+            f"unknown ONNX Runtime release {version!r}: give one from {RELEASES[0]} to "
+            f"{RELEASES[-1]}, as X.Y"
+        )
+    return 1 << RELEASES.index(".".join(parts[:2]))
+
+
+def oldest_release(releases: int) -> str | None:
+    return RELEASES[(releases & -releases).bit_length() - 1] if releases else None
+
+
+def newest_opset(domain: str, release: int) -> int:
+    version: int = _HEADER["opsets"][domain][release.bit_length() - 1]
+    return version
+
+
+def releases_with_opset(domain: str, version: int) -> int:
+    return sum(1 << n for n, newest in enumerate(_HEADER["opsets"][domain]) if version <= newest)
+
+
+def releases_with_element(name: str) -> int:
+    releases: int = _HEADER["elements"].get(name, 0)
+    return releases
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # The name of a type constraint, or a type.
+    option: int
+    is_homogeneous: bool
+
+
+class Kernel(NamedTuple):
+    releases: int
+    types: dict[str, frozenset[str]]
+
+
+class Schema:
+    """One version of an operator. The runtime's own can change between releases, in place."""
+
+    def __init__(self, key: tuple[str, str, int], releases: int, facts: dict[str, Any]) -> None:
+        self.domain, self.name, self.since_version = key
+        self.releases = releases
+        self.is_deprecated: bool = facts["deprecated"]
+        self.takes_any_attribute: bool = facts["open"]
+        self.inputs = [Parameter(*parameter) for parameter in facts["inputs"]]
+        self.outputs = [Parameter(*parameter) for parameter in facts["outputs"]]
+        self.arity: list[int] = facts["arity"]  # Fewest and most inputs, then outputs.
+        self.types: dict[str, frozenset[str]] = facts["types"]
+        self.attributes: dict[str, tuple[int, bool, str]] = facts["attributes"]
+
+    @cached_property
+    def defaults(self) -> list[Attribute]:
+        encoded = (default for _, _, default in self.attributes.values())
+        return [_read_default(default) for default in encoded if default]
+
+    @cached_property
+    def type_arguments(self) -> dict[str, list[tuple[int, int]]]:
+        """Per type constraint, or parameter without one, its positions as (is output, index)."""
+        arguments: dict[str, list[tuple[int, int]]] = {}
+        for side, parameters in enumerate((self.inputs, self.outputs)):
+            for index, parameter in enumerate(parameters):
+                key = parameter.type if parameter.type in self.types else parameter.name
+                arguments.setdefault(key, []).append((side, index))
+        return arguments
+
+    @cached_property
+    def standard(self) -> onnx.defs.OpSchema | None:
+        """onnx's own schema, which can infer shapes. The runtime's operators have none."""
+        found = _onnx_schema(self.domain, self.name, self.since_version)
+        return found if found and found.since_version == self.since_version else None
+
+    def allowed_types(self, parameter: Parameter) -> frozenset[str]:
+        return self.types.get(parameter.type) or frozenset({parameter.type})
+
+    def input_arg_counts(self, count: int) -> tuple[int, ...]:
+        formal = len(self.inputs)
+        leading = tuple(int(index < count) for index in range(formal - 1))
+        return (*leading, max(0, count - formal + 1)) if formal else ()
+
+
+class OperatorVersion(NamedTuple):
+    schemas: list[Schema]  # Oldest first.
+    kernels: list[Kernel]
+
+
+@cache
+def _read_default(encoded: str) -> Attribute:
+    return read_attribute(bytes.fromhex(encoded))
+
+
+@cache
+def _type_set(number: int) -> frozenset[str]:
+    return frozenset(_HEADER["type_sets"][number].split())
+
+
+def _type_sets(numbers: dict[str, int]) -> dict[str, frozenset[str]]:
+    return {name: _type_set(number) for name, number in numbers.items()}
+
+
+@cache
+def _rows(domain: str, name: str) -> dict[int, list[Any]]:
+    line = _OPERATORS.get(f"{domain}:{name}".encode(errors="replace"), b"[]")
+    return {since: row for since, *row in json.loads(line)}
+
+
+@cache
+def operator_version(domain: str, name: str, since_version: int) -> OperatorVersion:
+    schemas, kernels = _rows(domain, name).get(since_version, ((), ()))
+    key = (domain, name, since_version)
+    return OperatorVersion(
+        [
+            Schema(key, mask, facts | {"types": _type_sets(facts["types"])})
+            for mask, facts in schemas
+        ],
+        [Kernel(mask, _type_sets(types)) for mask, types in kernels],
+    )
+
+
+@cache
+def find_schema(domain: str, name: str, opset: int, release: int = NEWEST_RELEASE) -> Schema | None:
+    """The schema that an opset selects: the release's, else the newest release's, else onnx's."""
+    since = max((version for version in _rows(domain, name) if version <= opset), default=0)
+    if not since or opset > newest_opset(domain, NEWEST_RELEASE):
+        standard = _onnx_schema(domain, name, opset)
+        if standard and standard.since_version > since:
+            return _describe(standard)
+    schemas = operator_version(domain, name, since).schemas
+    newest = max(schemas, key=lambda schema: schema.releases, default=None)
+    return next((schema for schema in schemas if schema.releases & release), newest)
+
+
+def _onnx_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
+    if not (name.isascii() and domain.isascii() and 0 < opset < 2**31):
+        return None
+    try:
+        return onnx.defs.get_schema(name, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _describe(schema: onnx.defs.OpSchema) -> Schema:
+    """An operator that onnx has and no runtime release does."""
+    inputs, outputs = (
+        [(p.name, p.type_str, p.option.value, p.is_homogeneous) for p in parameters]
+        for parameters in (schema.inputs, schema.outputs)
+    )
+    facts = {
+        "deprecated": schema.deprecated,
+        "open": False,
+        "inputs": inputs,
+        "outputs": outputs,
+        "arity": [schema.min_input, schema.max_input, schema.min_output, schema.max_output],
+        "types": {
+            c.type_param_str: frozenset(c.allowed_type_strs) for c in schema.type_constraints
+        },
+        "attributes": {
+            name: (a.type.value, a.required, a.default_value.SerializeToString().hex())
+            for name, a in sorted(schema.attributes.items())
+        },
+    }
+    return Schema((schema.domain, schema.name, schema.since_version), 0, facts)

@@ -1,0 +1,139 @@
+"""The output types of one node. Standard operators get shapes too, from onnx's inference."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import onnx
+
+from ort_convert.elements import FLOAT, INT32, UINT8, UINT16, UINT32
+from ort_convert.errors import InvalidModelError, one_line
+from ort_convert.model import Attribute, Kind, Node, Operation, Tensor
+from ort_convert.operators.catalogue import Schema
+from ort_convert.operators.signatures import parameter_at
+from ort_convert.payloads import length_of
+from ort_convert.value_types import TensorType, ValueType, parse_type, type_name, with_shape
+from ort_convert.wire.protos import read_type
+from ort_convert.wire.write_model import joined, write_node, write_tensor, write_type
+
+Types = Sequence[ValueType | None]  # None for an omitted value.
+SMALL_CONSTANT = 1024  # Inference reads axes and sizes, never weights.
+
+# The operators whose output shapes follow from the values of constant inputs. Leaving one out
+# costs precision only; listing all would stop equal nodes from sharing their inference.
+READS_CONSTANTS = frozenset(
+    "AffineGrid BlackmanWindow CenterCropPad Col2Im ConstantOfShape DFT Expand HammingWindow "
+    "HannWindow MelWeightMatrix OneHot Pad Range ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "
+    "ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Reshape Resize STFT Slice "
+    "Split SplitToSequence Squeeze Tile TopK Unsqueeze Upsample".split()
+)
+
+
+def _element(types: Types, index: int, default: int = FLOAT) -> int:
+    found = types[index] if index < len(types) else None
+    return found.element if isinstance(found, TensorType) else default
+
+
+def _like_first_input(_: Operation, types: Types) -> int:
+    return _element(types, 0)
+
+
+# For the runtime's own operators: the element type of the outputs that no input binds.
+UNBOUND_ELEMENTS: dict[str, Callable[[Operation, Types], int]] = {
+    "BeamSearch": lambda *_: FLOAT,
+    "DecoderMaskedMultiHeadAttention": _like_first_input,
+    "GatherPacked": lambda operation, _: operation.get("output_dtype") or FLOAT,
+    "GridSample": _like_first_input,
+    "GroupQueryAttention": _like_first_input,
+    "LayerNormalization": lambda operation, _: operation.get("stash_type"),
+    "LinearAttention": _like_first_input,
+    "MatMulInteger16": lambda _, t: UINT32 if _element(t, 0) == _element(t, 1) == UINT16 else INT32,
+    "MultiHeadAttention": _like_first_input,
+    "MurmurHash3": lambda operation, _: UINT32 if operation.get("positive") else INT32,
+    "QGemm": lambda _, types: _element(types, 8),
+    "QuantizeLinear": lambda *_: UINT8,
+    "SimplifiedLayerNormalization": lambda operation, _: operation.get("stash_type"),
+    "WhisperBeamSearch": lambda *_: FLOAT,
+}
+
+
+def infer_outputs(
+    schema: Schema,
+    operation: Operation,
+    inputs: Types,
+    constants: Sequence[Tensor | None],
+    outputs: Sequence[str],
+) -> list[ValueType | None]:
+    """One type per output; None where it is omitted or cannot be known."""
+    inferred: dict[str, onnx.TypeProto] = {}
+    if schema.standard and not operation.subgraphs:
+        inferred = _infer_standard(schema.standard, operation, inputs, constants, outputs)
+    types: list[ValueType | None] = []
+    for index, name in enumerate(outputs):
+        proto = inferred.get(f"y{index}")
+        found = None if proto is None else read_type(proto)
+        types.append((found or _bound_type(schema, operation, inputs, index)) if name else None)
+    return types
+
+
+def _bound_type(
+    schema: Schema, operation: Operation, inputs: Types, index: int
+) -> ValueType | None:
+    output = parameter_at(schema.outputs, index)
+    allowed = schema.allowed_types(output)
+    if len(allowed) == 1:
+        return parse_type(*allowed)
+    for position, found in enumerate(inputs):
+        if found and output.is_homogeneous:
+            if parameter_at(schema.inputs, position).type == output.type:
+                return with_shape(found, None)
+    if not schema.standard and schema.name in UNBOUND_ELEMENTS:
+        found = TensorType(UNBOUND_ELEMENTS[schema.name](operation, inputs))
+        return found if type_name(found) in allowed else None
+    return None
+
+
+@lru_cache(4096)
+def type_proto(value_type: ValueType) -> onnx.TypeProto:
+    return onnx.TypeProto.FromString(write_type(value_type))
+
+
+def stand_in_node(operation: Operation, inputs: Types, outputs: Sequence[str]) -> Node:
+    """The node with plain names, which onnx can take whatever the model's are."""
+    return Node(
+        operation,
+        [f"x{index}" if found else "" for index, found in enumerate(inputs)],
+        [f"y{index}" if name else "" for index, name in enumerate(outputs)],
+    )
+
+
+def _infer_standard(
+    schema: onnx.defs.OpSchema,
+    operation: Operation,
+    inputs: Types,
+    constants: Sequence[Tensor | None],
+    outputs: Sequence[str],
+) -> dict[str, onnx.TypeProto]:
+    if any(attribute.kind == Kind.TENSOR for attribute in operation.attributes):
+        operation = operation.with_attributes(list(map(_without_weights, operation.attributes)))
+    node = stand_in_node(operation, inputs, outputs)
+    types = {name: type_proto(t) for name, t in zip(node.inputs, inputs, strict=True) if t}
+    data = {name: _tensor_proto(t) for name, t in zip(node.inputs, constants, strict=False) if t}
+    try:
+        proto = onnx.NodeProto.FromString(joined(write_node(node)))
+        return onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
+    except Exception as error:  # onnx's C++ raises half a dozen types for a node that is wrong.
+        raise InvalidModelError(
+            f"{operation.label} does not fit its inputs: {one_line(error)}. Fix the node, or "
+            "export the model again."
+        ) from None
+
+
+@lru_cache(1024)
+def _tensor_proto(tensor: Tensor) -> onnx.TensorProto:
+    return onnx.TensorProto.FromString(joined(write_tensor(tensor)))
+
+
+def _without_weights(attribute: Attribute) -> Attribute:
+    if attribute.kind != Kind.TENSOR or length_of(attribute.value.payload) <= SMALL_CONSTANT:
+        return attribute
+    return Attribute(attribute.name, attribute.kind, attribute.value._replace(payload=b""))
