@@ -1,0 +1,168 @@
+"""The road to ORT: from ONNX, from the runtime's optimised file, or from another ORT file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from ort_convert.errors import ConvertError, UnsupportedModelError, raise_error
+from ort_convert.lowering import Lowered, lower, relower
+from ort_convert.lowering.limits import too_large
+from ort_convert.lowering.target import Target
+from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
+from ort_convert.payloads import SIZE_LIMIT, FileRange, Payload, length_of
+from ort_convert.report import Report
+from ort_convert.serde.models import build_file
+from ort_convert.source import Source, StrPath, open_source
+from ort_convert.storage.atomic import check_distinct, staged
+from ort_convert.storage.formats import identify
+from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.storage.ort_file import read_ort
+from ort_convert.supplement.footer import read_footer
+from ort_convert.supplement.restore import Supplement
+from ort_convert.supplement.subtract import make_supplement
+from ort_convert.walk import all_operations
+
+QDQ_OPERATORS = {"QuantizeLinear", "DequantizeLinear"}
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `to_ort`, and one that only the drop-in entry point has."""
+
+    supplement: bool = True
+    optimize: str | None = None
+    runtime_version: str | None = None
+    allow_unsupported: bool = False
+    custom_op_library: StrPath | None = None
+    target_platform: str | None = None
+    optimization_level: str = "all"
+
+    def target(self) -> Target:
+        """Check the options, and say what they mean to lowering."""
+        if self.optimize not in (None, "fixed", "runtime"):
+            raise ValueError(f"optimize is 'fixed', 'runtime' or None, not {self.optimize!r}")
+        if self.target_platform not in (None, "arm", "amd64"):
+            raise ValueError(f"target_platform is 'arm' or 'amd64', not {self.target_platform!r}")
+        release = parse_release(self.runtime_version) if self.runtime_version else NEWEST_RELEASE
+        if self.custom_op_library is None:
+            return Target(release, self.allow_unsupported)
+        from ort_convert.runtime import custom_type_probe
+
+        return Target(release, self.allow_unsupported, custom_type_probe(self.custom_op_library))
+
+
+class Encoded(NamedTuple):
+    """An ORT file that is yet to be written."""
+
+    pieces: list[Payload]
+    lowered: Lowered
+    exact: bool
+    side_files: list[Path]
+
+
+def write_ort(source: Source, destination: Path, options: Options) -> Report:
+    check_distinct(destination, [source.path] if source.path else [])
+    with staged() as staging, encode(source, options) as encoded:
+        check_distinct(destination, encoded.side_files)
+        size = staging.write(destination, encoded.pieces)
+    model, releases, warnings = encoded.lowered
+    operators = {operation.op_type for operation in all_operations(model.graph)}
+    return Report(
+        source=source.path and str(source.path),
+        destination=str(destination),
+        source_bytes=source.size,
+        output_bytes=size,
+        exact=encoded.exact,
+        format_version=model.format_version,
+        oldest_runtime=oldest_release(releases),
+        quantized=not options.optimize and operators >= QDQ_OPERATORS,
+        warnings=tuple(warnings),
+    )
+
+
+@contextmanager
+def encode(source: Source, options: Options) -> Iterator[Encoded]:
+    """Plan the whole file, so that every refusal comes before any weight is copied."""
+    target = options.target()
+    if identify(source) == "ort":
+        if options.optimize:
+            raise UnsupportedModelError(
+                "the runtime optimises ONNX models only. Run `to-onnx` on this file first."
+            )
+        yield _within_limit(_from_ort(source, target, options.supplement))
+    elif options.optimize:
+        with _optimized(source, options, target) as encoded:
+            yield encoded
+    else:
+        yield _within_limit(_from_onnx(source, target, options.supplement))
+    source.check_unchanged()
+
+
+def _within_limit(encoded: Encoded) -> Encoded:
+    if (size := sum(map(length_of, encoded.pieces))) >= SIZE_LIMIT:
+        raise too_large(size)
+    return encoded
+
+
+def _from_onnx(source: Source, target: Target, supplement: bool) -> Encoded:
+    model, source_map = read_onnx(source)
+    lowered = lower(model, target)
+    plain = build_file(lowered.model)
+    pieces = [plain.tables, *plain.weights]
+    if supplement:
+        for error in source_map.external_errors:
+            raise_error(error)
+        unused = (data for file in source_map.external.values() for data in file)
+        spare = sum(data.length for data in unused if data not in plain.data)
+        if plain.length + spare >= SIZE_LIMIT:  # Its positions would not fit the index.
+            raise too_large(plain.length + spare)
+        pieces.append(make_supplement(source, source_map, plain))
+    return Encoded(pieces, lowered, supplement, [file.path for file in source_map.external])
+
+
+def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
+    file = read_ort(source)
+    lowered = relower(file.model, target)
+    footer = read_footer(source)
+    if footer is None:
+        plain = build_file(lowered.model)
+        return Encoded([plain.tables, *plain.weights], lowered, False, [])
+    # We wrote this file, so it is in order already, and its supplement needs it as it is.
+    if supplement:
+        Supplement(source, footer)
+    length = source.size if supplement else file.plain_length
+    return Encoded([FileRange(source, 0, length)], lowered, supplement, [])
+
+
+@contextmanager
+def _optimized(source: Source, options: Options, target: Target) -> Iterator[Encoded]:
+    from tempfile import TemporaryDirectory
+
+    from ort_convert import runtime
+
+    runtime.require()
+    model, source_map = read_onnx(source)
+    for error in source_map.external_errors:
+        raise_error(error)
+    with TemporaryDirectory() as scratch:
+        theirs, ours = Path(scratch, "theirs.ort"), Path(scratch, "ours.ort")
+        try:
+            settings = (
+                options.optimization_level,
+                options.target_platform,
+                options.custom_op_library,
+            )
+            mode = "save" if options.optimize == "runtime" else None
+            runtime.optimize(source, theirs, runtime.Settings(*settings), mode)
+            with open_source(theirs) as optimized, staged() as staging:
+                encoded = _within_limit(_from_ort(optimized, target, supplement=False))
+                size = staging.write(ours, encoded.pieces)
+            runtime.check_loads(ours, options.custom_op_library)
+        except ConvertError:
+            lower(
+                model, target
+            )  # Our own refusal, if there is one, names the place and the remedy.
+            raise
+        with open_source(ours) as checked:
+            side_files = [file.path for file in source_map.external]
+            yield Encoded([FileRange(checked, 0, size)], encoded.lowered, False, side_files)

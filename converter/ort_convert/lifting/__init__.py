@@ -1,0 +1,73 @@
+"""Make valid ONNX of the tables of any ORT file."""
+
+from typing import NamedTuple
+
+import onnx
+
+from ort_convert.errors import quote
+from ort_convert.lifting.graphs import GraphLifter
+from ort_convert.lifting.outputs import infer_missing_shapes
+from ort_convert.lifting.rewrite import needs_rewrite
+from ort_convert.model import Model
+from ort_convert.operators.catalogue import STANDARD_DOMAINS
+from ort_convert.value_types import TensorType
+from ort_convert.walk import all_graphs, all_operations
+
+FALLBACK_OPSET = 13
+OLDEST_IR, FIRST_IR_WITH_FREE_INITIALIZERS = 3, 4
+
+
+class Lifted(NamedTuple):
+    model: Model
+    warnings: list[str]
+
+
+def lift(source: Model, portable: bool) -> Lifted:
+    opsets = {"": FALLBACK_OPSET} | source.opsets
+    lifter = GraphLifter(source.graph, opsets[""], portable)
+    graph = lifter.lift(source.graph, "main")
+    operations = all_operations(graph)
+    # The runtime lists every domain that it knows.
+    used = {operation.domain: operation.since_version for operation in operations} | {"": 0}
+    model = source.with_graph(graph, {d: opsets.get(d, max(1, used[d])) for d in sorted(used)})
+    _settle_ir_version(model)
+    infer_missing_shapes(model)
+
+    warnings = [
+        "This is an equivalent model, not the source: the tables do not tell its graph names, "
+        "functions or node order, and any optimisation stays."
+    ]
+    if any(inner.saved_optimizations for inner in all_graphs(source.graph)):
+        warnings.append("The saved runtime optimisations were left out.")
+    if foreign := sorted({op.label for op in operations if op.domain not in STANDARD_DOMAINS}):
+        warnings.append(
+            f"These operators are not standard ONNX: {', '.join(foreign)}. --portable rewrites "
+            "the runtime's own."
+        )
+    for name in dict.fromkeys(graph.inputs + graph.outputs):
+        found = graph.types.get(name)
+        if isinstance(found, TensorType) and found.shape is None:
+            warnings.append(f"The rank of {quote(name)} is not known; onnx.checker asks for it.")
+    return Lifted(model, warnings)
+
+
+def is_portable(model: Model) -> bool:
+    opset = model.opsets.get("", FALLBACK_OPSET)
+    return not any(needs_rewrite(op, opset, portable=True) for op in all_operations(model.graph))
+
+
+def _settle_ir_version(model: Model) -> None:
+    """Before IR 4 every initializer is listed as an input, and yet is a constant."""
+    model.ir_version = min(max(model.ir_version, OLDEST_IR), onnx.IR_VERSION)
+    graphs = all_graphs(model.graph)
+    if model.ir_version >= FIRST_IR_WITH_FREE_INITIALIZERS:
+        return
+    if all(set(graph.constant_names) <= set(graph.inputs) for graph in graphs):
+        return
+    model.ir_version = FIRST_IR_WITH_FREE_INITIALIZERS
+    for graph in graphs:
+        constants = set(graph.constant_names)
+        graph.inputs = [name for name in graph.inputs if name not in constants]
+        graph.types = {
+            n: t for n, t in graph.types.items() if n not in constants or n in graph.outputs
+        }

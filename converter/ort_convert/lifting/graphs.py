@@ -1,0 +1,78 @@
+"""Lift one graph: order its nodes, name it, and replace what ONNX does not allow."""
+
+from collections.abc import Collection
+
+from ort_convert.errors import ConvertError, raise_error
+from ort_convert.lifting.rewrite import needs_rewrite, rewrite
+from ort_convert.lifting.sparse import lift_sparse
+from ort_convert.model import Attribute, Graph, Node
+from ort_convert.operators.catalogue import STANDARD_DOMAINS
+from ort_convert.serde.reader import damaged
+from ort_convert.walk import (
+    FreshNames,
+    defined_names,
+    make_node_names_unique,
+    map_subgraphs,
+    node_place,
+    outer_names,
+    renamed,
+    sorted_nodes,
+    subgraph_place,
+)
+
+
+class GraphLifter:
+    def __init__(self, root: Graph, opset: int, portable: bool) -> None:
+        self._opset = opset
+        self._portable = portable
+        self._fresh_name = FreshNames(root)
+
+    def lift(
+        self, source: Graph, name: str, place: str = "", outer: tuple[Collection[str], ...] = ()
+    ) -> Graph:
+        """`outer` holds the names that each enclosing graph defines."""
+        defined = defined_names(source) - {""}
+        # The runtime's inserted casts can repeat a name of an enclosing graph.
+        if clashes := sorted(n for n in defined if any(n in names for names in outer)):
+            fresh = {clash: self._fresh_name(clash) for clash in clashes}
+            source = renamed(source, lambda value: fresh.get(value, value))
+            defined = defined_names(source)
+        by_index = Graph(
+            sorted(source.nodes, key=lambda node: node.index),
+            source.inputs,
+            source.outputs,
+            initializers=source.initializers,
+            sparse_initializers=source.sparse_initializers,
+        )
+        captured = [n for n in outer_names(source) if any(n in names for names in outer)]
+        if not outer and not all(value in source.types for value in source.inputs + source.outputs):
+            raise damaged("an input or output of the model has no type")
+
+        graph = Graph(inputs=source.inputs, outputs=source.outputs, name=name)
+        graph.initializers = sorted(
+            {t.name: t for t in source.initializers}.values(), key=lambda t: t.name
+        )
+        for sparse in sorted(source.sparse_initializers, key=lambda sparse: sparse.name):
+            lift_sparse(sparse, graph, self._opset)
+        typed = [*graph.inputs, *graph.outputs]
+        for node in sorted_nodes(by_index, captured, place, raise_error):
+
+            def lift_inner(attribute: Attribute, node: Node = node) -> Graph:
+                inner_place = subgraph_place(place, node, attribute)
+                return self.lift(attribute.value, attribute.name, inner_place, (*outer, defined))
+
+            operation = map_subgraphs(node.operation, lift_inner)
+            lifted = Node(operation, node.inputs, node.outputs, node.name)
+            lifted.doc_string = node.doc_string
+            if needs_rewrite(operation, self._opset, self._portable):
+                try:
+                    rewrite(lifted, source.types, graph, self._opset, self._fresh_name)
+                except ConvertError as error:
+                    raise error.within(node_place(place, node)) from None
+            else:
+                graph.nodes.append(lifted)
+                if operation.domain not in STANDARD_DOMAINS:
+                    typed += node.outputs  # onnx can infer the other values' types again.
+        graph.types = {value: source.types[value] for value in typed if value in source.types}
+        make_node_names_unique(graph.nodes)
+        return graph

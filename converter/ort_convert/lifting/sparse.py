@@ -1,0 +1,47 @@
+"""Sparse initializers, which the runtime treats as dense values and onnx's inference does not."""
+
+from math import prod
+
+import numpy as np
+
+from ort_convert.elements import ELEMENTS, INT64, STRING
+from ort_convert.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
+from ort_convert.payloads import read_all
+from ort_convert.serde.reader import damaged
+
+FIRST_OPSET_WITH_SPARSE_CONSTANTS = 11
+MAX_DENSE_LENGTH = 1 << 28
+
+
+def linear_indices(sparse: SparseTensor) -> np.ndarray:
+    """The position of each value in the flattened tensor."""
+    values, indices, dims = sparse
+    element = ELEMENTS[indices.element]
+    fits = indices.dims in ((values.element_count,), (values.element_count, len(dims)))
+    if not (element.signed and fits and values.element != STRING and prod(dims) < 2**63):
+        raise damaged("a sparse tensor's indices do not fit its values")
+    found = np.frombuffer(read_all(indices.payload), f"<i{element.bits // 8}").astype("<i8")
+    if len(indices.dims) == 2:
+        strides = np.array([prod(dims[axis + 1 :]) % 2**63 for axis in range(len(dims))], "<i8")
+        found = found.reshape(indices.dims) @ strides
+    if ((found < 0) | (found >= prod(dims))).any():
+        raise damaged("a sparse tensor's index lies outside its shape")
+    return found
+
+
+def lift_sparse(sparse: SparseTensor, graph: Graph, opset: int) -> None:
+    """Add the tensor to a graph that has no other nodes yet."""
+    values, positions = sparse.values, linear_indices(sparse)
+    dense = Tensor(sparse.name, values.element, sparse.dims)
+    width = ELEMENTS[values.element].bits // 8
+    # The runtime narrows indices, and ONNX needs int64.
+    wide = sparse._replace(indices=Tensor("", INT64, positions.shape, positions.tobytes()))
+    if opset >= FIRST_OPSET_WITH_SPARSE_CONSTANTS and sparse.name not in graph.inputs:
+        constant = Operation("Constant", [Attribute("sparse_value", Kind.SPARSE_TENSOR, wide)])
+        graph.nodes.append(Node(constant, [], [sparse.name]))
+    elif width and dense.expected_length <= MAX_DENSE_LENGTH:
+        elements = np.zeros((dense.element_count, width), np.uint8)
+        elements[positions] = np.frombuffer(read_all(values.payload), np.uint8).reshape(-1, width)
+        graph.initializers.append(dense._replace(payload=elements.tobytes()))
+    else:
+        graph.sparse_initializers.append(wide)

@@ -1,0 +1,224 @@
+"""Types across subgraphs. The shapes stored here must hold in every branch and iteration."""
+
+from collections.abc import Callable, Sequence
+
+from ort_convert.elements import BOOL, INT64
+from ort_convert.errors import (
+    ConvertError,
+    InvalidModelError,
+    Reporter,
+    UnsupportedModelError,
+    quote,
+)
+from ort_convert.model import Attribute, Graph, Operation
+from ort_convert.operators.inference import Types
+from ort_convert.value_types import (
+    TensorType,
+    ValueType,
+    either,
+    refined,
+    shape_of,
+    type_name,
+    with_shape,
+)
+from ort_convert.walk import map_subgraphs
+from ort_convert.wire.numbers import unpack_ints
+
+# Resolves the graph of an attribute, given the types of its inputs.
+Resolve = Callable[[Attribute, dict[str, ValueType], Reporter], Graph]
+MAX_RETRY_DEPTH = 4  # A Loop body may be resolved twice, which doubles with every level.
+
+
+class UntypedError(Exception):
+    """A type is missing because of a problem that has been reported."""
+
+
+def resolve_subgraphs(
+    operation: Operation,
+    inputs: Types,
+    outputs: Types,
+    resolve: Resolve,
+    report: Reporter,
+    depth: int,
+) -> tuple[Operation, Types]:
+    """Return the operation with its graphs resolved, and its output types."""
+    label = operation.label
+    if label not in ("If", "Loop", "Scan"):
+        return map_subgraphs(operation, lambda a: _as_declared(a, resolve, report)), outputs
+    if label == "If":
+        operation = map_subgraphs(
+            operation, lambda branch: resolve(branch, _feed(branch, []), report)
+        )
+        types = _if_outputs(operation)
+    else:
+        (attribute,) = (a for a in operation.subgraphs if a.name == "body")
+        if label == "Loop":
+            body, types = _loop(attribute, _present(inputs[2:]), resolve, report, depth)
+        else:
+            body, types = _scan(operation, attribute, inputs, resolve, report)
+        operation = map_subgraphs(operation, lambda _: body)
+    if len(types) != len(outputs):
+        raise _mismatch(f"{label} has {len(outputs)} outputs, but its graph gives {len(types)}")
+    return operation, types
+
+
+def _mismatch(fault: str) -> InvalidModelError:
+    return InvalidModelError(f"{fault}. Export the model again.")
+
+
+def _present(types: Types) -> list[ValueType]:
+    if None in types:
+        raise _mismatch("a value that the subgraph needs is omitted")
+    return list(filter(None, types))
+
+
+def _fed_names(graph: Graph, count: int) -> list[str]:
+    """Old models list a subgraph's initializers among its inputs, and feed only the others."""
+    names = graph.inputs
+    if len(names) != count:
+        constants = set(graph.constant_names)
+        names = [name for name in names if name not in constants]
+    if len(set(names) - {""}) != count or len(names) != count:
+        raise _mismatch(f"the subgraph needs {count} distinct inputs, not {len(set(names))}")
+    return names
+
+
+def _feed(attribute: Attribute, types: Sequence[ValueType]) -> dict[str, ValueType]:
+    graph: Graph = attribute.value
+    given = dict(zip(_fed_names(graph, len(types)), types, strict=True))
+    for name, found in given.items():
+        if name in graph.types and type_name(graph.types[name]) != type_name(found):
+            declared = type_name(graph.types[name])
+            raise _mismatch(
+                f"the subgraph takes {quote(name)} as {declared}, not {type_name(found)}"
+            )
+    return given
+
+
+def _output_types(graph: Graph) -> list[ValueType]:
+    if not all(name in graph.types for name in graph.outputs):
+        raise UntypedError
+    return [graph.types[name] for name in graph.outputs]
+
+
+def _as_declared(attribute: Attribute, resolve: Resolve, report: Reporter) -> Graph:
+    """The graph of an operator such as BeamSearch, whose kernel reads the declared shapes."""
+    source: Graph = attribute.value
+    fed = [name for name in source.inputs if name not in source.constant_names]
+    if not all(name in source.types for name in fed):
+        raise _mismatch(f"an input of the subgraph {quote(attribute.name)} has no type")
+    graph = resolve(attribute, {name: source.types[name] for name in fed}, report)
+    for index, known in enumerate(_output_types(graph)):
+        graph.types[graph.outputs[index]] = refined(known, source.types.get(source.outputs[index]))
+    return graph
+
+
+def _if_outputs(operation: Operation) -> list[ValueType]:
+    first, second = (_output_types(operation.get(name)) for name in ("then_branch", "else_branch"))
+    if list(map(type_name, first)) != list(map(type_name, second)):
+        raise _mismatch("the two branches give outputs of different number or types")
+    return list(map(either, first, second))
+
+
+def _check_carried(before: list[ValueType], after: list[ValueType]) -> None:
+    if list(map(type_name, before)) != list(map(type_name, after[: len(before)])):
+        raise _mismatch("the body does not return its carried values with the types it got")
+
+
+def _loop(
+    attribute: Attribute, initial: list[ValueType], resolve: Resolve, report: Reporter, depth: int
+) -> tuple[Graph, list[ValueType]]:
+    source: Graph = attribute.value
+    declared = [source.types.get(name) for name in _fed_names(source, 2 + len(initial))]
+    # The kernel makes these two itself, and goes by their rank.
+    counters: list[ValueType] = [
+        TensorType(element, (1,) if shape_of(claim) else ())
+        for element, claim in zip((INT64, BOOL), declared, strict=False)
+    ]
+    unknown = [with_shape(found, None) for found in initial]
+    claimed = [refined(bare, claim) for bare, claim in zip(unknown, declared[2:], strict=True)]
+
+    # Declared shapes of carried values are believed if they hold on entry and after an iteration.
+    hinted: list[ValueType] = []
+    body = None
+    if claimed != unknown and depth < MAX_RETRY_DEPTH:
+        problems: list[ConvertError] = []
+        trial = resolve(attribute, _feed(attribute, counters + claimed), problems.append)
+        if not problems:
+            hinted = _output_types(trial)
+            on_entry, after = map(either, claimed, initial), map(either, claimed, hinted[1:])
+            body = trial if list(on_entry) == list(after) == claimed else None
+    body = body or resolve(attribute, _feed(attribute, counters + unknown), report)
+
+    results = _output_types(body)
+    _check_carried([counters[1], *initial], results)
+    types = list(map(either, initial, results[1:]))
+    for index in range(1 + len(initial), len(results)):
+        # After no iteration at all, a scan output takes its shape from the body's output.
+        known = results[index]
+        hint = refined(known, hinted[index] if hinted else None)
+        body.types[body.outputs[index]] = refined(hint, source.types.get(source.outputs[index]))
+        types.append(_stacked(known, 0))
+    return body, types
+
+
+def _scan(
+    operation: Operation, attribute: Attribute, inputs: Types, resolve: Resolve, report: Reporter
+) -> tuple[Graph, list[ValueType]]:
+    source: Graph = attribute.value
+    is_batched = operation.since_version < 9  # Scan-8 starts with lengths, and has a batch axis.
+    outer = (
+        [_sliced(found, 0) for found in _present(inputs[1:])] if is_batched else _present(inputs)
+    )
+    state_count = len(outer) - operation.get("num_scan_inputs")
+    if not 0 <= state_count < len(outer):
+        raise _mismatch("num_scan_inputs does not fit the node's inputs")
+    states = outer[:state_count]
+    input_axes = _axes(operation, "scan_input_axes", len(outer) - state_count)
+    given = _feed(attribute, states + list(map(_sliced, outer[state_count:], input_axes)))
+    given = {name: refined(found, source.types.get(name)) for name, found in given.items()}
+    body = resolve(attribute, given, report)
+
+    results = _output_types(body)
+    _check_carried(states, results)
+    for index, name in enumerate(body.outputs):
+        hint = refined(results[index], states[index] if index < state_count else None)
+        body.types[name] = refined(hint, source.types.get(source.outputs[index]))
+        if shape_of(body.types[name]) is None:
+            raise UnsupportedModelError(
+                f"the shape of the body's output {quote(name)} is not known, and the runtime "
+                "allocates by it. State it on the body's output."
+            )
+    output_axes = _axes(operation, "scan_output_axes", len(results) - state_count)
+    scanned = zip(results[state_count:], output_axes, strict=True)
+    types = states + [_stacked(found, axis) for found, axis in scanned]
+    return body, [_stacked(found, 0) for found in types] if is_batched else types
+
+
+def _axes(operation: Operation, name: str, count: int) -> Sequence[int]:
+    axes = unpack_ints(operation.get(name, bytes(8 * count)))
+    if len(axes) != count:
+        raise _mismatch(f"{name} has {len(axes)} entries, not {count}")
+    return axes
+
+
+def _sliced(value_type: ValueType, axis: int) -> ValueType:
+    shape = shape_of(value_type)
+    if shape is None:
+        return value_type
+    axis = _checked_axis(axis, len(shape))
+    return with_shape(value_type, shape[:axis] + shape[axis + 1 :])
+
+
+def _stacked(value_type: ValueType, axis: int) -> ValueType:
+    shape = shape_of(value_type)
+    if shape is None:
+        return value_type
+    axis = _checked_axis(axis, len(shape) + 1)
+    return with_shape(value_type, (*shape[:axis], None, *shape[axis:]))
+
+
+def _checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise _mismatch(f"the scan axis {axis} does not fit a value of rank {rank}")
+    return axis % rank

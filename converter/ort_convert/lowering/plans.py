@@ -1,0 +1,197 @@
+"""Decide what becomes of a node: its full operation and output types, or a body to inline."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ort_convert.errors import (
+    InvalidModelError,
+    UnsupportedModelError,
+    attribute_place,
+    printable,
+    quote,
+)
+from ort_convert.lowering.functions import standard_body
+from ort_convert.lowering.target import Target
+from ort_convert.lowering.tensors import check_tensor
+from ort_convert.model import Function, Graph, Model, Operation, Tensor
+from ort_convert.operators.catalogue import (
+    RUNTIME_DOMAINS,
+    Schema,
+    find_schema,
+    newest_opset,
+    operator_version,
+)
+from ort_convert.operators.inference import Types, infer_outputs, stand_in_node
+from ort_convert.operators.signatures import (
+    UNTYPED,
+    Signature,
+    kernel_releases,
+    resolver_entry,
+    schema_faults,
+    type_names,
+    with_defaults,
+)
+from ort_convert.serde.graphs import payload_field
+from ort_convert.value_types import ValueType
+from ort_convert.walk import FreshNames, attribute_tensors
+
+FALLBACK_OPSET = 13  # For a model that imports no standard operator. Every release has it.
+CUSTOM_VERSION = 1  # A minimal build registers every custom kernel at this version.
+
+
+class Plan(NamedTuple):
+    operation: Operation
+    outputs: Sequence[ValueType | None] = ()
+    body: Function | None = None
+
+
+class Planner:
+    """The state that all graphs of one model share while they are lowered."""
+
+    def __init__(self, model: Model, target: Target) -> None:
+        self.model = model
+        self.target = target
+        self.fresh_name = FreshNames(model.graph)
+        self.plans: dict[tuple[object, ...], Plan] = {}
+        self.inlined_nodes = 0
+        self.warnings: list[str] = []
+        self._opsets = dict(model.opsets)
+        self._used_domains = {""}
+        self._completed: dict[Operation, Operation] = {}
+        self._signatures: dict[tuple[Operation, tuple[str, ...], tuple[bool, ...]], Operation] = {}
+
+    def opset(self, domain: str) -> int:
+        if domain not in self._opsets:
+            # The runtime does the same, so such models are about.
+            known = domain in RUNTIME_DOMAINS
+            version = self._opsets[domain] = (
+                newest_opset(domain, self.target.release) if known else 1
+            )
+            self.warnings.append(
+                f"The model imports no opset for {quote(domain or 'ai.onnx')}: {version} is used."
+            )
+        return self._opsets[domain]
+
+    def used_opsets(self) -> dict[str, int]:
+        # Layout passes on the device need the default domain, used or not.
+        opsets = {"": FALLBACK_OPSET} | self._opsets
+        return {domain: opsets[domain] for domain in sorted(self._used_domains)}
+
+    def import_opsets(self, function: Function) -> None:
+        self._opsets = function.opsets | self._opsets
+
+    def schema(self, operation: Operation) -> Schema | None:
+        domain = operation.domain
+        if domain not in self._opsets and domain not in RUNTIME_DOMAINS:
+            return None
+        return find_schema(domain, operation.op_type, self.opset(domain), self.target.release)
+
+    def standard(self, operation: Operation) -> Operation:
+        """Complete an operation that lowering itself adds."""
+        self._opsets.setdefault("", FALLBACK_OPSET)
+        schema = self.schema(operation)
+        if schema is None:
+            raise InvalidModelError(f"opset {self.opset('')} does not exist. Export it again.")
+        return with_defaults(operation, schema)
+
+    def has_kernel(self, operation: Operation, signature: Signature) -> bool:
+        schema = self.schema(operation)
+        if schema is None:
+            return True  # A custom operator's library decides that.
+        releases = kernel_releases(operation, signature, resolver_entry(schema))
+        return bool(releases & self.target.release)
+
+    def plan(
+        self,
+        operation: Operation,
+        inputs: Types,
+        constants: Sequence[Tensor | None],
+        outputs: Sequence[str],
+    ) -> Plan:
+        """The types of outputs that a subgraph decides are left open."""
+        schema = self.schema(operation)
+        if schema is None:
+            return self._plan_without_schema(operation, inputs, outputs)
+        key = (operation, type_names(inputs), tuple(map(bool, outputs)))
+        if key not in self._signatures:
+            signature = Signature(key[1], tuple(UNTYPED if name else "" for name in outputs))
+            self._signatures[key] = self._complete(schema, operation, signature)
+        operation = self._signatures[key]
+        types = infer_outputs(schema, operation, inputs, constants, outputs)
+        if self._should_inline(schema, operation, Signature(key[1], type_names(types))):
+            body = standard_body(schema, operation, inputs, outputs, self.opset(schema.domain))
+            if body:
+                return Plan(operation, body=body)
+        self._used_domains.add(operation.domain)
+        return Plan(operation, types)
+
+    def _complete(self, schema: Schema, operation: Operation, signature: Signature) -> Operation:
+        if operation not in self._completed:
+            _check_attributes(operation)
+            self._completed[operation] = with_defaults(operation, schema)
+        if faults := "; ".join(schema_faults(schema, operation, signature)):
+            newest = find_schema(schema.domain, schema.name, schema.since_version) or schema
+            if any(schema_faults(newest, operation, signature)):
+                raise InvalidModelError(
+                    f"{operation.label} (version {schema.since_version}) {faults}. Fix the node, "
+                    "or export the model again."
+                )
+            # Only the targeted release is too old for it, which the check of support will say.
+            return with_defaults(operation, newest)
+        return self._completed[operation]
+
+    def _should_inline(self, schema: Schema, operation: Operation, signature: Signature) -> bool:
+        standard = schema.standard
+        if standard and not (standard.has_function or standard.has_context_dependent_function):
+            return False
+        if self.target.allow_unsupported:
+            # Another provider may well have a kernel for the types that the CPU lacks.
+            kernels = operator_version(schema.domain, schema.name, schema.since_version).kernels
+            return not any(kernel.releases & self.target.release for kernel in kernels)
+        return not self.has_kernel(operation, signature)
+
+    def _plan_without_schema(
+        self, operation: Operation, inputs: Types, outputs: Sequence[str]
+    ) -> Plan:
+        domain = operation.domain
+        if function := self.model.functions.get((domain, operation.op_type, operation.overload)):
+            return Plan(operation, body=function)
+        _check_attributes(operation)
+        self.opset(domain)
+        self._used_domains.add(domain)
+        custom = Operation(operation.op_type, operation.attributes, domain, CUSTOM_VERSION)
+        if self.target.custom_output_types and not operation.subgraphs:
+            node = stand_in_node(custom, inputs, outputs)
+            types = {name: t for name, t in zip(node.inputs, inputs, strict=True) if t}
+            graph = Graph(
+                [node], list(types), list(filter(None, node.outputs)), types, name="probe"
+            )
+            probe = Model(graph, self.used_opsets(), ir_version=8)
+            learnt = iter(self.target.custom_output_types(probe))
+            return Plan(custom, [next(learnt) if name else None for name in outputs])
+        if not self.target.allow_unsupported and not self.target.custom_output_types:
+            raise unknown_operator(operation, self.opset(domain))
+        return Plan(custom, [None] * len(outputs))
+
+
+def unknown_operator(operation: Operation, opset: int) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"ONNX Runtime has no operator {printable(operation.label)} in opset {opset}. If your app "
+        "registers it, name its library with --custom-op-library, or pass --allow-unsupported."
+    )
+
+
+def _check_attributes(operation: Operation) -> None:
+    for attribute in operation.attributes:
+        try:
+            payload_field(attribute.kind)
+            if attribute.value is None or attribute.reference:
+                raise InvalidModelError("it has no value. Export the model again.")
+        except (InvalidModelError, UnsupportedModelError) as error:
+            if attribute.name == "type" and operation.label == "Optional":
+                raise UnsupportedModelError(
+                    "the ORT format has no optional types. Export the model without them."
+                ) from None
+            raise error.within(attribute_place(attribute.name)) from None
+    for tensor in attribute_tensors(operation):
+        check_tensor(tensor)

@@ -1,0 +1,102 @@
+"""External data: find a model's side files, and write them back, never outside its folder."""
+
+import os
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, quote
+from ort_convert.payloads import FileRange, same_bytes
+from ort_convert.source import SideFile
+from ort_convert.storage.atomic import Staging, write_pieces
+from ort_convert.supplement.restore import StoredSideFile
+
+
+class SideFiles:
+    """Finds the side files of the model at `path`, each once."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._found: dict[str, SideFile] = {}
+
+    def __call__(self, location: str) -> SideFile:
+        if location not in self._found:
+            self._found[location] = SideFile(location, self._find(location))
+        return self._found[location]
+
+    def _find(self, location: str) -> Path:
+        if self._path is None:
+            raise UnsupportedModelError(
+                f"the data lies in {quote(location)}, and a model in memory has no folder to look "
+                "in. Pass the model's path, or load it with its external data."
+            )
+        # In the Hugging Face cache, model and side file are both links into a folder of blobs.
+        folders = [_real(self._path.parent), _real(self._path).parent]
+        for folder in folders:
+            if os.path.isfile(path := _inside(folders, folder, location)):
+                return path
+        raise InvalidModelError(
+            f"the external data {quote(location)} is missing. Put it beside the model."
+        )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _inside(allowed: list[Path], folder: Path, location: str) -> Path:
+    # A file made on one system is read on another, so both spellings of a path count.
+    spellings = (PurePosixPath(location), PureWindowsPath(location))
+    if location and "\0" not in location and not any(map(_climbs_out, spellings)):
+        path = _real(folder / location)
+        if any(parent in path.parents for parent in allowed):
+            return path
+    raise InvalidModelError(
+        f"the external data location {quote(location)} is not inside the model's folder. Save "
+        "the model again with its data beside it."
+    )
+
+
+def _climbs_out(path: PurePosixPath | PureWindowsPath) -> bool:
+    depth = 0
+    for part in path.parts:
+        depth += -1 if part == ".." else 1
+        if depth < 0:
+            return True
+    return bool(path.anchor)
+
+
+def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideFile]) -> None:
+    """Write what the model at `model` needs beside it. Files that are there are never replaced."""
+    folder = _real(model.parent)
+    by_path: dict[Path, StoredSideFile] = {}
+    for side_file in side_files:
+        path = _inside([folder], folder, side_file.location)
+        earlier = by_path[path].ranges if path in by_path else []
+        by_path[path] = side_file._replace(ranges=earlier + side_file.ranges)
+    for path, side_file in by_path.items():
+        if path == folder / model.name:
+            raise ConvertError(
+                f"the model's external data is called {quote(model.name)}. Name another output."
+            )
+        if not os.path.lexists(path):
+            staging.make_folder(path.parent)
+            with staging.create(path) as file:
+                file.truncate(side_file.size)
+                for offset, data in side_file.ranges:
+                    file.seek(offset)
+                    write_pieces(file, [data])
+        elif not holds_ranges(path, side_file):
+            raise ConvertError(
+                f"{quote(side_file.location)} exists there with other contents, and the model "
+                "needs that name for its external data. Restore into another folder."
+            )
+
+
+def holds_ranges(path: Path, side_file: StoredSideFile) -> bool:
+    if not path.is_file():
+        return False
+    existing = SideFile(side_file.location, path)
+    return all(
+        offset + data.length <= existing.size
+        and same_bytes(FileRange(existing, offset, data.length).chunks(), data.chunks())
+        for offset, data in side_file.ranges
+    )

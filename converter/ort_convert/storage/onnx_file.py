@@ -1,0 +1,66 @@
+"""Open an ONNX model from a path, bytes or a ModelProto, and parse one into memory."""
+
+from collections.abc import Iterator
+
+import onnx
+from google.protobuf.message import Message
+
+from ort_convert.errors import InvalidModelError, UnsupportedModelError, quote
+from ort_convert.model import Model
+from ort_convert.payloads import SIZE_LIMIT, FileRange, read_all
+from ort_convert.source import Source
+from ort_convert.storage.external import SideFiles
+from ort_convert.supplement.restore import StoredSideFile
+from ort_convert.wire.protos import as_text, parse
+from ort_convert.wire.read_model import read_model
+from ort_convert.wire.source_map import SourceMap
+
+
+def read_onnx(source: Source) -> tuple[Model, SourceMap]:
+    if source.size > SIZE_LIMIT:
+        raise UnsupportedModelError(
+            f"the file has {source.size:,} bytes, and both formats end at 2 GiB. Quantise or "
+            "split the model."
+        )
+    return read_model(source, SideFiles(source.path))
+
+
+def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelProto:
+    """Parse a model and put its external data into its tensors, as `onnx.load` does."""
+    model = parse(onnx.ModelProto, data, 0)
+    ranges: dict[tuple[str, int], list[FileRange]] = {}
+    for side_file in side_files:
+        for offset, stored in side_file.ranges:
+            ranges.setdefault((side_file.location, offset), []).append(stored)
+    for tensor in _external_tensors(model) if side_files else ():
+        entries = {as_text(entry.key): as_text(entry.value) for entry in tensor.external_data}
+        offset, length = (entries.get(key, "0") for key in ("offset", "length"))
+        found = [
+            stored
+            for stored in ranges.get((entries.get("location", ""), _number(offset)), [])
+            if _number(length) in (0, stored.length)
+        ]
+        if not found:
+            raise InvalidModelError(
+                f"the supplement lacks the data of {quote(as_text(tensor.name))}. Run `strip`, "
+                "then `to-onnx`."
+            )
+        tensor.raw_data = read_all(found[0])
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+    return model
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else -1
+
+
+def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for child in [value] if isinstance(value, Message) else value:
+                yield from _external_tensors(child)

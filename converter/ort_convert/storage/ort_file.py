@@ -1,0 +1,27 @@
+"""Read the tables of an ORT file, and find where its plain part ends."""
+
+from typing import NamedTuple
+
+from ort_convert.model import Model
+from ort_convert.serde.models import load_session
+from ort_convert.serde.reader import Reader
+from ort_convert.source import Source
+from ort_convert.supplement.footer import find_header, read_footer
+
+
+class OrtFile(NamedTuple):
+    model: Model
+    plain_length: int  # All of the file, unless a supplement follows, whole or not.
+    table_count: int
+    table_depth: int
+
+
+def read_ort(source: Source) -> OrtFile:
+    reader = Reader(source, 0, source.size)
+    model = reader.root("InferenceSession", load_session)
+    footer = read_footer(source)
+    if footer and footer.fits(source) and footer.plain_length >= reader.extent:
+        plain_length = footer.plain_length
+    else:
+        plain_length = find_header(source, reader.extent) or source.size
+    return OrtFile(model, plain_length, reader.visits, reader.deepest)
