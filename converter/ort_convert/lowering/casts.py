@@ -3,17 +3,15 @@
 The steps follow its InsertCastTransformer, because which casts cancel changes the results.
 """
 
-from collections import defaultdict
 from functools import cache
 
-from ort_convert.elements import DOUBLE, FLOAT, FLOAT16
+from ort_convert.elements import FLOAT, FLOAT16
+from ort_convert.lowering.cancel import cancel_casts
 from ort_convert.lowering.plans import Planner
 from ort_convert.model import Attribute, Graph, Kind, Node, Operation
 from ort_convert.operators.signatures import Signature, signature_of
 from ort_convert.value_types import TensorType, shape_of
-from ort_convert.walk import captured_names, names_read
-
-LOSSLESS_CASTS = {(FLOAT16, FLOAT), (FLOAT16, DOUBLE), (FLOAT, DOUBLE)}
+from ort_convert.walk import consumers_of
 
 
 def insert_float16_casts(graph: Graph, planner: Planner) -> None:
@@ -24,16 +22,9 @@ def insert_float16_casts(graph: Graph, planner: Planner) -> None:
         for name, found in graph.types.items()
         if found[0] == FLOAT16 and isinstance(found, TensorType)
     }
-    if halves and (marked := _nodes_to_widen(graph, halves, planner)):
-        _cancel_casts(graph, _widen(graph, halves, marked, planner))
-
-
-def _consumers(graph: Graph) -> dict[str, list[Node]]:
-    consumers = defaultdict(list)
-    for node in graph.nodes:
-        for name in dict.fromkeys(names_read(node)):
-            consumers[name].append(node)
-    return consumers
+    if halves:
+        marked = _nodes_to_widen(graph, halves, planner)
+        cancel_casts(graph, _widen(graph, halves, marked, planner) if marked else [])
 
 
 def _widened(signature: Signature) -> Signature:
@@ -49,22 +40,23 @@ def _nodes_to_widen(graph: Graph, halves: set[str], planner: Planner) -> set[Nod
     marked, able = set(), []
     for node in graph.nodes:
         operation = node.operation
-        if halves.isdisjoint(node.inputs) or operation.subgraphs or not planner.schema(operation):
+        schema = planner.schema(operation)
+        if halves.isdisjoint(node.inputs) or operation.subgraphs or not schema:
             continue
         signature = signature_of(node, graph.types)
         if has_kernel(operation, _widened(signature)):
             if has_kernel(operation, signature):
-                able.append(node)
+                able.append((node, schema))
             else:
                 marked.add(node)
     # A float16 kernel between widened nodes would cost two casts, so that node is widened too.
     producers = {name: node for node in graph.nodes for name in node.outputs if name}
-    consumers, outputs = _consumers(graph), set(graph.outputs)
-    for node in able:
-        made = halves.intersection(node.outputs)
-        neighbours = [
-            producers[name] for name in halves.intersection(node.inputs) if name in producers
-        ]
+    consumers, outputs = consumers_of(graph), set(graph.outputs)
+    for node, schema in able:
+        # Of a variadic parameter, the runtime looks at the first value only.
+        read = halves.intersection(node.inputs[: len(schema.inputs)])
+        made = halves.intersection(node.outputs[: len(schema.outputs)])
+        neighbours = [producers[name] for name in read if name in producers]
         neighbours += [consumer for name in made for consumer in consumers[name]]
         is_inner = any(name in producers for name in node.inputs) and outputs.isdisjoint(
             node.outputs
@@ -113,52 +105,3 @@ def _with_wide_dtype(operation: Operation) -> Operation:
         return operation
     wide = Attribute(name, Kind.INT, FLOAT)
     return operation.with_attributes([wide if a.name == name else a for a in operation.attributes])
-
-
-def _cancel_casts(graph: Graph, inserted: list[Node]) -> None:
-    """Bypass a cast's inverse where the first cast loses nothing or is one of ours."""
-    ours = set(inserted)
-    own = [node for node in graph.nodes if node.operation.label == "Cast" and node not in ours]
-    consumers, outputs = _consumers(graph), set(graph.outputs)
-    captured = set[str]().union(*(captured_names(node.operation) for node in graph.nodes))
-    dropped: set[Node] = set()
-
-    def element(name: str) -> object:
-        return graph.types[name][0]
-
-    def redirect(consumer: Node, old: str, new: str) -> None:
-        consumer.inputs = [new if name == old else name for name in consumer.inputs]
-        consumers[old].remove(consumer)
-        if consumer not in consumers[new]:
-            consumers[new].append(consumer)
-
-    def drop(node: Node) -> None:
-        dropped.add(node)
-        consumers[node.inputs[0]].remove(node)
-
-    for cast in own + inserted:
-        source, middle = cast.inputs[0], cast.outputs[0]
-        if cast in dropped or not (
-            cast in ours or (element(source), element(middle)) in LOSSLESS_CASTS
-        ):
-            continue
-        inverses = [
-            follower
-            for follower in consumers[middle]
-            if follower.operation.label == "Cast"
-            and element(follower.outputs[0]) == element(source)
-        ]
-        feeds_only_inverses = 0 < len(inverses) == len(consumers[middle]) and middle not in outputs
-        for inverse in inverses:
-            result = inverse.outputs[0]
-            if result not in outputs and result not in captured:
-                for consumer in list(consumers[result]):
-                    redirect(consumer, result, source)
-                drop(inverse)
-            elif feeds_only_inverses or result not in outputs:
-                redirect(inverse, middle, source)  # The name must stay, so a no-op cast does.
-        if feeds_only_inverses:
-            drop(cast)
-    graph.nodes = [node for node in graph.nodes if node not in dropped]
-    for node in dropped:
-        del graph.types[node.outputs[0]]

@@ -316,7 +316,13 @@ class Scope:
             if inferred is None:
                 continue
             try:
-                if declared and type_name(storable(declared)) != type_name(inferred):
+                # A sparse constant may be declared sparse: the runtime returns it so in any case.
+                is_sparse = any(name == sparse.name for sparse in self.result.sparse_initializers)
+                if (
+                    declared
+                    and not is_sparse
+                    and type_name(storable(declared)) != type_name(inferred)
+                ):
                     raise InvalidModelError(
                         f"it is declared as {type_name(declared)}, but is {type_name(inferred)}. "
                         "Correct the declaration."

@@ -11,15 +11,9 @@ from ort_convert.payloads import Unavailable, chunks_of, even_chunks, length_of
 from ort_convert.wire.numbers import Varints, pack_floats, pack_ints
 
 REMEDY = "Export the model again."
-CONSTANT_FORMS = {
-    "value": Kind.TENSOR,
-    "sparse_value": Kind.SPARSE_TENSOR,
-    "value_float": Kind.FLOAT,
-    "value_floats": Kind.FLOATS,
-    "value_int": Kind.INT,
-    "value_ints": Kind.INTS,
-    "value_string": Kind.STRING,
-    "value_strings": Kind.STRINGS,
+CONSTANT_KINDS = {
+    *(Kind.TENSOR, Kind.SPARSE_TENSOR, Kind.FLOAT, Kind.FLOATS),
+    *(Kind.INT, Kind.INTS, Kind.STRING, Kind.STRINGS),
 }
 
 
@@ -79,8 +73,8 @@ def check_sparse_tensor(sparse: SparseTensor) -> None:
 
 def constant_value(operation: Operation) -> Tensor | SparseTensor:
     """The nameless tensor that a Constant node gives. The runtime has no kernel for those."""
-    forms = [a for a in operation.attributes if CONSTANT_FORMS.get(a.name) == a.kind]
-    if len(forms) != 1 or forms[0].value is None:
+    forms = operation.attributes  # The runtime goes by the attribute's kind, not by its name.
+    if len(forms) != 1 or forms[0].kind not in CONSTANT_KINDS or forms[0].value is None:
         raise InvalidModelError(f"Constant needs exactly one value attribute. {REMEDY}")
     kind, value = forms[0].kind, forms[0].value
     if isinstance(value, SparseTensor):

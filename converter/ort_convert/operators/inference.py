@@ -11,7 +11,15 @@ from ort_convert.model import Attribute, Kind, Node, Operation, Tensor
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.signatures import parameter_at
 from ort_convert.payloads import length_of
-from ort_convert.value_types import TensorType, ValueType, parse_type, type_name, with_shape
+from ort_convert.value_types import (
+    TensorType,
+    ValueType,
+    parse_type,
+    shape_of,
+    type_name,
+    with_shape,
+)
+from ort_convert.wire.numbers import unpack_ints
 from ort_convert.wire.protos import read_type
 from ort_convert.wire.write_model import joined, write_node, write_tensor, write_type
 
@@ -65,6 +73,10 @@ def infer_outputs(
 ) -> list[ValueType | None]:
     """One type per output; None where it is omitted or cannot be known."""
     inferred: dict[str, onnx.TypeProto] = {}
+    if operation.label in ("com.microsoft.Attention", "com.microsoft.QAttention"):
+        _check_attention_heads(operation, inputs)
+    if is_stft_of_rank_two(operation, inputs[0] if inputs else None):
+        inputs = [TensorType(_element(inputs, 0), (*(shape_of(inputs[0]) or ()), 1)), *inputs[1:]]
     if schema.standard and not operation.subgraphs:
         inferred = _infer_standard(schema.standard, operation, inputs, constants, outputs)
     types: list[ValueType | None] = []
@@ -73,6 +85,24 @@ def infer_outputs(
         found = None if proto is None else read_type(proto)
         types.append((found or _bound_type(schema, operation, inputs, index)) if name else None)
     return types
+
+
+def is_stft_of_rank_two(operation: Operation, signal: ValueType | None) -> bool:
+    """PyTorch exports a real signal without its last axis. The runtime takes that; onnx does not."""
+    return operation.label == "STFT" and len(shape_of(signal) or ()) == 2
+
+
+def _check_attention_heads(operation: Operation, inputs: Types) -> None:
+    """The runtime's own inference refuses this when it loads the file."""
+    width = (shape_of(inputs[1]) or (None,))[-1]
+    sizes = unpack_ints(operation.get("qkv_hidden_sizes", b""))
+    heads = operation.get("num_heads")
+    for size in sizes or ([width // 3] if isinstance(width, int) else []):
+        if heads <= 0 or size % heads:
+            raise InvalidModelError(
+                f"{operation.label} cannot split a hidden size of {size} into {heads} heads. "
+                "Correct num_heads."
+            )
 
 
 def _bound_type(
