@@ -47,6 +47,7 @@ def merge(descriptions: list[Description]) -> str:
     """One line per operator. Bit n of a mask stands for the nth release."""
     type_sets: dict[str, int] = {}
     elements: dict[str, int] = defaultdict(int)
+    spans: dict[tuple[str, int], list[int]] = {}
     # By operator, version, "schemas" or "kernels", and content.
     masks: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(lambda: defaultdict(int))))
 
@@ -66,10 +67,15 @@ def merge(descriptions: list[Description]) -> str:
                 elements[element] |= 1 << number
             entry = masks[f"{domain}:{name}"][since]
             entry["schemas"][compact(schema | {"types": numbered(schema["types"])})] |= 1 << number
+            covering = []
             for first, last, constraints in kernels[domain, name]:
                 # The runtime's VerifyVersion: a range without an end covers its first version only.
                 if first == since or first < since <= last < 2**31 - 1:
                     entry["kernels"][compact(numbered(constraints))] |= 1 << number
+                    covering.append((first, last))
+            # What every kernel of this version serves, in the newest release that has it.
+            firsts, lasts = zip(*covering or [(since, since)], strict=True)
+            spans[f"{domain}:{name}", since] = [max(firsts), min(lasts)]
 
     header = {
         "releases": list(RELEASES),
@@ -83,7 +89,11 @@ def merge(descriptions: list[Description]) -> str:
     lines = [compact(header)]
     for operator, versions in sorted(masks.items()):
         rows = [
-            [since, *([[m, json.loads(c)] for c, m in entry[p].items()] for p in PARTS)]
+            [
+                since,
+                *([[m, json.loads(c)] for c, m in entry[p].items()] for p in PARTS),
+                spans[operator, since],
+            ]
             for since, entry in sorted(versions.items())
         ]
         lines.append(f"{operator}\t{compact(rows)}")

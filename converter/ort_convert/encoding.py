@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ort_convert import runtime
 from ort_convert.errors import ConvertError, UnsupportedModelError, raise_error
 from ort_convert.lowering import Lowered, lower, relower
 from ort_convert.lowering.limits import too_large
 from ort_convert.lowering.target import Target
+from ort_convert.model import Model
 from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
 from ort_convert.payloads import SIZE_LIMIT, FileRange, Payload, length_of
 from ort_convert.report import Report
@@ -21,9 +23,11 @@ from ort_convert.storage.ort_file import read_ort
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
 from ort_convert.supplement.subtract import make_supplement
-from ort_convert.walk import all_operations
 
-QDQ_OPERATORS = {"QuantizeLinear", "DequantizeLinear"}
+QDQ_WARNING = (
+    "The model is in QDQ form, and the runtime never fuses a .ort file at load. Without --optimize "
+    "it computes in float on the CPU, and can be several times slower."
+)
 
 
 class Options(NamedTuple):
@@ -37,6 +41,11 @@ class Options(NamedTuple):
     target_platform: str | None = None
     optimization_level: str = "all"
 
+    def session_settings(self) -> runtime.Settings:
+        return runtime.Settings(
+            self.optimization_level, self.target_platform, self.custom_op_library
+        )
+
     def target(self) -> Target:
         """Check the options, and say what they mean to lowering."""
         if self.optimize not in (None, "fixed", "runtime"):
@@ -44,11 +53,11 @@ class Options(NamedTuple):
         if self.target_platform not in (None, "arm", "amd64"):
             raise ValueError(f"target_platform is 'arm' or 'amd64', not {self.target_platform!r}")
         release = parse_release(self.runtime_version) if self.runtime_version else NEWEST_RELEASE
-        if self.custom_op_library is None:
-            return Target(release, self.allow_unsupported)
-        from ort_convert.runtime import custom_type_probe
-
-        return Target(release, self.allow_unsupported, custom_type_probe(self.custom_op_library))
+        library = self.custom_op_library
+        if self.optimize or library:
+            runtime.require()
+        probe = runtime.custom_type_probe(library) if library else None
+        return Target(release, self.allow_unsupported, probe)
 
 
 class Encoded(NamedTuple):
@@ -60,13 +69,16 @@ class Encoded(NamedTuple):
     side_files: list[Path]
 
 
-def write_ort(source: Source, destination: Path, options: Options) -> Report:
+def write_ort(
+    source: Source, destination: Path, options: Options, make_folder: bool = False
+) -> Report:
     check_distinct(destination, [source.path] if source.path else [])
     with staged() as staging, encode(source, options) as encoded:
         check_distinct(destination, encoded.side_files)
+        if make_folder:
+            destination.parent.mkdir(parents=True, exist_ok=True)
         size = staging.write(destination, encoded.pieces)
     model, releases, warnings = encoded.lowered
-    operators = {operation.op_type for operation in all_operations(model.graph)}
     return Report(
         source=source.path and str(source.path),
         destination=str(destination),
@@ -75,7 +87,6 @@ def write_ort(source: Source, destination: Path, options: Options) -> Report:
         exact=encoded.exact,
         format_version=model.format_version,
         oldest_runtime=oldest_release(releases),
-        quantized=not options.optimize and operators >= QDQ_OPERATORS,
         warnings=tuple(warnings),
     )
 
@@ -107,6 +118,8 @@ def _within_limit(encoded: Encoded) -> Encoded:
 def _from_onnx(source: Source, target: Target, supplement: bool) -> Encoded:
     model, source_map = read_onnx(source)
     lowered = lower(model, target)
+    if _is_qdq(lowered.model):
+        lowered.warnings.append(QDQ_WARNING)
     plain = build_file(lowered.model)
     pieces = [plain.tables, *plain.weights]
     if supplement:
@@ -118,6 +131,13 @@ def _from_onnx(source: Source, target: Target, supplement: bool) -> Encoded:
             raise too_large(plain.length + spare)
         pieces.append(make_supplement(source, source_map, plain))
     return Encoded(pieces, lowered, supplement, [file.path for file in source_map.external])
+
+
+def _is_qdq(model: Model) -> bool:
+    """Whether it has quantised values, but no operator that computes on them."""
+    return any(":DequantizeLinear:" in identifier for identifier in model.resolver) and not any(
+        "Integer" in identifier or ":QLinear" in identifier for identifier in model.resolver
+    )
 
 
 def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
@@ -138,22 +158,14 @@ def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
 def _optimized(source: Source, options: Options, target: Target) -> Iterator[Encoded]:
     from tempfile import TemporaryDirectory
 
-    from ort_convert import runtime
-
-    runtime.require()
     model, source_map = read_onnx(source)
     for error in source_map.external_errors:
         raise_error(error)
     with TemporaryDirectory() as scratch:
         theirs, ours = Path(scratch, "theirs.ort"), Path(scratch, "ours.ort")
         try:
-            settings = (
-                options.optimization_level,
-                options.target_platform,
-                options.custom_op_library,
-            )
             mode = "save" if options.optimize == "runtime" else None
-            runtime.optimize(source, theirs, runtime.Settings(*settings), mode)
+            runtime.optimize(source, theirs, options.session_settings(), mode)
             with open_source(theirs) as optimized, staged() as staging:
                 encoded = _within_limit(_from_ort(optimized, target, supplement=False))
                 size = staging.write(ours, encoded.pieces)

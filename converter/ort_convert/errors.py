@@ -1,6 +1,7 @@
 """The errors of the public interface, and how text from a model enters a message."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 
@@ -59,6 +60,23 @@ def item_place(field: str, index: int, name: str = "") -> str:
 
 def attribute_place(name: str) -> str:
     return f"attribute {quote(name)}"
+
+
+def describe_error(error: Exception, about: str = "") -> str:
+    """One line for the user. It names an OSError's file, unless the line is `about` that file."""
+    if not isinstance(error, OSError) or not error.strerror:
+        return printable(str(error))
+    name = str(error.filename or about)
+    return printable(error.strerror if name == about else f"{name}: {error.strerror}")
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """With several files in play, an error has to say which it is about."""
+    try:
+        yield
+    except ConvertError as error:
+        raise error.within(str(path)) from None
 
 
 def one_line(error: Exception) -> str:

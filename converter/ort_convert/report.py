@@ -18,8 +18,6 @@ class Report:
     """The ORT format version that was written."""
     oldest_runtime: str | None = None
     """The oldest ONNX Runtime release that runs the file on the CPU; None if none is known to."""
-    quantized: bool = False
-    """The graph is in QDQ form and not fused, so it gains much from `optimize`."""
     warnings: tuple[str, ...] = ()
     sha256: str | None = None
     """Of the output. Only `convert_all` spends the time on it."""

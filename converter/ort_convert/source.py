@@ -5,9 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from ort_convert.errors import InvalidModelError, quote
+
+if TYPE_CHECKING:
+    import mmap
 
 StrPath = str | os.PathLike[str]
 WINDOW_SIZE = 1 << 14
@@ -21,7 +24,7 @@ class Source:
         self.path = path
         self.size = file.seek(0, os.SEEK_END)
         self._stamp = self._current_stamp()
-        self._window = b""
+        self._window: bytes | mmap.mmap = b""
         self._window_start = 0
 
     @classmethod
@@ -41,6 +44,10 @@ class Source:
     @contextmanager
     def opened(self) -> Iterator["Source"]:
         yield self
+
+    def use_mapping(self, mapping: "mmap.mmap") -> None:
+        """Serve all further reads from a mapping, which outlives the open file."""
+        self._window, self._window_start = mapping, 0
 
     def check_unchanged(self) -> None:
         """Raise if the file was written to since it was opened: its parts may not agree."""

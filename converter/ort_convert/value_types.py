@@ -48,6 +48,16 @@ def type_name(value_type: ValueType) -> str:
     return value_type.name
 
 
+def describe_type(value_type: ValueType) -> str:
+    return type_name(value_type) + describe_shape(shape_of(value_type))
+
+
+def describe_shape(shape: Shape) -> str:
+    if shape is None:
+        return ""
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
 def parse_type(name: str) -> ValueType:
     kind, _, inner = name[:-1].partition("(")
     if kind == "tensor":

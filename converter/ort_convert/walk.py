@@ -55,6 +55,13 @@ def attribute_tensors(operation: Operation) -> Iterator[Tensor]:
             yield from value
 
 
+def placed_initializers(graph: Graph, place: str) -> Iterator[tuple[Tensor | SparseTensor, str]]:
+    for index, tensor in enumerate(graph.initializers):
+        yield tensor, join_places(place, item_place("graph.initializer", index, tensor.name))
+    for index, sparse in enumerate(graph.sparse_initializers):
+        yield sparse, join_places(place, item_place("graph.sparse_initializer", index, sparse.name))
+
+
 def own_tensors(graph: Graph) -> Iterator[Tensor]:
     """The tensors of one graph, without its subgraphs: initializers, then attributes."""
     yield from graph.initializers

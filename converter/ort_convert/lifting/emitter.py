@@ -45,13 +45,14 @@ class Emitter:
         inputs = list(inputs)
         while inputs and not inputs[-1]:
             inputs.pop()
-        given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
-        operation = Operation(op_type, given)
-        outputs = [self._fresh_name(op_type) for _ in range(count)]
-        types = [self._type(name) if name else None for name in inputs]
         schema = find_schema("", op_type, self.opset)
         if schema is None or schema.standard is None:
             raise NotExpressibleError(f"opset {self.opset} has no {op_type}")
+        given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
+        # An attribute that the opset does not have yet, such as ceil_mode, is no loss at zero.
+        operation = Operation(op_type, [a for a in given if a.name in schema.attributes or a.value])
+        outputs = [self._fresh_name(op_type) for _ in range(count)]
+        types = [self._type(name) if name else None for name in inputs]
         signature = Signature(type_names(types), (UNTYPED,) * count)
         for fault in schema_faults(schema, operation, signature):
             raise NotExpressibleError(f"in opset {self.opset}, {op_type} {fault}")

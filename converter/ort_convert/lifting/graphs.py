@@ -7,6 +7,7 @@ from ort_convert.lifting.rewrite import needs_rewrite, rewrite
 from ort_convert.lifting.sparse import lift_sparse
 from ort_convert.model import Attribute, Graph, Node
 from ort_convert.operators.catalogue import STANDARD_DOMAINS
+from ort_convert.operators.inference import is_stft_of_rank_two
 from ort_convert.serde.reader import damaged
 from ort_convert.walk import (
     FreshNames,
@@ -33,7 +34,9 @@ class GraphLifter:
         """`outer` holds the names that each enclosing graph defines."""
         defined = defined_names(source) - {""}
         # The runtime's inserted casts can repeat a name of an enclosing graph.
-        if clashes := sorted(n for n in defined if any(n in names for names in outer)):
+        # Inputs and initializers may hide outer names, and some kernels go by their names.
+        produced = defined - {*source.inputs, *(tensor.name for tensor in source.initializers)}
+        if clashes := sorted(n for n in produced if any(n in names for names in outer)):
             fresh = {clash: self._fresh_name(clash) for clash in clashes}
             source = renamed(source, lambda value: fresh.get(value, value))
             defined = defined_names(source)
@@ -64,7 +67,9 @@ class GraphLifter:
             operation = map_subgraphs(node.operation, lift_inner)
             lifted = Node(operation, node.inputs, node.outputs, node.name)
             lifted.doc_string = node.doc_string
-            if needs_rewrite(operation, self._opset, self._portable):
+            first_input = source.types.get(node.inputs[0]) if node.inputs else None
+            is_lax = is_stft_of_rank_two(operation, first_input)
+            if is_lax or needs_rewrite(operation, self._opset, self._portable):
                 try:
                     rewrite(lifted, source.types, graph, self._opset, self._fresh_name)
                 except ConvertError as error:

@@ -48,9 +48,14 @@ def rewrite(
     for emitted in g.nodes:
         emitted.inputs = [names.get(name, name) for name in emitted.inputs]
         emitted.outputs = [names.get(name, name) for name in emitted.outputs]
-    g.nodes[-1].name = node.name
-    read = {name for emitted in g.nodes for name in emitted.inputs}
-    graph.nodes += g.nodes
+        if node.outputs[0] in emitted.outputs:
+            emitted.name = node.name
+    read, needed = set(node.outputs), []
+    for emitted in reversed(g.nodes):
+        if not read.isdisjoint(emitted.outputs):
+            needed.append(emitted)
+            read.update(emitted.inputs)
+    graph.nodes += reversed(needed)
     graph.initializers += [tensor for name, tensor in g.constants.items() if name in read]
 
 

@@ -1,7 +1,21 @@
 """Cancel casts between float types where the runtime would, after it has inserted its own."""
 
-from ort_convert.elements import BFLOAT16, BOOL, DOUBLE, ELEMENTS, FLOAT, FLOAT16, INT8, UINT8
-from ort_convert.elements import INT16, INT32, INT64, UINT16, UINT32, UINT64
+from ort_convert.elements import (
+    BFLOAT16,
+    BOOL,
+    DOUBLE,
+    ELEMENTS,
+    FLOAT,
+    FLOAT16,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+)
 from ort_convert.model import Graph, Node
 from ort_convert.value_types import TensorType
 from ort_convert.walk import captured_names, consumers_of

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 
 from onnx import NodeProto, TypeProto
 
+from ort_convert.elements import FLOAT
 from ort_convert.errors import InvalidModelError, one_line, quote, raise_error
-from ort_convert.model import Attribute, Function, Graph, Node, Operation
+from ort_convert.model import Attribute, Function, Graph, Kind, Node, Operation
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.inference import Types, stand_in_node, type_proto
+from ort_convert.value_types import TensorType
 from ort_convert.walk import captured_names, renamed, sorted_nodes
 from ort_convert.wire.read_model import read_function
 from ort_convert.wire.write_model import joined, write_node
@@ -15,12 +17,13 @@ from ort_convert.wire.write_model import joined, write_node
 IDENTITY = Operation("Identity")
 
 
-def standard_body(
+def operator_body(
     schema: Schema, operation: Operation, inputs: Types, outputs: Sequence[str], opset: int
 ) -> Function | None:
     standard = schema.standard
     if standard is None:
-        return None
+        is_layer_norm = operation.label == "LayerNormalization"
+        return _mixed_layer_norm(operation, inputs, outputs) if is_layer_norm else None
     depends_on_node = standard.has_context_dependent_function
     versions = (
         standard.context_dependent_function_opset_versions
@@ -45,6 +48,27 @@ def standard_body(
         ) from None
     function = read_function(body)
     return function if function.body.nodes else None
+
+
+def _mixed_layer_norm(
+    operation: Operation, inputs: Types, outputs: Sequence[str]
+) -> Function | None:
+    """The runtime's own LayerNormalization, with an input and a scale of different types.
+
+    The runtime inlines it, and its body sees a float16 input rounded. Identity keeps that so.
+    """
+    x, scale = (found.element for found in inputs[:2] if isinstance(found, TensorType))
+    if x == scale:
+        return None
+    call = stand_in_node(operation, inputs, outputs)
+    wide, narrow = (Operation("Cast", [Attribute("to", Kind.INT, to)]) for to in (FLOAT, scale))
+    nodes = []
+    for name in filter(None, call.inputs):
+        nodes += [Node(IDENTITY, [name], [f"{name}r"]), Node(wide, [f"{name}r"], [f"{name}w"])]
+    widened = [name and f"{name}w" for name in call.inputs]
+    nodes += [Node(operation, widened, ["y", *call.outputs[1:]]), Node(narrow, ["y"], ["y0"])]
+    formal = [f"x{index}" for index in range(len(inputs))]
+    return Function(operation.op_type, Graph(nodes, formal, call.outputs), (), {})
 
 
 def inline(call: Node, function: Function, fresh_name: Callable[[str], str]) -> list[Node]:

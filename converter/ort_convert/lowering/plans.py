@@ -10,7 +10,7 @@ from ort_convert.errors import (
     printable,
     quote,
 )
-from ort_convert.lowering.functions import standard_body
+from ort_convert.lowering.functions import operator_body
 from ort_convert.lowering.target import Target
 from ort_convert.lowering.tensors import check_tensor
 from ort_convert.model import Function, Graph, Model, Operation, Tensor
@@ -119,7 +119,7 @@ class Planner:
         operation = self._signatures[key]
         types = infer_outputs(schema, operation, inputs, constants, outputs)
         if self._should_inline(schema, operation, Signature(key[1], type_names(types))):
-            body = standard_body(schema, operation, inputs, outputs, self.opset(schema.domain))
+            body = operator_body(schema, operation, inputs, outputs, self.opset(schema.domain))
             if body:
                 return Plan(operation, body=body)
         self._used_domains.add(operation.domain)

@@ -20,7 +20,7 @@ from ort_convert.lowering.control_flow import UntypedError, resolve_subgraphs
 from ort_convert.lowering.functions import IDENTITY, inline
 from ort_convert.lowering.limits import MAX_NESTING, MAX_NODES
 from ort_convert.lowering.plans import Planner
-from ort_convert.lowering.tensors import check_sparse_tensor, check_tensor, constant_value
+from ort_convert.lowering.tensors import check_any_tensor, constant_tensor
 from ort_convert.model import Attribute, Function, Graph, Node, Operation, SparseTensor, Tensor
 from ort_convert.operators.inference import READS_CONSTANTS, SMALL_CONSTANT, Types
 from ort_convert.payloads import length_of, read_all
@@ -145,11 +145,10 @@ class Scope:
         name = tensor.name
         if not name:
             raise InvalidModelError("the initializer has no name. Export the model again.")
+        check_any_tensor(tensor)
         if isinstance(tensor, SparseTensor):
-            check_sparse_tensor(tensor)
             self.result.sparse_initializers.append(tensor)
         else:
-            check_tensor(tensor)
             self.result.initializers.append(
                 tensor._replace(doc_string="") if tensor.doc_string else tensor
             )
@@ -184,7 +183,8 @@ class Scope:
             raise InvalidModelError("Constant takes no input and one output. Export it again.")
         known = self._constant_nodes.get(node.operation)
         if known is None:
-            value = constant_value(node.operation)
+            value = constant_tensor(node.operation)
+            check_any_tensor(value)
             known = self._constant_nodes[node.operation] = (value, value.type)
         name = node.outputs[0]
         value, self.types[name] = known

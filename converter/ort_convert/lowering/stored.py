@@ -7,11 +7,10 @@ from ort_convert.errors import (
     ConvertError,
     InvalidModelError,
     Reporter,
-    item_place,
     join_places,
     quote,
 )
-from ort_convert.lowering.tensors import check_sparse_tensor, check_tensor
+from ort_convert.lowering.tensors import check_any_tensor, check_tensor
 from ort_convert.model import Graph, Model, Node
 from ort_convert.operators.catalogue import find_schema
 from ort_convert.operators.signatures import schema_faults, signature_of
@@ -20,6 +19,7 @@ from ort_convert.walk import (
     defined_names,
     node_place,
     outer_names,
+    placed_initializers,
     sorted_nodes,
     subgraph_place,
 )
@@ -37,21 +37,11 @@ def _check(
     sorted_nodes(graph, outer, place, report)
     for fault in _graph_faults(graph, outer):
         report(InvalidModelError(f"{fault}. {REMEDY}", join_places(place, "graph")))
-    for index, tensor in enumerate(graph.initializers):
+    for initializer, where in placed_initializers(graph, place):
         try:
-            check_tensor(tensor)
+            check_any_tensor(initializer)
         except ConvertError as error:
-            report(
-                error.within(
-                    join_places(place, item_place("graph.initializer", index, tensor.name))
-                )
-            )
-    for index, sparse in enumerate(graph.sparse_initializers):
-        try:
-            check_sparse_tensor(sparse)
-        except ConvertError as error:
-            where = item_place("graph.sparse_initializer", index, sparse.name)
-            report(error.within(join_places(place, where)))
+            report(error.within(where))
     defined = defined_names(graph)
     for node in graph.nodes:
         try:
@@ -94,7 +84,7 @@ def _node_faults(node: Node, graph: Graph, model: Model) -> Iterator[str]:
     if schema is None:
         return
     if schema.since_version != operation.since_version:
-        yield f"since_version is {operation.since_version}, but its opset selects {schema.since_version}"
+        yield f"since_version should be {schema.since_version}, not {operation.since_version}"
     elif not untyped:
         for fault in schema_faults(schema, operation, signature_of(node, graph.types)):
             yield f"{operation.label} (version {schema.since_version}) {fault}"

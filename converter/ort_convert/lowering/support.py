@@ -1,6 +1,6 @@
 """Which runtime releases can run a model on the CPU, and why the targeted one cannot."""
 
-from ort_convert.elements import element_name
+from ort_convert.elements import FIRST_FLOAT8, element_name
 from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.lowering.target import Target
 from ort_convert.model import Model, Node
@@ -19,6 +19,7 @@ from ort_convert.operators.signatures import (
     resolver_entry,
     signature_of,
 )
+from ort_convert.serde.models import FLOAT8_VERSION
 from ort_convert.value_types import TensorType, innermost
 from ort_convert.walk import node_place, placed_graphs
 from ort_convert.wiring import schema_of
@@ -42,6 +43,11 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
             if not releases & target.release:
                 remedy = f"Export for opset {newest_opset(domain, target.release)}"
                 refuse(f"lacks opset {version} of {quote(domain or 'ai.onnx')}", releases, remedy)
+
+    if model.format_version >= FLOAT8_VERSION:
+        supported &= (releases := releases_with_element(element_name(FIRST_FLOAT8)))
+        if not releases & target.release:
+            refuse(f"lacks format version {model.format_version}", releases, "Convert it again")
 
     known: dict[object, int] = {}
     by_signature: dict[object, int] = {}

@@ -71,17 +71,20 @@ def check_sparse_tensor(sparse: SparseTensor) -> None:
             raise InvalidModelError(f"a sparse index lies outside {list(dims)}. {REMEDY}")
 
 
-def constant_value(operation: Operation) -> Tensor | SparseTensor:
-    """The nameless tensor that a Constant node gives. The runtime has no kernel for those."""
+def check_any_tensor(tensor: Tensor | SparseTensor) -> None:
+    if isinstance(tensor, SparseTensor):
+        check_sparse_tensor(tensor)
+    else:
+        check_tensor(tensor)
+
+
+def constant_tensor(operation: Operation) -> Tensor | SparseTensor:
+    """The tensor that a Constant node gives. The runtime has no kernel for those."""
     forms = operation.attributes  # The runtime goes by the attribute's kind, not by its name.
     if len(forms) != 1 or forms[0].kind not in CONSTANT_KINDS or forms[0].value is None:
         raise InvalidModelError(f"Constant needs exactly one value attribute. {REMEDY}")
     kind, value = forms[0].kind, forms[0].value
-    if isinstance(value, SparseTensor):
-        check_sparse_tensor(value)
-        return value
-    if isinstance(value, Tensor):
-        check_tensor(value)
+    if isinstance(value, Tensor | SparseTensor):
         return value
     if kind == Kind.FLOAT:
         return Tensor("", FLOAT, (), pack_floats([value]))

@@ -138,7 +138,7 @@ def _rows(domain: str, name: str) -> dict[int, list[Any]]:
 
 @cache
 def operator_version(domain: str, name: str, since_version: int) -> OperatorVersion:
-    schemas, kernels = _rows(domain, name).get(since_version, ((), ()))
+    schemas, kernels, _ = _rows(domain, name).get(since_version, ((), (), ()))
     key = (domain, name, since_version)
     return OperatorVersion(
         [
@@ -160,6 +160,13 @@ def find_schema(domain: str, name: str, opset: int, release: int = NEWEST_RELEAS
     schemas = operator_version(domain, name, since).schemas
     newest = max(schemas, key=lambda schema: schema.releases, default=None)
     return next((schema for schema in schemas if schema.releases & release), newest)
+
+
+def kernel_span(domain: str, name: str, since_version: int) -> tuple[int, int]:
+    """The first and the last opset that the newest release's kernel for this version serves."""
+    row = _rows(domain, name).get(since_version)
+    first, last = row[2] if row else (since_version, since_version)
+    return first, last
 
 
 def _onnx_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:

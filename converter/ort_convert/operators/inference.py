@@ -29,10 +29,42 @@ SMALL_CONSTANT = 1024  # Inference reads axes and sizes, never weights.
 # The operators whose output shapes follow from the values of constant inputs. Leaving one out
 # costs precision only; listing all would stop equal nodes from sharing their inference.
 READS_CONSTANTS = frozenset(
-    "AffineGrid BlackmanWindow CenterCropPad Col2Im ConstantOfShape DFT Expand HammingWindow "
-    "HannWindow MelWeightMatrix OneHot Pad Range ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "
-    "ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Reshape Resize STFT Slice "
-    "Split SplitToSequence Squeeze Tile TopK Unsqueeze Upsample".split()
+    [
+        "AffineGrid",
+        "BlackmanWindow",
+        "CenterCropPad",
+        "Col2Im",
+        "ConstantOfShape",
+        "DFT",
+        "Expand",
+        "HammingWindow",
+        "HannWindow",
+        "MelWeightMatrix",
+        "OneHot",
+        "Pad",
+        "Range",
+        "ReduceL1",
+        "ReduceL2",
+        "ReduceLogSum",
+        "ReduceLogSumExp",
+        "ReduceMax",
+        "ReduceMean",
+        "ReduceMin",
+        "ReduceProd",
+        "ReduceSum",
+        "ReduceSumSquare",
+        "Reshape",
+        "Resize",
+        "STFT",
+        "Slice",
+        "Split",
+        "SplitToSequence",
+        "Squeeze",
+        "Tile",
+        "TopK",
+        "Unsqueeze",
+        "Upsample",
+    ]
 )
 
 
@@ -88,7 +120,7 @@ def infer_outputs(
 
 
 def is_stft_of_rank_two(operation: Operation, signal: ValueType | None) -> bool:
-    """PyTorch exports a real signal without its last axis. The runtime takes that; onnx does not."""
+    """PyTorch exports a real signal without its last axis. The runtime takes it, onnx not."""
     return operation.label == "STFT" and len(shape_of(signal) or ()) == 2
 
 
@@ -113,9 +145,9 @@ def _bound_type(
     if len(allowed) == 1:
         return parse_type(*allowed)
     for position, found in enumerate(inputs):
-        if found and output.is_homogeneous:
-            if parameter_at(schema.inputs, position).type == output.type:
-                return with_shape(found, None)
+        is_tied = parameter_at(schema.inputs, position).type == output.type
+        if found and is_tied and output.is_homogeneous:
+            return with_shape(found, None)
     if not schema.standard and schema.name in UNBOUND_ELEMENTS:
         found = TensorType(UNBOUND_ELEMENTS[schema.name](operation, inputs))
         return found if type_name(found) in allowed else None

@@ -1,0 +1,8 @@
+"""`python -m ort_convert` is the `ort-convert` command."""
+
+import sys
+
+from ort_convert.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

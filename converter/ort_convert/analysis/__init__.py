@@ -1,0 +1,1 @@
+"""Questions about models of either format: summary, soundness, differences, needs."""

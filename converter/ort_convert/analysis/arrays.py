@@ -1,0 +1,127 @@
+"""Tensors as numpy arrays: views of a mapped file where the bytes allow, else decoded."""
+
+import mmap
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ort_convert.elements import ELEMENTS, STRING
+from ort_convert.errors import ConvertError, InvalidModelError, quote
+from ort_convert.lifting.sparse import linear_indices
+from ort_convert.lowering.tensors import check_payload, constant_tensor
+from ort_convert.model import Graph, SparseTensor, Tensor
+from ort_convert.payloads import FileRange, Payload, read_all
+from ort_convert.source import SideFile, Source
+from ort_convert.walk import all_graphs
+
+Array = np.ndarray[Any, Any]
+
+
+def dtype_of(element: int) -> np.dtype[Any]:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
+
+
+def elements_of(data: Any, element: int, count: int) -> Array:
+    """A flat array over raw data: a view, unless several elements share a byte."""
+    bits = ELEMENTS[element].bits
+    if bits >= 8:
+        return np.frombuffer(data, dtype_of(element), count)
+    stream = np.unpackbits(np.frombuffer(data, np.uint8), count=count * bits, bitorder="little")
+    codes = np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")
+    return codes.reshape(count).view(dtype_of(element))
+
+
+def largest_error(left: Array, right: Array) -> float:
+    """Infinite where only one side is NaN."""
+    if left.dtype.kind in "iu" and left.dtype.itemsize == 8:  # Too wide for float64 to subtract.
+        return float(
+            (np.maximum(left, right) - np.minimum(left, right)).view(np.uint64).max(initial=0)
+        )
+    wide = np.complex128 if left.dtype.kind == "c" else np.float64
+    with np.errstate(all="ignore"):
+        left, right = left.astype(wide), right.astype(wide)
+        is_equal = (left == right) | (np.isnan(left) & np.isnan(right))
+        errors = np.where(is_equal, 0, np.abs(left - right))
+    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))
+
+
+def mapped(path: Path) -> mmap.mmap:
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+class Weights(Mapping[str, Array]):
+    """The constants of a model by name. Arrays are made on access, and keep their file mapped."""
+
+    def __init__(self, graph: Graph, source: Source, data: mmap.mmap) -> None:
+        self._maps: dict[Source | SideFile, mmap.mmap] = {source: data}
+        self._tensors: dict[str, Tensor | SparseTensor] = {}
+        for inner in all_graphs(graph):
+            found: dict[str, Tensor | SparseTensor] = {t.name: t for t in inner.initializers}
+            found |= {sparse.name: sparse for sparse in inner.sparse_initializers}
+            found |= _constant_nodes(inner)
+            for name, tensor in found.items():
+                key, number = name, 1
+                while key in self._tensors:  # Sibling subgraphs may use one name.
+                    number += 1
+                    key = f"{name}#{number}"
+                self._tensors[key] = tensor
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> Array:
+        tensor = self._tensors[name]
+        try:
+            array = self._dense(tensor) if isinstance(tensor, Tensor) else self._sparse(tensor)
+        except ConvertError as error:
+            raise error.within(f"tensor {quote(name)}") from None
+        except (ValueError, MemoryError) as error:
+            raise InvalidModelError(
+                f"numpy cannot hold it: {error}", f"tensor {quote(name)}"
+            ) from None
+        array.flags.writeable = False
+        return array
+
+    def _dense(self, tensor: Tensor) -> Array:
+        check_payload(tensor)
+        if tensor.element == STRING:
+            return np.array(tensor.strings, object).reshape(tensor.dims)
+        flat = elements_of(self._bytes(tensor.payload), tensor.element, tensor.element_count)
+        return flat.reshape(tensor.dims)
+
+    def _sparse(self, sparse: SparseTensor) -> Array:
+        values = self._dense(sparse.values).reshape(-1)
+        check_payload(sparse.indices)
+        positions = linear_indices(sparse)
+        dense = np.zeros(sparse.dims, values.dtype)
+        dense.reshape(-1)[positions] = values
+        return dense
+
+    def _bytes(self, payload: Payload) -> memoryview | bytes:
+        if not isinstance(payload, FileRange) or not payload.length:
+            return read_all(payload)
+        file = payload.file
+        if isinstance(file, SideFile) and file not in self._maps:
+            self._maps[file] = mapped(file.path)
+        return memoryview(self._maps[file])[payload.offset : payload.offset + payload.length]
+
+
+def _constant_nodes(graph: Graph) -> dict[str, Tensor | SparseTensor]:
+    """They are initializers in an ORT file, and both formats should show the same weights."""
+    found = {}
+    for node in graph.nodes:
+        if node.operation.label == "Constant" and len(node.outputs) == 1:
+            with suppress(ConvertError):
+                found[node.outputs[0]] = constant_tensor(node.operation)
+    return found

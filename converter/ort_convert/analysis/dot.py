@@ -1,0 +1,73 @@
+"""The execution graph as Graphviz DOT: nodes in running order, subgraphs as clusters."""
+
+from collections import ChainMap
+from itertools import count
+
+from ort_convert.errors import printable
+from ort_convert.model import Graph
+from ort_convert.value_types import ValueType, describe_type
+from ort_convert.walk import outer_names, sorted_nodes
+
+LONGEST_LINE = 120
+
+
+def to_dot(graph: Graph) -> str:
+    drawing = _Drawing()
+    drawing.add(graph, ChainMap(), "  ")
+    return "\n".join(
+        ["digraph model {", "  node [shape=box];", *drawing.lines, *drawing.edges, "}"]
+    )
+
+
+def _label(*lines: str) -> str:
+    """Graphviz reads backslash sequences and HTML entities even in a quoted string."""
+    shown = (printable(line[:LONGEST_LINE]) for line in lines if line)
+    escaped = (s.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for s in shown)
+    return 'label="' + "\\n".join(escaped) + '"'
+
+
+class _Drawing:
+    """Identifiers are our own numbers, so names from the model appear in labels only."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.edges: list[str] = []  # Kept for last: an edge inside a cluster pulls its ends in.
+        self._numbers = count()
+
+    def add(self, graph: Graph, outer: ChainMap[str, str], indent: str) -> list[str]:
+        """Draw a graph, and return the identifiers of its outputs."""
+        constants = set(graph.constant_names)
+        makers = outer.new_child(dict.fromkeys(constants, ""))
+        for name in graph.inputs:
+            if name not in constants:
+                makers[name] = self._end(indent, "input", name, graph.types.get(name))
+        ordered = sorted_nodes(graph, outer_names(graph), "", lambda problem: None)
+        on_cycle = set(graph.nodes).difference(ordered)
+        drawn = []
+        for node in ordered + [node for node in graph.nodes if node in on_cycle]:
+            results = []
+            for attribute in node.operation.subgraphs:
+                self.lines.append(f"{indent}subgraph cluster_{next(self._numbers)} {{")
+                self.lines.append(
+                    f"{indent}  {_label(node.name or node.operation.label, attribute.name)};"
+                )
+                results += self.add(attribute.value, makers, indent + "  ")
+                self.lines.append(f"{indent}}}")
+            identifier = f"node_{next(self._numbers)}"
+            self.lines.append(f"{indent}{identifier} [{_label(node.operation.label, node.name)}];")
+            self.edges += [f"  {result} -> {identifier} [style=dashed];" for result in results]
+            makers.update(dict.fromkeys(filter(None, node.outputs), identifier))
+            drawn += [(name, identifier) for name in dict.fromkeys(node.inputs)]
+        outputs = [
+            self._end(indent, "output", name, graph.types.get(name)) for name in graph.outputs
+        ]
+        for name, reader in [*drawn, *zip(graph.outputs, outputs, strict=True)]:
+            if makers.get(name):
+                self.edges.append(f"  {makers[name]} -> {reader} [{_label(name)}];")
+        return outputs
+
+    def _end(self, indent: str, role: str, name: str, value_type: ValueType | None) -> str:
+        identifier = f"{role}_{next(self._numbers)}"
+        label = _label(name, describe_type(value_type) if value_type else "")
+        self.lines.append(f"{indent}{identifier} [shape=ellipse, {label}];")
+        return identifier

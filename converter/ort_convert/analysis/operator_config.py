@@ -1,0 +1,159 @@
+"""The operator config of a reduced build: read it, merge it and write it, as the build reads it."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ort_convert.errors import InvalidModelError, UnsupportedModelError, quote
+
+GLOBAL_TYPES = "!globally_allowed_types"
+ALL_OPERATORS = "!no_ops_specified_means_all_ops_are_required"
+HEADER = "# Operators for a reduced ONNX Runtime build. Written by ort-convert ops-config."
+CUSTOM = "custom"
+TYPE_NAME = re.compile(r"[A-Za-z_][\w:]*", re.ASCII)
+# Anything else could end the entry, or the line, and start another.
+SAFE_NAME = re.compile(r"[^\s;,{}#!]([^;,{}]*[^\s;,{}])?")
+ENTRY_NAME = re.compile(r"[^,{]*")
+
+Operator = tuple[str, str]  # The domain, with ai.onnx spelled out, and the name.
+Position = tuple[str, str]  # Such as ("inputs", "0"); ("custom", "") holds OneHot's triples.
+Types = dict[Position, set[Any]]
+
+
+class OperatorConfig:
+    def __init__(self) -> None:
+        self.opsets: dict[Operator, set[int]] = defaultdict(set)
+        self.types: dict[Operator, Types] = {}  # An operator that is not here keeps all its types.
+        self.global_types: set[str] | None = None
+        self.keeps_all_operators = False
+
+    def add(self, operator: Operator, opsets: set[int], types: Types | None) -> None:
+        """Widen the config. A use that limits no types lifts the limits of all the others."""
+        if operator not in self.opsets:
+            if types:
+                self.types[operator] = {at: set(names) for at, names in types.items()}
+        elif not types:
+            self.types.pop(operator, None)
+        elif operator in self.types:
+            for position, names in types.items():
+                self.types[operator].setdefault(position, set()).update(names)
+        self.opsets[operator] |= opsets
+
+    def text(self) -> str:
+        lines = [HEADER]
+        if self.global_types is not None:
+            lines.append(f"{GLOBAL_TYPES};{','.join(sorted(self.global_types))}")
+        if self.keeps_all_operators:
+            return "\n".join([*lines, ALL_OPERATORS]) + "\n"
+        grouped: dict[tuple[str, int], list[str]] = defaultdict(list)
+        for operator, opsets in sorted(self.opsets.items()):
+            for name in operator:
+                if not (SAFE_NAME.fullmatch(name) and name.isprintable()):
+                    raise UnsupportedModelError(
+                        f"a config cannot hold the name {quote(name)}. Rename it."
+                    )
+            # The build keeps only the last types that it reads, so each mention has them all.
+            entry = operator[1] + (_json(self.types[operator]) if operator in self.types else "")
+            for opset in opsets:
+                grouped[operator[0], opset].append(entry)
+        lines += [
+            f"{d};{opset};{','.join(entries)}" for (d, opset), entries in sorted(grouped.items())
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _json(types: Types) -> str:
+    document: dict[str, Any] = {}
+    for (side, index), names in sorted(
+        types.items(), key=lambda item: (item[0][0], int(item[0][1] or 0))
+    ):
+        if side == CUSTOM:
+            document[side] = sorted(names)
+        else:
+            document.setdefault(side, {})[index] = sorted(names)
+    return json.dumps(document)
+
+
+def parse_config(data: bytes, last_types_win: bool = False) -> OperatorConfig:
+    """Types of one operator add up. A build keeps only the last, and `last_types_win` does too."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidModelError(
+            "neither a model nor a config in UTF-8. Save it as UTF-8."
+        ) from None
+    config = OperatorConfig()
+    for number, whole in enumerate(text.splitlines(), 1):
+        line = whole.partition("#")[0].strip()
+        try:
+            _parse_line(line, config, last_types_win)
+        except ValueError as error:
+            raise InvalidModelError(f"{error}: {quote(line)}", f"line {number}") from None
+    # Beside any operator the build ignores this directive.
+    config.keeps_all_operators &= not config.opsets
+    if config.global_types is not None and config.types:
+        raise InvalidModelError(
+            f"it has both {GLOBAL_TYPES} and types per operator. Remove either."
+        )
+    return config
+
+
+def _parse_line(line: str, config: OperatorConfig, last_types_win: bool) -> None:
+    parts = [part.strip() for part in line.split(";")]
+    if not line:
+        return
+    if line == ALL_OPERATORS:
+        config.keeps_all_operators = True
+    elif parts[0] == GLOBAL_TYPES and len(parts) == 2:
+        config.global_types = (config.global_types or set()) | _type_names(parts[1].split(","))
+    elif len(parts) != 3 or not parts[0] or not re.fullmatch(r"[0-9]+(\s*,\s*[0-9]+)*", parts[1]):
+        raise ValueError("expected domain;opset;operator,operator such as ai.onnx;13;Add,Mul")
+    else:
+        for name, types in _entries(parts[2]):
+            operator = (parts[0], name)
+            config.opsets[operator] |= set(map(int, parts[1].split(",")))
+            if types and (last_types_win or operator not in config.types):
+                config.types[operator] = types
+            elif types:
+                config.add(operator, set(), types)
+
+
+def _entries(text: str) -> Iterator[tuple[str, Types]]:
+    while text:
+        found = ENTRY_NAME.match(text)
+        assert found
+        name, text = found[0].strip(), text[found.end() :]
+        types: Types = {}
+        if text.startswith("{"):
+            try:
+                document, end = json.JSONDecoder().raw_decode(text)
+                types, text = _types(document), text[end:].lstrip()
+            except (ValueError, TypeError, AttributeError, RecursionError):
+                raise ValueError(f"the types of {quote(name)} are malformed") from None
+        if text[:1] not in ("", ",") or (types and not name):
+            raise ValueError("expected operators separated by commas")
+        text = text[1:]
+        if name:
+            yield name, types
+
+
+def _types(document: dict[str, Any]) -> Types:
+    types: Types = {}
+    for side, entries in document.items():
+        if side == CUSTOM:
+            types[side, ""] = {(a, b, c) for a, b, c in entries if _type_names([a, b, c])}
+        elif side in ("inputs", "outputs"):
+            types |= {
+                (side, str(int(index))): _type_names(names) for index, names in entries.items()
+            }
+        else:
+            raise ValueError(side)
+    return {position: names for position, names in types.items() if names}
+
+
+def _type_names(names: list[str]) -> set[str]:
+    if not isinstance(names, list) or not all(TYPE_NAME.fullmatch(name.strip()) for name in names):
+        raise ValueError("expected names of types, such as float,int64_t")
+    return {name.strip() for name in names}

@@ -1,0 +1,113 @@
+"""Every problem of a model at once, found by the checks that conversion itself runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ort_convert.analysis.wiring_faults import wiring_faults
+from ort_convert.errors import ConvertError, printable, quote
+from ort_convert.findings import Problem, Validation
+from ort_convert.lowering import lower
+from ort_convert.lowering.limits import too_large, verifier_errors
+from ort_convert.lowering.stored import check_graph
+from ort_convert.lowering.support import supporting_releases
+from ort_convert.lowering.target import Target
+from ort_convert.model import Model
+from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
+from ort_convert.payloads import SIZE_LIMIT
+from ort_convert.serde.models import OLDEST_MOBILE_VERSION
+from ort_convert.source import Source
+from ort_convert.storage.formats import identify
+from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.storage.ort_file import OrtFile, read_ort
+from ort_convert.supplement.footer import damaged_supplement, read_footer
+from ort_convert.supplement.restore import Supplement
+from ort_convert.value_types import shapes_conflict, type_name
+from ort_convert.walk import all_operations, placed_graphs
+from ort_convert.wire.protos import declared_types
+from ort_convert.wire.source_map import SourceMap
+from ort_convert.wiring import schema_of
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.errors: list[ConvertError] = []
+        self.warnings: list[str] = []
+        self.releases = 0
+
+    @property
+    def oldest_runtime(self) -> str | None:
+        return None if self.errors else oldest_release(self.releases)
+
+
+def validate_source(source: Source, runtime_version: str | None) -> Validation:
+    target = Target(parse_release(runtime_version) if runtime_version else NEWEST_RELEASE)
+    findings = Findings()
+    try:
+        if identify(source) == "ort":
+            check_ort(source, read_ort(source), target, findings, bool(runtime_version))
+        else:
+            check_onnx(*read_onnx(source), target, findings)
+    except ConvertError as error:
+        findings.errors.append(error)
+    problems = dict.fromkeys(
+        Problem(error.place, printable(error.cause)) for error in findings.errors
+    )
+    return Validation(
+        not problems, tuple(problems), tuple(findings.warnings), findings.oldest_runtime
+    )
+
+
+def check_onnx(model: Model, source_map: SourceMap, target: Target, findings: Findings) -> None:
+    lowered = lower(model, target, findings.errors.append)
+    reported = {error.cause for error in findings.errors}
+    findings.errors += [
+        error for error in source_map.external_errors if error.cause not in reported
+    ]
+    findings.releases = lowered.releases
+    findings.warnings += [*lowered.warnings, *_tolerated(model, lowered.model)]
+
+
+def _tolerated(source: Model, lowered: Model) -> Iterator[str]:
+    """What is wrong with a model, but does no harm to its conversion."""
+    for name, declared in declared_types(source.graph).items():
+        inferred = lowered.graph.types.get(name)
+        if inferred and (
+            type_name(declared) != type_name(inferred) or shapes_conflict(declared, inferred)
+        ):
+            yield f"The declared type or shape of {quote(name)} is wrong, and is ignored."
+    for graph, _, _ in placed_graphs(source.graph):
+        for name, count in Counter(graph.constant_names).items():
+            if count > 1:
+                yield f"The initializer {quote(name)} is defined {count} times; the last counts."
+
+
+def check_ort(
+    source: Source, file: OrtFile, target: Target, findings: Findings, is_targeted: bool = False
+) -> None:
+    """A file may be meant for another provider, so a missing kernel is a problem only if asked."""
+    model, report = file.model, findings.errors.append
+    check_graph(model, report)
+    findings.errors += wiring_faults(model)
+    findings.errors += verifier_errors(file.table_count, file.table_depth)
+    if source.size >= SIZE_LIMIT:
+        report(too_large(source.size))
+    lacking: list[ConvertError] = []
+    findings.releases = supporting_releases(model, target, lacking.append)
+    if is_targeted:
+        findings.errors += lacking
+    else:
+        findings.warnings += map(str, lacking)
+    for label in sorted({op.label for op in all_operations(model.graph) if not schema_of(op)}):
+        findings.warnings.append(f"The app must register the custom operator {printable(label)}.")
+    if model.format_version < OLDEST_MOBILE_VERSION:
+        findings.warnings.append(
+            f"Minimal builds do not load format version {model.format_version}. Run `to-ort` on "
+            "the file, with -o, to renew it."
+        )
+    try:
+        if footer := read_footer(source):
+            Supplement(source, footer)
+        elif file.plain_length < source.size:
+            raise damaged_supplement("its end is cut off or overwritten")
+    except ConvertError as error:
+        report(error)

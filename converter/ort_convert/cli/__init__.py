@@ -1,0 +1,27 @@
+"""The `ort-convert` command. A command imports the library only when it runs."""
+
+import argparse
+from collections.abc import Sequence
+
+from ort_convert import __version__
+from ort_convert.cli import diff, inspect, ops_config, strip, to_onnx, to_ort, validate, verify
+from ort_convert.cli.output import guarded
+
+COMMANDS = (to_ort, to_onnx, verify, diff, inspect, validate, ops_config, strip)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ort-convert",
+        description="Convert between ONNX and ORT, the format of ONNX Runtime's mobile builds.",
+        epilog="Exit status: 0 success; 1 refused, different or invalid; 2 wrong usage.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        name = command.__name__.rpartition(".")[2].replace("_", "-")
+        subparser = subparsers.add_parser(name, help=command.HELP, description=command.HELP)
+        subparser.set_defaults(command=command, usage_error=subparser.error)
+        command.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    return guarded(lambda: arguments.command.run(arguments))

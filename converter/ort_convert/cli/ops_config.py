@@ -1,0 +1,47 @@
+"""ort-convert ops-config"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from ort_convert.cli import options
+from ort_convert.cli.output import show, write
+
+HELP = "write the operator config for a reduced runtime build, or check models against one"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="MODEL_OR_DIR_OR_CONFIG")
+    add("--types", action="store_true", help="limit operators to the element types in use")
+    add("-o", "--output", metavar="OUT", help="default: print it")
+    add("--check", metavar="CONFIG", help="list what a build made from this config lacks")
+    options.add_target(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from pathlib import Path
+
+    from ort_convert.configs import is_model, required_operators
+    from ort_convert.storage.atomic import check_distinct, staged
+
+    result = required_operators(
+        arguments.paths,
+        types=arguments.types,
+        check=arguments.check,
+        runtime_version=arguments.runtime_version,
+        allow_unsupported=arguments.allow_unsupported,
+        custom_op_library=arguments.custom_op_library,
+    )
+    if arguments.output:
+        # A config may be merged into itself.
+        models = [path for path in map(Path, arguments.paths) if path.is_file() and is_model(path)]
+        check_distinct(Path(arguments.output), models)
+        with staged() as staging:
+            staging.write(Path(arguments.output), [result.config.encode()])
+    elif not arguments.check:
+        write(result.config.rstrip("\n"), sys.stdout)
+    for lack in result.missing:
+        show(f"missing {lack}")
+    if arguments.check and not result.missing:
+        show(f"{arguments.check} has every operator and type that is needed")
+    return int(bool(result.missing))

@@ -1,0 +1,59 @@
+"""How commands print: results on stdout, messages on stderr, and a model's text as text."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from ort_convert.errors import ConvertError, describe_error, printable
+
+INTERRUPTED = 130
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Print text that is safe already, also where the stream's encoding lacks a character."""
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def show(line: str) -> None:
+    write(printable(line), sys.stdout)
+
+
+def say(line: str) -> None:
+    write(printable(line), sys.stderr)
+
+
+def show_json(result: Any) -> None:
+    import json
+    from dataclasses import asdict
+
+    print(json.dumps(result, indent=2, default=asdict), flush=True)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def guarded(run: Callable[[], int]) -> int:
+    """Turn what bad input or a troubled machine raises into one line and an exit status."""
+    try:
+        return run()
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ConvertError, OSError) as error:
+        say(f"error: {describe_error(error)}")
+    except MemoryError:
+        say("error: out of memory")
+    except KeyboardInterrupt:
+        say("interrupted")
+        return INTERRUPTED
+    return 1

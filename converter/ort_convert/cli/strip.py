@@ -1,0 +1,24 @@
+"""ort-convert strip"""
+
+from argparse import ArgumentParser, Namespace
+
+from ort_convert.cli.output import show, size
+from ort_convert.errors import naming
+
+HELP = "remove the supplement, with its doc strings and exporter traces, from an .ort file"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.ort")
+    parser.add_argument("-o", "--output", metavar="OUT", help="default: the file itself")
+
+
+def run(arguments: Namespace) -> int:
+    from ort_convert.convert import strip
+
+    with naming(arguments.model):
+        report = strip(arguments.model, arguments.output or arguments.model)
+    removed = report.source_bytes - report.output_bytes
+    change = f"{size(removed)} removed" if removed else "it had no supplement"
+    show(f"{report.destination}: {size(report.output_bytes)}, {change}")
+    return 0

@@ -1,0 +1,31 @@
+"""ort-convert validate"""
+
+from argparse import ArgumentParser, Namespace
+
+from ort_convert.cli import options
+from ort_convert.cli.output import counted, say, show, show_json
+
+HELP = "list every reason why a model would be refused, or would not load"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    options.add_runtime_version(parser)
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from ort_convert.examine import validate
+
+    result = validate(arguments.model, runtime_version=arguments.runtime_version)
+    if arguments.json:
+        show_json(result)
+        return int(not result.ok)
+    for warning in result.warnings:
+        say(f"warning: {warning}")
+    for problem in result.problems:
+        show(f"{problem.place or 'model'}: {problem.message}")
+    verdict = "valid" if result.ok else counted(len(result.problems), "problem")
+    runs = f", for ONNX Runtime {result.oldest_runtime} or later" if result.oldest_runtime else ""
+    show(f"{arguments.model}: {verdict}{runs}")
+    return int(not result.ok)

@@ -1,0 +1,79 @@
+"""ort-convert verify"""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from ort_convert.cli import options
+from ort_convert.cli.output import say, show, show_json
+from ort_convert.errors import ConvertError, quote
+
+HELP = "check that an .ort file restores to its source, and with --run, computes the same"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="MODEL.onnx")
+    add("converted", nargs="?", metavar="MODEL.ort", help="default: convert to a temporary file")
+    add("--run", action="store_true", help="run both and compare the outputs (needs onnxruntime)")
+    add("--inputs", metavar="FILE.npz", help="run on these arrays; other inputs are made up")
+    add(
+        "--dim",
+        action="append",
+        default=[],
+        type=_dimension,
+        metavar="NAME=N",
+        help="the size of a symbolic dimension in made-up inputs (default: 1)",
+    )
+    options.add_custom_op_library(parser)
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from ort_convert.verification import verify
+
+    result = verify(
+        arguments.source,
+        arguments.converted,
+        run=arguments.run,
+        inputs=_read_arrays(arguments.inputs) if arguments.inputs else None,
+        dims=dict(arguments.dim),
+        custom_op_library=arguments.custom_op_library,
+    )
+    if arguments.json:
+        show_json(result)
+        return int(not result.ok)
+    for note in result.notes:
+        say(f"note: {note}")
+    for difference in result.differences:
+        show(f"{difference.path}: {difference.description}")
+    for output in result.outputs:
+        error = output.largest_error
+        found = "another type, shape or NaN" if error is None else f"largest difference {error:.3g}"
+        show(f"output {quote(output.name)}: {found}{'' if output.matches else ', too much'}")
+    show(
+        "DIFFERENT" if not result.ok else "ok: restores byte for byte" if result.identical else "ok"
+    )
+    return int(not result.ok)
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, number = text.rpartition("=")
+    if not name or not number.isdecimal():
+        raise ArgumentTypeError(f"expected NAME=N, not {text!r}")
+    return name, int(number)
+
+
+def _read_arrays(path: str) -> dict[str, Any]:
+    import zlib
+    from zipfile import BadZipFile
+
+    from numpy.lib.npyio import NpzFile
+
+    try:
+        with open(path, "rb") as file, NpzFile(file) as arrays:
+            return dict(arrays)
+    except (BadZipFile, zlib.error, ValueError, EOFError):
+        cause = (
+            "not an .npz file of plain arrays. Save them with numpy.savez, under the inputs' names."
+        )
+        raise ConvertError(cause, path) from None

@@ -1,0 +1,141 @@
+"""A drop-in for `python -m onnxruntime.tools.convert_onnx_models_to_ort` and its function.
+
+Arguments, defaults and output names are the official tool's. It needs the `runtime` extra.
+"""
+
+import argparse
+import enum
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ort_convert import runtime
+from ort_convert.batch import plan_jobs
+from ort_convert.cli.output import guarded, say
+from ort_convert.configs import required_operators
+from ort_convert.encoding import Options, write_ort
+from ort_convert.errors import ConvertError, describe_error, naming
+from ort_convert.payloads import FileRange
+from ort_convert.source import StrPath, open_source
+from ort_convert.storage.atomic import staged
+
+__all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
+
+LEVEL_VARIABLE = "ORT_CONVERT_ONNX_MODELS_TO_ORT_OPTIMIZATION_LEVEL"
+
+
+class OptimizationStyle(enum.Enum):
+    Fixed = 0
+    Runtime = 1
+
+
+def convert_onnx_models_to_ort(
+    model_path_or_dir: StrPath,
+    output_dir: StrPath | None = None,
+    optimization_styles: Sequence[enum.Enum] | None = None,
+    custom_op_library_path: StrPath | None = None,
+    target_platform: str | None = None,
+    save_optimized_onnx_model: bool = False,
+    allow_conversion_failures: bool = False,
+    enable_type_reduction: bool = False,
+) -> None:
+    """Convert a model or a folder once per style, and write each style's operator config.
+
+    As in the official function, no styles means no work. Its own enum members serve too.
+    """
+    given = Path(model_path_or_dir)
+    given.stat()
+    level = os.environ.get(LEVEL_VARIABLE, "all")
+    if level not in runtime.LEVELS:
+        raise ConvertError(f"{LEVEL_VARIABLE} must be one of {', '.join(runtime.LEVELS)}.")
+    if given.is_file() and (
+        given.suffix.lower() != ".onnx" or given.name.lower().endswith(".optimized.onnx")
+    ):
+        raise ConvertError("not a model to convert. Name a *.onnx file or a folder.", str(given))
+    for style in optimization_styles or ():
+        options = Options(
+            optimize=style.name.lower(),
+            custom_op_library=custom_op_library_path,
+            target_platform=target_platform,
+            optimization_level=level,
+        )
+        options.target()
+        tag = f".{level}" * (level != "all") + ".with_runtime_opt" * (style.name == "Runtime")
+        jobs = plan_jobs([given], output_dir, f"{tag}.ort")
+        with TemporaryDirectory() as scratch:
+            needs: list[Path] = []
+            converted = 0
+            for source, destination in jobs:
+                try:
+                    replayed = Path(scratch, f"{converted}.ort")
+                    needs += _convert(
+                        source, destination, replayed, options, save_optimized_onnx_model
+                    )
+                    converted += 1
+                except (ConvertError, OSError) as error:
+                    if not allow_conversion_failures:
+                        raise
+                    say(f"error: {describe_error(error)}")
+            config = required_operators(needs, types=enable_type_reduction).config
+        name = "required_operators" + "_and_types" * enable_type_reduction + f"{tag}.config"
+        folder = Path(output_dir or (given if given.is_dir() else given.parent))
+        with staged() as staging:
+            staging.make_folder(folder)
+            staging.write(
+                folder / (name if given.is_dir() else f"{given.stem}.{name}"), [config.encode()]
+            )
+        say(f"{style.name}: converted {converted} of {len(jobs)} models")
+
+
+def _convert(
+    source: Path, destination: Path, replayed: Path, options: Options, save_onnx: bool
+) -> list[Path]:
+    """Return the files whose operators a build needs: a saved fusion may be replayed or not."""
+    settings = options.session_settings()
+    mode = "apply" if options.optimize == "runtime" else None
+    with naming(source), open_source(source) as opened:
+        write_ort(opened, destination, options, make_folder=True)
+        if mode:
+            runtime.optimize(opened, replayed, settings, mode)
+        if save_onnx:
+            viewable = replayed.with_suffix(".onnx")
+            runtime.optimize(opened, viewable, settings, mode)
+            with staged() as staging, open_source(viewable) as written:
+                whole = FileRange(written, 0, written.size)
+                staging.write(destination.with_suffix(".optimized.onnx"), [whole])
+    return [destination, replayed] if mode else [destination]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m ort_convert.compat",
+        description=__doc__,
+        epilog=f"{LEVEL_VARIABLE} sets the level: {', '.join(runtime.LEVELS)} (the default).",
+    )
+    styles = [style.name for style in OptimizationStyle]
+    add = parser.add_argument
+    add("model_path_or_dir", type=Path, help="a model, or a folder to search at every depth")
+    add("--output_dir", type=Path, help="default: beside each model")
+    add("--optimization_style", nargs="+", choices=styles, default=styles, help="default: both")
+    add("--enable_type_reduction", action="store_true", help="add element types to the config")
+    add("--custom_op_library", type=Path, help="a shared library of custom operators")
+    add("--save_optimized_onnx_model", action="store_true", help="also save the graph as ONNX")
+    add("--allow_conversion_failures", action="store_true", help="go on, and exit 0, after one")
+    add("--target_platform", choices=["arm", "amd64"], help="arm allows int8 QDQ fusions")
+    arguments = vars(parser.parse_args(argv))
+    arguments["optimization_styles"] = [
+        OptimizationStyle[s] for s in arguments.pop("optimization_style")
+    ]
+    arguments["custom_op_library_path"] = arguments.pop("custom_op_library")
+
+    def run() -> int:
+        convert_onnx_models_to_ort(**arguments)
+        return 0
+
+    return guarded(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""What the runtime accepts in the default domain, though ONNX does not."""
+
+import numpy as np
+
+from ort_convert.lifting.emitter import Emitter, NotExpressibleError
+from ort_convert.lifting.rules.activations import thresholded
+from ort_convert.wire.numbers import unpack_floats, unpack_ints
+
+
+def affine(g: Emitter, x: str) -> str:
+    return g.Add(g.times(x, g.attribute("alpha")), g.like(g.attribute("beta"), x))
+
+
+def scaled_tanh(g: Emitter, x: str) -> str:
+    return g.times(g.Tanh(g.times(x, g.attribute("beta", 1))), g.attribute("alpha", 1))
+
+
+def parametric_softplus(g: Emitter, x: str) -> str:
+    return g.times(g.Softplus(g.times(x, g.attribute("beta", 1))), g.attribute("alpha", 1))
+
+
+def thresholded_relu(g: Emitter, x: str) -> str:
+    return thresholded(g, x, g.attribute("alpha", 1.0))
+
+
+def image_scaler(g: Emitter, x: str) -> str:
+    bias = np.reshape(unpack_floats(g.attribute("bias", bytes(4))), (-1, 1, 1))
+    return g.Add(g.times(x, g.attribute("scale")), g.like(bias, x))
+
+
+def crop(g: Emitter, x: str) -> str:
+    border, size = (unpack_ints(g.attribute(name, b"")) for name in ("border", "scale"))
+    if (
+        len(border) != 4
+        or len(size) not in (0, 2)
+        or not all(0 <= n < 2**31 for n in border + size)
+    ):
+        raise NotExpressibleError("its border or scale is malformed")
+    left, top, right, bottom = border
+    for axis, start, margin in ((2, top, bottom), (3, left, right)):
+        if size or margin:
+            x = g.slice(x, axis, start, start + size[axis - 2] if size else -margin)
+        else:
+            x = g.slice(x, axis, start)
+    return x
+
+
+def mean_variance_norm(g: Emitter, x: str) -> str:
+    axes = [0, 1, 2, 3] if g.attribute("across_channels") else [0, 2, 3]
+    centred = g.Sub(x, g.with_axes("ReduceMean", x, axes))
+    if not g.attribute("normalize_variance"):
+        return centred
+    return g.Div(centred, g.Sqrt(g.with_axes("ReduceMean", g.Mul(centred, centred), axes)))
+
+
+def stft_of_rank_two(g: Emitter, signal: str, *others: str) -> str:
+    return g.STFT(g.with_axes("Unsqueeze", signal, [2]), *others, **g.attributes("onesided"))

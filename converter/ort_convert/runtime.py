@@ -1,0 +1,122 @@
+"""All that needs ONNX Runtime itself: optimising, running, and asking a custom operator's types."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
+from ort_convert.model import Model
+from ort_convert.source import Source, StrPath
+from ort_convert.value_types import ValueType, parse_type
+from ort_convert.wire.write_model import joined, write_model
+
+LEVELS = {
+    "disable": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "layout": "ORT_ENABLE_LAYOUT",
+    "all": "ORT_ENABLE_ALL",
+}
+FATAL_ONLY = 4  # Errors come back as exceptions; the log would only repeat them.
+
+
+class Settings(NamedTuple):
+    level: str = "disable"
+    target_platform: str | None = None
+    custom_op_library: StrPath | None = None
+
+
+def require() -> Any:
+    """Return the onnxruntime module."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ConvertError(
+            "this needs ONNX Runtime. Install ort-convert with its `runtime` extra, or run "
+            "`pip install onnxruntime`."
+        ) from None
+    return onnxruntime
+
+
+@contextmanager
+def _refusing(action: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConvertError, OSError):
+        raise
+    except Exception as error:  # The runtime's errors have no base class of their own.
+        raise UnsupportedModelError(
+            f"ONNX Runtime cannot {action}: {one_line(error)}. {remedy}"
+        ) from None
+
+
+def _session(
+    model: Path | bytes, settings: Settings, save_to: Path | None = None, **entries: str
+) -> Any:
+    onnxruntime = require()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    options.intra_op_num_threads = 1
+    level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[settings.level])
+    options.graph_optimization_level = level
+    if settings.custom_op_library is not None:
+        options.register_custom_ops_library(str(Path(settings.custom_op_library).resolve(True)))
+    if save_to:
+        options.optimized_model_filepath = str(save_to)
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return onnxruntime.InferenceSession(
+        model if isinstance(model, bytes) else str(model),
+        options,
+        ["CPUExecutionProvider"],
+        disabled_optimizers=["NchwcTransformer"],  # Its layouts suit only this machine's CPU.
+        enable_fallback=False,
+    )
+
+
+def optimize(source: Source, destination: Path, settings: Settings, mode: str | None) -> None:
+    """Have the runtime write the optimised model, in the format of the destination's suffix.
+
+    `mode` is "save" to record fusions for replay at load, or "apply" to make those fusions alone.
+    """
+    entries = {
+        "session.load_model_format": "ONNX",
+        "session.save_model_format": destination.suffix[1:].upper(),
+        "session.qdqisint8allowed": str(int(settings.target_platform == "arm")),
+    }
+    if mode:
+        entries["optimization.minimal_build_optimizations"] = mode
+    with _refusing("optimise the model", "Convert it without --optimize."):
+        _session(source.path or source.read(0, source.size), settings, destination, **entries)
+
+
+def check_loads(path: Path, library: StrPath | None) -> None:
+    with _refusing("load the optimised model", "Convert it without --optimize."):
+        replay = {"session.enable_saved_runtime_optimizations": "1"}
+        _session(path, Settings("all", None, library), None, **replay)
+
+
+def run(
+    path: Path, model_format: str, feeds: dict[str, Any], library: StrPath | None
+) -> dict[str, Any]:
+    """The outputs by name, computed without optimisation."""
+    with _refusing(f"load {path.name}", "Run `validate` on it to see what else is known."):
+        entries = {"session.load_model_format": model_format.upper()}
+        session = _session(path, Settings(custom_op_library=library), None, **entries)
+    with _refusing(f"run {path.name}", "Give fitting inputs with --inputs or --dim."):
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(None, feeds), strict=True))
+
+
+def custom_type_probe(library: StrPath) -> Callable[[Model], list[ValueType]]:
+    Path(library).stat()
+
+    def output_types(model: Model) -> list[ValueType]:
+        with _refusing("load this custom operator", "Check the library and the node's inputs."):
+            session = _session(joined(write_model(model)), Settings(custom_op_library=library))
+            return [parse_type(output.type) for output in session.get_outputs()]
+
+    return output_types
