@@ -58,13 +58,13 @@ def merge(descriptions: list[Description]) -> str:
         }
 
     for number, description in enumerate(descriptions):
+        for element in re.findall(r"tensor\((\w+)\)", str(description["kernels"])):
+            elements[element] |= 1 << number
         kernels = defaultdict(list)
         for domain, name, *kernel in sorted(description["kernels"], key=compact):
             kernels[domain, name].append(kernel)
         for schema in sorted(description["schemas"], key=compact):
             domain, name, since = (schema.pop(key) for key in ("domain", "name", "since"))
-            for element in re.findall(r"tensor\((\w+)\)", str(schema["types"])):
-                elements[element] |= 1 << number
             entry = masks[f"{domain}:{name}"][since]
             entry["schemas"][compact(schema | {"types": numbered(schema["types"])})] |= 1 << number
             covering = []

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ort_convert import runtime
-from ort_convert.errors import ConvertError, UnsupportedModelError, raise_error
+from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, raise_error
 from ort_convert.lowering import Lowered, lower, relower
 from ort_convert.lowering.limits import too_large
 from ort_convert.lowering.target import Target
@@ -72,7 +72,14 @@ class Encoded(NamedTuple):
 def write_ort(
     source: Source, destination: Path, options: Options, make_folder: bool = False
 ) -> Report:
-    check_distinct(destination, [source.path] if source.path else [])
+    if source.path:
+        is_meant = source.path.suffix.lower() == ".ort" and destination != source.path
+        if not is_meant and identify(source) == "ort":
+            raise InvalidModelError(
+                "the file is ORT already, not ONNX. To write it again, aligned, give it the suffix "
+                ".ort and name another output with -o."
+            )
+        check_distinct(destination, [source.path])
     with staged() as staging, encode(source, options) as encoded:
         check_distinct(destination, encoded.side_files)
         if make_folder:
@@ -80,7 +87,7 @@ def write_ort(
         size = staging.write(destination, encoded.pieces)
     model, releases, warnings = encoded.lowered
     return Report(
-        source=source.path and str(source.path),
+        source=str(source.path) if source.path else None,
         destination=str(destination),
         source_bytes=source.size,
         output_bytes=size,

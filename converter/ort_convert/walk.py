@@ -23,6 +23,16 @@ def subgraph_place(graph_place: str, node: Node, attribute: Attribute) -> str:
     return join_places(node_place(graph_place, node), attribute_place(attribute.name))
 
 
+def initializer_place(graph_place: str, graph: Graph, index: int) -> str:
+    """The index counts the dense initializers, then the sparse ones."""
+    if index < len(graph.initializers):
+        item = item_place("graph.initializer", index, graph.initializers[index].name)
+    else:
+        index -= len(graph.initializers)
+        item = item_place("graph.sparse_initializer", index, graph.sparse_initializers[index].name)
+    return join_places(graph_place, item)
+
+
 def placed_graphs(
     graph: Graph, place: str = "", depth: int = 0
 ) -> Iterator[tuple[Graph, str, int]]:
@@ -53,13 +63,6 @@ def attribute_tensors(operation: Operation) -> Iterator[Tensor]:
             yield from (value.values, value.indices)
         elif attribute.kind == Kind.TENSORS and value:
             yield from value
-
-
-def placed_initializers(graph: Graph, place: str) -> Iterator[tuple[Tensor | SparseTensor, str]]:
-    for index, tensor in enumerate(graph.initializers):
-        yield tensor, join_places(place, item_place("graph.initializer", index, tensor.name))
-    for index, sparse in enumerate(graph.sparse_initializers):
-        yield sparse, join_places(place, item_place("graph.sparse_initializer", index, sparse.name))
 
 
 def own_tensors(graph: Graph) -> Iterator[Tensor]:

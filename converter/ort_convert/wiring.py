@@ -14,7 +14,7 @@ SPARE_PARAMETERS = 8  # A custom operator may declare optional ones that no node
 def wire(model: Model, release: int = NEWEST_RELEASE) -> None:
     """Fill in edges, implicit inputs, argument counts, the resolver and the format version.
 
-    Nodes keep their indices, and the resolver keeps the entries that it has.
+    Nodes keep their indices.
     """
     counts: dict[tuple[Operation, int], tuple[int, ...]] = {}
     derived: Resolver = {}
@@ -37,7 +37,9 @@ def wire(model: Model, release: int = NEWEST_RELEASE) -> None:
         graph.input_edges, graph.output_edges = derive_edges(graph)
         tensors = map(innermost, set(graph.types.values()))
         elements.update(tensor.element for tensor in tensors if isinstance(tensor, TensorType))
-    model.resolver = derived | model.resolver
+    # Stored entries also serve saved optimisations, and constraints that we do not know.
+    stored = model.resolver
+    model.resolver = stored | {key: stored.get(key, {}) | entry for key, entry in derived.items()}
     model.format_version = OLDEST_MOBILE_VERSION if max(elements) < FIRST_FLOAT8 else FLOAT8_VERSION
 
 

@@ -32,7 +32,7 @@ def make_feeds(graph: Graph, given: Mapping[str, Any], dims: Mapping[str, int]) 
             raise ConvertError(
                 f"the model has no {kind} {quote(name)}. `inspect` lists its inputs."
             )
-    sizes = {}
+    sizes: dict[Any, int] = {}
     for name, value in given.items():
         shape = shape_of(graph.types.get(name)) or ()
         sizes.update(zip(shape, getattr(value, "shape", ()), strict=False))

@@ -114,7 +114,7 @@ def summarize(source: Source) -> Summary:
         summary,
         format=kind,
         parse_ok=unsound is None,
-        parse_error=unsound and str(unsound),
+        parse_error=str(unsound) if unsound else None,
         oldest_runtime=findings.oldest_runtime,
     )
 

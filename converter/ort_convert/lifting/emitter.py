@@ -33,7 +33,8 @@ class Emitter:
         self.nodes: list[Node] = []
         self.constants: dict[str, Tensor] = {}
         self._types = {name: types[name] for name in (*node.inputs, *node.outputs) if name in types}
-        self._fresh_name = lambda hint: fresh_name(f"{node.outputs[0][-200:]}/{hint}")
+        self._fresh_name = fresh_name
+        self._stem = node.outputs[0][-200:]
 
     def __getattr__(self, op_type: str) -> Callable[..., str]:
         return lambda *inputs, **attributes: self.emit(op_type, inputs, attributes)[0]
@@ -51,7 +52,7 @@ class Emitter:
         given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
         # An attribute that the opset does not have yet, such as ceil_mode, is no loss at zero.
         operation = Operation(op_type, [a for a in given if a.name in schema.attributes or a.value])
-        outputs = [self._fresh_name(op_type) for _ in range(count)]
+        outputs = [self._fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
         types = [self._type(name) if name else None for name in inputs]
         signature = Signature(type_names(types), (UNTYPED,) * count)
         for fault in schema_faults(schema, operation, signature):
@@ -95,7 +96,7 @@ class Emitter:
         return len(shape)
 
     def constant(self, value: Any, element: int = FLOAT) -> str:
-        name = self._fresh_name("constant")
+        name = self._fresh_name(f"{self._stem}/constant")
         with np.errstate(all="ignore"):
             array = np.asarray(value).astype(onnx.helper.tensor_dtype_to_np_dtype(element))
         self.constants[name] = Tensor(name, element, array.shape, array.tobytes())

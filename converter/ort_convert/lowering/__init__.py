@@ -11,13 +11,14 @@ from ort_convert.lowering.resolve import resolve_graph
 from ort_convert.lowering.stored import check_graph
 from ort_convert.lowering.support import supporting_releases
 from ort_convert.lowering.target import Target
+from ort_convert.lowering.unused import drop_unloadable_constants
 from ort_convert.model import Model, Operation
 from ort_convert.operators.signatures import with_defaults
 from ort_convert.walk import all_graphs, defined_names, make_node_names_unique, names_read
 from ort_convert.wiring import schema_of, wire
 
 # Each changes one resolved graph in place. The order is the runtime's.
-PASSES = (unshare_dequantize_nodes, insert_float16_casts)
+PASSES = (drop_unloadable_constants, unshare_dequantize_nodes, insert_float16_casts)
 
 
 class Lowered(NamedTuple):

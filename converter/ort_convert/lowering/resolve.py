@@ -35,6 +35,7 @@ from ort_convert.value_types import (
 )
 from ort_convert.walk import (
     defined_names,
+    initializer_place,
     names_read,
     node_place,
     outer_names,
@@ -117,29 +118,28 @@ class Scope:
 
     def resolve(self) -> Graph:
         nodes = sorted_nodes(self.source, self.captured, self.place, self.report)
-        self._add_initializers(nodes)
+        self._add_initializers()
         self._add_nodes(nodes, 0)
         self._finish_outputs()
         return self.result
 
-    def _add_initializers(self, nodes: list[Node]) -> None:
+    def _add_initializers(self) -> None:
         source = self.source
-        for field, tensors in (
-            ("graph.initializer", source.initializers),
-            ("graph.sparse_initializer", source.sparse_initializers),
-        ):
-            last = {tensor.name: index for index, tensor in enumerate(tensors)}  # As the runtime.
-            for name, index in last.items():
-                try:
-                    self._add_initializer(tensors[index])
-                except ConvertError as error:
-                    is_needed = name in (*source.inputs, *source.outputs) or any(
-                        name in names_read(node) for node in nodes
-                    )
-                    if is_needed or isinstance(error, InvalidModelError):
-                        place = join_places(self.place, item_place(field, index, name))
-                        self.report(error.within(place))
-                        self.types.setdefault(name, tensors[index].type)
+        tensors: list[Tensor | SparseTensor] = [*source.initializers, *source.sparse_initializers]
+        # Of several with one name, the runtime takes the last.
+        for name, index in {tensor.name: index for index, tensor in enumerate(tensors)}.items():
+            try:
+                self._add_initializer(tensors[index])
+            except ConvertError as error:
+                # One that the format cannot hold may stay behind, if nothing needs it.
+                if isinstance(error, InvalidModelError) or name in self._needed:
+                    self.report(error.within(initializer_place(self.place, source, index)))
+                    self.types.setdefault(name, tensors[index].type)
+
+    @cached_property
+    def _needed(self) -> set[str]:
+        source = self.source
+        return {*source.inputs, *source.outputs}.union(*map(names_read, source.nodes))
 
     def _add_initializer(self, tensor: Tensor | SparseTensor) -> None:
         name = tensor.name
@@ -184,7 +184,12 @@ class Scope:
         known = self._constant_nodes.get(node.operation)
         if known is None:
             value = constant_tensor(node.operation)
-            check_any_tensor(value)
+            try:
+                check_any_tensor(value)
+            except UnsupportedModelError:
+                if node.outputs[0] in self.defined and node.outputs[0] not in self._needed:
+                    return
+                raise
             known = self._constant_nodes[node.operation] = (value, value.type)
         name = node.outputs[0]
         value, self.types[name] = known
@@ -218,9 +223,9 @@ class Scope:
             return
         if operation.subgraphs:
             operation, output_types = self._with_subgraphs(node, operation, inputs, output_types)
-        for name, found in zip(outputs, output_types, strict=True):
+        for name, output_type in zip(outputs, output_types, strict=True):
             if name:
-                types[name] = found or self._declared_output(name, operation)
+                types[name] = output_type or self._declared_output(name, operation)
         self.result.nodes.append(Node(operation, node.inputs, outputs, node.name, node.index))
 
     def _small_constant(self, name: str) -> Tensor | None:

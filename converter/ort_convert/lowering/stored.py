@@ -11,15 +11,15 @@ from ort_convert.errors import (
     quote,
 )
 from ort_convert.lowering.tensors import check_any_tensor, check_tensor
-from ort_convert.model import Graph, Model, Node
+from ort_convert.model import Graph, Model, Node, SparseTensor, Tensor
 from ort_convert.operators.catalogue import find_schema
 from ort_convert.operators.signatures import schema_faults, signature_of
 from ort_convert.walk import (
     attribute_tensors,
     defined_names,
+    initializer_place,
     node_place,
     outer_names,
-    placed_initializers,
     sorted_nodes,
     subgraph_place,
 )
@@ -37,11 +37,12 @@ def _check(
     sorted_nodes(graph, outer, place, report)
     for fault in _graph_faults(graph, outer):
         report(InvalidModelError(f"{fault}. {REMEDY}", join_places(place, "graph")))
-    for initializer, where in placed_initializers(graph, place):
+    initializers: list[Tensor | SparseTensor] = [*graph.initializers, *graph.sparse_initializers]
+    for index, initializer in enumerate(initializers):
         try:
             check_any_tensor(initializer)
         except ConvertError as error:
-            report(error.within(where))
+            report(error.within(initializer_place(place, graph, index)))
     defined = defined_names(graph)
     for node in graph.nodes:
         try:

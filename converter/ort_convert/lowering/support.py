@@ -61,8 +61,8 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
                 *map(types, node.inputs),
                 *map(types, node.outputs),
             )
-            releases = known.get(key)
-            if releases is None:
+            releases = known.get(key, -1)
+            if releases < 0:
                 signature = signature_of(node, graph.types)
                 if (node.operation, signature) not in by_signature:
                     by_signature[node.operation, signature] = _releases(

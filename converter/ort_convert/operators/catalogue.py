@@ -23,6 +23,7 @@ ALL_RELEASES = (1 << len(RELEASES)) - 1
 NEWEST_RELEASE = 1 << (len(RELEASES) - 1)
 RUNTIME_DOMAINS = frozenset(_HEADER["opsets"])
 STANDARD_DOMAINS = frozenset({"", "ai.onnx.ml"})
+OnnxSchema = Any  # onnx.defs.OpSchema, whose type stubs lack its functions and enum values.
 SINGLE, OPTIONAL, VARIADIC = range(3)
 
 
@@ -97,7 +98,7 @@ class Schema:
         return arguments
 
     @cached_property
-    def standard(self) -> onnx.defs.OpSchema | None:
+    def standard(self) -> OnnxSchema | None:
         """onnx's own schema, which can infer shapes. The runtime's operators have none."""
         found = _onnx_schema(self.domain, self.name, self.since_version)
         return found if found and found.since_version == self.since_version else None
@@ -169,7 +170,7 @@ def kernel_span(domain: str, name: str, since_version: int) -> tuple[int, int]:
     return first, last
 
 
-def _onnx_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
+def _onnx_schema(domain: str, name: str, opset: int) -> OnnxSchema | None:
     if not (name.isascii() and domain.isascii() and 0 < opset < 2**31):
         return None
     try:
@@ -178,7 +179,7 @@ def _onnx_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | Non
         return None
 
 
-def _describe(schema: onnx.defs.OpSchema) -> Schema:
+def _describe(schema: OnnxSchema) -> Schema:
     """An operator that onnx has and no runtime release does."""
     inputs, outputs = (
         [(p.name, p.type_str, p.option.value, p.is_homogeneous) for p in parameters]

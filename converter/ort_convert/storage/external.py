@@ -1,7 +1,7 @@
 """External data: find a model's side files, and write them back, never outside its folder."""
 
 import os
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, quote
 from ort_convert.payloads import FileRange, same_bytes
@@ -55,7 +55,7 @@ def _inside(allowed: list[Path], folder: Path, location: str) -> Path:
     )
 
 
-def _climbs_out(path: PurePosixPath | PureWindowsPath) -> bool:
+def _climbs_out(path: PurePath) -> bool:
     depth = 0
     for part in path.parts:
         depth += -1 if part == ".." else 1

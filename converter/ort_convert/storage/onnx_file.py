@@ -34,11 +34,11 @@ def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelP
             ranges.setdefault((side_file.location, offset), []).append(stored)
     for tensor in _external_tensors(model) if side_files else ():
         entries = {as_text(entry.key): as_text(entry.value) for entry in tensor.external_data}
-        offset, length = (entries.get(key, "0") for key in ("offset", "length"))
+        offset, length = (_number(entries.get(key, "0")) for key in ("offset", "length"))
         found = [
             stored
-            for stored in ranges.get((entries.get("location", ""), _number(offset)), [])
-            if _number(length) in (0, stored.length)
+            for stored in ranges.get((entries.get("location", ""), offset), [])
+            if length in (0, stored.length)
         ]
         if not found:
             raise InvalidModelError(

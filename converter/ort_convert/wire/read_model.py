@@ -252,9 +252,10 @@ class ModelReader(TensorReader):
             self.map.data.append(DataSite(span[0] + found, len(spelled), elements, spelling))
 
     def _operation(self, proto: onnx.NodeProto, attributes: list[Attribute]) -> Operation:
-        key = (proto.op_type, proto.domain, proto.overload, *attributes)
+        names = (proto.op_type, proto.domain, proto.overload)
+        key = (*names, *attributes)
         if key not in self._operations:
-            op_type, domain, overload = map(as_text, key[:3])
+            op_type, domain, overload = map(as_text, names)
             operation = Operation(op_type, attributes, canonical_domain(domain), 0, overload)
             self._operations[key] = operation
         return self._operations[key]

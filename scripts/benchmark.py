@@ -1,0 +1,234 @@
+"""Time and peak memory of whole processes, ours beside the floor and the runtime's own writer.
+
+floor: `import onnx` and one copy of the file. peer: an ONNX Runtime session that saves the model
+with optimisations off. Exits 1 if a target is missed. Needs Linux and the dev dependencies.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+MODELS = {
+    "minilm_q8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
+SCRIPTS = Path(__file__).resolve().parent
+OURS = str(Path(sys.executable).with_name("ort-convert"))
+FLOOR = "import onnx, shutil, sys; shutil.copyfile(*sys.argv[1:])"
+PEER = """import onnxruntime as ort, sys
+options = ort.SessionOptions()
+options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+options.optimized_model_filepath = sys.argv[2]
+options.add_session_config_entry("session.save_model_format", sys.argv[2].split(".")[-1].upper())
+ort.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])"""
+FETCH = "import huggingface_hub, sys; print(huggingface_hub.hf_hub_download(*sys.argv[1:]))"
+MEMORY_LIMIT = 150  # MB
+Command = Sequence[str | Path]
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+ENVIRONMENT["ORT_DISABLE_TELEMETRY"] = "1"
+missed: list[str] = []
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+
+
+def python(*arguments: str | Path) -> Command:
+    return [sys.executable, *arguments]
+
+
+def output_of(command: Command) -> str:
+    return subprocess.check_output(command, env=ENVIRONMENT, text=True).strip()
+
+
+def run_once(command: Command) -> Cost:
+    """This process imports nothing large: a child's peak memory starts from its parent's."""
+    for stale in Path().glob("out*"):
+        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+    Path("out").mkdir()
+    start = time.perf_counter()
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(command, env=ENVIRONMENT, stdout=quiet, stderr=quiet)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {command}")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+
+
+def side_by_side(runs: int, *commands: Command) -> list[Cost]:
+    """Take turns, so that a noisy moment hits all alike. The first round only warms the caches."""
+    rounds = [[run_once(command) for command in commands] for _ in range(runs + 1)][1:]
+    return [
+        Cost(statistics.median(c.seconds for c in costs), max(c.megabytes for c in costs))
+        for costs in zip(*rounds, strict=True)
+    ]
+
+
+def row(*cells: object, is_head: bool = False) -> None:
+    print("\n" * is_head + "| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if is_head:
+        print("|---" * len(cells) + "|")
+
+
+def expect(holds: bool, target: str) -> None:
+    if not holds:
+        missed.append(target)
+
+
+def fetch(name: str) -> Path:
+    return Path(output_of(python("-c", FETCH, *MODELS[name])))
+
+
+def generate(*arguments: object) -> None:
+    output_of(python(SCRIPTS / "benchmark_models.py", *map(str, arguments)))
+
+
+def models(runs: int) -> None:
+    head = ("floor", "peer", "to-ort", "to floor", "to peer", "peer export", "to-onnx", "verify")
+    row("model", *head, is_head=True)
+    for name in MODELS:
+        source = fetch(name)
+        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        output_of(python("-c", PEER, source, "theirs.ort"))
+        floor, peer, ours, export, back, verify = side_by_side(
+            runs,
+            python("-c", FLOOR, source, "out.onnx"),
+            python("-c", PEER, source, "out.ort"),
+            [OURS, "to-ort", source, "-o", "out.ort"],
+            python("-c", PEER, "theirs.ort", "out.onnx"),
+            [OURS, "to-onnx", "ours.ort", "-o", "out.onnx"],
+            [OURS, "verify", source, "ours.ort"],
+        )
+        to_floor, to_peer = ours.seconds / floor.seconds, ours.seconds / peer.seconds
+        label = f"{name}, {source.stat().st_size / 1e6:.0f} MB"
+        row(label, floor, peer, ours, f"{to_floor:.2f}", f"{to_peer:.2f}", export, back, verify)
+        tolerance = 1.1 if name == "minilm_q8" else 1.0
+        expect(to_floor <= 2, f"{name}: to-ort within twice the floor")
+        expect(
+            to_peer <= (1 / 3 if name == "kokoro" else tolerance), f"{name}: to-ort against peer"
+        )
+        expect(back.seconds <= export.seconds * tolerance, f"{name}: to-onnx against the export")
+        expect(max(c.megabytes for c in (ours, back, verify)) < MEMORY_LIMIT, f"{name}: memory")
+
+
+def sizes(runs: int) -> None:
+    row("model", "runtime's file", "ours", "ours, stripped", "inspect", is_head=True)
+    for name in MODELS:
+        source = fetch(name)
+        output_of(python("-c", PEER, source, "theirs.ort"))
+        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        output_of([OURS, "strip", "ours.ort", "-o", "bare.ort"])
+        theirs, ours, bare = (os.path.getsize(f"{n}.ort") for n in ("theirs", "ours", "bare"))
+        (inspect,) = side_by_side(runs, [OURS, "inspect", source])
+        row(
+            name, f"{theirs:,} B", f"{ours / theirs - 1:+.2%}", f"{bare / theirs - 1:+.2%}", inspect
+        )
+        expect(ours <= theirs * 1.01 and bare <= theirs, f"{name}: size")
+        expect(inspect.seconds < 1, f"{name}: inspect within a second")
+
+
+def memory(_: int) -> None:
+    row("1.9 GB of weights", "to-ort", "to-onnx", is_head=True)
+    for kind in ("inline", "external"):
+        generate(kind, "large.onnx")
+        there = run_once([OURS, "to-ort", "large.onnx"])
+        back = run_once([OURS, "to-onnx", "large.ort", "-o", "out/large.onnx"])
+        row(kind, there, back)
+        expect(max(there.megabytes, back.megabytes) < MEMORY_LIMIT, f"1.9 GB {kind}: memory")
+        for path in Path().glob("large.*"):
+            path.unlink()
+
+
+def scaling(runs: int) -> None:
+    row("to-ort, start-up subtracted", "count", "time", "ten times as many", "ratio", is_head=True)
+    for kind, count in (("nodes", 5000), ("initializers", 5000), ("subgraphs", 2000)):
+        counts = (2, count, 10 * count)
+        for size in counts:
+            generate(kind, f"{size}.onnx", size)
+        commands = ([OURS, "to-ort", f"{size}.onnx", "-o", "out.ort"] for size in counts)
+        start, few, many = (cost.seconds for cost in side_by_side(runs, *commands))
+        ratio = (many - start) / (few - start)
+        row(kind, f"{count:,}", f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
+        expect(ratio <= 12, f"{kind}: linear time")
+
+
+def startup(runs: int) -> None:
+    (cost,) = side_by_side(3 * runs, [OURS, "--help"])
+    print(f"\n--help: {cost.seconds * 1000:.0f} ms")
+    expect(cost.seconds < 0.1, "--help within 100 ms")
+
+
+def batch(runs: int) -> None:
+    generate("zoo", "zoo", 500)
+    official = python(
+        "-m", "onnxruntime.tools.convert_onnx_models_to_ort", "zoo", "--output_dir", "out"
+    )
+    theirs, ours = side_by_side(min(runs, 3), official, [OURS, "to-ort", "zoo", "-o", "out"])
+    print(f"\n500 small models: official {theirs.seconds:.2f} s, to-ort {ours.seconds:.2f} s")
+    expect(3 * ours.seconds <= theirs.seconds, "500 models three times faster")
+
+
+def device(runs: int) -> None:
+    """What an app sees: session start, private memory and inference time."""
+    row("model", "file", "start", "private memory", "inference", is_head=True)
+    for name in MODELS:
+        source = fetch(name)
+        output_of(python("-c", PEER, source, "theirs.ort"))
+        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize"])
+        for label, path, mode in (
+            (".onnx", source, "copy"),
+            ("runtime's .ort", "theirs.ort", "copy"),
+            ("runtime's .ort, in place", "theirs.ort", "map"),
+            ("ours, in place", "ours.ort", "map"),
+            ("ours, --optimize, in place", "optimized.ort", "map"),
+        ):
+            command = python(SCRIPTS / "benchmark_session.py", name, path, mode)
+            samples = [map(float, output_of(command).split()) for _ in range(min(runs, 3))]
+            start, private, inference = map(statistics.median, zip(*samples, strict=True))
+            row(
+                name,
+                label,
+                f"{start * 1e3:.0f} ms",
+                f"{private:.0f} MB",
+                f"{inference * 1e3:.1f} ms",
+            )
+
+
+PARTS: list[Callable[[int], None]] = [models, sizes, memory, scaling, startup, batch, device]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {part.__name__: part for part in PARTS}
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default: all"
+    )
+    parser.add_argument("--runs", type=int, default=9)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"unknown parts: {sorted(unknown)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name in arguments.parts or parts:
+            parts[name](arguments.runs)
+    print("".join(f"\nMISSED {target}" for target in missed) or "\nAll targets are met.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Generate a model for benchmark.py: KIND PATH [COUNT]."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+WIDTH, LAYERS = 4096, 28  # 1.88 GB of float32.
+
+
+def vector(name: str, width: int) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", width])
+
+
+def chain(kind: str, count: int, width: int = 8) -> onnx.ModelProto:
+    nodes, weights = [], []
+    for number in range(count):
+        x, y, name = f"value_{number}", f"value_{number + 1}", f"/layer.{number}/node"
+        if kind == "nodes":
+            nodes.append(helper.make_node(("Relu", "Elu", "Neg")[number % 3], [x], [y], name))
+        elif kind == "subgraphs":
+            body = [helper.make_node("Neg", [x], [f"{y}_inner"])]
+            branch = helper.make_graph(body, "branch", [], [vector(f"{y}_inner", width)])
+            branches = {"then_branch": branch, "else_branch": branch}
+            nodes.append(helper.make_node("If", ["flag"], [y], name, **branches))
+        else:
+            matrix = np.full((width, width), number, np.float32)
+            weights.append(numpy_helper.from_array(matrix, f"weight_{number}"))
+            nodes.append(helper.make_node("MatMul", [x, f"weight_{number}"], [y], name))
+    inputs = [vector("value_0", width), helper.make_tensor_value_info("flag", TensorProto.BOOL, [])]
+    graph = helper.make_graph(nodes, kind, inputs, [vector(f"value_{count}", width)], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def main(kind: str, path: str, count: str = "0") -> None:
+    if kind == "zoo":
+        Path(path).mkdir()
+        for number in range(int(count)):
+            onnx.save(chain("initializers", 5 + number % 10, 32), Path(path, f"{number}.onnx"))
+    elif kind in ("inline", "external"):
+        model = chain("initializers", LAYERS, WIDTH)
+        onnx.save(model, path, save_as_external_data=kind == "external", location=f"{path}.data")
+    else:
+        onnx.save(chain(kind, int(count) // (2 if kind == "subgraphs" else 1)), path)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
