@@ -2,7 +2,7 @@
 
 import sys
 
-from ort_convert.cli import main
+from ort_convert.cli import console
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(console())

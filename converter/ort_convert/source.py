@@ -3,9 +3,9 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from ort_convert.errors import InvalidModelError, quote
 
@@ -19,7 +19,7 @@ WINDOW_SIZE = 1 << 14
 class Source:
     """An open model file. Small reads come from a window, since parsers make many of them."""
 
-    def __init__(self, file: BinaryIO, path: Path | None = None) -> None:
+    def __init__(self, file: io.BufferedIOBase, path: Path | None = None) -> None:
         self.file = file
         self.path = path
         self.size = file.seek(0, os.SEEK_END)
@@ -41,9 +41,13 @@ class Source:
         self._window_start = offset
         return self._window[:length]
 
-    @contextmanager
-    def opened(self) -> Iterator["Source"]:
-        yield self
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.file.seek(offset)
+        if self.file.readinto(buffer) != len(buffer):
+            raise self.changed()
+
+    def opened(self) -> AbstractContextManager["Source"]:
+        return nullcontext(self)
 
     def use_mapping(self, mapping: "mmap.mmap") -> None:
         """Serve all further reads from a mapping, which outlives the open file."""

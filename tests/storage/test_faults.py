@@ -54,7 +54,11 @@ def failing(error):
 
 @posix
 def test_full_disk(command):
-    code = "import resource as r, sys; from ort_convert.cli import main; sys.dont_write_bytecode = True; r.setrlimit(r.RLIMIT_FSIZE, (99999, 99999)); sys.exit(main())"
+    code = (
+        "import resource as r, sys; from ort_convert.cli import main; "
+        "sys.dont_write_bytecode = True; r.setrlimit(r.RLIMIT_FSIZE, (99999, 99999)); "
+        "sys.exit(main())"
+    )
     result = python(code, *command)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "out: File too large" in result.stderr
@@ -79,7 +83,11 @@ def test_ctrl_c(cli, command, monkeypatch):
 
 
 def test_kill_in_mid_write(command):
-    code = "import os; from ort_convert import cli; from ort_convert.storage import atomic; atomic.write_pieces = lambda file, _: (file.write(b'part'), file.flush(), os._exit(9)); cli.main()"
+    code = (
+        "import os; from ort_convert import cli; from ort_convert.storage import atomic; "
+        "atomic.write_pieces = lambda file, _: (file.write(b'part'), file.flush(), os._exit(9)); "
+        "cli.main()"
+    )
     assert python(code, *command).returncode == 9
     assert Path("out").read_bytes() == b"old"
 
@@ -122,11 +130,9 @@ def test_new_files_follow_the_umask_and_special_files_stay(cli, command):
     assert stat.S_ISFIFO(os.stat("pipe").st_mode)
 
 
-@pytest.mark.parametrize("copy", [None, failing(OSError(errno.EXDEV, "other device"))])
-def test_systems_without_a_kernel_copy(monkeypatch, copy):
-    monkeypatch.delattr(os, "copy_file_range", raising=False)
-    if copy:
-        monkeypatch.setattr(os, "copy_file_range", copy, raising=False)
+@pytest.mark.parametrize("size", [64, 1000, 1 << 18])
+def test_pieces_across_the_ends_of_the_write_buffer(monkeypatch, size):
+    monkeypatch.setattr(atomic, "BUFFER_SIZE", size)
     ort_convert.to_ort(save(heavy()))
     assert Path("model.ort").read_bytes() == ort_convert.dumps(heavy())
 
@@ -148,5 +154,5 @@ def test_weights_are_never_held_whole():
 def test_the_library_raises_the_usual_os_errors():
     with pytest.raises(FileNotFoundError):
         ort_convert.to_ort("absent.onnx")
-    with pytest.raises(FileNotFoundError, match="no/m.ort"):
+    with pytest.raises(FileNotFoundError, match=r"no/m.ort"):
         ort_convert.to_ort(heavy(), "no/m.ort")

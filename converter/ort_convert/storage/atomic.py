@@ -9,8 +9,9 @@ from typing import BinaryIO
 
 from ort_convert.errors import ConvertError, quote
 from ort_convert.payloads import FileRange, Payload, chunks_of
+from ort_convert.source import Source
 
-KERNEL_COPY_SIZE = 1 << 16  # Below this, a system call of its own costs more than it saves.
+BUFFER_SIZE = 1 << 18
 
 
 class Staging:
@@ -72,22 +73,32 @@ def check_distinct(destination: Path, inputs: Iterable[Path]) -> None:
 
 
 def write_pieces(file: BinaryIO, pieces: Iterable[Payload]) -> None:
+    """Gather the pieces in one buffer, and write it whenever it is full.
+
+    Whole, aligned writes beat copy_file_range here, since weights move by odd distances.
+    """
+    buffer = memoryview(bytearray(BUFFER_SIZE))
+    filled = 0
+
+    def copy(source: Source, offset: int, length: int) -> None:
+        nonlocal filled
+        while length:
+            size = min(length, BUFFER_SIZE - filled)
+            source.read_into(offset, buffer[filled : filled + size])
+            offset, length, filled = offset + size, length - size, filled + size
+            if filled == BUFFER_SIZE:
+                file.write(buffer)
+                filled = 0
+
     for piece in pieces:
-        if isinstance(piece, FileRange) and piece.length >= KERNEL_COPY_SIZE:
-            piece = _copy_in_kernel(piece, file)
-        file.writelines(chunks_of(piece))
-
-
-def _copy_in_kernel(piece: FileRange, file: BinaryIO) -> FileRange:
-    """Copy as much as the system will without passing it through us, and return the rest."""
-    offset, end = piece.offset, piece.offset + piece.length
-    if hasattr(os, "copy_file_range") and piece.file.path:
-        file.flush()
-        # Many file systems decline. A real fault, such as a full disk, recurs in the plain write.
-        with piece.file.opened() as source, suppress(OSError):
-            descriptors = (source.file.fileno(), file.fileno())
-            while offset < end and (
-                copied := os.copy_file_range(*descriptors, end - offset, offset)
-            ):
-                offset += copied
-    return FileRange(piece.file, offset, end - offset)
+        if isinstance(piece, FileRange):
+            with piece.file.opened() as source:
+                copy(source, piece.offset, piece.length)
+        else:
+            for chunk in chunks_of(piece):
+                if filled + len(chunk) < BUFFER_SIZE:
+                    buffer[filled : filled + len(chunk)] = chunk
+                    filled += len(chunk)
+                else:
+                    copy(Source.of_bytes(chunk), 0, len(chunk))
+    file.write(buffer[:filled])

@@ -20,6 +20,7 @@ from ort_convert.wire.fields import malformed
 
 CHUNK_SIZE = 1 << 17  # The arrays in between take up to 200 times as much.
 LONGEST_VARINT = 10
+CONTINUING = bytes(range(128, 256))  # All but the last byte of a varint.
 
 
 def pack_ints(values: Sequence[int]) -> bytes:
@@ -51,8 +52,7 @@ class Varints(Stream):
 
     def count_elements(self) -> int:
         """Read the field to see how many numbers it really holds."""
-        chunks = self.encoded.chunks()
-        return sum(int(np.count_nonzero(np.frombuffer(chunk, np.uint8) < 128)) for chunk in chunks)
+        return sum(len(chunk.translate(None, CONTINUING)) for chunk in self.encoded.chunks())
 
     def chunks(self) -> Iterator[bytes]:
         pending = b""
