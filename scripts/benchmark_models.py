@@ -23,8 +23,9 @@ def chain(kind: str, count: int, width: int = 8) -> onnx.ModelProto:
         elif kind == "subgraphs":
             body = [helper.make_node("Neg", [x], [f"{y}_inner"])]
             branch = helper.make_graph(body, "branch", [], [vector(f"{y}_inner", width)])
-            branches = {"then_branch": branch, "else_branch": branch}
-            nodes.append(helper.make_node("If", ["flag"], [y], name, **branches))
+            nodes.append(
+                helper.make_node("If", ["flag"], [y], name, then_branch=branch, else_branch=branch)
+            )
         else:
             matrix = np.full((width, width), number, np.float32)
             weights.append(numpy_helper.from_array(matrix, f"weight_{number}"))

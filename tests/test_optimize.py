@@ -28,7 +28,10 @@ IMAGE = floats(1, 8, 6, 6)
 
 
 def conv():
-    text = "g (float[1, 8, 6, 6] x) => (float[1, 16, 4, 4] y) { v = Neg(w) c = Conv(x, v) y = Relu(c) }"
+    text = (
+        "g (float[1, 8, 6, 6] x) => (float[1, 16, 4, 4] y) { v = Neg(w) c = Conv(x, v) "
+        "y = Relu(c) }"
+    )
     return model(text, w=floats(16, 8, 3, 3))
 
 

@@ -37,12 +37,14 @@ def test_the_same_lines_as_the_official_tool(types):
 
 
 def test_onnx_lists_what_our_file_needs():
+    function = '<domain: "local", opset_import: ["": 17]> f (p) => (q) { q = Mul(p, p) }'
     save(
         model(
-            "g (float16[2] x) => (float16[2] y) { k = Constant<value_int = 1>() y = Mish(x) }", 18
+            "g (float16[2] x) => (float16[2] y) { k = Constant<value_int = 1>() y = local.f(x) }"
+            + function
         )
     )
-    expected = ["ai.onnx;1;Softplus", "ai.onnx;13;Cast,Tanh", "ai.onnx;14;Mul"]
+    expected = ["ai.onnx;13;Cast", "ai.onnx;14;Mul"]
     assert lines(ort_convert.required_operators(".").config) == expected
 
 
@@ -86,7 +88,7 @@ def test_configs_as_people_save_them():
     ],
 )
 def test_a_bad_line_is_named(line):
-    with pytest.raises(ort_convert.InvalidModelError, match="0.config › line 2: "):
+    with pytest.raises(ort_convert.InvalidModelError, match=r"0.config › line 2: "):
         merged(f"# fine\n{line}")
 
 

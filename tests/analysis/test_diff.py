@@ -142,7 +142,8 @@ def test_verify_takes_real_inputs_and_names_wrong_ones(cli):
 def test_verify_run_catches_a_kernel_that_rejects_its_attributes():
     save(
         model(
-            'g (float[1, 4, 2, 2] x) => (float[] y) { y = DepthToSpace<blocksize = 2, mode = "odd">(x) }'
+            "g (float[1, 4, 2, 2] x) => (float[] y) { "
+            'y = DepthToSpace<blocksize = 2, mode = "odd">(x) }'
         )
     )
     with pytest.raises(ort_convert.UnsupportedModelError, match="cannot load"):

@@ -123,7 +123,10 @@ ARRAYS = {
 @pytest.mark.parametrize("form", ["onnx", "external", "ort"])
 def test_weights_are_read_only_views(form):
     source = model(
-        "g () => (int32[2] y) <int32[2] typed = {-1, 2}> { k = Constant<value_ints = [4]>() y = Neg(typed) }",
+        (
+            "g () => (int32[2] y) <int32[2] typed = {-1, 2}> { k = Constant<value_ints = [4]>() "
+            "y = Neg(typed) }"
+        ),
         **ARRAYS,
     )
     parts = helper.make_tensor("sparse", 1, [1], [4.0]), helper.make_tensor("", 7, [1, 2], [1, 0])

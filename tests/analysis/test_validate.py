@@ -85,10 +85,16 @@ FAULTS = {
     "an input edge is missing": lambda m: m.graph.input_edges[1].clear(),
     "an output edge is missing": lambda m: m.graph.output_edges[0].clear(),
     "an input edge is spurious": lambda m: m.graph.input_edges[0].extend([1, 0, 0]),
-    'implicit_inputs should be ["d", "x"]': lambda m: change(m.graph.nodes[1], implicit_inputs=["d"]),
+    'implicit_inputs should be ["d", "x"]': lambda m: change(
+        m.graph.nodes[1], implicit_inputs=["d"]
+    ),
     "input_arg_counts is [2]": lambda m: change(m.graph.nodes[0], input_arg_counts=(2,)),
-    "since_version should be 14": lambda m: change(m.graph.nodes[0], operation=Operation("Add", since_version=17)),
-    'default attribute "alpha" is missing': lambda m: change(then_branch(m).nodes[0], operation=Operation("LeakyRelu", since_version=16)),
+    "since_version should be 14": lambda m: change(
+        m.graph.nodes[0], operation=Operation("Add", since_version=17)
+    ),
+    'default attribute "alpha" is missing': lambda m: change(
+        then_branch(m).nodes[0], operation=Operation("LeakyRelu", since_version=16)
+    ),
     'resolver has no entry for ":Neg:13"': lambda m: m.resolver.pop(":Neg:13"),
     'entry for ":Add:14" is wrong': lambda m: m.resolver.update({":Add:14": {"T": [(0, 1)]}}),
     'node_args has no entry for "d"': lambda m: then_branch(m).types.pop("d"),
@@ -97,9 +103,11 @@ FAULTS = {
     "2 nodes have the index 0": lambda m: change(m.graph.nodes[1], index=0),
     "returned without an Identity": lambda m: change(then_branch(m), outputs=["d"]),
     'domain "" is not imported': lambda m: m.opsets.clear(),
-    "Constant has no kernel": lambda m: change(m.graph.nodes[0], operation=Operation("Constant", since_version=13)),
+    "Constant has no kernel": lambda m: change(
+        m.graph.nodes[0], operation=Operation("Constant", since_version=13)
+    ),
     "which nothing defines": lambda m: change(m.graph.nodes[0], inputs=["x", "gone"]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("message", FAULTS)

@@ -121,21 +121,30 @@ def test_two_sources_with_one_output_are_refused_before_any_work(cli):
 
 
 def test_qdq_models_get_a_warning_instead_of_the_note(cli):
-    text = "g (uint8[2] x) => (uint8[2] y) { d = DequantizeLinear(x, s) r = Sigmoid(d) y = QuantizeLinear(r, s) }"
+    text = (
+        "g (uint8[2] x) => (uint8[2] y) { d = DequantizeLinear(x, s) r = Sigmoid(d) "
+        "y = QuantizeLinear(r, s) }"
+    )
     (line,) = cli("to-ort", save(model(text, s=np.float32(0.1))))[2].splitlines()
     assert line.startswith("warning: model.onnx: The model is in QDQ form")
     assert cli("to-ort", "--optimize", "model.onnx")[::2] == (0, "")
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys\nfrom ort_convert.cli import main\ntry: main(['--help'])\nfinally: print(*sys.modules)"
+    code = (
+        "import sys\nfrom ort_convert.cli import main\ntry: main(['--help'])\n"
+        "finally: print(*sys.modules)"
+    )
     words = set(python(code, check=True).stdout.split())
     assert "ops-config" in words
     assert not {"onnx", "numpy", "rich", "flatbuffers"} & words
 
 
 def test_everything_but_running_works_without_onnxruntime():
-    code = "import sys; sys.modules['onnxruntime'] = None; from ort_convert.cli import main; print([main(line.split()) for line in sys.argv[1:]])"
+    code = (
+        "import sys; sys.modules['onnxruntime'] = None; from ort_convert.cli import main; "
+        "print([main(line.split()) for line in sys.argv[1:]])"
+    )
     save(linear(), "m.onnx")
     without = [
         "to-ort m.onnx",

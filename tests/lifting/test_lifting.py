@@ -63,7 +63,10 @@ def test_old_format_versions_lift_and_can_be_renewed(version):
 
 
 def test_ir_3_with_new_initializers_keeps_its_constants_constant():
-    text = "g (float[2] x, float[2] w) => (float[2] y) { k = Constant<value = float[1] {2}>() h = Mul(x, k) y = Add(h, w) }"
+    text = (
+        "g (float[2] x, float[2] w) => (float[2] y) { k = Constant<value = float[1] {2}>() "
+        "h = Mul(x, k) y = Add(h, w) }"
+    )
     source = model(text, 8, 3, w=floats(2))
     assert_lifts(written_by_runtime(source), source, x=floats(2))
     lifted = assert_lifts(ort_convert.dumps(source, supplement=False), source, x=floats(2))

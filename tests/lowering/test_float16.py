@@ -46,7 +46,8 @@ def test_a_branch_sees_a_value_whose_cast_was_cancelled():
         """g (bool c, float16[2] x) => (float[2] y) {
             s = Mul(x, x)
             w = Cast<to = 1>(s)
-            y = If(c) <then_branch = a () => (float[2] p) { p = Neg(w) }, else_branch = b () => (float[2] q) { q = Abs(w) }>
+            y = If(c) <then_branch = a () => (float[2] p) { p = Neg(w) },
+                else_branch = b () => (float[2] q) { q = Abs(w) }>
         }"""
     )
     x = floats(2).astype(np.float16)

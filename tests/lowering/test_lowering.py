@@ -15,7 +15,8 @@ LOCAL = '<domain: "local", opset_import: ["": 17, "local": 1]>'
 
 def test_constants_of_every_form_become_initializers():
     source = model(
-        """g () => (float a, float[2] b, int64 c, int64[2] d, string e, string[2] f, int32[1] h, float[3] s) {
+        """g () => (float a, float[2] b, int64 c, int64[2] d, string e,
+                string[2] f, int32[1] h, float[3] s) {
             a = Constant<value_float = -0.0>()
             b = Constant<value_floats = [1.0, 2.0]>()
             c = Constant<value_int = -7>()
@@ -56,7 +57,10 @@ def test_wiring_of_captured_values():
 
 
 def test_omitted_and_variadic_inputs_are_counted():
-    text = 'g (float[2] x, float m) => (float[6] y) { c = Clip(x, "", m) y = Concat<axis = 0>(c, c, x) }'
+    text = (
+        'g (float[2] x, float m) => (float[6] y) { c = Clip(x, "", m) '
+        "y = Concat<axis = 0>(c, c, x) }"
+    )
     graph = assert_converts(model(text), x=X, m=np.float32(0)).graph
     assert [node.input_arg_counts for node in graph.nodes] == [(1, 1, 1), (3,)]
     assert graph.names_nothing
@@ -83,9 +87,11 @@ def test_nested_functions_with_references_defaults_and_overloads():
             b = local.outer<slope = 0.5>(x)
             c = local.inner:negated(x)
         }}
-        {LOCAL} outer <slope: float = 0.25> (p) => (q) {{ t = Neg(p) q = local.inner<k: float = @slope>(t) }}
+        {LOCAL} outer <slope: float = 0.25> (p) => (q)
+            {{ t = Neg(p) q = local.inner<k: float = @slope>(t) }}
         {LOCAL} inner <k> (p) => (q) {{ t = Abs(p) u = Neg(t) q = LeakyRelu<alpha: float = @k>(u) }}
-        <domain: "local", overload: "negated", opset_import: ["": 17]> inner (p) => (q) {{ q = Neg(p) }}""",
+        <domain: "local", overload: "negated", opset_import: ["": 17]>
+        inner (p) => (q) {{ q = Neg(p) }}""",
         ir=10,
     )
     data = ort_convert.dumps(source)
@@ -144,7 +150,8 @@ def test_minus_one_is_an_unknown_size():
 def test_a_carried_shape_is_stored_only_if_it_holds(step, shape, count):
     source = model(
         f"""g (int64 n, float[2] x) => (float[?] y, float[?, 1] sums) {{
-            y, sums = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) => (bool go, float[?] w, float[1] s) {{
+            y, sums = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v)
+                => (bool go, float[?] w, float[1] s) {{
                 go = Identity(c)
                 w = {step}
                 s = ReduceSum(v)
@@ -158,8 +165,10 @@ def test_a_carried_shape_is_stored_only_if_it_holds(step, shape, count):
 def test_scan_along_another_axis():
     source = model(
         """g (float[2] start, float[2, 5] x) => (float[2] last, float[2, 5] y) {
-            last, y = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1],
-                body = b (float[] s, float[] e) => (float[] t, float[] o) { t = Add(s, e) o = Neg(t) }>
+            last, y = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1],
+                scan_output_axes = [-1],
+                body = b (float[] s, float[] e) => (float[] t, float[] o)
+                    { t = Add(s, e) o = Neg(t) }>
         }"""
     )
     (scan,) = assert_converts(source, start=X, x=floats(2, 5)).graph.nodes
@@ -167,7 +176,10 @@ def test_scan_along_another_axis():
 
 
 def test_each_consumer_gets_its_own_dequantize_node():
-    text = "g (uint8[2] q) => (float[2] a, float[2] b) { d = DequantizeLinear(q, s) a = Neg(d) b = Add(d, d) }"
+    text = (
+        "g (uint8[2] q) => (float[2] a, float[2] b) { d = DequantizeLinear(q, s) a = Neg(d) "
+        "b = Add(d, d) }"
+    )
     graph = assert_converts(model(text, s=np.float32(0.5)), q=np.uint8([1, 2])).graph
     assert op_types(graph).count("DequantizeLinear") == 3
 
@@ -181,8 +193,10 @@ def test_types_pass_through_the_runtimes_own_operators():
             p = com.microsoft.QGemm(q, s, zero, q, s, zero)
             z = Neg(p)
         }""",
-        gamma=floats(4), s=np.float32(0.5), zero=np.uint8(1),
-    )  # fmt: skip
+        gamma=floats(4),
+        s=np.float32(0.5),
+        zero=np.uint8(1),
+    )
     types = assert_converts(source, x=floats(1, 2, 4), q=np.uint8([[1, 2], [3, 4]])).graph.types
     assert {types[name] for name in ("mean", "h", "p")} == {TensorType(1)}
 

@@ -17,24 +17,74 @@ from tests.support import branching, floats, linear, model, run, save, session, 
 RECURSIVE = '<domain: "local", opset_import: ["local": 1]> f (p) => (q) { q = local.f(p) }'
 PLAIN = "g (float[2] x) => (float[2] y)"
 CASES = [
-    (UnsupportedModelError, "g (bfloat16[2] x) => (bfloat16[2] y) { [act] y = Pow(x, x) }", r'node\[0\] "act": .* no CPU kernel for Pow \(version 15\) as \(bfloat16, bfloat16\).*--allow-unsupported'),
-    (UnsupportedModelError, "g () => (float16[2] y) { y = RandomNormal<dtype = 10, shape = [2]>() }", "no CPU kernel for RandomNormal"),
-    (UnsupportedModelError, "g (optional(float[2]) x) => (bool y) { y = OptionalHasElement(x) }", r'input\[0\] "x": .* no optional types'),
-    (UnsupportedModelError, f"{PLAIN} {{ o = Optional(x) y = OptionalGetElement(o) }}", r"node\[0\]: .* no optional types"),
-    (UnsupportedModelError, f"{PLAIN} {{ y = local.Mine(x) }}", "no operator local.Mine.*--custom-op-library"),
+    (
+        UnsupportedModelError,
+        "g (bfloat16[2] x) => (bfloat16[2] y) { [act] y = Pow(x, x) }",
+        (
+            r'node\[0\] "act": .* no CPU kernel for Pow \(version 15\) as \(bfloat16, '
+            r"bfloat16\).*--allow-unsupported"
+        ),
+    ),
+    (
+        UnsupportedModelError,
+        "g () => (float16[2] y) { y = RandomNormal<dtype = 10, shape = [2]>() }",
+        "no CPU kernel for RandomNormal",
+    ),
+    (
+        UnsupportedModelError,
+        "g (optional(float[2]) x) => (bool y) { y = OptionalHasElement(x) }",
+        r'input\[0\] "x": .* no optional types',
+    ),
+    (
+        UnsupportedModelError,
+        f"{PLAIN} {{ o = Optional(x) y = OptionalGetElement(o) }}",
+        r"node\[0\]: .* no optional types",
+    ),
+    (
+        UnsupportedModelError,
+        f"{PLAIN} {{ y = local.Mine(x) }}",
+        "no operator local.Mine.*--custom-op-library",
+    ),
     (InvalidModelError, f"{PLAIN} {{ y = Neg(z) }}", 'reads "z", which nothing defines'),
     (InvalidModelError, f"{PLAIN} {{ y = Neg(x) y = Abs(x) }}", r'node\[1\]: "y" is defined twice'),
-    (InvalidModelError, f"{PLAIN} {{ y = Neg(b) a = Add(x, b) b = Neg(a) }}", r"node\[2\]: is part of a cycle"),
+    (
+        InvalidModelError,
+        f"{PLAIN} {{ y = Neg(b) a = Add(x, b) b = Neg(a) }}",
+        r"node\[2\]: is part of a cycle",
+    ),
     (InvalidModelError, f"{PLAIN} {{ y = Add(x) }}", "takes at least 2 inputs, not 1"),
     (InvalidModelError, f"{PLAIN} {{ y = Neg<axis = 1>(x) }}", 'has no attribute "axis"'),
     (InvalidModelError, f"{PLAIN} {{ y = Cast(x) }}", 'needs the attribute "to"'),
-    (InvalidModelError, f"{PLAIN} {{ y = Elu<alpha = [1]>(x) }}", 'needs FLOAT for the attribute "alpha", not INTS'),
-    (InvalidModelError, f"{PLAIN} {{ y = Cast<to = 7>(x) }}", r'output\[0\] "y": it is declared as tensor\(float\), but is tensor\(int64\)'),
-    (InvalidModelError, "g (float[2] x, float[3] z) => (float[2] y) { y = Add(x, z) }", "Add does not fit its inputs"),
-    (InvalidModelError, "g (float[2] x, double[2] z) => (float[2] y) { y = Add(x, z) }", "to match its other inputs"),
+    (
+        InvalidModelError,
+        f"{PLAIN} {{ y = Elu<alpha = [1]>(x) }}",
+        'needs FLOAT for the attribute "alpha", not INTS',
+    ),
+    (
+        InvalidModelError,
+        f"{PLAIN} {{ y = Cast<to = 7>(x) }}",
+        r'output\[0\] "y": it is declared as tensor\(float\), but is tensor\(int64\)',
+    ),
+    (
+        InvalidModelError,
+        "g (float[2] x, float[3] z) => (float[2] y) { y = Add(x, z) }",
+        "Add does not fit its inputs",
+    ),
+    (
+        InvalidModelError,
+        "g (float[2] x, double[2] z) => (float[2] y) { y = Add(x, z) }",
+        "to match its other inputs",
+    ),
     (InvalidModelError, f"{PLAIN} {{ y = local.f(x) }} {RECURSIVE}", '"f" calls itself'),
-    (InvalidModelError, "g (float[1, 2, 4] x, float[4, 12] w) => (float[1, 2, 4] y) { y = com.microsoft.Attention<num_heads = 3>(x, w) }", "hidden size of 4 into 3 heads"),
-]  # fmt: skip
+    (
+        InvalidModelError,
+        (
+            "g (float[1, 2, 4] x, float[4, 12] w) => (float[1, 2, 4] y) { "
+            "y = com.microsoft.Attention<num_heads = 3>(x, w) }"
+        ),
+        "hidden size of 4 into 3 heads",
+    ),
+]
 
 
 @pytest.mark.parametrize(("error", "text", "message"), CASES)
@@ -154,12 +204,15 @@ def test_oldest_release_and_format_label(text, opset, oldest, version):
 
 
 def test_a_release_that_lacks_the_operator_or_is_unknown():
-    source = model("g (float[2, 32] x, uint8[4, 1, 16] w, float[4] s) => (float[2, 4] y) { y = com.microsoft.MatMulNBits<K = 32, N = 4, bits = 4, block_size = 32>(x, w, s) }")  # fmt: skip
+    source = model(
+        "g (float[2, 32] x, uint8[4, 1, 16] w, float[4] s) => (float[2, 4] y) { "
+        "y = com.microsoft.MatMulNBits<K = 32, N = 4, bits = 4, block_size = 32>(x, w, s) }"
+    )
     with pytest.raises(
         UnsupportedModelError, match=r"1.15 has no CPU kernel for com.microsoft.MatMulNBits"
     ):
         ort_convert.dumps(source, runtime_version="1.15")
-    with pytest.raises(ValueError, match="give one from 1.15 to 1.32"):
+    with pytest.raises(ValueError, match=r"give one from 1.15 to 1.32"):
         ort_convert.dumps(source, runtime_version="1.9")
 
 
@@ -171,7 +224,7 @@ def test_custom_operators():
         "g (float[2] x) => (float[2] y) { n, p = ai.onnx.contrib.NegPos(x) y = Sub(p, n) }"
     )
     source.opset_import.add(domain="ai.onnx.contrib", version=1)
-    with pytest.raises(UnsupportedModelError, match='type of "n".* is not known.*value_info'):
+    with pytest.raises(UnsupportedModelError, match=r'type of "n".* is not known.*value_info'):
         ort_convert.dumps(source, allow_unsupported=True)
     learnt = ort_convert.dumps(source, custom_op_library=library)
     source.graph.value_info.extend(helper.make_tensor_value_info(name, 1, None) for name in "np")

@@ -107,7 +107,9 @@ def file_of(graph):
 def test_shared_tables_cannot_blow_a_small_file_up():
     data = nested(depth=25, copies=4)
     assert len(data) < 10_000
-    with pytest.raises(InvalidModelError, match="more than 1,500,000 tables|shared offsets expand"):
+    with pytest.raises(
+        InvalidModelError, match=r"more than 1,500,000 tables|shared offsets expand"
+    ):
         ort_convert.loads(data)
 
 
@@ -142,5 +144,5 @@ def test_bad_root_offset(root, message):
 def test_newer_format_version():
     model = tables(ort_convert.dumps(linear()))
     model.format_version = 7
-    with pytest.raises(UnsupportedModelError, match='format version is "7".*Upgrade'):
+    with pytest.raises(UnsupportedModelError, match=r'format version is "7".*Upgrade'):
         ort_convert.loads(rebuilt(model))

@@ -51,7 +51,7 @@ def test_a_side_file_with_the_same_ranges_is_reused_and_another_is_never_replace
     ort_convert.to_onnx(converted, "source/again.onnx")
     assert Path("source/data/w.bin").read_bytes().startswith(b"junk")
     put("out/data/w.bin", b"mine")
-    with pytest.raises(ConvertError, match="other contents.*another folder"):
+    with pytest.raises(ConvertError, match=r"other contents.*another folder"):
         ort_convert.to_onnx(converted, "out/model.onnx")
     assert (os.listdir("out"), Path("out/data/w.bin").read_bytes()) == (["data"], b"mine")
 

@@ -84,7 +84,7 @@ def test_an_edited_varint_comes_back_if_it_fits_and_is_refused_if_not():
     data, old = ort_convert.dumps(source), struct.pack("<2q", 77, 78)
     edited = ort_convert.loads(data.replace(old, struct.pack("<2q", 5, 78)))
     assert list(edited.graph.initializer[0].int64_data) == [5, 78]
-    with pytest.raises(InvalidModelError, match="changed the length.*strip"):
+    with pytest.raises(InvalidModelError, match=r"changed the length.*strip"):
         ort_convert.loads(data.replace(old, struct.pack("<2q", -5, 78)))
 
 
