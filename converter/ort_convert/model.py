@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 TEXT_ERRORS: Literal["surrogateescape"] = "surrogateescape"
 MAX_RANK = 256  # Far beyond any kernel. It keeps the product of hostile dims cheap.
+FALLBACK_OPSET = 13  # For a model that imports no standard operator. Every release has it.
+FIRST_IR_WITH_FREE_INITIALIZERS = 4  # Before, each is listed as an input, and yet is a constant.
 
 
 class Kind:

@@ -76,6 +76,15 @@ def innermost(value_type: ValueType) -> TensorType | UnstorableType:
     return value_type
 
 
+def element_types(value_type: ValueType) -> list[int]:
+    """That of the innermost tensor, and those of the map keys on the way."""
+    if isinstance(value_type, MapType):
+        return [value_type.key, *element_types(value_type.value)]
+    if isinstance(value_type, SequenceType):
+        return element_types(value_type.item)
+    return [value_type.element] if isinstance(value_type, TensorType) else []
+
+
 def shape_of(value_type: ValueType | None) -> Shape:
     return value_type.shape if isinstance(value_type, TensorType) else None
 
@@ -107,6 +116,10 @@ def shapes_conflict(left: ValueType, right: ValueType) -> bool:
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(first, second, strict=True)
     )
+
+
+def types_agree(left: ValueType, right: ValueType) -> bool:
+    return type_name(left) == type_name(right) and not shapes_conflict(left, right)
 
 
 def refined(known: ValueType, claimed: ValueType | None) -> ValueType:

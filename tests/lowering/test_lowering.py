@@ -162,6 +162,18 @@ def test_a_carried_shape_is_stored_only_if_it_holds(step, shape, count):
     assert loop.operation.get("body").types["v"].shape == shape
 
 
+def test_a_loop_condition_keeps_the_rank_that_it_has_outside():
+    source = model(
+        """g (int64 n, bool[1] c, float[2] x) => (float[2] y) {
+            y = Loop(n, c, x) <body = b (int64 i, bool[] k, float[2] v) => (bool[] go, float[2] w) {
+                go = Identity(k)
+                w = Add(v, v)
+            }>
+        }"""
+    )
+    assert_converts(source, n=2, c=[True], x=X)
+
+
 def test_scan_along_another_axis():
     source = model(
         """g (float[2] start, float[2, 5] x) => (float[2] last, float[2, 5] y) {

@@ -84,6 +84,23 @@ CASES = [
         ),
         "hidden size of 4 into 3 heads",
     ),
+    (
+        InvalidModelError,
+        "g (float[2, 4] x, float[4, 12] w) => (float[2, 4] y) "
+        "{ y = com.microsoft.Attention<num_heads = 2>(x, w) }",
+        "needs an input of rank 3, not 2",
+    ),
+    (
+        InvalidModelError,
+        "g (float[2, 4] x) => (float[2, 4] y) { y = com.microsoft.FusedMatMul(x, x) }",
+        "cannot multiply 4 columns by 2 rows",
+    ),
+    (
+        InvalidModelError,
+        "g (float[2, 8] x, uint8[4, 1, 16] w, float[4] s) => (float[2, 4] y) "
+        "{ y = com.microsoft.MatMulNBits<K = 32, N = 4, block_size = 32>(x, w, s) }",
+        "cannot multiply 8 columns by 32 rows",
+    ),
 ]
 
 
@@ -100,6 +117,15 @@ def test_allow_unsupported_writes_it_anyway():
     report = ort_convert.to_ort(model(CASES[0][1]), "model.ort", allow_unsupported=True)
     assert report.oldest_runtime is None
     assert ort_convert.load("model.ort") == model(CASES[0][1])
+
+
+def test_allow_unsupported_writes_no_opset_or_type_that_does_not_exist():
+    with pytest.raises(InvalidModelError, match="opset 0 does not exist"):
+        ort_convert.dumps(model(f"{PLAIN} {{ y = Softmax(x) }}", 0), allow_unsupported=True)
+    source = linear()
+    source.graph.input.append(helper.make_tensor_value_info("spare", 64, [1]))
+    with pytest.raises(InvalidModelError, match=r'"spare": tensor\(type 64\) is no type'):
+        ort_convert.dumps(source, allow_unsupported=True)
 
 
 def test_four_bit_initializers_point_to_matmul_nbits():

@@ -21,7 +21,7 @@ from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import OrtFile, read_ort
 from ort_convert.supplement.footer import damaged_supplement, read_footer
 from ort_convert.supplement.restore import Supplement
-from ort_convert.value_types import shapes_conflict, type_name
+from ort_convert.value_types import types_agree
 from ort_convert.walk import all_operations, placed_graphs
 from ort_convert.wire.protos import declared_types
 from ort_convert.wire.source_map import SourceMap
@@ -71,9 +71,7 @@ def _tolerated(source: Model, lowered: Model) -> Iterator[str]:
     """What is wrong with a model, but does no harm to its conversion."""
     for name, declared in declared_types(source.graph).items():
         inferred = lowered.graph.types.get(name)
-        if inferred and (
-            type_name(declared) != type_name(inferred) or shapes_conflict(declared, inferred)
-        ):
+        if inferred and not types_agree(declared, inferred):
             yield f"The declared type or shape of {quote(name)} is wrong, and is ignored."
     for graph, _, _ in placed_graphs(source.graph):
         for name, count in Counter(graph.constant_names).items():

@@ -8,13 +8,12 @@ from ort_convert.errors import quote
 from ort_convert.lifting.graphs import GraphLifter
 from ort_convert.lifting.outputs import infer_missing_shapes
 from ort_convert.lifting.rewrite import needs_rewrite
-from ort_convert.model import Model
+from ort_convert.model import FALLBACK_OPSET, FIRST_IR_WITH_FREE_INITIALIZERS, Model
 from ort_convert.operators.catalogue import STANDARD_DOMAINS
 from ort_convert.value_types import TensorType
 from ort_convert.walk import all_graphs, all_operations
 
-FALLBACK_OPSET = 13
-OLDEST_IR, FIRST_IR_WITH_FREE_INITIALIZERS = 3, 4
+OLDEST_IR = 3
 
 
 class Lifted(NamedTuple):
@@ -57,7 +56,6 @@ def is_portable(model: Model) -> bool:
 
 
 def _settle_ir_version(model: Model) -> None:
-    """Before IR 4 every initializer is listed as an input, and yet is a constant."""
     model.ir_version = min(max(model.ir_version, OLDEST_IR), onnx.IR_VERSION)
     graphs = all_graphs(model.graph)
     if model.ir_version >= FIRST_IR_WITH_FREE_INITIALIZERS:

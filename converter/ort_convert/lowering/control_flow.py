@@ -53,7 +53,7 @@ def resolve_subgraphs(
     else:
         (attribute,) = (a for a in operation.subgraphs if a.name == "body")
         if label == "Loop":
-            body, types = _loop(attribute, _present(inputs[2:]), resolve, report, depth)
+            body, types = _loop(attribute, inputs, resolve, report, depth)
         else:
             body, types = _scan(operation, attribute, inputs, resolve, report)
         operation = map_subgraphs(operation, lambda _: body)
@@ -126,15 +126,18 @@ def _check_carried(before: list[ValueType], after: list[ValueType]) -> None:
 
 
 def _loop(
-    attribute: Attribute, initial: list[ValueType], resolve: Resolve, report: Reporter, depth: int
+    attribute: Attribute, inputs: Types, resolve: Resolve, report: Reporter, depth: int
 ) -> tuple[Graph, list[ValueType]]:
     source: Graph = attribute.value
+    initial = _present(inputs[2:])
     declared = [source.types.get(name) for name in _fed_names(source, 2 + len(initial))]
     # The kernel makes these two itself, and goes by their rank.
     counters: list[ValueType] = [
         TensorType(element, (1,) if shape_of(claim) else ())
         for element, claim in zip((INT64, BOOL), declared, strict=False)
     ]
+    if len(inputs) > 1 and shape_of(inputs[1]) is not None:
+        counters[1] = TensorType(BOOL, shape_of(inputs[1]))  # The runtime insists that they agree.
     unknown = [with_shape(found, None) for found in initial]
     claimed = [refined(bare, claim) for bare, claim in zip(unknown, declared[2:], strict=True)]
 

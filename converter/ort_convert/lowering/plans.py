@@ -13,7 +13,7 @@ from ort_convert.errors import (
 from ort_convert.lowering.functions import operator_body
 from ort_convert.lowering.target import Target
 from ort_convert.lowering.tensors import check_tensor
-from ort_convert.model import Function, Graph, Model, Operation, Tensor
+from ort_convert.model import FALLBACK_OPSET, Function, Graph, Model, Operation, Tensor
 from ort_convert.operators.catalogue import (
     RUNTIME_DOMAINS,
     Schema,
@@ -35,7 +35,6 @@ from ort_convert.serde.graphs import payload_field
 from ort_convert.value_types import ValueType
 from ort_convert.walk import FreshNames, attribute_tensors
 
-FALLBACK_OPSET = 13  # For a model that imports no standard operator. Every release has it.
 CUSTOM_VERSION = 1  # A minimal build registers every custom kernel at this version.
 
 
@@ -70,6 +69,10 @@ class Planner:
             self.warnings.append(
                 f"The model imports no opset for {quote(domain or 'ai.onnx')}: {version} is used."
             )
+        if self._opsets[domain] < 1 and domain in RUNTIME_DOMAINS:
+            raise InvalidModelError(
+                f"opset {self._opsets[domain]} does not exist. Export the model again."
+            )
         return self._opsets[domain]
 
     def used_opsets(self) -> dict[str, int]:
@@ -91,7 +94,7 @@ class Planner:
         self._opsets.setdefault("", FALLBACK_OPSET)
         schema = self.schema(operation)
         if schema is None:
-            raise InvalidModelError(f"opset {self.opset('')} does not exist. Export it again.")
+            raise unknown_operator(operation, self.opset(""))
         return with_defaults(operation, schema)
 
     def has_kernel(self, operation: Operation, signature: Signature) -> bool:
@@ -185,6 +188,8 @@ def _check_attributes(operation: Operation) -> None:
     for attribute in operation.attributes:
         try:
             payload_field(attribute.kind)
+            if not attribute.name:
+                raise InvalidModelError("it has no name. Export the model again.")
             if attribute.value is None or attribute.reference:
                 raise InvalidModelError("it has no value. Export the model again.")
         except (InvalidModelError, UnsupportedModelError) as error:

@@ -7,6 +7,7 @@ runtime's memory planner would trust them.
 from collections.abc import Sequence
 from functools import cached_property
 
+from ort_convert.elements import ELEMENTS
 from ort_convert.errors import (
     ConvertError,
     InvalidModelError,
@@ -16,38 +17,39 @@ from ort_convert.errors import (
     join_places,
     quote,
 )
+from ort_convert.lowering.constants import Constants
 from ort_convert.lowering.control_flow import UntypedError, resolve_subgraphs
 from ort_convert.lowering.functions import IDENTITY, inline
 from ort_convert.lowering.limits import MAX_NESTING, MAX_NODES
 from ort_convert.lowering.plans import Planner
-from ort_convert.lowering.tensors import check_any_tensor, constant_tensor
-from ort_convert.model import Attribute, Function, Graph, Node, Operation, SparseTensor, Tensor
-from ort_convert.operators.inference import READS_CONSTANTS, SMALL_CONSTANT, Types
-from ort_convert.payloads import length_of, read_all
+from ort_convert.model import (
+    Attribute,
+    Function,
+    Graph,
+    Node,
+    Operation,
+)
+from ort_convert.operators.inference import READS_CONSTANTS, Types
 from ort_convert.value_types import (
-    TensorType,
     UnstorableType,
     ValueType,
+    element_types,
     innermost,
-    shapes_conflict,
     type_name,
+    types_agree,
     with_shape,
 )
 from ort_convert.walk import (
     defined_names,
-    initializer_place,
-    names_read,
     node_place,
     outer_names,
     renamed,
-    renamed_sparse,
     sorted_nodes,
     subgraph_place,
 )
 from ort_convert.wire.protos import declared_types
 
 MAX_CALL_DEPTH = 64
-FIRST_IR_WITH_DEFAULT_INPUTS = 4  # From here on, a feed can replace an initializer.
 
 
 def resolve_graph(source: Graph, planner: Planner, report: Reporter) -> Graph:
@@ -67,7 +69,7 @@ def resolve_graph(source: Graph, planner: Planner, report: Reporter) -> Graph:
     for name in set(graph.outputs) - {*graph.inputs, *graph.constant_names}:
         # Callers go by the declared outputs, and the runtime never plans memory from them.
         declared, inferred = source.types.get(name), graph.types.get(name)
-        if declared and inferred and _agrees(declared, inferred):
+        if declared and inferred and types_agree(declared, inferred):
             graph.types[name] = declared
     return graph
 
@@ -78,11 +80,9 @@ def storable(value_type: ValueType) -> ValueType:
             f"the ORT format has no {inner.name.partition('(')[0]} types, such as {inner.name}. "
             "Export the model with plain tensors."
         )
+    if not ELEMENTS.keys() >= {*element_types(value_type)}:
+        raise InvalidModelError(f"{type_name(value_type)} is no type of ONNX. Export it again.")
     return value_type
-
-
-def _agrees(declared: ValueType, inferred: ValueType) -> bool:
-    return type_name(declared) == type_name(inferred) and not shapes_conflict(declared, inferred)
 
 
 class Scope:
@@ -105,8 +105,7 @@ class Scope:
         self.result = Graph(inputs=source.inputs, outputs=source.outputs)
         self.types = self.result.types
         self.captured: Sequence[str] = ()
-        self._constants: dict[str, Tensor] = {}
-        self._constant_nodes: dict[Operation, tuple[Tensor | SparseTensor, TensorType]] = {}
+        self.constants = Constants(source, self.result)
 
     @cached_property
     def declared(self) -> dict[str, ValueType]:
@@ -118,56 +117,17 @@ class Scope:
 
     def resolve(self) -> Graph:
         nodes = sorted_nodes(self.source, self.captured, self.place, self.report)
-        self._add_initializers()
+        self.constants.add_initializers(self.planner.model.ir_version, self.place, self.report)
         self._add_nodes(nodes, 0)
         self._finish_outputs()
         return self.result
-
-    def _add_initializers(self) -> None:
-        source = self.source
-        tensors: list[Tensor | SparseTensor] = [*source.initializers, *source.sparse_initializers]
-        # Of several with one name, the runtime takes the last.
-        for name, index in {tensor.name: index for index, tensor in enumerate(tensors)}.items():
-            try:
-                self._add_initializer(tensors[index])
-            except ConvertError as error:
-                # One that the format cannot hold may stay behind, if nothing needs it.
-                if isinstance(error, InvalidModelError) or name in self._needed:
-                    self.report(error.within(initializer_place(self.place, source, index)))
-                    self.types.setdefault(name, tensors[index].type)
-
-    @cached_property
-    def _needed(self) -> set[str]:
-        source = self.source
-        return {*source.inputs, *source.outputs}.union(*map(names_read, source.nodes))
-
-    def _add_initializer(self, tensor: Tensor | SparseTensor) -> None:
-        name = tensor.name
-        if not name:
-            raise InvalidModelError("the initializer has no name. Export the model again.")
-        check_any_tensor(tensor)
-        if isinstance(tensor, SparseTensor):
-            self.result.sparse_initializers.append(tensor)
-        else:
-            self.result.initializers.append(
-                tensor._replace(doc_string="") if tensor.doc_string else tensor
-            )
-        fed_as = self.types.get(name)
-        if fed_as and not _agrees(fed_as, tensor.type):
-            raise InvalidModelError(
-                "its type or shape contradicts the input of the same name. Export the model again."
-            )
-        self.types[name] = fed_as or tensor.type
-        is_constant = not fed_as or self.planner.model.ir_version < FIRST_IR_WITH_DEFAULT_INPUTS
-        if is_constant and isinstance(tensor, Tensor):
-            self._constants[name] = tensor
 
     def _add_nodes(self, nodes: list[Node], call_depth: int) -> None:
         for node in nodes:
             operation = node.operation
             try:
                 if operation.op_type == "Constant" and not operation.domain:
-                    self._add_constant(node)
+                    self.constants.add_node(node)
                 else:
                     self._add_node(node, call_depth)
             except UntypedError:
@@ -178,27 +138,6 @@ class Scope:
                 self.report(error.within(node_place(self.place, node)))
                 self._type_as_declared(node)
 
-    def _add_constant(self, node: Node) -> None:
-        if len(node.outputs) != 1 or node.inputs or not node.outputs[0]:
-            raise InvalidModelError("Constant takes no input and one output. Export it again.")
-        known = self._constant_nodes.get(node.operation)
-        if known is None:
-            value = constant_tensor(node.operation)
-            try:
-                check_any_tensor(value)
-            except UnsupportedModelError:
-                if node.outputs[0] in self.defined and node.outputs[0] not in self._needed:
-                    return
-                raise
-            known = self._constant_nodes[node.operation] = (value, value.type)
-        name = node.outputs[0]
-        value, self.types[name] = known
-        if isinstance(value, SparseTensor):
-            self.result.sparse_initializers.append(renamed_sparse(value, name))
-        else:
-            self.result.initializers.append(Tensor(name, *value[1:5]))
-            self._constants[name] = value
-
     def _add_node(self, node: Node, call_depth: int) -> None:
         types, operation, outputs = self.types, node.operation, node.outputs
         try:
@@ -206,7 +145,7 @@ class Scope:
         except KeyError:
             raise UntypedError from None
         reads = operation.op_type in READS_CONSTANTS
-        constants = list(map(self._small_constant, node.inputs)) if reads else ()
+        constants = list(map(self.constants.small, node.inputs)) if reads else ()
         present = tuple(map(bool, outputs)) if "" in outputs else len(outputs)
         key = (operation, present, *inputs, *constants)
         plan = self.planner.plans.get(key)
@@ -227,17 +166,6 @@ class Scope:
             if name:
                 types[name] = output_type or self._declared_output(name, operation)
         self.result.nodes.append(Node(operation, node.inputs, outputs, node.name, node.index))
-
-    def _small_constant(self, name: str) -> Tensor | None:
-        """A constant that inference may read, in a form that is equal for equal values."""
-        tensor = self._constants.get(name)
-        if tensor is None or (not tensor.name and isinstance(tensor.payload, bytes)):
-            return tensor
-        if length_of(tensor.payload) > SMALL_CONSTANT or tensor.strings:
-            return None
-        small = Tensor("", tensor.element, tensor.dims, read_all(tensor.payload))
-        self._constants[name] = small
-        return small
 
     def _declared_output(self, name: str, operation: Operation) -> ValueType:
         if name not in self.declared:
@@ -286,9 +214,7 @@ class Scope:
             inner.captured = [name for name in outer_names(source) if self._has(name)]
             inner.types |= {name: self.types[name] for name in inner.captured if name in self.types}
             inner.types |= {name: storable(found) for name, found in given.items()}
-            inner._constants = {
-                n: self._constants[n] for n in inner.captured if n in self._constants
-            }
+            inner.constants.inherit(self.constants, inner.captured)
             return inner.resolve()
 
         return resolve_subgraphs(operation, inputs, outputs, resolve, self.report, self.depth)

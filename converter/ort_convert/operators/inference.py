@@ -9,6 +9,7 @@ from ort_convert.elements import FLOAT, INT32, UINT8, UINT16, UINT32
 from ort_convert.errors import InvalidModelError, one_line
 from ort_convert.model import Attribute, Kind, Node, Operation, Tensor
 from ort_convert.operators.catalogue import Schema
+from ort_convert.operators.shape_faults import shape_faults
 from ort_convert.operators.signatures import parameter_at
 from ort_convert.payloads import length_of
 from ort_convert.value_types import (
@@ -19,7 +20,6 @@ from ort_convert.value_types import (
     type_name,
     with_shape,
 )
-from ort_convert.wire.numbers import unpack_ints
 from ort_convert.wire.protos import read_type
 from ort_convert.wire.write_model import joined, write_node, write_tensor, write_type
 
@@ -28,44 +28,13 @@ SMALL_CONSTANT = 1024  # Inference reads axes and sizes, never weights.
 
 # The operators whose output shapes follow from the values of constant inputs. Leaving one out
 # costs precision only; listing all would stop equal nodes from sharing their inference.
-READS_CONSTANTS = frozenset(
-    [
-        "AffineGrid",
-        "BlackmanWindow",
-        "CenterCropPad",
-        "Col2Im",
-        "ConstantOfShape",
-        "DFT",
-        "Expand",
-        "HammingWindow",
-        "HannWindow",
-        "MelWeightMatrix",
-        "OneHot",
-        "Pad",
-        "Range",
-        "ReduceL1",
-        "ReduceL2",
-        "ReduceLogSum",
-        "ReduceLogSumExp",
-        "ReduceMax",
-        "ReduceMean",
-        "ReduceMin",
-        "ReduceProd",
-        "ReduceSum",
-        "ReduceSumSquare",
-        "Reshape",
-        "Resize",
-        "STFT",
-        "Slice",
-        "Split",
-        "SplitToSequence",
-        "Squeeze",
-        "Tile",
-        "TopK",
-        "Unsqueeze",
-        "Upsample",
-    ]
-)
+READS_CONSTANTS = {
+    *("AffineGrid", "BlackmanWindow", "CenterCropPad", "Col2Im", "ConstantOfShape", "DFT"),
+    *("Expand", "HammingWindow", "HannWindow", "MelWeightMatrix", "OneHot", "Pad", "Range"),
+    *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"),
+    *("ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare", "Reshape", "Resize", "STFT"),
+    *("Slice", "Split", "SplitToSequence", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"),
+}
 
 
 def _element(types: Types, index: int, default: int = FLOAT) -> int:
@@ -105,8 +74,9 @@ def infer_outputs(
 ) -> list[ValueType | None]:
     """One type per output; None where it is omitted or cannot be known."""
     inferred: dict[str, onnx.TypeProto] = {}
-    if operation.label in ("com.microsoft.Attention", "com.microsoft.QAttention"):
-        _check_attention_heads(operation, inputs)
+    if operation.domain:
+        for fault in shape_faults(operation, list(map(shape_of, inputs))):
+            raise InvalidModelError(f"{operation.label} {fault}. Export the model again.")
     if is_stft_of_rank_two(operation, inputs[0] if inputs else None):
         inputs = [TensorType(_element(inputs, 0), (*(shape_of(inputs[0]) or ()), 1)), *inputs[1:]]
     if schema.standard and not operation.subgraphs:
@@ -122,19 +92,6 @@ def infer_outputs(
 def is_stft_of_rank_two(operation: Operation, signal: ValueType | None) -> bool:
     """PyTorch exports a real signal without its last axis. The runtime takes it, onnx not."""
     return operation.label == "STFT" and len(shape_of(signal) or ()) == 2
-
-
-def _check_attention_heads(operation: Operation, inputs: Types) -> None:
-    """The runtime's own inference refuses this when it loads the file."""
-    width = (shape_of(inputs[1]) or (None,))[-1]
-    sizes = unpack_ints(operation.get("qkv_hidden_sizes", b""))
-    heads = operation.get("num_heads")
-    for size in sizes or ([width // 3] if isinstance(width, int) else []):
-        if heads <= 0 or size % heads:
-            raise InvalidModelError(
-                f"{operation.label} cannot split a hidden size of {size} into {heads} heads. "
-                "Correct num_heads."
-            )
 
 
 def _bound_type(
