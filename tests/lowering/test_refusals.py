@@ -52,6 +52,12 @@ CASES = [
         f"{PLAIN} {{ y = Neg(b) a = Add(x, b) b = Neg(a) }}",
         r"node\[2\]: is part of a cycle",
     ),
+    (
+        InvalidModelError,
+        "g (bool c, float[2] x) => (float[2] y) { y = If(c) <then_branch = t () => (float[2] a) "
+        "{ a = Add(x) }, else_branch = e () => (float[2] b) { b = Neg(x) }> }",
+        r'^graph.node\[0\] › attribute "then_branch" › graph.node\[0\]: Add',
+    ),
     (InvalidModelError, f"{PLAIN} {{ y = Add(x) }}", "takes at least 2 inputs, not 1"),
     (InvalidModelError, f"{PLAIN} {{ y = Neg<axis = 1>(x) }}", 'has no attribute "axis"'),
     (InvalidModelError, f"{PLAIN} {{ y = Cast(x) }}", 'needs the attribute "to"'),

@@ -133,7 +133,8 @@ class Scope:
             except UntypedError:
                 self._type_as_declared(node)  # An earlier problem, reported already, hides this.
             except ConvertError as error:
-                if call_depth:
+                # A call reports for its body. A subgraph has reported, in full, for itself.
+                if call_depth or error.place.startswith("graph."):
                     raise
                 self.report(error.within(node_place(self.place, node)))
                 self._type_as_declared(node)
