@@ -20,8 +20,8 @@ from random import Random
 from typing import Any
 
 import ort_convert
+from cases import operator_cases
 from fuzz_mutations import MUTATIONS
-from operator_cases import operator_cases
 from ort_convert import ConvertError
 from ort_convert.examine import draw
 from ort_convert.supplement.footer import MAGIC

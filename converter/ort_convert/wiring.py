@@ -1,7 +1,7 @@
 """Derive what a minimal build trusts blindly, and a full build would repair without a word."""
 
 from ort_convert.elements import FIRST_FLOAT8
-from ort_convert.model import Edges, Graph, Model, Node, Operation, Resolver
+from ort_convert.model import FALLBACK_OPSET, Edges, Graph, Model, Node, Operation, Resolver
 from ort_convert.operators.catalogue import NEWEST_RELEASE, Schema, find_schema
 from ort_convert.operators.signatures import TypeArguments, resolver_entry
 from ort_convert.serde.models import FLOAT8_VERSION, OLDEST_MOBILE_VERSION
@@ -9,10 +9,11 @@ from ort_convert.value_types import TensorType, innermost
 from ort_convert.walk import all_graphs, captured_names
 
 SPARE_PARAMETERS = 8  # A custom operator may declare optional ones that no node uses.
+RUNTIME_DOMAIN, NHWC_DOMAIN = "com.microsoft", "com.ms.internal.nhwc"
 
 
 def wire(model: Model, release: int = NEWEST_RELEASE) -> None:
-    """Fill in edges, implicit inputs, argument counts, the resolver and the format version.
+    """Fill in edges, implicit inputs, argument counts, the resolver, imports and format version.
 
     Nodes keep their indices.
     """
@@ -41,6 +42,9 @@ def wire(model: Model, release: int = NEWEST_RELEASE) -> None:
     stored = model.resolver
     model.resolver = stored | {key: stored.get(key, {}) | entry for key, entry in derived.items()}
     model.format_version = OLDEST_MOBILE_VERSION if max(elements) < FIRST_FLOAT8 else FLOAT8_VERSION
+    # At load, layout passes move nodes such as QLinearConv to these, and need them imported.
+    layout_opsets = {RUNTIME_DOMAIN: 1, NHWC_DOMAIN: model.opsets.get("", FALLBACK_OPSET)}
+    model.opsets = dict(sorted((layout_opsets | model.opsets).items()))
 
 
 def schema_of(operation: Operation, release: int = NEWEST_RELEASE) -> Schema | None:

@@ -7,8 +7,9 @@ from onnx import helper
 
 import ort_convert
 from ort_convert.value_types import TensorType
-from tests.support import assert_converts, branching, floats, model, op_types, run, tables
+from tests.support import assert_converts, branching, floats, model, op_types, run, session, tables
 
+STANDARD_IMPORTS = {"": 17, "com.microsoft": 1, "com.ms.internal.nhwc": 17}
 X = floats(2)
 LOCAL = '<domain: "local", opset_import: ["": 17, "local": 1]>'
 
@@ -42,7 +43,7 @@ def test_unsorted_nodes_and_the_other_spelling_of_the_domain():
     source.graph.node[0].domain = source.opset_import[0].domain = "ai.onnx"
     stored = assert_converts(source, x=X)
     assert [n.operation.identifier for n in stored.graph.nodes] == [":Relu:14", ":Neg:13"]
-    assert stored.opsets == {"": 17}
+    assert stored.opsets == STANDARD_IMPORTS
 
 
 def test_wiring_of_captured_values():
@@ -96,7 +97,7 @@ def test_nested_functions_with_references_defaults_and_overloads():
     )
     data = ort_convert.dumps(source)
     np.testing.assert_equal(run(data, x=X), [-abs(X) / 4, -abs(X) / 2, -X])
-    assert tables(data).opsets == {"": 17}
+    assert tables(data).opsets == STANDARD_IMPORTS
 
 
 def test_inlined_copies_of_a_constant_share_one_payload():
@@ -172,6 +173,19 @@ def test_a_loop_condition_keeps_the_rank_that_it_has_outside():
         }"""
     )
     assert_converts(source, n=2, c=[True], x=X)
+
+
+def test_the_layout_pass_of_a_default_session_finds_its_domain():
+    source = model(
+        "g (uint8[1, 2, 4, 4] x) => (uint8[1, 3, 4, 4] y) "
+        "{ y = QLinearConv(x, s, z, w, s, z, s, z) }",
+        s=np.float32(0.1),
+        z=np.uint8(1),
+        w=np.full((3, 2, 1, 1), 2, np.uint8),
+    )
+    x = np.arange(32, dtype=np.uint8).reshape(1, 2, 4, 4)
+    outputs = session(ort_convert.dumps(source), optimize=True).run(None, {"x": x})
+    np.testing.assert_equal(outputs, run(source, x=x))
 
 
 def test_scan_along_another_axis():

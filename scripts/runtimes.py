@@ -1,0 +1,130 @@
+"""Run our files in several releases of ONNX Runtime, and in onnxruntime-web under node.
+
+Each runtime gets the models that convert with its --runtime-version. In a default session, our file
+must give what the source gives there or in the newest release, unless that runtime gets the source
+wrong too. Needs uv and npm, which fetch the runtimes. Exits 1 on a failure.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import ort_convert
+from cases import Case, Outputs, computes_alike, folder_cases, operator_cases, run
+from wheels import RELEASES, wheel_python
+
+WEB_VERSION = "1.31.1"
+SCRIPTS = Path(__file__).resolve().parent
+WEB_TOOLS = SCRIPTS.parent / ".tools/web"
+Runnable = tuple[Case, Outputs]  # With what the newest release computes from the source.
+
+
+def is_plain_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 1 and value.dtype != object
+
+
+def runnable(cases: list[Case]) -> Iterator[Runnable]:
+    """Those whose inputs and outputs can cross to another process as bare numbers."""
+    for case in cases:
+        if all(map(is_plain_array, case.feeds.values())):
+            expected = run(case.model.SerializeToString(), case.feeds)
+            if expected and all(map(is_plain_array, expected)):
+                yield case, expected
+
+
+def write_case(case: Case, folder: Path, release: str) -> None:
+    data = ort_convert.dumps(case.model, runtime_version=release)
+    folder.mkdir()
+    (folder / "model.ort").write_bytes(data)
+    (folder / "model.onnx").write_bytes(case.model.SerializeToString())
+    inputs = [(name, array.dtype.name, array.shape) for name, array in case.feeds.items()]
+    (folder / "inputs.json").write_text(json.dumps(inputs))
+    for number, array in enumerate(case.feeds.values()):
+        (folder / f"input{number}").write_bytes(array.tobytes())
+
+
+def execute(runtime: str, cases: Path) -> None:
+    if runtime != "web":
+        subprocess.run([*wheel_python(runtime), SCRIPTS / "runtimes_wheel.py", cases], check=True)
+        return
+    install = ["install", "--silent", "--ignore-scripts", "--prefix", str(WEB_TOOLS)]
+    subprocess.run(
+        [shutil.which("npm") or "npm", *install, f"onnxruntime-web@{WEB_VERSION}"], check=True
+    )
+    environment = os.environ | {"NODE_PATH": str(WEB_TOOLS / "node_modules")}
+    subprocess.run(["node", SCRIPTS / "runtimes_web.cjs", cases], env=environment, check=True)
+
+
+def read_outputs(folder: Path, like: Outputs) -> Outputs | None:
+    if (folder / "error").exists():
+        return None
+    shapes = json.loads((folder / "shapes.json").read_text())
+    return [
+        np.fromfile(folder / f"output{number}", array.dtype).reshape(shape)
+        for number, (array, shape) in enumerate(zip(like, shapes, strict=True))
+    ]
+
+
+def judge(case: Case, newest: Outputs, folder: Path) -> str:
+    source, ours = (read_outputs(folder / kind, newest) for kind in ("onnx", "ort"))
+    if ours and any(computes_alike(case, reference, ours) for reference in (source, newest)):
+        return "match"
+    if not computes_alike(case, newest, source):
+        print(f"{case.name}: this runtime fails on the source too", file=sys.stderr)
+        return "fail in the source too"
+    cause = "other outputs" if ours else (folder / "ort/error").read_text()
+    print(f"{case.name}: {cause}", file=sys.stderr)
+    return "fail"
+
+
+def try_runtime(runtime: str, cases: list[Runnable]) -> Counter[str]:
+    tally: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        written = []
+        for number, (case, newest) in enumerate(cases):
+            folder = Path(scratch, str(number))
+            try:
+                write_case(case, folder, WEB_VERSION if runtime == "web" else runtime)
+                written.append((case, newest, folder))
+            except ort_convert.UnsupportedModelError:
+                tally["refused"] += 1
+        execute(runtime, Path(scratch))
+        tally.update(judge(*case) for case in written)
+    return tally
+
+
+def main() -> int:
+    oldest, *others, newest = RELEASES
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path, help="default: onnx's operator cases")
+    parser.add_argument("--sample", type=int, default=1, metavar="N", help="every Nth model")
+    parser.add_argument(
+        "--runtimes",
+        nargs="+",
+        choices=[*RELEASES, "web"],
+        default=[oldest, others[len(others) // 2 - 1], newest, "web"],
+    )
+    arguments = parser.parse_args()
+    found = folder_cases(arguments.folders) if arguments.folders else operator_cases()
+    cases = list(runnable(found[:: arguments.sample]))
+    columns = ("refused", "match", "fail in the source too", "fail")
+    print(f"| runtime | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
+    is_ok = True
+    for runtime in arguments.runtimes:
+        tally = try_runtime(runtime, cases)
+        print(f"| {runtime} | {' | '.join(f'{tally[c]:,}' for c in columns)} |", flush=True)
+        is_ok = is_ok and tally["match"] > 0 and not tally["fail"]
+    return int(not is_ok)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
