@@ -56,21 +56,27 @@ def folder_cases(folders: list[Path]) -> list[Case]:
     return cases
 
 
-def load(model: bytes, save_to: Path | None = None) -> Any:
-    """A session without optimisations; None if the runtime refuses the model."""
+def session(model: bytes, save_to: Path | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.optimized_model_filepath = str(save_to or "")
-    with suppress(Exception):  # Its errors have no base class of their own.
-        return onnxruntime.InferenceSession(model, options, enable_fallback=False)
-    return None
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+def load_error(model: bytes, save_to: Path | None = None) -> str:
+    """Empty if the runtime loads the model."""
+    try:
+        session(model, save_to)
+    except Exception as error:  # Its errors have no base class of their own.
+        return str(error)
+    return ""
 
 
 def run(model: bytes, feeds: dict[str, Any]) -> Outputs | None:
     with suppress(Exception):
-        return list(load(model).run(None, feeds))
+        return list(session(model).run(None, feeds))
     return None
 
 
