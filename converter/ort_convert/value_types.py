@@ -66,7 +66,7 @@ def parse_type(name: str) -> ValueType:
         return SequenceType(parse_type(inner))
     if kind == "map":
         key, _, value = inner.partition(",")
-        return MapType(ELEMENT_NUMBERS[key], parse_type(value))
+        return MapType(ELEMENT_NUMBERS.get(key, 0), parse_type(value))
     return UnstorableType(name)
 
 

@@ -135,3 +135,9 @@ def test_index_types_that_every_build_keeps():
 def test_a_mistyped_path_or_a_model_as_output_is_an_error(cli):
     assert cli("ops-config", "absent.onnx")[0] == cli("ops-config", ".")[0] == 1
     assert "is also an input" in cli("ops-config", save(linear()), "-o", "model.onnx")[2]
+
+
+def test_an_empty_file_is_no_config():
+    Path("empty.config").write_text("\n")
+    with pytest.raises(ort_convert.InvalidModelError, match=r"empty\.config: the file is empty"):
+        ort_convert.required_operators("empty.config")

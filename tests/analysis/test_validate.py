@@ -133,3 +133,9 @@ def test_the_verifiers_limits(monkeypatch):
         True,
         True,
     ]
+
+
+def test_a_map_whose_key_type_does_not_exist():
+    source = model("g (float[2] x) => (map(int64, float[2]) y) { y = local.Mine(x) }")
+    source.graph.output[0].type.map_type.key_type = -1
+    assert "no operator local.Mine" in ort_convert.validate(source).problems[0].message

@@ -84,6 +84,8 @@ def parse_config(data: bytes, last_types_win: bool = False) -> OperatorConfig:
         raise InvalidModelError(
             "neither a model nor a config in UTF-8. Save it as UTF-8."
         ) from None
+    if not text.strip():
+        raise InvalidModelError("the file is empty. Write the config again.")
     config = OperatorConfig()
     for number, whole in enumerate(text.splitlines(), 1):
         line = whole.partition("#")[0].strip()
