@@ -52,7 +52,10 @@ def python(*arguments: str | Path) -> Command:
 
 
 def output_of(command: Command) -> str:
-    return subprocess.check_output(command, env=ENVIRONMENT, text=True).strip()
+    result = subprocess.run(command, env=ENVIRONMENT, text=True, capture_output=True)
+    if result.returncode:
+        sys.exit(f"failed: {command}\n{result.stderr}")
+    return result.stdout.strip()
 
 
 def run_once(command: Command) -> Cost:
@@ -154,15 +157,15 @@ def memory(_: int) -> None:
 
 
 def scaling(runs: int) -> None:
-    row("to-ort, start-up subtracted", "count", "time", "ten times as many", "ratio", is_head=True)
-    for kind, count in (("nodes", 5000), ("initializers", 5000), ("subgraphs", 2000)):
-        counts = (2, count, 10 * count)
+    row("to-ort, start-up subtracted", "5,000", "50,000", "ratio", is_head=True)
+    for kind in ("nodes", "initializers", "subgraphs"):
+        counts = (2, 5000, 50_000)
         for size in counts:
             generate(kind, f"{size}.onnx", size)
         commands = ([OURS, "to-ort", f"{size}.onnx", "-o", "out.ort"] for size in counts)
         start, few, many = (cost.seconds for cost in side_by_side(runs, *commands))
         ratio = (many - start) / (few - start)
-        row(kind, f"{count:,}", f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
+        row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
         expect(ratio <= 12, f"{kind}: linear time")
 
 
@@ -185,20 +188,23 @@ def batch(runs: int) -> None:
 def device(runs: int) -> None:
     """What an app sees: session start, private memory and inference time."""
     row("model", "file", "start", "private memory", "inference", is_head=True)
-    for name in MODELS:
-        source = fetch(name)
+    generate("qdq", "qdq.onnx")
+    for name in [*MODELS, "qdq"]:
+        source = fetch(name) if name in MODELS else Path("qdq.onnx")
         output_of(python("-c", PEER, source, "theirs.ort"))
         output_of([OURS, "to-ort", source, "-o", "ours.ort"])
         output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize"])
-        for label, path, mode in (
+        files = (
             (".onnx", source, "copy"),
             ("runtime's .ort", "theirs.ort", "copy"),
             ("runtime's .ort, in place", "theirs.ort", "map"),
             ("ours, in place", "ours.ort", "map"),
             ("ours, --optimize, in place", "optimized.ort", "map"),
-        ):
-            command = python(SCRIPTS / "benchmark_session.py", name, path, mode)
-            samples = [map(float, output_of(command).split()) for _ in range(min(runs, 3))]
+        )
+        commands = [python(SCRIPTS / "benchmark_session.py", name, *file[1:]) for file in files]
+        rounds = [[output_of(command) for command in commands] for _ in range(runs)]
+        for (label, _, _), lines in zip(files, zip(*rounds, strict=True), strict=True):
+            samples = [map(float, line.split()) for line in lines]
             start, private, inference = map(statistics.median, zip(*samples, strict=True))
             row(
                 name,

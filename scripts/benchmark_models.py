@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -35,11 +36,38 @@ def chain(kind: str, count: int, width: int = 8) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def quantized_convolutions() -> onnx.ModelProto:
+    """Eight 3x3 layers of 64 channels, in QDQ form."""
+    random, nodes = np.random.default_rng(0), []
+    arrays: dict[str, Any] = {"scale": np.float32(0.02), "zero": np.uint8(128)}
+    for number in range(8):
+        x, y, w = f"value_{number}", f"value_{number + 1}", f"weight_{number}"
+        arrays[w] = random.integers(-8, 8, (64, 64, 3, 3), np.int8)
+        nodes += [
+            helper.make_node("QuantizeLinear", [x, "scale", "zero"], [f"{x}_q"]),
+            helper.make_node("DequantizeLinear", [f"{x}_q", "scale", "zero"], [f"{x}_dq"]),
+            helper.make_node("DequantizeLinear", [w, "scale", "signed_zero"], [f"{w}_dq"]),
+            helper.make_node("Conv", [f"{x}_dq", f"{w}_dq"], [y], pads=[1] * 4),
+        ]
+    nodes.append(helper.make_node("QuantizeLinear", [y, "scale", "zero"], ["result"]))
+    arrays["signed_zero"] = np.int8(0)
+    graph = helper.make_graph(
+        nodes,
+        "qdq",
+        [helper.make_tensor_value_info("value_0", TensorProto.FLOAT, [1, 64, 56, 56])],
+        [helper.make_tensor_value_info("result", TensorProto.UINT8, [1, 64, 56, 56])],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
 def main(kind: str, path: str, count: str = "0") -> None:
     if kind == "zoo":
         Path(path).mkdir()
         for number in range(int(count)):
             onnx.save(chain("initializers", 5 + number % 10, 32), Path(path, f"{number}.onnx"))
+    elif kind == "qdq":
+        onnx.save(quantized_convolutions(), path)
     elif kind in ("inline", "external"):
         model = chain("initializers", LAYERS, WIDTH)
         onnx.save(model, path, save_as_external_data=kind == "external", location=f"{path}.data")

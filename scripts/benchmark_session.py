@@ -22,6 +22,8 @@ def private_megabytes() -> float:
 
 def feeds(name: str) -> dict[str, Any]:
     ids = np.arange(1, 17)[None]
+    if name == "qdq":
+        return {"value_0": np.ones((1, 64, 56, 56), "f")}
     if name == "piper":
         return {"input": ids, "input_lengths": np.array([16]), "scales": np.array([0, 1, 0], "f")}
     if name == "kokoro":
