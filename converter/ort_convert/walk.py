@@ -45,7 +45,12 @@ def placed_graphs(
 
 
 def all_graphs(graph: Graph) -> list[Graph]:
-    return [inner for inner, _, _ in placed_graphs(graph)]
+    """As `placed_graphs`, without the cost of spelling out each place."""
+    graphs = [graph]
+    for node in graph.nodes:
+        for attribute in node.operation.subgraphs:
+            graphs += all_graphs(attribute.value)
+    return graphs
 
 
 def all_operations(graph: Graph) -> list[Operation]:

@@ -10,7 +10,8 @@ from ort_convert.cli import diff, inspect, ops_config, strip, to_onnx, to_ort, v
 from ort_convert.cli.output import guarded
 
 COMMANDS = (to_ort, to_onnx, verify, diff, inspect, validate, ops_config, strip)
-GC_THRESHOLD = 2_000_000  # A graph is many objects that all stay alive until it is written.
+# A graph's objects all stay alive until it is written. The largest that loads has fewer than this.
+GC_THRESHOLD = 4_000_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,10 +4,10 @@ from collections import Counter
 from functools import lru_cache
 
 from ort_convert.errors import Reporter, UnsupportedModelError
-from ort_convert.model import Graph, Model
+from ort_convert.model import Graph, Model, Operation
 from ort_convert.payloads import SIZE_LIMIT, length_of
 from ort_convert.value_types import MapType, SequenceType, ValueType, shape_of, with_shape
-from ort_convert.walk import all_graphs, attribute_tensors, own_tensors, placed_graphs
+from ort_convert.walk import all_graphs, attribute_tensors, own_tensors
 
 MAX_TABLES = 1_000_000  # Visits: a shared table counts every time that it is reached.
 MAX_TABLE_DEPTH = 64
@@ -57,22 +57,29 @@ def table_count(model: Model) -> int:
     entries = [c for constraints in model.resolver.values() for c in constraints.values()]
     count = 3 + len(model.opsets) + len(model.metadata) + len(model.resolver)
     count += len(entries) + sum(map(len, entries))
+    types: list[ValueType] = []
+    operations: list[Operation] = []
     for graph in all_graphs(model.graph):
         count += 1 + graph.names_nothing + len(graph.initializers)
         count += 3 * len(graph.sparse_initializers)
-        for value_type, uses in Counter(graph.types.values()).items():
-            count += uses * (1 + _type_tables(value_type)[0])
-        for operation, uses in Counter([node.operation for node in graph.nodes]).items():
-            count += uses * (2 + len(operation.attributes) + len([*attribute_tensors(operation)]))
+        types += graph.types.values()
+        operations += [node.operation for node in graph.nodes]
+    for value_type, uses in Counter(types).items():
+        count += uses * (1 + _type_tables(value_type)[0])
+    for operation, uses in Counter(operations).items():
+        count += uses * (2 + len(operation.attributes) + len([*attribute_tensors(operation)]))
     return count
 
 
 def table_depth(model: Model) -> int:
     # The root, the model and the graph; three more per level; then the value and its type.
-    return max(
-        4 + 3 * level + max((_type_tables(t)[1] for t in set(graph.types.values())), default=0)
-        for graph, _, level in placed_graphs(model.graph)
-    )
+    deepest, depth, graphs = 0, 4, [model.graph]
+    while graphs:
+        types = {value_type for graph in graphs for value_type in graph.types.values()}
+        deepest = max(deepest, depth + max((_type_tables(t)[1] for t in types), default=0))
+        graphs = [a.value for g in graphs for node in g.nodes for a in node.operation.subgraphs]
+        depth += 3
+    return deepest
 
 
 @lru_cache(4096)

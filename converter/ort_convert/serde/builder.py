@@ -7,7 +7,8 @@ distance from the end. Weights are planned behind that end and get negative refe
 import struct
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
-from itertools import repeat
+from io import BytesIO
+from itertools import islice, repeat
 from operator import sub
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ Ref = int
 K = TypeVar("K", bound=Hashable)
 LARGE_PAYLOAD = 128  # From this size on, the runtime can use a payload in place.
 LARGE_ALIGNMENT, SMALL_ALIGNMENT = 64, 8
+ROWS_PER_CHUNK = 512  # Joined while they are still in the cache.
 TERMINATORS = (b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0")  # By a string's length modulo 4.
 
 pack_word = struct.Struct("<I").pack
@@ -185,15 +187,18 @@ class Builder:
             for name, at in layout.fields
         ]
         to_vtable = range(vtable - first, vtable - end, -width)
-        self._chunks += map(layout.packer.pack, to_vtable, *values)
-        self._size += width * count
+        rows = map(layout.packer.pack, to_vtable, *values)
+        for _ in range(0, count, ROWS_PER_CHUNK):
+            self._append(b"".join([*islice(rows, ROWS_PER_CHUNK)][::-1]))
         return range(first, end, width)
 
     def finish(self, root: Ref, identifier: bytes) -> Flatbuffer:
         # References count from the end, so the length must keep the largest alignment.
         self._append(bytes(-(self._size + 8) % LARGE_ALIGNMENT))
         self._append(pack_word(self._size + 8 - root) + identifier)
-        tables = b"".join(reversed(self._chunks))
+        joined = BytesIO()  # bytes.join would take 80 bytes of scratch for each small chunk.
+        joined.writelines(reversed(self._chunks))
+        tables = joined.getvalue()
         length = len(tables) + self._weights_size
         return Flatbuffer(tables, self._weights, length, self._strings, self._data)
 

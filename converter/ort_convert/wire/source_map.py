@@ -1,5 +1,6 @@
 """Where the parts of a model lie in its ONNX file: what the supplement may leave out."""
 
+from array import array
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError
@@ -16,7 +17,7 @@ class DataSite(NamedTuple):
 
 class SourceMap:
     def __init__(self) -> None:
-        self.string_offsets: list[int] = []
+        self.string_offsets = array("q")
         self.strings: list[str] = []
         self.data: list[DataSite] = []
         self.external: dict[SideFile, list[FileRange]] = {}
