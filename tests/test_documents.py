@@ -1,0 +1,59 @@
+"""What the README and the examples show, run as printed, and the names that they promise."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ort_convert
+from tests.support import ROOT, floats, python, run
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+RUN_BY_CI = ("pip install ", "pytest")  # A test can neither install itself nor run itself.
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+def test_the_readme_runs():
+    Path("examples").symlink_to(ROOT / "examples")
+    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    commands = [part for line in "".join(blocks("sh")).splitlines() for part in line.split(" && ")]
+    script = "\n".join(command for command in commands if not command.startswith(RUN_BY_CI))
+    result = subprocess.run(
+        ["sh", "-ec", script], env=os.environ | {"PATH": search}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "identical" in result.stdout.splitlines()
+    image = floats(1, 3, 32, 32)
+    np.testing.assert_equal(run("tiny.ort", image=image), run("tiny.onnx", image=image))
+    (code,) = blocks("python")
+    assert python(code, check=True).stdout.split("\n")[0] == "1.15"
+
+
+def test_the_library_example():
+    printed = python((ROOT / "examples/library.py").read_text(), check=True).stdout
+    assert "[3. 4. 5.]" in printed
+    assert printed.endswith("restored exactly: True\n")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_public_names_change_only_on_purpose():
+    verbs = "to_ort to_onnx dumps loads load weights verify diff inspect validate"
+    verbs += " required_operators convert_all"
+    results = "Report Summary Difference Validation Verification RequiredOperators"
+    errors = "ConvertError InvalidModelError UnsupportedModelError"
+    found = {getattr(ort_convert, name).__name__ for name in ort_convert.__all__}
+    assert found == set(f"{verbs} {results} {errors}".split())
