@@ -178,9 +178,8 @@ def _optimized(source: Source, options: Options, target: Target) -> Iterator[Enc
                 size = staging.write(ours, encoded.pieces)
             runtime.check_loads(ours, options.custom_op_library)
         except ConvertError:
-            lower(
-                model, target
-            )  # Our own refusal, if there is one, names the place and the remedy.
+            # Our own refusal, if there is one, names the place and the remedy.
+            lower(model, target)
             raise
         with open_source(ours) as checked:
             side_files = [file.path for file in source_map.external]

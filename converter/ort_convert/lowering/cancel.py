@@ -63,9 +63,8 @@ class _Canceller:
             if self._element(result) != before or result in self._outputs:
                 continue
             if result in self._captured:
-                self._redirect(
-                    follower, middle, source
-                )  # The name must stay, so a no-op cast does.
+                # A subgraph reads the name, so a no-op cast stays.
+                self._redirect(follower, middle, source)
             else:
                 for consumer in list(self._consumers[result]):
                     self._redirect(consumer, result, source)
