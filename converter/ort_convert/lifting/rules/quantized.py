@@ -71,6 +71,8 @@ def unary(compute: Callable[[Emitter, str], str]) -> Rule:
 
 
 def binary(op_type: str) -> Rule:
+    """Ties round as in QuantizeLinear. The runtime's x86 and ARM kernels each go another way."""
+
     def rule(g: Emitter, *inputs: str) -> str:
         operands = [_to_float(g, *inputs[0:3]), _to_float(g, *inputs[3:6])]
         return _to_integer(g, g.emit(op_type, operands, {})[0], *inputs[6:])
