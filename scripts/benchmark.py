@@ -23,6 +23,7 @@ MODELS = {
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
 }
 SCRIPTS = Path(__file__).resolve().parent
+SESSION = SCRIPTS / "benchmark_session.py"
 OURS = str(Path(sys.executable).with_name("ort-convert"))
 FLOOR = "import onnx, shutil, sys; shutil.copyfile(*sys.argv[1:])"
 PEER = """import onnxruntime as ort, sys
@@ -185,37 +186,51 @@ def batch(runs: int) -> None:
     expect(3 * ours.seconds <= theirs.seconds, "500 models three times faster")
 
 
+def write_plain_and_optimized(source: Path) -> None:
+    output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+    output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize"])
+
+
 def device(runs: int) -> None:
-    """What an app sees: session start, private memory and inference time."""
-    row("model", "file", "start", "private memory", "inference", is_head=True)
+    """What an app sees: session start and private memory."""
+    head = (".onnx", "peer's .ort", "peer's, in place", "ours, in place", "optimised, in place")
+    row("model", *head, is_head=True)
+    for name in MODELS:
+        source = fetch(name)
+        output_of(python("-c", PEER, source, "theirs.ort"))
+        write_plain_and_optimized(source)
+        files = [(str(source), "copy"), ("theirs.ort", "copy")]
+        files += [(path, "map") for path in ("theirs.ort", "ours.ort", "optimized.ort")]
+        commands = [python(SESSION, "start", *file) for file in files]
+        rounds = [[output_of(command) for command in commands] for _ in range(runs)]
+        cells = []
+        for lines in zip(*rounds, strict=True):
+            samples = [map(float, line.split()) for line in lines]
+            start, private = map(statistics.median, zip(*samples, strict=True))
+            cells.append(f"{start * 1e3:,.0f} ms, {private:.0f} MB")
+        row(name, *cells)
+
+
+def inference(_: int) -> None:
+    row("one inference", ".onnx", ".ort", ".ort, optimised", is_head=True)
     generate("qdq", "qdq.onnx")
     for name in [*MODELS, "qdq"]:
         source = fetch(name) if name in MODELS else Path("qdq.onnx")
-        output_of(python("-c", PEER, source, "theirs.ort"))
-        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
-        output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize"])
-        files = (
-            (".onnx", source, "copy"),
-            ("runtime's .ort", "theirs.ort", "copy"),
-            ("runtime's .ort, in place", "theirs.ort", "map"),
-            ("ours, in place", "ours.ort", "map"),
-            ("ours, --optimize, in place", "optimized.ort", "map"),
-        )
-        commands = [python(SCRIPTS / "benchmark_session.py", name, *file[1:]) for file in files]
-        rounds = [[output_of(command) for command in commands] for _ in range(runs)]
-        for (label, _, _), lines in zip(files, zip(*rounds, strict=True), strict=True):
-            samples = [map(float, line.split()) for line in lines]
-            start, private, inference = map(statistics.median, zip(*samples, strict=True))
-            row(
-                name,
-                label,
-                f"{start * 1e3:.0f} ms",
-                f"{private:.0f} MB",
-                f"{inference * 1e3:.1f} ms",
-            )
+        write_plain_and_optimized(source)
+        line = output_of(python(SESSION, "inference", name, source, "ours.ort", "optimized.ort"))
+        row(name, *(f"{float(seconds) * 1e3:.1f} ms" for seconds in line.split()))
 
 
-PARTS: list[Callable[[int], None]] = [models, sizes, memory, scaling, startup, batch, device]
+PARTS: list[Callable[[int], None]] = [
+    models,
+    sizes,
+    memory,
+    scaling,
+    startup,
+    batch,
+    device,
+    inference,
+]
 
 
 def main() -> int:

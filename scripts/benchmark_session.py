@@ -1,4 +1,4 @@
-"""Print a session's start time, private memory and inference time: NAME PATH copy|map."""
+"""Measure sessions for benchmark.py: `start PATH copy|map`, or `inference NAME PATH...`."""
 
 import os
 import re
@@ -12,6 +12,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime
+
+INFERENCE_SECONDS = 20
 
 
 def private_megabytes() -> float:
@@ -31,23 +33,37 @@ def feeds(name: str) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
-def main(name: str, path: str, mode: str) -> None:
+def open_session(path: str, mode: str = "copy") -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     if mode == "map":
         options.add_session_config_entry("session.use_memory_mapped_ort_model", "1")
         options.add_session_config_entry("session.use_ort_model_bytes_for_initializers", "1")
-    before, start = private_megabytes(), time.perf_counter()
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    started, private = time.perf_counter() - start, private_megabytes() - before
-    durations: list[float] = []
-    while len(durations) < 4 or sum(durations) < 1:
-        start = time.perf_counter()
-        session.run(None, feeds(name))
-        durations.append(time.perf_counter() - start)
-    print(started, private, statistics.median(durations[1:]))
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def start(path: str, mode: str) -> None:
+    before, began = private_megabytes(), time.perf_counter()
+    _session = open_session(path, mode)  # It has to live until its memory is read.
+    print(time.perf_counter() - began, private_megabytes() - before)
+
+
+def inference(name: str, *paths: str) -> None:
+    """Take turns run by run: a machine's speed drifts by more than the files differ."""
+    inputs = feeds(name)
+    durations: dict[Any, list[float]] = {open_session(path): [] for path in paths}
+    deadline = time.perf_counter() + INFERENCE_SECONDS
+    while time.perf_counter() < deadline:
+        for session, seconds in durations.items():
+            began = time.perf_counter()
+            session.run(None, inputs)
+            seconds.append(time.perf_counter() - began)
+    print(*map(statistics.median, durations.values()))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "start":
+        start(*sys.argv[2:])
+    else:
+        inference(*sys.argv[2:])
