@@ -10,7 +10,7 @@ import onnxruntime
 from onnx import numpy_helper
 
 import ort_convert
-from ort_convert.payloads import all_chunks
+from ort_convert.payloads import joined
 from ort_convert.serde.models import build_file
 from ort_convert.source import Source
 from ort_convert.storage.ort_file import read_ort
@@ -85,7 +85,7 @@ def tables(data):
 def rebuilt(stored):
     """The bytes of a model read with `tables`, as it is now, wired or not."""
     file = build_file(stored)
-    return b"".join(all_chunks([file.tables, *file.weights]))
+    return joined([file.tables, *file.weights])
 
 
 def op_types(graph):

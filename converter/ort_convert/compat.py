@@ -20,6 +20,7 @@ from ort_convert.errors import ConvertError, describe_error, naming
 from ort_convert.payloads import FileRange
 from ort_convert.source import StrPath, open_source
 from ort_convert.storage.atomic import staged
+from ort_convert.storage.folders import has_model_name
 
 __all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
 
@@ -50,9 +51,7 @@ def convert_onnx_models_to_ort(
     level = os.environ.get(LEVEL_VARIABLE, "all")
     if level not in runtime.LEVELS:
         raise ConvertError(f"{LEVEL_VARIABLE} must be one of {', '.join(runtime.LEVELS)}.")
-    if given.is_file() and (
-        given.suffix.lower() != ".onnx" or given.name.lower().endswith(".optimized.onnx")
-    ):
+    if given.is_file() and not has_model_name(given, (".onnx",)):
         raise ConvertError("not a model to convert. Name a *.onnx file or a folder.", str(given))
     for style in optimization_styles or ():
         options = Options(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from ort_convert.decoding import decode
-from ort_convert.payloads import FileRange, all_chunks
+from ort_convert.payloads import FileRange, joined
 from ort_convert.report import Report
 from ort_convert.source import Source, StrPath, open_source
 from ort_convert.storage.atomic import check_distinct, staged
@@ -77,7 +77,7 @@ def dumps(
         supplement, optimize, runtime_version, allow_unsupported, custom_op_library, target_platform
     )
     with open_input(model) as opened, encode(opened, options) as encoded:
-        return b"".join(all_chunks(encoded.pieces))
+        return joined(encoded.pieces)
 
 
 def to_onnx(
@@ -142,7 +142,7 @@ def _parse(source: Source, portable: bool) -> "ModelProto":
     from ort_convert.storage.onnx_file import parse_inlining
 
     decoded = decode(source, portable)
-    model = parse_inlining(b"".join(all_chunks(decoded.pieces)), decoded.side_files)
+    model = parse_inlining(joined(decoded.pieces), decoded.side_files)
     source.check_unchanged()
     return model
 

@@ -8,8 +8,8 @@ from ort_convert.model import Model
 from ort_convert.payloads import SIZE_LIMIT, Payload, length_of
 from ort_convert.source import Source
 from ort_convert.storage.formats import require_ort
-from ort_convert.storage.ort_file import read_ort
-from ort_convert.supplement.footer import damaged_supplement, read_footer
+from ort_convert.storage.ort_file import check_plain, read_ort
+from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import StoredSideFile, Supplement
 
 
@@ -27,8 +27,7 @@ def decode(source: Source, portable: bool) -> Decoded:
     footer = read_footer(source)
     if footer is None:
         file = read_ort(source)
-        if file.plain_length < source.size:
-            raise damaged_supplement("its end is cut off or overwritten")
+        check_plain(source, file)
         return _lift(file.model, portable)
     supplement = Supplement(source, footer)
     if portable and not _is_portable(model := read_ort(source).model):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ort_convert import runtime
-from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, raise_error
+from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
 from ort_convert.lowering import Lowered, lower, relower
 from ort_convert.lowering.limits import too_large
 from ort_convert.lowering.target import Target
@@ -130,8 +130,7 @@ def _from_onnx(source: Source, target: Target, supplement: bool) -> Encoded:
     plain = build_file(lowered.model)
     pieces = [plain.tables, *plain.weights]
     if supplement:
-        for error in source_map.external_errors:
-            raise_error(error)
+        source_map.check_external_data()
         unused = (data for file in source_map.external.values() for data in file)
         spare = sum(data.length for data in unused if data not in plain.data)
         if plain.length + spare >= SIZE_LIMIT:  # Its positions would not fit the index.
@@ -166,8 +165,7 @@ def _optimized(source: Source, options: Options, target: Target) -> Iterator[Enc
     from tempfile import TemporaryDirectory
 
     model, source_map = read_onnx(source)
-    for error in source_map.external_errors:
-        raise_error(error)
+    source_map.check_external_data()
     with TemporaryDirectory() as scratch:
         theirs, ours = Path(scratch, "theirs.ort"), Path(scratch, "ours.ort")
         try:

@@ -77,6 +77,10 @@ def all_chunks(pieces: Iterable[Payload]) -> Iterator[bytes]:
         yield from chunks_of(piece)
 
 
+def joined(pieces: Iterable[Payload]) -> bytes:
+    return b"".join(all_chunks(pieces))
+
+
 def read_all(payload: Payload) -> bytes:
     return payload if isinstance(payload, bytes) else b"".join(payload.chunks())
 

@@ -92,8 +92,7 @@ def _as_onnx(path: StrPath) -> Iterator[Source]:
                 # A name that no side file is likely to have.
                 path = to_onnx(path, Path(scratch, Path(scratch).name + ".onnx")).destination
             else:
-                for error in read_onnx(source)[1].external_errors:
-                    raise error
+                read_onnx(source)[1].check_external_data()
         with open_source(path) as opened:
             yield opened
 

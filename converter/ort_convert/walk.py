@@ -84,6 +84,11 @@ def defined_names(graph: Graph) -> set[str]:
     return {*graph.inputs, *graph.constant_names, *produced}
 
 
+def needed_names(graph: Graph) -> set[str]:
+    """The graph's inputs and outputs, and all that its nodes read."""
+    return {*graph.inputs, *graph.outputs}.union(*map(names_read, graph.nodes))
+
+
 def outer_names(graph: Graph) -> list[str]:
     """The values that a graph reads, at any depth, without defining them. Sorted."""
     read = set(graph.outputs).union(*map(names_read, graph.nodes))

@@ -16,7 +16,7 @@ from tests.support import linear, rebuilt, tables
 
 def load(builder, root, kind, loader):
     data = builder.finish(root, b"TEST").tables
-    return Reader(Source.of_bytes(data), 0, len(data)).root(kind, loader)
+    return Reader(Source.of_bytes(data)).root(kind, loader)
 
 
 def tensor(b, without="", **changes):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 
 from ort_convert.model import Attribute, Kind
-from ort_convert.payloads import Stream, all_chunks, length_of, read_all
+from ort_convert.payloads import Stream, joined, length_of, read_all
 from ort_convert.serde import graphs, models, tensors, types
 from ort_convert.serde.builder import Builder
 from ort_convert.serde.generated import ort_generated as fbs
@@ -18,7 +18,7 @@ from tests import strategies
 def saved(save, value):
     builder = Builder()
     file = builder.finish(save(builder, value), b"TEST")
-    data = b"".join(all_chunks([file.tables, *file.weights]))
+    data = joined([file.tables, *file.weights])
     assert len(data) == file.length
     return data
 
@@ -41,7 +41,7 @@ def plain(value):
 
 def assert_round_trip(save, kind, load, value):
     data = saved(save, value)
-    assert plain(Reader(Source.of_bytes(data), 0, len(data)).root(kind, load)) == plain(value)
+    assert plain(Reader(Source.of_bytes(data)).root(kind, load)) == plain(value)
 
 
 @given(strategies.tensors())

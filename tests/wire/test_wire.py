@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import ort_convert
 from ort_convert.decoding import decode
-from ort_convert.payloads import FileRange, Spelling, all_chunks, read_all
+from ort_convert.payloads import FileRange, Spelling, joined, read_all
 from ort_convert.source import Source
 from ort_convert.wire import numbers
 from ort_convert.wire.fields import bytes_field, number_field, text_field, varint
@@ -49,7 +49,7 @@ def test_other_encodings_convert_and_come_back_byte_for_byte(tensor):
     source = with_initializer(tensor)
     data = ort_convert.dumps(source)
     assert run(data, x=np.zeros(3, np.int64))[0].tolist() == [1, -2, 3]
-    assert b"".join(all_chunks(decode(Source.of_bytes(data), False).pieces)) == source
+    assert joined(decode(Source.of_bytes(data), False).pieces) == source
 
 
 def test_names_behind_the_operator_belong_to_their_own_node():

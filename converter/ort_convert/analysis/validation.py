@@ -18,8 +18,8 @@ from ort_convert.serde.models import OLDEST_MOBILE_VERSION
 from ort_convert.source import Source
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.storage.ort_file import OrtFile, read_ort
-from ort_convert.supplement.footer import damaged_supplement, read_footer
+from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
+from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
 from ort_convert.value_types import types_agree
 from ort_convert.walk import all_operations, placed_graphs
@@ -105,7 +105,7 @@ def check_ort(
     try:
         if footer := read_footer(source):
             Supplement(source, footer)
-        elif file.plain_length < source.size:
-            raise damaged_supplement("its end is cut off or overwritten")
+        else:
+            check_plain(source, file)
     except ConvertError as error:
         report(error)

@@ -16,7 +16,7 @@ from ort_convert.model import (
 from ort_convert.operators.inference import SMALL_CONSTANT
 from ort_convert.payloads import length_of, read_all
 from ort_convert.value_types import TensorType, types_agree
-from ort_convert.walk import defined_names, initializer_place, names_read, renamed_sparse
+from ort_convert.walk import defined_names, initializer_place, needed_names, renamed_sparse
 
 
 class Constants:
@@ -31,9 +31,7 @@ class Constants:
     @cached_property
     def _unused(self) -> set[str]:
         """One of these that the format cannot hold may stay behind."""
-        source = self._source
-        needed = {*source.inputs, *source.outputs}.union(*map(names_read, source.nodes))
-        return defined_names(source) - needed
+        return defined_names(self._source) - needed_names(self._source)
 
     def inherit(self, outer: "Constants", names: Iterable[str]) -> None:
         self._values |= {name: outer._values[name] for name in names if name in outer._values}

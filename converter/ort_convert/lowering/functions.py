@@ -9,10 +9,11 @@ from ort_convert.errors import InvalidModelError, one_line, quote, raise_error
 from ort_convert.model import Attribute, Function, Graph, Kind, Node, Operation
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.inference import Types, stand_in_node, type_proto
+from ort_convert.payloads import joined
 from ort_convert.value_types import TensorType
 from ort_convert.walk import captured_names, renamed, sorted_nodes
 from ort_convert.wire.read_model import read_function
-from ort_convert.wire.write_model import joined, write_node
+from ort_convert.wire.write_model import write_node
 
 IDENTITY = Operation("Identity")
 

@@ -4,7 +4,7 @@ from ort_convert.elements import element_name
 from ort_convert.lowering.plans import Planner
 from ort_convert.model import Graph
 from ort_convert.operators.catalogue import releases_with_element
-from ort_convert.walk import names_read
+from ort_convert.walk import needed_names
 
 
 def drop_unloadable_constants(graph: Graph, planner: Planner) -> None:
@@ -14,7 +14,7 @@ def drop_unloadable_constants(graph: Graph, planner: Planner) -> None:
     lacking = {e for e in elements if not releases_with_element(element_name(e)) & target.release}
     if target.allow_unsupported or not lacking:
         return
-    needed = {*graph.inputs, *graph.outputs}.union(*map(names_read, graph.nodes))
+    needed = needed_names(graph)
     dropped = {name for name in graph.constant_names if graph.types[name][0] in lacking} - needed
     graph.initializers = [t for t in graph.initializers if t.name not in dropped]
     graph.sparse_initializers = [s for s in graph.sparse_initializers if s.name not in dropped]

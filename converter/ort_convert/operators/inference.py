@@ -11,7 +11,7 @@ from ort_convert.model import Attribute, Kind, Node, Operation, Tensor
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.shape_faults import shape_faults
 from ort_convert.operators.signatures import parameter_at
-from ort_convert.payloads import length_of
+from ort_convert.payloads import joined, length_of
 from ort_convert.value_types import (
     TensorType,
     ValueType,
@@ -21,7 +21,7 @@ from ort_convert.value_types import (
     with_shape,
 )
 from ort_convert.wire.protos import read_type
-from ort_convert.wire.write_model import joined, write_node, write_tensor, write_type
+from ort_convert.wire.write_model import write_node, write_tensor, write_type
 
 Types = Sequence[ValueType | None]  # None for an omitted value.
 SMALL_CONSTANT = 1024  # Inference reads axes and sizes, never weights.

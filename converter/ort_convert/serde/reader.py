@@ -33,18 +33,17 @@ def damaged(fault: str) -> InvalidModelError:
 
 
 class Reader:
-    """Reads the flatbuffer that lies in `source` from `start` to `end`."""
+    """Reads the flatbuffer that `source` starts with."""
 
-    def __init__(self, source: Source, start: int, end: int) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
-        self.start = start
-        self.end = end
+        self.end = source.size
         self.visits = 0
         self.deepest = 0
-        self.extent = start  # The end of the last string or vector.
+        self.extent = 0  # The end of the last string or vector.
         self._depth = 0
         self._expansion = 0
-        self._max_expansion = BASE_EXPANSION + EXPANSION_PER_BYTE * (end - start)
+        self._max_expansion = BASE_EXPANSION + EXPANSION_PER_BYTE * self.end
         self._pages: dict[int, bytes] = {}
         self._vtables: dict[int, tuple[int, ...]] = {}
         self._strings: dict[int, str] = {}
@@ -53,12 +52,12 @@ class Reader:
         self.interned: dict[object, Any] = {}  # For loaders to share what is equal.
 
     def root(self, kind: str, load: Load[T]) -> T:
-        return self.visit(self.follow(self.start), kind, load)
+        return self.visit(self.follow(0), kind, load)
 
     def number(self, scalar: struct.Struct, position: int) -> Any:
         if position % scalar.size:
             raise damaged(f"a number at byte {position:,} is not aligned")
-        if not self.start <= position <= self.end - scalar.size:
+        if not 0 <= position <= self.end - scalar.size:
             raise self._outside(position)
         page = self._pages.get(position >> PAGE_BITS) or self._page(position >> PAGE_BITS)
         return scalar.unpack_from(page, position & (PAGE_SIZE - 1))[0]
@@ -228,7 +227,7 @@ class Table:
         if kind not in ("Node", "Tensor", "Attribute", "ValueInfo"):
             return ""
         try:
-            fresh = Reader(self.reader.source, self.reader.start, self.reader.end)
+            fresh = Reader(self.reader.source)
             return fresh.visit(position, kind, lambda table: table.text("name") or "")
         except ConvertError:
             return ""

@@ -5,14 +5,15 @@ from pathlib import Path
 from ort_convert.errors import ConvertError
 
 
+def has_model_name(path: Path, suffixes: tuple[str, ...]) -> bool:
+    """The official tool's `*.optimized.onnx` are only for viewing."""
+    return path.suffix.lower() in suffixes and not path.name.lower().endswith(".optimized.onnx")
+
+
 def find_models(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """At every depth, sorted. The official tool's `*.optimized.onnx` are only for viewing."""
+    """At every depth, sorted."""
     found = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes
-        and not path.name.lower().endswith(".optimized.onnx")
-        and not path.is_dir()
+        path for path in folder.rglob("*") if has_model_name(path, suffixes) and not path.is_dir()
     )
     if not found:
         raise ConvertError(

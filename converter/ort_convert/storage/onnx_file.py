@@ -1,4 +1,4 @@
-"""Open an ONNX model from a path, bytes or a ModelProto, and parse one into memory."""
+"""Read an ONNX file without its weights, or parse one whole into memory."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from ort_convert.payloads import SIZE_LIMIT, FileRange, read_all
 from ort_convert.source import Source
 from ort_convert.storage.external import SideFiles
 from ort_convert.supplement.restore import StoredSideFile
-from ort_convert.wire.protos import as_text, parse
+from ort_convert.wire.protos import as_text, byte_count, external_entries, parse
 from ort_convert.wire.read_model import read_model
 from ort_convert.wire.source_map import SourceMap
 
@@ -33,8 +33,8 @@ def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelP
         for offset, stored in side_file.ranges:
             ranges.setdefault((side_file.location, offset), []).append(stored)
     for tensor in _external_tensors(model) if side_files else ():
-        entries = {as_text(entry.key): as_text(entry.value) for entry in tensor.external_data}
-        offset, length = (_number(entries.get(key, "0")) for key in ("offset", "length"))
+        entries = external_entries(tensor)
+        offset, length = (byte_count(entries, key) for key in ("offset", "length"))
         found = [
             stored
             for stored in ranges.get((entries.get("location", ""), offset), [])
@@ -49,10 +49,6 @@ def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelP
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
     return model
-
-
-def _number(text: str) -> int:
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else -1
 
 
 def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:

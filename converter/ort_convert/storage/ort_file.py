@@ -6,7 +6,7 @@ from ort_convert.model import Model
 from ort_convert.serde.models import load_session
 from ort_convert.serde.reader import Reader
 from ort_convert.source import Source
-from ort_convert.supplement.footer import find_header, read_footer
+from ort_convert.supplement.footer import damaged_supplement, find_header, read_footer
 
 
 class OrtFile(NamedTuple):
@@ -17,7 +17,7 @@ class OrtFile(NamedTuple):
 
 
 def read_ort(source: Source) -> OrtFile:
-    reader = Reader(source, 0, source.size)
+    reader = Reader(source)
     model = reader.root("InferenceSession", load_session)
     footer = read_footer(source)
     if footer and footer.fits(source) and footer.plain_length >= reader.extent:
@@ -25,3 +25,9 @@ def read_ort(source: Source) -> OrtFile:
     else:
         plain_length = find_header(source, reader.extent) or source.size
     return OrtFile(model, plain_length, reader.visits, reader.deepest)
+
+
+def check_plain(source: Source, file: OrtFile) -> None:
+    """A file without a footer must not have the start of a supplement either."""
+    if file.plain_length < source.size:
+        raise damaged_supplement("its end is cut off or overwritten")

@@ -14,6 +14,7 @@ from ort_convert.payloads import (
     Payload,
     Spelling,
     checksum,
+    read_all,
 )
 from ort_convert.serde.reader import Reader, Table, required
 from ort_convert.source import Source
@@ -51,7 +52,7 @@ class Supplement:
         self._source = source
         index = Source.of_bytes(_checked_index(source, footer))
         try:
-            Reader(index, 0, index.size).root("Supplement", self._load_index)
+            Reader(index).root("Supplement", self._load_index)
         except ConvertError:
             raise damaged_supplement("its index cannot be read") from None
         self._tables = source.read(0, self._tables_range.length)
@@ -146,7 +147,7 @@ class _Cursor:
             ahead = self.skip(length)
             self.remaining += length
             ahead.length = min(self.remaining, CHUNK_SIZE)
-            self._buffer = b"".join(ahead.chunks())
+            self._buffer = read_all(ahead)
         self._at += length
         self.remaining -= length
         return self._buffer[self._at - length : self._at]

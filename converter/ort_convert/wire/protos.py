@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
-from onnx import TensorShapeProto, TypeProto
+from onnx import TensorProto, TensorShapeProto, TypeProto
 
 from ort_convert.model import TEXT_ERRORS, Graph
 from ort_convert.value_types import (
@@ -31,6 +31,16 @@ def parse(message_class: type[M], data: bytes, offset: int) -> M:
 def as_text(value: str | bytes) -> str:
     """Protobuf hands out bytes for a string field that is not UTF-8."""
     return value if isinstance(value, str) else value.decode("utf-8", TEXT_ERRORS)
+
+
+def external_entries(tensor: TensorProto) -> dict[str, str]:
+    return {as_text(entry.key): as_text(entry.value) for entry in tensor.external_data}
+
+
+def byte_count(entries: dict[str, str], key: str) -> int:
+    """An offset or length of external data: 0 if it is absent, -1 if it is no number."""
+    text = entries.get(key, "0")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else -1
 
 
 def read_type(proto: TypeProto) -> ValueType | None:

@@ -21,7 +21,7 @@ from ort_convert.payloads import (
 from ort_convert.source import SideFile, Source
 from ort_convert.wire.fields import FIXED32, FIXED64, VARINT, Span, delimited, fields
 from ort_convert.wire.numbers import Varints
-from ort_convert.wire.protos import as_text, parse
+from ort_convert.wire.protos import as_text, byte_count, external_entries, parse
 from ort_convert.wire.source_map import DataSite, SourceMap
 
 NAME, STRING_DATA, RAW_DATA = delimited(8), delimited(6), delimited(9)
@@ -116,11 +116,11 @@ class TensorReader:
         return payload
 
     def _external(self, proto: onnx.TensorProto, tensor: Tensor) -> Payload:
-        entries = {as_text(entry.key): as_text(entry.value) for entry in proto.external_data}
+        entries = external_entries(proto)
         try:
             file = self._find_side_file(entries.get("location", ""))
-            offset = _byte_count(entries, "offset", 0)
-            length = _byte_count(entries, "length", 0) or max(0, tensor.expected_length)
+            offset = _checked_count(entries, "offset")
+            length = _checked_count(entries, "length") or max(0, tensor.expected_length)
             if offset + length > file.size:
                 raise InvalidModelError(
                     f"the external data {quote(file.location)} has {file.size:,} bytes, too few "
@@ -143,13 +143,13 @@ def _dims(proto: onnx.TensorProto | onnx.SparseTensorProto) -> tuple[int, ...]:
     return dims
 
 
-def _byte_count(entries: dict[str, str], key: str, default: int) -> int:
-    text = entries.get(key, str(default))
-    if not (text.isascii() and text.isdigit() and len(text) < 20):
+def _checked_count(entries: dict[str, str], key: str) -> int:
+    if (count := byte_count(entries, key)) < 0:
         raise InvalidModelError(
-            f"the external data's {key} is {quote(text)}, not a number. Export the model again."
+            f"the external data's {key} is {quote(entries[key])}, not a number. Export the model "
+            "again."
         )
-    return int(text)
+    return count
 
 
 def _pack_six_bits(elements: bytes) -> bytes:

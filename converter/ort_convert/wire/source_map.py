@@ -22,3 +22,7 @@ class SourceMap:
         self.data: list[DataSite] = []
         self.external: dict[SideFile, list[FileRange]] = {}
         self.external_errors: list[ConvertError] = []
+
+    def check_external_data(self) -> None:
+        if self.external_errors:
+            raise self.external_errors[0]

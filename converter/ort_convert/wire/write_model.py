@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ort_convert.elements import STRING
 from ort_convert.model import Attribute, Graph, Kind, Model, Node, SparseTensor, Tensor
-from ort_convert.payloads import Payload, all_chunks
+from ort_convert.payloads import Payload
 from ort_convert.value_types import Dimension, MapType, SequenceType, TensorType, ValueType
 from ort_convert.wire.fields import (
     bytes_field,
@@ -21,10 +21,6 @@ from ort_convert.wire.fields import (
 from ort_convert.wire.numbers import unpack_ints
 
 FLOAT_TAG, FLOATS_TAG = b"\x15", b"\x3d"
-
-
-def joined(pieces: list[Payload]) -> bytes:
-    return b"".join(all_chunks(pieces))
 
 
 def write_model(model: Model) -> list[Payload]:
