@@ -1,7 +1,7 @@
 """The verbs that prove a conversion: `verify` and `diff`."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -78,23 +78,26 @@ def diff(a: StrPath, b: StrPath) -> tuple[Difference, ...]:
     """
     from ort_convert.analysis.difference import compare
 
-    with _as_onnx(a) as left, _as_onnx(b) as right:
-        return tuple(compare(left, right))
+    with _as_onnx(a) as (left, left_external), _as_onnx(b) as (right, right_external):
+        return tuple(compare(left, right, left_external or right_external))
 
 
 @contextmanager
-def _as_onnx(path: StrPath) -> Iterator[Source]:
+def _as_onnx(path: StrPath) -> Iterator[tuple[Source, bool]]:
+    """The model as an ONNX file that has been read once, and whether it has external data."""
     from ort_convert.storage.onnx_file import read_onnx
 
-    with open_source(path) as source, TemporaryDirectory() as scratch:
+    with ExitStack() as stack:
+        source = stack.enter_context(open_source(path))
         with naming(path):
             if identify(source) == "ort":
+                scratch = Path(stack.enter_context(TemporaryDirectory()))
                 # A name that no side file is likely to have.
-                path = to_onnx(path, Path(scratch, Path(scratch).name + ".onnx")).destination
-            else:
-                read_onnx(source)[1].check_external_data()
-        with open_source(path) as opened:
-            yield opened
+                restored = to_onnx(path, scratch / f"{scratch.name}.onnx").destination
+                source = stack.enter_context(open_source(restored))
+            source_map = read_onnx(source)[1]
+            source_map.check_external_data()
+        yield source, bool(source_map.external)
 
 
 def _run_both(

@@ -145,6 +145,16 @@ def test_weights_are_read_only_views(form):
     assert np.shares_memory(found["single"], found["single"])
 
 
+def test_weights_of_one_name_in_several_graphs_are_numbered():
+    source = branching()
+    graphs = [source.graph, *(attribute.g for attribute in source.graph.node[1].attribute)]
+    for number, graph in enumerate(graphs):
+        graph.initializer.append(helper.make_tensor("w", 7, [], [number]))
+    source.graph.initializer.append(helper.make_tensor("w#2", 7, [], [9]))
+    found = {name: int(array) for name, array in ort_convert.weights(save(source)).items()}
+    assert found == {"w": 0, "w#2": 9, "w#3": 1, "w#4": 2}
+
+
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn", "int2", "float6_e2m3fn"])
 def test_packed_weights_are_decoded(dtype):
     array = np.array([1, 0, 1, 1, 0] if "u" in dtype else [1, -2, 0, -1, 1]).astype(

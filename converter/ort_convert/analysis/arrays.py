@@ -60,15 +60,16 @@ class Weights(Mapping[str, Array]):
     def __init__(self, graph: Graph, source: Source, data: mmap.mmap) -> None:
         self._maps: dict[Source | SideFile, mmap.mmap] = {source: data}
         self._tensors: dict[str, Tensor | SparseTensor] = {}
+        numbers: dict[str, int] = {}
         for inner in all_graphs(graph):
             found: dict[str, Tensor | SparseTensor] = {t.name: t for t in inner.initializers}
             found |= {sparse.name: sparse for sparse in inner.sparse_initializers}
             found |= _constant_nodes(inner)
             for name, tensor in found.items():
-                key, number = name, 1
+                key = name
                 while key in self._tensors:  # Sibling subgraphs may use one name.
-                    number += 1
-                    key = f"{name}#{number}"
+                    numbers[name] = numbers.get(name, 1) + 1
+                    key = f"{name}#{numbers[name]}"
                 self._tensors[key] = tensor
 
     def __len__(self) -> int:

@@ -18,7 +18,6 @@ from ort_convert.payloads import (
 )
 from ort_convert.source import Source
 from ort_convert.storage.external import SideFiles
-from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.wire.fields import (
     MAX_DEPTH,
     malformed,
@@ -27,10 +26,10 @@ from ort_convert.wire.raw_message import UNKNOWN, RawMessage
 from ort_convert.wire.read_tensors import TensorReader
 
 
-def compare(left: Source, right: Source) -> list[Difference]:
-    roots, has_external_data = [], False
+def compare(left: Source, right: Source, has_external_data: bool) -> list[Difference]:
+    """Both files must have passed `read_onnx`, which refuses what is malformed."""
+    roots = []
     for source in (left, right):
-        has_external_data |= bool(read_onnx(source)[1].external)
         tensors = TensorReader(source, SideFiles(source.path))
         roots.append(RawMessage(tensors, [(0, source.size)], onnx.ModelProto.DESCRIPTOR))
     return list(_Comparison(has_external_data).messages(roots[0], roots[1], "", "", 0))

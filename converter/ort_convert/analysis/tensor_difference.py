@@ -26,7 +26,8 @@ COMPARED_AT_ONCE = 3 << 17  # Bytes. A whole number of elements of every type, s
 
 def tensor_differences(left: RawMessage, right: RawMessage, path: str) -> Iterator[Difference]:
     first, second = (side.tensors.tensor(side.spans) for side in (left, right))
-    if first.type == second.type and _is_whole(first) and _is_whole(second):
+    is_alike = first.type == second.type and _is_whole(first) and _is_whole(second)
+    if is_alike:
         count, error = _differing_elements(first, second)
         if count:
             largest = "" if first.element == STRING else f", by at most {error:.6g}"
@@ -45,7 +46,6 @@ def tensor_differences(left: RawMessage, right: RawMessage, path: str) -> Iterat
         else:
             is_same = same_bytes(left.chunks(a), right.chunks(b))
         if not is_same:
-            is_alike = first.type == second.type and _is_whole(first) and _is_whole(second)
             yield Difference(
                 path, "the same elements, stored differently" if is_alike else "the data differs"
             )

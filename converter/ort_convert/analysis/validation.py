@@ -22,7 +22,7 @@ from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
 from ort_convert.value_types import types_agree
-from ort_convert.walk import all_operations, placed_graphs
+from ort_convert.walk import all_graphs, all_operations
 from ort_convert.wire.protos import declared_types
 from ort_convert.wire.source_map import SourceMap
 from ort_convert.wiring import schema_of
@@ -73,7 +73,7 @@ def _tolerated(source: Model, lowered: Model) -> Iterator[str]:
         inferred = lowered.graph.types.get(name)
         if inferred and not types_agree(declared, inferred):
             yield f"The declared type or shape of {quote(name)} is wrong, and is ignored."
-    for graph, _, _ in placed_graphs(source.graph):
+    for graph in all_graphs(source.graph):
         for name, count in Counter(graph.constant_names).items():
             if count > 1:
                 yield f"The initializer {quote(name)} is defined {count} times; the last counts."
