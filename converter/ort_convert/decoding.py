@@ -8,7 +8,7 @@ from ort_convert.model import Model
 from ort_convert.payloads import SIZE_LIMIT, Payload, length_of
 from ort_convert.source import Source
 from ort_convert.storage.formats import require_ort
-from ort_convert.storage.ort_file import check_plain, read_ort
+from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import StoredSideFile, Supplement
 
@@ -28,10 +28,10 @@ def decode(source: Source, portable: bool) -> Decoded:
     if footer is None:
         file = read_ort(source)
         check_plain(source, file)
-        return _lift(file.model, portable)
+        return _lift(file, portable)
     supplement = Supplement(source, footer)
-    if portable and not _is_portable(model := read_ort(source).model):
-        return _lift(model, portable)
+    if portable and not _is_portable((file := read_ort(source)).model):
+        return _lift(file, portable)
     return Decoded(supplement.pieces(), supplement.side_files, True, [])
 
 
@@ -41,15 +41,20 @@ def _is_portable(model: Model) -> bool:
     return is_portable(model)
 
 
-def _lift(model: Model, portable: bool) -> Decoded:
+def _lift(file: OrtFile, portable: bool) -> Decoded:
     from ort_convert.lifting import lift
     from ort_convert.wire.write_model import write_model
 
-    lifted = lift(model, portable)
+    _check_size(file.data_size)
+    lifted = lift(file.model, portable)
     pieces = write_model(lifted.model)
-    if (size := sum(map(length_of, pieces))) > SIZE_LIMIT:
-        raise UnsupportedModelError(
-            f"the ONNX model would have {size:,} bytes, and protobuf ends at 2 GiB. Keep the "
-            "original ONNX model."
-        )
+    _check_size(sum(map(length_of, pieces)))
     return Decoded(pieces, [], False, lifted.warnings)
+
+
+def _check_size(size: int) -> None:
+    if size > SIZE_LIMIT:
+        raise UnsupportedModelError(
+            f"the ONNX model would have {size:,} bytes or more, and protobuf ends at 2 GiB. Keep "
+            "the original ONNX model."
+        )

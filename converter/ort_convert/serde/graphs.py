@@ -74,15 +74,15 @@ def load_attribute(table: Table) -> Attribute:
     field = payload_field(kind)
     value: Any
     if kind == Kind.STRING:
-        value = table.text(field)
+        value = table.text(field, is_data=True)
     elif kind == Kind.TENSOR:
         value = table.child(field, "Tensor", load_tensor)
     elif kind == Kind.GRAPH:
         value = table.child(field, "Graph", load_graph)
     elif kind in LIST_WIDTHS:
-        value = table.array(field, LIST_WIDTHS[kind])
+        value = table.array(field, LIST_WIDTHS[kind], is_data=True)
     elif kind == Kind.STRINGS:
-        value = table.texts(field)
+        value = table.texts(field, is_data=True)
     elif kind == Kind.TENSORS:
         value = table.children(field, "Tensor", load_tensor, "tensors")
     else:

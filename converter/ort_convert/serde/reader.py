@@ -1,7 +1,8 @@
 """The bounds verifier: every read of a flatbuffer goes through it.
 
 Tables can be shared, so a small file can describe a vast model. Each table is loaded once, but is
-charged to the limits every time that it is reached.
+charged to the limits every time that it is reached. Data (of tensors and attributes) is held once
+however often it is mentioned, so it is charged once: an inlined function shares it without bound.
 """
 
 import struct
@@ -41,14 +42,17 @@ class Reader:
         self.visits = 0
         self.deepest = 0
         self.extent = 0  # The end of the last string or vector.
+        self.data_size = 0  # Counted at each mention, as ONNX would have to store it.
         self._depth = 0
         self._expansion = 0
+        self._data_held = 0
         self._max_expansion = BASE_EXPANSION + EXPANSION_PER_BYTE * self.end
         self._pages: dict[int, bytes] = {}
         self._vtables: dict[int, tuple[int, ...]] = {}
         self._strings: dict[int, str] = {}
         self._ranges: dict[int, FileRange] = {}
-        self._loaded: dict[tuple[int, object], tuple[Any, int, int, int]] = {}
+        self._arrays: dict[tuple[int, int], bytes] = {}
+        self._loaded: dict[tuple[int, object], tuple[Any, int, int, int, int]] = {}
         self.interned: dict[object, Any] = {}  # For loaders to share what is equal.
 
     def root(self, kind: str, load: Load[T]) -> T:
@@ -76,7 +80,6 @@ class Reader:
             if end > self.end:
                 raise self._outside(end)
             self.extent = end
-        self._charge(0, length)
         return position + 4, length
 
     def read(self, position: int, length: int) -> bytes:
@@ -87,35 +90,61 @@ class Reader:
         page = self._pages.get(position >> PAGE_BITS) or self._page(position >> PAGE_BITS)
         return page[at : at + length]
 
-    def string(self, position: int) -> str:
+    def string(self, position: int, is_data: bool = False) -> str:
         text = self._strings.get(position)
         if text is None:
             start, length = self.span(position, 1)
+            self._hold(length)
             data = self.read(start, min(length + 1, self.end - start))
             if data[length:] != b"\0":
                 raise damaged(f"the string at byte {position:,} has no terminator")
             text = self._strings[position] = data[:length].decode("utf-8", TEXT_ERRORS)
-        self._charge(0, len(text) + STRING_COST)
+        if is_data:
+            self._hold(STRING_COST)
+            self.data_size += len(text)
+        else:
+            self._charge(0, len(text) + STRING_COST)
         return text
 
+    def array(self, position: int, width: int, is_data: bool) -> bytes:
+        data = self._arrays.get((position, width))
+        if data is None:
+            start, length = self.span(position, width)
+            self._hold(length)
+            data = self.read(start, length)
+            if is_data:
+                self._arrays[position, width] = data
+        if is_data:
+            self.data_size += len(data)
+        else:
+            self._charge(0, len(data))
+        return data
+
     def byte_range(self, position: int) -> FileRange:
-        span = self.span(position, 1)
-        return self._ranges.setdefault(position, FileRange(self.source, *span))
+        start, length = self.span(position, 1)
+        if position not in self._ranges:
+            self._hold(length)  # Ranges that overlap are each copied when the file is rewritten.
+            self._ranges[position] = FileRange(self.source, start, length)
+        self.data_size += length
+        return self._ranges[position]
 
     def targets(self, position: int) -> list[int]:
         """Where the offsets in a vector lead."""
         start, length = self.span(position, 4)
+        self._hold(length)
         offsets = struct.unpack(f"<{length // 4}I", self.read(start, length))
         return [start + 4 * index + offset for index, offset in enumerate(offsets)]
 
     def visit(self, position: int, kind: str, load: Load[T]) -> T:
         value: T
         if (position, load) in self._loaded:
-            value, visits, expansion, height = self._loaded[position, load]
+            value, visits, expansion, height, data_size = self._loaded[position, load]
+            self.data_size += data_size
             self._reach(self._depth + height)
             self._charge(visits, expansion)
             return value
         visits, expansion, deepest = self.visits, self._expansion, self.deepest
+        data_size = self.data_size
         self._depth += 1
         self.deepest = 0
         self._reach(self._depth)
@@ -123,7 +152,7 @@ class Reader:
         value = load(Table(self, position, kind, self._vtable(position)))
         self._depth -= 1
         cost = (self.visits - visits, self._expansion - expansion, self.deepest - self._depth)
-        self._loaded[position, load] = (value, *cost)
+        self._loaded[position, load] = (value, *cost, self.data_size - data_size)
         self.deepest = max(deepest, self.deepest)
         return value
 
@@ -150,7 +179,15 @@ class Reader:
         if self.visits > MAX_VISITS:
             raise damaged(f"the offsets lead to more than {MAX_VISITS:,} tables")
         if self._expansion > self._max_expansion:
-            raise damaged(f"shared offsets expand to more than {self._max_expansion:,} bytes")
+            raise self._overexpanded()
+
+    def _hold(self, length: int) -> None:
+        self._data_held += length
+        if self._data_held > self._max_expansion:
+            raise self._overexpanded()
+
+    def _overexpanded(self) -> InvalidModelError:
+        return damaged(f"shared offsets expand to more than {self._max_expansion:,} bytes")
 
     def _page(self, number: int) -> bytes:
         start = number << PAGE_BITS
@@ -180,19 +217,19 @@ class Table:
         offset = self.vtable[number]
         return self.reader.number(SCALARS[code], self.position + offset) if offset else default
 
-    def text(self, field: str) -> str | None:
+    def text(self, field: str, is_data: bool = False) -> str | None:
         target = self._target(field)
-        return None if target is None else self.reader.string(target)
+        return None if target is None else self.reader.string(target, is_data)
 
-    def texts(self, field: str) -> list[str] | None:
+    def texts(self, field: str, is_data: bool = False) -> list[str] | None:
         target = self._target(field)
         if target is None:
             return None
-        return list(map(self.reader.string, self.reader.targets(target)))
+        return [self.reader.string(at, is_data) for at in self.reader.targets(target)]
 
-    def array(self, field: str, width: int) -> bytes | None:
+    def array(self, field: str, width: int, is_data: bool = False) -> bytes | None:
         target = self._target(field)
-        return None if target is None else self.reader.read(*self.reader.span(target, width))
+        return None if target is None else self.reader.array(target, width, is_data)
 
     def numbers(self, field: str, code: str, per_element: int = 1) -> tuple[int, ...] | None:
         width = SCALARS[code].size

@@ -60,7 +60,7 @@ def load_tensor(table: Table) -> Tensor:
     if tensor.element not in ELEMENTS:
         raise damaged(f"unknown element type {tensor.element}")
     if tensor.element == STRING:
-        strings = required(table.texts("string_data"), "string data of the tensor")
+        strings = required(table.texts("string_data", is_data=True), "string data of the tensor")
         if len(strings) != tensor.element_count:
             raise damaged(f"{len(strings):,} strings do not fit the shape {list(tensor.dims)}")
         return tensor._replace(strings=tuple(strings))

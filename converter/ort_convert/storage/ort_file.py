@@ -14,6 +14,7 @@ class OrtFile(NamedTuple):
     plain_length: int  # All of the file, unless a supplement follows, whole or not.
     table_count: int
     table_depth: int
+    data_size: int  # Of tensors and attributes, with those that are shared counted each time.
 
 
 def read_ort(source: Source) -> OrtFile:
@@ -24,7 +25,7 @@ def read_ort(source: Source) -> OrtFile:
         plain_length = footer.plain_length
     else:
         plain_length = find_header(source, reader.extent) or source.size
-    return OrtFile(model, plain_length, reader.visits, reader.deepest)
+    return OrtFile(model, plain_length, reader.visits, reader.deepest, reader.data_size)
 
 
 def check_plain(source: Source, file: OrtFile) -> None:
