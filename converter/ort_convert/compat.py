@@ -95,7 +95,8 @@ def _convert(
     settings = options.session_settings()
     mode = "apply" if options.optimize == "runtime" else None
     with naming(source), open_source(source) as opened:
-        write_ort(opened, destination, options, make_folder=True)
+        for warning in write_ort(opened, destination, options, make_folder=True).warnings:
+            say(f"warning: {source}: {warning}")
         if mode:
             runtime.optimize(opened, replayed, settings, mode)
         if save_onnx:

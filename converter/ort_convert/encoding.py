@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ort_convert import runtime
-from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
+from ort_convert.decoding import decode
+from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, raise_error
 from ort_convert.lowering import Lowered, lower, relower
 from ort_convert.lowering.limits import too_large
+from ort_convert.lowering.portability import portability_warnings
+from ort_convert.lowering.repairs import needs_renewal
+from ort_convert.lowering.stored import check_graph
+from ort_convert.lowering.support import supporting_releases
 from ort_convert.lowering.target import Target
 from ort_convert.model import Model
 from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
@@ -17,17 +22,23 @@ from ort_convert.report import Report
 from ort_convert.serde.models import build_file
 from ort_convert.source import Source, StrPath, open_source
 from ort_convert.storage.atomic import check_distinct, staged
+from ort_convert.storage.external import stage_side_files
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
 from ort_convert.supplement.subtract import make_supplement
+from ort_convert.walk import all_graphs, defined_names
 
 QDQ_WARNING = (
     "The model is in QDQ form, and the runtime never fuses a .ort file at load. Without --optimize "
     "it computes in float on the CPU, and can be several times slower."
 )
+FLOAT16_WARNING = (
+    "The runtime's optimiser would cast float16 to float32, so the model is not optimised."
+)
+MADE_BY_OPTIMISER = "the runtime's optimiser made this, and the model converts without --optimize."
 
 
 class Options(NamedTuple):
@@ -107,7 +118,12 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
             raise UnsupportedModelError(
                 "the runtime optimises ONNX models only. Run `to-onnx` on this file first."
             )
-        yield _within_limit(_from_ort(source, target, options.supplement))
+        if _is_outdated(source, target):
+            with _restored(source) as restored:
+                encoded = _within_limit(_from_onnx(restored, target, options.supplement))
+                yield encoded._replace(side_files=[])
+        else:
+            yield _within_limit(_from_ort(source, target, options.supplement))
     elif options.optimize:
         with _optimized(source, options, target) as encoded:
             yield encoded
@@ -148,16 +164,42 @@ def _is_qdq(model: Model) -> bool:
 
 def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
     file = read_ort(source)
-    lowered = relower(file.model, target)
     footer = read_footer(source)
     if footer is None:
-        plain = build_file(lowered.model)
-        return Encoded([plain.tables, *plain.weights], lowered, False, [])
+        return _rewritten(file.model, target)
     # We wrote this file, so it is in order already, and its supplement needs it as it is.
+    check_graph(file.model, raise_error)
+    releases = supporting_releases(file.model, target, raise_error)
     if supplement:
         Supplement(source, footer)
     length = source.size if supplement else file.plain_length
+    lowered = Lowered(file.model, releases, portability_warnings(file.model))
     return Encoded([FileRange(source, 0, length)], lowered, supplement, [])
+
+
+def _rewritten(model: Model, target: Target) -> Encoded:
+    lowered = relower(model, target)
+    plain = build_file(lowered.model)
+    return Encoded([plain.tables, *plain.weights], lowered, False, [])
+
+
+def _is_outdated(source: Source, target: Target) -> bool:
+    """Whether a file of ours has what we no longer write, since it keeps some builds out."""
+    return read_footer(source) is not None and needs_renewal(read_ort(source).model, target)
+
+
+@contextmanager
+def _restored(source: Source) -> Iterator[Source]:
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory() as scratch:
+        path = Path(scratch, f"{Path(scratch).name}.onnx")  # No side file has such a name.
+        decoded = decode(source, portable=False)
+        with staged() as staging:
+            stage_side_files(staging, path, decoded.side_files)
+            staging.write(path, decoded.pieces)
+        with open_source(path) as restored:
+            yield restored
 
 
 @contextmanager
@@ -172,13 +214,31 @@ def _optimized(source: Source, options: Options, target: Target) -> Iterator[Enc
             mode = "save" if options.optimize == "runtime" else None
             runtime.optimize(source, theirs, options.session_settings(), mode)
             with open_source(theirs) as optimized, staged() as staging:
-                encoded = _within_limit(_from_ort(optimized, target, supplement=False))
+                stored = read_ort(optimized).model
+                if target.allow_unsupported and _widens_float16(model, stored):
+                    encoded = _within_limit(_from_onnx(source, target, options.supplement))
+                    encoded.lowered.warnings.append(FLOAT16_WARNING)
+                else:
+                    encoded = _within_limit(_rewritten(stored, target))
                 size = staging.write(ours, encoded.pieces)
-            runtime.check_loads(ours, options.custom_op_library)
-        except ConvertError:
-            # Our own refusal, if there is one, names the place and the remedy.
+            if FLOAT16_WARNING not in encoded.lowered.warnings:
+                runtime.check_loads(ours, options.custom_op_library)
+        except ConvertError as error:
+            # Our own refusal of the source, if there is one, names the place and the remedy.
             lower(model, target)
-            raise
+            if not error.place:
+                raise
+            raise type(error)(f"{MADE_BY_OPTIMISER} {error.cause}", error.place) from None
         with open_source(ours) as checked:
             side_files = [file.path for file in source_map.external]
-            yield Encoded([FileRange(checked, 0, size)], encoded.lowered, False, side_files)
+            yield Encoded([FileRange(checked, 0, size)], encoded.lowered, encoded.exact, side_files)
+
+
+def _widens_float16(source: Model, optimized: Model) -> bool:
+    """The runtime's casts cannot be switched off. It names the values that it widens."""
+
+    def widened(model: Model) -> set[str]:
+        names = (name for graph in all_graphs(model.graph) for name in defined_names(graph))
+        return {name for name in names if name.startswith("InsertedPrecisionFreeCast_")}
+
+    return bool(widened(optimized) - widened(source))

@@ -9,6 +9,7 @@ from ort_convert.value_types import TensorType, innermost
 from ort_convert.walk import all_graphs, captured_names
 
 SPARE_PARAMETERS = 8  # A custom operator may declare optional ones that no node uses.
+MOST_CUSTOM_VERSIONS = 32
 RUNTIME_DOMAIN, NHWC_DOMAIN = "com.microsoft", "com.ms.internal.nhwc"
 
 
@@ -30,7 +31,8 @@ def wire(model: Model, release: int = NEWEST_RELEASE) -> None:
                 schema = schema_of(operation, release)
                 counts[key] = input_arg_counts(schema, node)
                 entry = resolver_entry(schema) if schema else _custom_entry(node)
-                derived[operation.identifier] = derived.get(operation.identifier, {}) | entry
+                for name in [operation.identifier] if schema else custom_keys(operation, model):
+                    derived[name] = derived.get(name, {}) | entry
             node.input_arg_counts = counts[key]
         graph.names_nothing = any("" in node.inputs or "" in node.outputs for node in graph.nodes)
         last_index = max([node.index for node in graph.nodes], default=-1)
@@ -76,6 +78,13 @@ def derive_edges(graph: Graph) -> tuple[Edges, Edges]:
                 ends += (producer, output_slot, slot)
                 producer_ends += (node.index, output_slot, slot)
     return incoming, outgoing
+
+
+def custom_keys(operation: Operation, model: Model) -> list[str]:
+    """A full build goes by the start version in the library, which may be any up to the opset."""
+    opset = model.opsets.get(operation.domain, 1)
+    versions = {*range(1, min(opset, MOST_CUSTOM_VERSIONS) + 1), opset, operation.since_version}
+    return [f"{operation.domain}:{operation.op_type}:{version}" for version in sorted(versions)]
 
 
 def _custom_entry(node: Node) -> TypeArguments:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from onnx import helper
 
 import ort_convert
+import sweep
 from tests.support import assert_converts, floats, model, op_types, run, tables
 
 HALF, SINGLE, DOUBLE = 10, 1, 11
@@ -33,6 +34,32 @@ def test_the_models_own_downcast_cancels_against_an_inserted_upcast():
         "g (float[2] x) => (float[2] y) { h = Cast<to = 10>(x) s = Add(h, h) y = Cast<to = 1>(s) }"
     )
     assert op_types(assert_converts(model(text), x=floats(2)).graph) == ["Add", "Cast"]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "opset"), [("Softplus", 17), ("Relu", 14), ("HardSigmoid", 13)]
+)
+def test_a_body_for_a_later_opset_is_not_inlined(op_type, opset):
+    source = model(f"g (float16[2] x) => (float16[2] y) {{ y = {op_type}(x) }}", opset)
+    stored = assert_converts(source, x=np.float16([89, -89]))
+    assert op_types(stored.graph) == ["Cast", op_type, "Cast"]
+
+
+@pytest.mark.parametrize(
+    "op_type", ["Elu", "HardSwish", "LeakyRelu", "LogSoftmax", "ReduceL2", "Softplus", "Softsign"]
+)
+def test_operators_with_a_body_match_at_every_opset(op_type):
+    source = model(f"g (float[4, 4] x) => (float[?, ?] y) {{ y = {op_type}(x) }}", 18)
+    cases = sweep.variants(sweep.Case(op_type, source, {"x": floats(4, 4)}))
+    assert set(map(sweep.judge, cases)) - {"the source fails"} == {"match"}
+
+
+@pytest.mark.parametrize("style", ["fixed", "runtime"])
+def test_allow_unsupported_keeps_float16_from_the_runtimes_optimiser(style):
+    source = model("g (float16[2] x) => (float16[2] y) { s = Add(x, x) y = Sigmoid(s) }")
+    report = ort_convert.to_ort(source, "m.ort", optimize=style, allow_unsupported=True)
+    assert ort_convert.inspect("m.ort").op_type_counts == {"Add": 1, "Sigmoid": 1}
+    assert "would cast float16" in report.warnings[0]
 
 
 def test_allow_unsupported_keeps_float16():

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ort_convert.analysis.wiring_faults import wiring_faults
-from ort_convert.errors import ConvertError, printable, quote
+from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
 from ort_convert.findings import Problem, Validation
 from ort_convert.lowering import lower
 from ort_convert.lowering.limits import too_large, verifier_errors
+from ort_convert.lowering.portability import portability_warnings
 from ort_convert.lowering.stored import check_graph
 from ort_convert.lowering.support import supporting_releases
 from ort_convert.lowering.target import Target
@@ -43,7 +44,9 @@ def validate_source(source: Source, runtime_version: str | None) -> Validation:
     target = Target(parse_release(runtime_version) if runtime_version else NEWEST_RELEASE)
     findings = Findings()
     try:
-        if identify(source) == "ort":
+        kind = identify(source)
+        findings.errors += _name_faults(source, kind)
+        if kind == "ort":
             check_ort(source, read_ort(source), target, findings, bool(runtime_version))
         else:
             check_onnx(*read_onnx(source), target, findings)
@@ -55,6 +58,17 @@ def validate_source(source: Source, runtime_version: str | None) -> Validation:
     return Validation(
         not problems, tuple(problems), tuple(findings.warnings), findings.oldest_runtime
     )
+
+
+def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
+    """Given a path, the runtime goes by its suffix."""
+    suffix = source.path.suffix.lower() if source.path else ""
+    if suffix in (".onnx", ".ort") and suffix != f".{kind}":
+        remedy = "Rename it to .onnx, and run `to-ort`" if kind == "onnx" else "Rename it to .ort"
+        yield InvalidModelError(
+            f"the file is {kind.upper()}, but the runtime takes it for {suffix[1:].upper()} by its "
+            f"name. {remedy}."
+        )
 
 
 def check_onnx(model: Model, source_map: SourceMap, target: Target, findings: Findings) -> None:
@@ -97,6 +111,7 @@ def check_ort(
         findings.warnings += map(str, lacking)
     for label in sorted({op.label for op in all_operations(model.graph) if not schema_of(op)}):
         findings.warnings.append(f"The app must register the custom operator {printable(label)}.")
+    findings.warnings += portability_warnings(model)
     if model.format_version < OLDEST_MOBILE_VERSION:
         findings.warnings.append(
             f"Minimal builds do not load format version {model.format_version}. Run `to-ort` on "

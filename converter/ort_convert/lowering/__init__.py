@@ -7,14 +7,25 @@ from ort_convert.lowering.casts import insert_float16_casts
 from ort_convert.lowering.dequantize import unshare_dequantize_nodes
 from ort_convert.lowering.limits import fit_limits
 from ort_convert.lowering.plans import Planner
+from ort_convert.lowering.portability import portability_warnings
+from ort_convert.lowering.repairs import (
+    drop_unreplayable_fusions,
+    lower_unused_opset,
+    match_versions_to_opsets,
+)
 from ort_convert.lowering.resolve import resolve_graph
 from ort_convert.lowering.stored import check_graph
 from ort_convert.lowering.support import supporting_releases
 from ort_convert.lowering.target import Target
 from ort_convert.lowering.unused import drop_unloadable_constants
 from ort_convert.model import Model, Operation
-from ort_convert.operators.signatures import with_defaults
-from ort_convert.walk import all_graphs, defined_names, make_node_names_unique, names_read
+from ort_convert.operators.signatures import as_stored
+from ort_convert.walk import (
+    all_graphs,
+    defined_names,
+    make_node_names_unique,
+    names_read,
+)
 from ort_convert.wiring import schema_of, wire
 
 # Each changes one resolved graph in place. The order is the runtime's.
@@ -36,15 +47,16 @@ def lower(source: Model, target: Target, report: Reporter = raise_error) -> Lowe
         for lowering_pass in PASSES:
             lowering_pass(graph, planner)
     model = source.with_graph(root, planner.used_opsets())
+    lower_unused_opset(model)
     # Nodes still have their source's indices here, for a refusal to point to.
     releases = supporting_releases(model, target, report)
+    warnings = planner.warnings + portability_warnings(model)
     for graph in graphs:
         make_node_names_unique(graph.nodes)
         for index, node in enumerate(graph.nodes):
             node.index = index
     wire(model, target.release)
-    warnings = planner.warnings + fit_limits(model, report)
-    return Lowered(model, releases, warnings)
+    return Lowered(model, releases, warnings + fit_limits(model, report))
 
 
 def relower(source: Model, target: Target, report: Reporter = raise_error) -> Lowered:
@@ -52,7 +64,9 @@ def relower(source: Model, target: Target, report: Reporter = raise_error) -> Lo
 
     Node indices stay, since saved optimisations refer to them.
     """
+    match_versions_to_opsets(source)
     check_graph(source, report)
+    warnings = drop_unreplayable_fusions(source, target.release)
     completed: dict[Operation, Operation] = {}
     for graph in all_graphs(source.graph):
         named = defined_names(graph).union(*map(names_read, graph.nodes))
@@ -69,13 +83,15 @@ def relower(source: Model, target: Target, report: Reporter = raise_error) -> Lo
     used.update(identifier.partition(":")[0] for identifier in source.resolver)
     source.opsets = {d: version for d, version in sorted(source.opsets.items()) if d in used}
     source.metadata.sort()
+    lower_unused_opset(source)
     wire(source, target.release)
     releases = supporting_releases(source, target, report)
-    return Lowered(source, releases, fit_limits(source, report))
+    warnings += portability_warnings(source)
+    return Lowered(source, releases, warnings + fit_limits(source, report))
 
 
 def _completed(operation: Operation, target: Target) -> Operation:
     schema = schema_of(operation, target.release)
     if schema:
-        operation = with_defaults(operation, schema)
+        operation = as_stored(operation, schema)
     return operation.with_attributes(sorted(operation.attributes, key=lambda a: a.name))

@@ -9,7 +9,7 @@ from ort_convert.elements import FLOAT, FLOAT16
 from ort_convert.lowering.cancel import cancel_casts
 from ort_convert.lowering.plans import Planner
 from ort_convert.model import Attribute, Graph, Kind, Node, Operation
-from ort_convert.operators.signatures import Signature, signature_of
+from ort_convert.operators.signatures import signature_of
 from ort_convert.value_types import TensorType, shape_of
 from ort_convert.walk import consumers_of
 
@@ -27,14 +27,6 @@ def insert_float16_casts(graph: Graph, planner: Planner) -> None:
         cancel_casts(graph, _widen(graph, halves, marked, planner) if marked else [])
 
 
-def _widened(signature: Signature) -> Signature:
-    inputs, outputs = (
-        tuple("tensor(float)" if name == "tensor(float16)" else name for name in side)
-        for side in signature
-    )
-    return Signature(inputs, outputs)
-
-
 def _nodes_to_widen(graph: Graph, halves: set[str], planner: Planner) -> set[Node]:
     has_kernel = cache(planner.has_kernel)
     marked, able = set(), []
@@ -44,7 +36,7 @@ def _nodes_to_widen(graph: Graph, halves: set[str], planner: Planner) -> set[Nod
         if halves.isdisjoint(node.inputs) or operation.subgraphs or not schema:
             continue
         signature = signature_of(node, graph.types)
-        if has_kernel(operation, _widened(signature)):
+        if has_kernel(operation, signature.widened()):
             if has_kernel(operation, signature):
                 able.append((node, schema))
             else:

@@ -7,11 +7,11 @@ from onnx import NodeProto, TypeProto
 from ort_convert.elements import FLOAT
 from ort_convert.errors import InvalidModelError, one_line, quote, raise_error
 from ort_convert.model import Attribute, Function, Graph, Kind, Node, Operation
-from ort_convert.operators.catalogue import Schema
+from ort_convert.operators.catalogue import Schema, find_schema
 from ort_convert.operators.inference import Types, stand_in_node, type_proto
 from ort_convert.payloads import joined
 from ort_convert.value_types import TensorType
-from ort_convert.walk import captured_names, renamed, sorted_nodes
+from ort_convert.walk import all_operations, captured_names, renamed, sorted_nodes
 from ort_convert.wire.read_model import read_function
 from ort_convert.wire.write_model import write_node
 
@@ -48,7 +48,24 @@ def operator_body(
             f"{operation.label} cannot be expanded: {one_line(error)}. Fix the node."
         ) from None
     function = read_function(body)
-    return function if function.body.nodes else None
+    is_sayable = all(_versions(function, opset))
+    return function if function.body.nodes and is_sayable else None
+
+
+def runtime_inlines(schema: Schema, function: Function, opset: int) -> bool:
+    """It takes a fixed body from that body's opset on, until an operator in it changes."""
+    standard = schema.standard
+    if standard is None or standard.has_context_dependent_function:
+        return True
+    written_for = max((v for v in standard.function_opset_versions if v <= opset), default=0)
+    return _versions(function, written_for) == _versions(function, opset)
+
+
+def _versions(function: Function, opset: int) -> list[int | None]:
+    """Of each standard operator in the body; None where the opset lacks it."""
+    operations = [op for op in all_operations(function.body) if not op.domain]
+    schemas = [find_schema("", operation.op_type, opset) for operation in operations]
+    return [schema.since_version if schema else None for schema in schemas]
 
 
 def _mixed_layer_norm(

@@ -10,7 +10,7 @@ from ort_convert.errors import (
     printable,
     quote,
 )
-from ort_convert.lowering.functions import operator_body
+from ort_convert.lowering.functions import operator_body, runtime_inlines
 from ort_convert.lowering.target import Target
 from ort_convert.lowering.tensors import check_tensor
 from ort_convert.model import FALLBACK_OPSET, Function, Graph, Model, Operation, Tensor
@@ -23,13 +23,14 @@ from ort_convert.operators.catalogue import (
 )
 from ort_convert.operators.inference import Types, infer_outputs, stand_in_node
 from ort_convert.operators.signatures import (
+    HALF,
     UNTYPED,
     Signature,
+    as_stored,
     kernel_releases,
     resolver_entry,
     schema_faults,
     type_names,
-    with_defaults,
 )
 from ort_convert.serde.graphs import payload_field
 from ort_convert.value_types import ValueType
@@ -95,7 +96,7 @@ class Planner:
         schema = self.schema(operation)
         if schema is None:
             raise unknown_operator(operation, self.opset(""))
-        return with_defaults(operation, schema)
+        return as_stored(operation, schema)
 
     def has_kernel(self, operation: Operation, signature: Signature) -> bool:
         schema = self.schema(operation)
@@ -121,9 +122,12 @@ class Planner:
             self._signatures[key] = self._complete(schema, operation, signature)
         operation = self._signatures[key]
         types = infer_outputs(schema, operation, inputs, constants, outputs)
-        if self._should_inline(schema, operation, Signature(key[1], type_names(types))):
-            body = operator_body(schema, operation, inputs, outputs, self.opset(schema.domain))
-            if body:
+        signature = Signature(key[1], type_names(types))
+        if self._should_inline(schema, operation, signature):
+            opset = self.opset(schema.domain)
+            body = operator_body(schema, operation, inputs, outputs, opset)
+            can_cast = HALF in signature.inputs and self.has_kernel(operation, signature.widened())
+            if body and (runtime_inlines(schema, body, opset) or not can_cast):
                 return Plan(operation, body=body)
         self._used_domains.add(operation.domain)
         return Plan(operation, types)
@@ -131,8 +135,8 @@ class Planner:
     def _complete(self, schema: Schema, operation: Operation, signature: Signature) -> Operation:
         if operation not in self._completed:
             _check_attributes(operation)
-            self._completed[operation] = with_defaults(operation, schema)
-        if faults := "; ".join(schema_faults(schema, operation, signature)):
+            self._completed[operation] = as_stored(operation, schema)
+        if faults := "; ".join(schema_faults(schema, self._completed[operation], signature)):
             newest = find_schema(schema.domain, schema.name, schema.since_version) or schema
             if any(schema_faults(newest, operation, signature)):
                 raise InvalidModelError(
@@ -140,7 +144,7 @@ class Planner:
                     "or export the model again."
                 )
             # Only the targeted release is too old for it, which the check of support will say.
-            return with_defaults(operation, newest)
+            return as_stored(operation, newest)
         return self._completed[operation]
 
     def _should_inline(self, schema: Schema, operation: Operation, signature: Signature) -> bool:

@@ -24,7 +24,7 @@ from ort_convert.walk import (
     subgraph_place,
 )
 
-REMEDY = "Convert the model again."
+REMEDY = "Convert the model again from its ONNX source."
 
 
 def check_graph(model: Model, report: Reporter) -> None:

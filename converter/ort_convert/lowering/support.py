@@ -3,7 +3,7 @@
 from ort_convert.elements import FIRST_FLOAT8, element_name
 from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.lowering.target import Target
-from ort_convert.model import Model, Node
+from ort_convert.model import Graph, Model, Node, SavedOptimization
 from ort_convert.operators.catalogue import (
     ALL_RELEASES,
     RUNTIME_DOMAINS,
@@ -13,10 +13,13 @@ from ort_convert.operators.catalogue import (
     releases_with_element,
     releases_with_opset,
 )
+from ort_convert.operators.kernel_limits import activation_releases, value_limit
+from ort_convert.operators.saved_fusions import CONV_ACTIVATION, replaying_releases
 from ort_convert.operators.signatures import (
     Signature,
     kernel_releases,
     resolver_entry,
+    schema_faults,
     signature_of,
 )
 from ort_convert.serde.models import FLOAT8_VERSION
@@ -73,6 +76,11 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
             if not releases & target.release:
                 lack, remedy = _missing_kernel(node, signature_of(node, graph.types), target)
                 refuse(lack, releases, remedy, node_place(place, node))
+        for record, releases in record_releases(graph):
+            supported &= releases
+            if not releases & target.release:
+                lack = f"cannot replay the saved fusion {quote(record.action)}"
+                refuse(lack, releases, "Run `strip`, then `to-ort` with -o, to drop it", place)
         tensors = map(innermost, set(graph.types.values()))
         elements |= {tensor.element for tensor in tensors if isinstance(tensor, TensorType)}
 
@@ -83,13 +91,31 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
     return supported
 
 
+def record_releases(graph: Graph) -> list[tuple[SavedOptimization, int]]:
+    """Each saved fusion, with the releases that replay it."""
+    if not graph.saved_optimizations:
+        return []
+    nodes = {node.index: node for node in graph.nodes}
+    found = []
+    for record in graph.saved_optimizations:
+        releases = replaying_releases(record)
+        if record.optimizer == CONV_ACTIVATION:
+            for node in filter(None, map(nodes.get, record.node_indices)):
+                releases &= activation_releases(node.operation.op_type)
+        found.append((record, releases))
+    return found
+
+
 def _releases(node: Node, signature: Signature, model: Model, target: Target) -> int:
     operation = node.operation
     schema = schema_of(operation, target.release)
     if schema is None:
         return ALL_RELEASES  # A custom operator runs wherever its library does.
     entry = model.resolver.get(operation.identifier) or resolver_entry(schema)
-    return kernel_releases(operation, signature, entry)
+    limit = value_limit(operation)
+    return kernel_releases(operation, signature, entry) & (
+        limit.releases if limit else ALL_RELEASES
+    )
 
 
 def _missing_kernel(node: Node, signature: Signature, target: Target) -> tuple[str, str]:
@@ -97,5 +123,10 @@ def _missing_kernel(node: Node, signature: Signature, target: Target) -> tuple[s
     operator = f"{operation.label} (version {operation.since_version})"
     kernels = operator_version(operation.domain, operation.op_type, operation.since_version).kernels
     if any(kernel.releases & target.release for kernel in kernels):
+        schema, limit = schema_of(operation, target.release), value_limit(operation)
+        if limit and not limit.releases & target.release:
+            return f"cannot compute {operator} {limit.condition}", "Export it in another form"
+        for fault in schema_faults(schema, operation, signature) if schema else ():
+            return f"has an earlier form of {operator}, which {fault}", "Export it in that form"
         return f"has no CPU kernel for {operator} as {signature}", "Cast to types that it has"
     return f"has no CPU kernel for {operator}", "Export for another opset or without this operator"

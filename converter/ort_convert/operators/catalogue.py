@@ -20,7 +20,7 @@ _OPERATORS = dict(line.split(b"\t") for line in _lines)
 
 RELEASES: list[str] = _HEADER["releases"]
 ALL_RELEASES = (1 << len(RELEASES)) - 1
-NEWEST_RELEASE = 1 << (len(RELEASES) - 1)
+OLDEST_RELEASE, NEWEST_RELEASE = 1, 1 << (len(RELEASES) - 1)
 RUNTIME_DOMAINS = frozenset(_HEADER["opsets"])
 STANDARD_DOMAINS = frozenset({"", "ai.onnx.ml"})
 OnnxSchema = Any  # onnx.defs.OpSchema, whose type stubs lack its functions and enum values.
@@ -36,6 +36,11 @@ def parse_release(version: str) -> int:
             f"{RELEASES[-1]}, as X.Y"
         )
     return 1 << RELEASES.index(".".join(parts[:2]))
+
+
+def releases_from(version: str) -> int:
+    """That release and all later ones."""
+    return ALL_RELEASES & -parse_release(version)
 
 
 def oldest_release(releases: int) -> str | None:

@@ -15,10 +15,12 @@ from ort_convert.operators.catalogue import (
     find_schema,
     operator_version,
 )
+from ort_convert.operators.minimal_builds import with_tensors_as_lists
 from ort_convert.value_types import ValueType, type_name
 
 TypeArguments = dict[str, list[tuple[int, int]]]
 UNTYPED = "?"  # An output whose type is yet to be found.
+HALF = "tensor(float16)"
 
 
 class Signature(NamedTuple):
@@ -29,6 +31,11 @@ class Signature(NamedTuple):
 
     def __str__(self) -> str:
         return f"{_short(self.inputs)} -> {_short(self.outputs)}"
+
+    def widened(self) -> "Signature":
+        """With float32 in place of float16."""
+        inputs, outputs = (tuple("tensor(float)" if t == HALF else t for t in s) for s in self)
+        return Signature(inputs, outputs)
 
 
 def _short(names: tuple[str, ...]) -> str:
@@ -97,10 +104,36 @@ def _attribute_faults(schema: Schema, operation: Operation) -> Iterator[str]:
 
 
 def with_defaults(operation: Operation, schema: Schema) -> Operation:
-    """The operation as a minimal build needs it, since that has no schema to ask."""
     given = {attribute.name for attribute in operation.attributes}
     attributes = [*operation.attributes, *(a for a in schema.defaults if a.name not in given)]
     return Operation(operation.op_type, attributes, operation.domain, schema.since_version)
+
+
+def as_stored(operation: Operation, schema: Schema) -> Operation:
+    """The operation with its defaults, since a minimal build has no schema to ask.
+
+    A default that the operator gained later stays out: older releases refuse the attribute, and
+    newer kernels do without it.
+    """
+    complete = with_defaults(with_tensors_as_lists(operation), schema)
+    late = _late_defaults(schema)
+    if not late:
+        return complete
+    kept = [a for a in complete.attributes if late.get(a.name) != (a.kind, a.value)]
+    return complete.with_attributes(kept)
+
+
+@cache
+def _late_defaults(schema: Schema) -> dict[str, tuple[int, object]]:
+    """A kernel may insist on an attribute that is as old as itself, so only kernels count."""
+    forms, kernels = operator_version(schema.domain, schema.name, schema.since_version)
+    runnable = [f for f in forms if any(f.releases & kernel.releases for kernel in kernels)]
+    return {
+        default.name: (default.kind, default.value)
+        for form in forms
+        for default in form.defaults
+        if not all(default.name in other.attributes for other in (schema, *runnable))
+    }
 
 
 @cache

@@ -1,0 +1,85 @@
+"""Mend what keeps the model of an ORT file from loading, where its meaning stays."""
+
+from collections import Counter
+from functools import cache
+
+from ort_convert.errors import printable
+from ort_convert.lowering.support import record_releases
+from ort_convert.lowering.target import Target
+from ort_convert.model import Model, Operation
+from ort_convert.operators.catalogue import (
+    OLDEST_RELEASE,
+    find_schema,
+    newest_opset,
+    oldest_release,
+)
+from ort_convert.operators.signatures import as_stored
+from ort_convert.walk import all_graphs, all_operations
+from ort_convert.wiring import custom_keys, schema_of
+
+HIGHEST_COMMON_OPSET = newest_opset("", OLDEST_RELEASE)
+# A later version of these means something else by the same inputs and default attributes.
+REDEFINED = {"DFT", "GroupNormalization", "Hardmax", "LogSoftmax", "RoiAlign", "Softmax"}
+
+
+def match_versions_to_opsets(model: Model) -> None:
+    """Give a node that is too new for its opset the version that a full build looks up."""
+
+    @cache
+    def matched(operation: Operation) -> Operation:
+        opset = model.opsets.get(operation.domain, 0)
+        stated, due = schema_of(operation), find_schema(operation.domain, operation.op_type, opset)
+        if not (stated and due and due.since_version < operation.since_version):
+            return operation
+        if operation.op_type in REDEFINED:
+            return operation
+        later = {a.name: a.value for a in stated.defaults if a.name not in due.attributes}
+        kept = [a for a in operation.attributes if a.name not in later or later[a.name] != a.value]
+        return Operation(operation.op_type, kept, operation.domain, due.since_version)
+
+    for graph in all_graphs(model.graph):
+        for node in graph.nodes:
+            node.operation = matched(node.operation)
+
+
+def needs_renewal(model: Model, target: Target) -> bool:
+    """Whether converting the source again would let more builds or releases load the model."""
+    operations = all_operations(model.graph)
+    for operation in operations:
+        schema = schema_of(operation, target.release)
+        if schema is None:
+            if not all(key in model.resolver for key in custom_keys(operation, model)):
+                return True
+        elif not {*operation.attributes} <= {*as_stored(operation, schema).attributes}:
+            return True
+    return unused_opset_is_high(model)
+
+
+def unused_opset_is_high(model: Model) -> bool:
+    is_high = model.opsets.get("", 0) > HIGHEST_COMMON_OPSET
+    return is_high and all(operation.domain for operation in all_operations(model.graph))
+
+
+def lower_unused_opset(model: Model) -> None:
+    """Layout passes need the default domain imported. Unused, it must keep no release out."""
+    if unused_opset_is_high(model):
+        model.opsets[""] = HIGHEST_COMMON_OPSET
+
+
+def drop_unreplayable_fusions(model: Model, release: int) -> list[str]:
+    """Return the warnings. The nodes of a dropped fusion run as they are."""
+    dropped: Counter[tuple[str, bool]] = Counter()
+    for graph in all_graphs(model.graph):
+        kept = []
+        for record, releases in record_releases(graph):
+            if releases & release:
+                kept.append(record)
+            else:
+                dropped[record.action, bool(releases)] += 1
+        graph.saved_optimizations = kept
+    lacks = f"ONNX Runtime {oldest_release(release)} lacks it"
+    return [
+        f"The saved fusion {printable(action)} is left out ({count} in all), since "
+        f"{lacks if exists else 'the runtime fails to replay it'}. Its nodes run unfused."
+        for (action, exists), count in dropped.items()
+    ]
