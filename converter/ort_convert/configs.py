@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ort_convert.analysis.build_reading import read_as_build
 from ort_convert.analysis.operator_config import OperatorConfig, parse_config
-from ort_convert.analysis.requirements import merge, missing_from, needs_of
+from ort_convert.analysis.requirements import Need, config_for, merge, needs_of
+from ort_convert.analysis.shortfall import config_shortfall, model_shortfall
 from ort_convert.encoding import Options
-from ort_convert.errors import naming
+from ort_convert.errors import InvalidModelError, join_places, naming, printable
 from ort_convert.lowering import lower
 from ort_convert.source import StrPath, open_source
 from ort_convert.storage.folders import find_models
@@ -27,6 +29,8 @@ class RequiredOperators:
     """The text of the config, for the runtime's `build.py --include_ops_by_config`."""
     missing: tuple[str, ...] = ()
     """With `check`: each operator or type that is needed and that build lacks."""
+    warnings: tuple[str, ...] = ()
+    """Lines of `check`, or else of `config`, that a build misreads; kernels few sessions miss."""
 
     def __str__(self) -> str:
         return self.config
@@ -48,26 +52,52 @@ def required_operators(
     Args:
         types: Limit operators to the element types in use. Types that a config among `paths`
             gives are kept in any case.
-        check: The config of an existing build, to hold the needs against, types included.
+        check: The config of an existing build, to hold the needs against, types included. It is
+            read as the build reads it: a line at which the build stops is an error.
     """
     options = Options(
         runtime_version=runtime_version,
         allow_unsupported=allow_unsupported,
         custom_op_library=custom_op_library,
     )
-    configs = []
+    inputs = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         files = find_models(Path(given), MODEL_SUFFIXES) if os.path.isdir(given) else [Path(given)]
-        configs += [(path, _read(path, options)) for path in files]
-    missing: Iterable[str] = ()
-    if check is not None:
-        with naming(check):
-            build = parse_config(Path(check).read_bytes(), last_types_win=True)
-        missing = [lack for _, config in configs for lack in missing_from(build, config)]
-    merged = merge([config for _, config in configs])
-    if not types and not any(config.types for path, config in configs if not is_model(path)):
+        inputs += [_read(path, options) for path in files]
+    missing, warnings = ((), ()) if check is None else _check(check, inputs)
+    merged = merge([one if isinstance(one, OperatorConfig) else config_for(one) for one in inputs])
+    if not types and not any(isinstance(one, OperatorConfig) and one.types for one in inputs):
         merged.types.clear()
-    return RequiredOperators(merged.text(), tuple(dict.fromkeys(missing)))
+    text = merged.text()
+    if check is None and any(isinstance(one, OperatorConfig) for one in inputs):
+        warnings = _inherited_faults(text)
+    return RequiredOperators(text, missing, warnings)
+
+
+def _inherited_faults(text: str) -> tuple[str, ...]:
+    """Names and types pass from the inputs into the result as they are, mistyped ones too."""
+    try:
+        faults = read_as_build(text.encode())[1]
+    except InvalidModelError as error:
+        faults = [str(error)]
+    return tuple(join_places("the merged config", fault) for fault in faults)
+
+
+def _check(
+    path: StrPath, inputs: list[OperatorConfig | set[Need]]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    with naming(path):
+        build, misread = read_as_build(Path(path).read_bytes())
+    missing: list[str] = []
+    warnings = [printable(join_places(str(path), line)) for line in misread]
+    for needed in inputs:
+        if isinstance(needed, OperatorConfig):
+            missing += config_shortfall(build, needed)
+        else:
+            lacks, notes = model_shortfall(build, needed)
+            missing += lacks
+            warnings += notes
+    return tuple(dict.fromkeys(missing)), tuple(dict.fromkeys(warnings))
 
 
 def is_model(path: Path) -> bool:
@@ -78,7 +108,7 @@ def is_model(path: Path) -> bool:
     return head[4:] == b"ORTM" or head[:1] == b"\x08"
 
 
-def _read(path: Path, options: Options) -> OperatorConfig:
+def _read(path: Path, options: Options) -> OperatorConfig | set[Need]:
     with naming(path), open_source(path) as source:
         if not is_model(path):
             return parse_config(source.read(0, source.size))

@@ -1,4 +1,4 @@
-"""The operator config of a reduced build: read it, merge it and write it, as the build reads it."""
+"""The operator config of a reduced build: write it, and read it as its author meant it."""
 
 import json
 import re
@@ -12,6 +12,8 @@ GLOBAL_TYPES = "!globally_allowed_types"
 ALL_OPERATORS = "!no_ops_specified_means_all_ops_are_required"
 HEADER = "# Operators for a reduced ONNX Runtime build. Written by ort-convert ops-config."
 CUSTOM = "custom"
+BOM = "\ufeff"
+EXPECTED_LINE = "expected domain;opset;operator,operator such as ai.onnx;13;Add,Mul"
 TYPE_NAME = re.compile(r"[A-Za-z_][\w:]*", re.ASCII)
 # Anything else could end the entry, or the line, and start another.
 SAFE_NAME = re.compile(r"[^\s;,{}#!]([^;,{}]*[^\s;,{}])?")
@@ -19,6 +21,7 @@ ENTRY_NAME = re.compile(r"[^,{]*")
 
 Operator = tuple[str, str]  # The domain, with ai.onnx spelled out, and the name.
 Position = tuple[str, str]  # Such as ("inputs", "0"); ("custom", "") holds OneHot's triples.
+TypeName = str | tuple[str, ...]
 Types = dict[Position, set[Any]]
 
 
@@ -37,8 +40,15 @@ class OperatorConfig:
         elif not types:
             self.types.pop(operator, None)
         elif operator in self.types:
-            for position, names in types.items():
-                self.types[operator].setdefault(position, set()).update(names)
+            known = self.types.pop(operator)
+            # A value without a list has no limit either, but the first Slice just lacks input 1.
+            positions = known.keys() & types.keys()
+            if operator == ("ai.onnx", "Slice"):
+                positions |= {("inputs", "1")} & (known.keys() | types.keys())
+            if positions:
+                self.types[operator] = {
+                    at: known.get(at, set()) | types.get(at, set()) for at in positions
+                }
         self.opsets[operator] |= opsets
 
     def text(self) -> str:
@@ -55,7 +65,9 @@ class OperatorConfig:
                         f"a config cannot hold the name {quote(name)}. Rename it."
                     )
             # The build keeps only the last types that it reads, so each mention has them all.
-            entry = operator[1] + (_json(self.types[operator]) if operator in self.types else "")
+            entry = operator[1] + (
+                type_json(self.types[operator]) if operator in self.types else ""
+            )
             for opset in opsets:
                 grouped[operator[0], opset].append(entry)
         lines += [
@@ -64,7 +76,7 @@ class OperatorConfig:
         return "\n".join(lines) + "\n"
 
 
-def _json(types: Types) -> str:
+def type_json(types: Types) -> str:
     document: dict[str, Any] = {}
     for (side, index), names in sorted(
         types.items(), key=lambda item: (item[0][0], int(item[0][1] or 0))
@@ -76,21 +88,26 @@ def _json(types: Types) -> str:
     return json.dumps(document)
 
 
-def parse_config(data: bytes, last_types_win: bool = False) -> OperatorConfig:
-    """Types of one operator add up. A build keeps only the last, and `last_types_win` does too."""
+def config_text(data: bytes) -> str:
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode("utf-8")
     except UnicodeDecodeError:
         raise InvalidModelError(
             "neither a model nor a config in UTF-8. Save it as UTF-8."
         ) from None
-    if not text.strip():
+    if not text.removeprefix(BOM).strip():
         raise InvalidModelError("the file is empty. Write the config again.")
+    return text
+
+
+def parse_config(data: bytes) -> OperatorConfig:
+    """Unlike in the build, types of one operator add up and a comment may end any line."""
     config = OperatorConfig()
-    for number, whole in enumerate(text.splitlines(), 1):
-        line = whole.partition("#")[0].strip()
+    for number, whole in enumerate(config_text(data).splitlines(), 1):
+        # Files that were joined have a BOM each.
+        line = whole.removeprefix(BOM).partition("#")[0].strip()
         try:
-            _parse_line(line, config, last_types_win)
+            _parse_line(line, config)
         except ValueError as error:
             raise InvalidModelError(f"{error}: {quote(line)}", f"line {number}") from None
     # Beside any operator the build ignores this directive.
@@ -102,7 +119,7 @@ def parse_config(data: bytes, last_types_win: bool = False) -> OperatorConfig:
     return config
 
 
-def _parse_line(line: str, config: OperatorConfig, last_types_win: bool) -> None:
+def _parse_line(line: str, config: OperatorConfig) -> None:
     parts = [part.strip() for part in line.split(";")]
     if not line:
         return
@@ -111,12 +128,12 @@ def _parse_line(line: str, config: OperatorConfig, last_types_win: bool) -> None
     elif parts[0] == GLOBAL_TYPES and len(parts) == 2:
         config.global_types = (config.global_types or set()) | _type_names(parts[1].split(","))
     elif len(parts) != 3 or not parts[0] or not re.fullmatch(r"[0-9]+(\s*,\s*[0-9]+)*", parts[1]):
-        raise ValueError("expected domain;opset;operator,operator such as ai.onnx;13;Add,Mul")
+        raise ValueError(EXPECTED_LINE)
     else:
         for name, types in _entries(parts[2]):
             operator = (parts[0], name)
             config.opsets[operator] |= set(map(int, parts[1].split(",")))
-            if types and (last_types_win or operator not in config.types):
+            if types and operator not in config.types:
                 config.types[operator] = types
             elif types:
                 config.add(operator, set(), types)

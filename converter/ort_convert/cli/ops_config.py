@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from ort_convert.cli import options
-from ort_convert.cli.output import show, write
+from ort_convert.cli.output import say, show, write
 
 HELP = "write the operator config for a reduced runtime build, or check models against one"
 
@@ -40,6 +40,8 @@ def run(arguments: Namespace) -> int:
             staging.write(Path(arguments.output), [result.config.encode()])
     elif not arguments.check:
         write(result.config.rstrip("\n"), sys.stdout)
+    for warning in result.warnings:
+        say(f"warning: {warning}")
     for lack in result.missing:
         show(f"missing {lack}")
     if arguments.check and not result.missing:
