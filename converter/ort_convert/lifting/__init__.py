@@ -5,6 +5,7 @@ from typing import NamedTuple
 import onnx
 
 from ort_convert.errors import quote
+from ort_convert.lifting.casts import settle_casts
 from ort_convert.lifting.graphs import GraphLifter
 from ort_convert.lifting.outputs import infer_missing_shapes
 from ort_convert.lifting.rewrite import needs_rewrite
@@ -25,6 +26,7 @@ def lift(source: Model, portable: bool) -> Lifted:
     opsets = {"": FALLBACK_OPSET} | source.opsets
     lifter = GraphLifter(source.graph, opsets[""], portable)
     graph = lifter.lift(source.graph, "main")
+    settle_casts(graph)
     operations = all_operations(graph)
     # The runtime lists every domain that it knows.
     used = {operation.domain: operation.since_version for operation in operations} | {"": 0}

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ort_convert.elements import FLOAT, INT64
+from ort_convert.elements import DOUBLE, FLOAT, INT64
 from ort_convert.errors import InvalidModelError
 from ort_convert.model import Attribute, Kind, Node, Operation, Tensor
-from ort_convert.operators.catalogue import find_schema
+from ort_convert.operators.catalogue import NEWEST_RELEASE, Schema, find_schema, newest_opset
 from ort_convert.operators.inference import infer_outputs
 from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
+from ort_convert.payloads import read_all
 from ort_convert.value_types import TensorType, ValueType, shape_of
-from ort_convert.wire.numbers import pack_ints
+from ort_convert.wire.numbers import pack_ints, unpack_ints
 
 INT64_MAX = 2**63 - 1
 
@@ -32,6 +33,7 @@ class Emitter:
         self.opset = opset
         self.nodes: list[Node] = []
         self.constants: dict[str, Tensor] = {}
+        self.considered: set[str] = set()  # The node's attributes that the rule has looked at.
         self._types = {name: types[name] for name in (*node.inputs, *node.outputs) if name in types}
         self._fresh_name = fresh_name
         self._stem = node.outputs[0][-200:]
@@ -49,9 +51,13 @@ class Emitter:
         schema = find_schema("", op_type, self.opset)
         if schema is None or schema.standard is None:
             raise NotExpressibleError(f"opset {self.opset} has no {op_type}")
+        if "broadcast" in schema.attributes:
+            raise NotExpressibleError(f"{op_type} does not broadcast in opset {self.opset}")
         given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
-        # An attribute that the opset does not have yet, such as ceil_mode, is no loss at zero.
-        operation = Operation(op_type, [a for a in given if a.name in schema.attributes or a.value])
+        # An attribute that the opset lacks, such as ceil_mode, is no loss at its default.
+        newest = find_schema("", op_type, newest_opset("", NEWEST_RELEASE)) or schema
+        kept = [a for a in given if a.name in schema.attributes or not is_default(a, newest)]
+        operation = Operation(op_type, kept)
         outputs = [self._fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
         types = [self._type(name) if name else None for name in inputs]
         signature = Signature(type_names(types), (UNTYPED,) * count)
@@ -69,11 +75,17 @@ class Emitter:
     # ---- The node that is being rewritten ----
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        self.considered.add(name)
         return self.node.operation.get(name, default)
 
     def attributes(self, *names: str) -> dict[str, Attribute]:
         """Those of the named attributes that the node has, to hand on."""
+        self.considered.update(names)
         return {a.name: a for a in self.node.operation.attributes if a.name in names}
+
+    def ignore(self, *names: str) -> None:
+        """These attributes do not change the result, whatever their values."""
+        self.considered.update(names)
 
     def wants(self, output: int) -> bool:
         return output < len(self.node.outputs) and bool(self.node.outputs[output])
@@ -114,6 +126,10 @@ class Emitter:
     def cast(self, x: str, element: int) -> str:
         return x if self.element(x) == element else self.Cast(x, to=element)
 
+    def widen(self, x: str) -> str:
+        """Kernels compute in float32 what they are given in half precision."""
+        return x and self.cast(x, DOUBLE if self.element(x) == DOUBLE else FLOAT)
+
     def plus(self, x: str, addend: str) -> str:
         return self.Add(x, addend) if addend else x
 
@@ -137,12 +153,35 @@ class Emitter:
 
     def clip(self, x: str, low: float, high: float) -> str:
         if self.opset < 11:
-            return self.Clip(x, min=float(low), max=float(high))
+            return self.Clip(x, min=float(min(low, high)), max=float(high))
         return self.Clip(x, self.like(low, x), self.like(high, x))
+
+    def within(self, operand: str, x: str) -> str:
+        """An operand that must not broadcast `x` to a larger shape, since no kernel does that."""
+        inner, outer = self.shape(operand) if operand else None, self.shape(x)
+        if inner is None or outer is None:
+            return operand
+        surplus = max(0, len(inner) - len(outer))
+        room = [*[1] * surplus, *outer][len(outer) + surplus - len(inner) :]
+        if any(
+            limit == 1 and isinstance(n, int) and n != 1
+            for n, limit in zip(inner, room, strict=True)
+        ):
+            raise NotExpressibleError("one of its inputs is larger than its result")
+        return self.with_axes("Squeeze", operand, range(surplus)) if surplus else operand
+
+    def choose(self, condition: str, value: float, otherwise: str) -> str:
+        return self.Where(condition, self.like(value, otherwise), otherwise)
 
     def size(self, x: str, axis: int) -> str:
         """One dimension of a value, as a vector of one element."""
         return self.slice(self.Shape(x), 0, axis, axis + 1)
+
+    def joined(self, *sizes: str) -> str:
+        """One vector of sizes: a constant if all are, so that inference can read it."""
+        if not all(name in self.constants for name in sizes):
+            return self.Concat(*sizes, axis=0)
+        return self.ints(*unpack_ints(b"".join(read_all(self.constants[n].payload) for n in sizes)))
 
     def count_up(self, size: str) -> str:
         """0, 1, 2 and so on, for a size from `size`."""
@@ -157,6 +196,10 @@ class Emitter:
         if not isinstance(found, TensorType):
             raise NotExpressibleError("the file does not give the tensor type of its values")
         return found
+
+
+def is_default(attribute: Attribute, schema: Schema) -> bool:
+    return any((a.name, a.value) == (attribute.name, attribute.value) for a in schema.defaults)
 
 
 def _attribute(name: str, value: Any) -> Attribute:

@@ -1,12 +1,14 @@
 """Replace a node of the runtime's own with standard nodes, by the table in `rules`."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
 
-from ort_convert.errors import UnsupportedModelError, printable
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError
-from ort_convert.lifting.rules import RULES
+from ort_convert.errors import UnsupportedModelError, printable, quote
+from ort_convert.lifting.emitter import Emitter, NotExpressibleError, is_default
+from ort_convert.lifting.rules import RULES, Rule
 from ort_convert.model import Graph, Node, Operation
-from ort_convert.operators.catalogue import STANDARD_DOMAINS, find_schema
+from ort_convert.operators.catalogue import STANDARD_DOMAINS, Schema, find_schema
 from ort_convert.operators.signatures import schema_faults, signature_of, with_defaults
 from ort_convert.value_types import ValueType
 
@@ -70,10 +72,32 @@ def _apply_rule(
         raise NotExpressibleError(f"it {fault}")
     node.operation = with_defaults(operation, schema)
     g = Emitter(node, types, opset, fresh_name)
-    omitted = [""] * (len(schema.inputs) - len(node.inputs))
-    result = RULES[operation.label](g, *node.inputs, *omitted)
+    rule = RULES[operation.label]
+    result = rule(g, *_arguments(rule, node.inputs, schema))
+    for attribute in operation.attributes:
+        # Names that start with two underscores are the runtime's notes to itself.
+        name = attribute.name
+        if not (name in g.considered or is_default(attribute, schema) or name.startswith("__")):
+            raise NotExpressibleError(f"there is no rule for its attribute {quote(name)}")
     results = [result] if isinstance(result, str) else list(result)
     for index in range(len(node.outputs)):
         if g.wants(index) and not (index < len(results) and results[index]):
             raise NotExpressibleError(f"there is no rule for its output {index}")
     return g, results
+
+
+def _arguments(rule: Rule, inputs: Sequence[str], schema: Schema) -> list[str]:
+    """One input for each parameter of the rule. Those behind must be omitted."""
+    padded = [*inputs, *[""] * (len(schema.inputs) - len(inputs))]
+    count = _input_count(rule) or len(padded)
+    for name, parameter in zip(padded[count:], schema.inputs[count:], strict=False):
+        if name:
+            raise NotExpressibleError(f"there is no rule for its input {quote(parameter.name)}")
+    return padded[:count]
+
+
+@cache
+def _input_count(rule: Rule) -> int | None:
+    """None for a rule that takes any number."""
+    found = inspect.getfullargspec(rule)
+    return None if found.varargs else len(found.args) - 1

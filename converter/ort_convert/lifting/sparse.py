@@ -6,6 +6,7 @@ import numpy as np
 
 from ort_convert.elements import ELEMENTS, INT64, STRING
 from ort_convert.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
+from ort_convert.operators.inference import SMALL_CONSTANT
 from ort_convert.payloads import read_all
 from ort_convert.serde.reader import damaged
 
@@ -34,9 +35,14 @@ def lift_sparse(sparse: SparseTensor, graph: Graph, opset: int) -> None:
     values, positions = sparse.values, linear_indices(sparse)
     dense = Tensor(sparse.name, values.element, sparse.dims)
     width = ELEMENTS[values.element].bits // 8
-    # The runtime narrows indices, and ONNX needs int64.
-    wide = sparse._replace(indices=Tensor("", INT64, positions.shape, positions.tobytes()))
-    if opset >= FIRST_OPSET_WITH_SPARSE_CONSTANTS and sparse.name not in graph.inputs:
+    # ONNX has no sparse form for a scalar or an empty tensor, and inference reads no sparse sizes.
+    is_small = bool(width) and dense.expected_length <= SMALL_CONSTANT
+    if (
+        opset >= FIRST_OPSET_WITH_SPARSE_CONSTANTS
+        and sparse.name not in graph.inputs
+        and not is_small
+    ):
+        wide = _canonical(sparse, positions)
         constant = Operation("Constant", [Attribute("sparse_value", Kind.SPARSE_TENSOR, wide)])
         graph.nodes.append(Node(constant, [], [sparse.name]))
     elif width and dense.expected_length <= MAX_DENSE_LENGTH:
@@ -44,4 +50,17 @@ def lift_sparse(sparse: SparseTensor, graph: Graph, opset: int) -> None:
         elements[positions] = np.frombuffer(read_all(values.payload), np.uint8).reshape(-1, width)
         graph.initializers.append(dense._replace(payload=elements.tobytes()))
     else:
-        graph.sparse_initializers.append(wide)
+        graph.sparse_initializers.append(_canonical(sparse, positions))
+
+
+def _canonical(sparse: SparseTensor, positions: np.ndarray) -> SparseTensor:
+    """ONNX needs int64 indices that ascend. The runtime narrows them, and takes any order."""
+    values = sparse.values._replace(dims=positions.shape)
+    if (np.diff(positions) <= 0).any():
+        # Of several values for one position, the last counts.
+        rows = np.frombuffer(read_all(values.payload), np.uint8).reshape(len(positions), -1)
+        positions, last = np.unique(positions[::-1], return_index=True)
+        values = values._replace(dims=positions.shape, payload=rows[::-1][last].tobytes())
+    return SparseTensor(
+        values, Tensor("", INT64, positions.shape, positions.tobytes()), sparse.dims
+    )

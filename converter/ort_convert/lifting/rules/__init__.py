@@ -1,11 +1,23 @@
 """The runtime's own operators, in standard ones.
 
 A rule gets an emitter and the node's inputs, with "" for those omitted, and returns its outputs.
+It follows the CPU kernel where that departs from the schema's text. What it does not cover is
+refused: an input beyond its parameters, an output that it does not return, and an attribute that
+it never asked for and that is not at its default.
 """
 
 from collections.abc import Callable, Sequence
 
-from ort_convert.lifting.rules import activations, attention, layers, legacy, norms, quantized
+from ort_convert.lifting.rules import (
+    activations,
+    attention,
+    blocks,
+    layers,
+    legacy,
+    norms,
+    products,
+    quantized,
+)
 
 Rule = Callable[..., str | Sequence[str]]
 
@@ -28,29 +40,32 @@ _MICROSOFT: dict[str, Rule] = {
     "Attention": attention.attention,
     "BiasGelu": lambda g, x, bias: activations.gelu(g, g.Add(x, bias)),
     "DequantizeLinear": quantized.dequantize_linear,
-    "DynamicQuantizeMatMul": quantized.dynamic_quantize_matmul,
+    "DynamicQuantizeMatMul": products.dynamic_quantize_matmul,
     "EmbedLayerNormalization": norms.embed_layer_norm,
     "FastGelu": activations.fast_gelu,
     "FusedConv": layers.fused_conv,
     "FusedGemm": layers.fused_gemm,
     "FusedMatMul": layers.fused_matmul,
+    "GatherBlockQuantized": blocks.gather,
     "Gelu": activations.gelu,
-    "MatMulIntegerToFloat": quantized.matmul_integer_to_float,
+    "MatMulIntegerToFloat": products.matmul_integer_to_float,
+    "MatMulNBits": blocks.matmul,
+    "MultiHeadAttention": attention.multi_head_attention,
     "NhwcConv": layers.nhwc_conv,
     "NhwcFusedConv": layers.nhwc_fused_conv,
     "NhwcMaxPool": layers.nhwc_max_pool,
     "QAttention": attention.quantized_attention,
-    "QGemm": quantized.gemm,
+    "QGemm": products.gemm,
     "QLinearAdd": quantized.binary("Add"),
-    "QLinearAveragePool": quantized.pool("AveragePool"),
+    "QLinearAveragePool": quantized.pool(quantized.average_pool),
     "QLinearConcat": quantized.concat,
     "QLinearConv": quantized.conv,
-    "QLinearGlobalAveragePool": quantized.pool("GlobalAveragePool"),
+    "QLinearGlobalAveragePool": quantized.pool(lambda g, x: g.GlobalAveragePool(x)),
     "QLinearLeakyRelu": quantized.unary(lambda g, x: g.LeakyRelu(x, **g.attributes("alpha"))),
     "QLinearMul": quantized.binary("Mul"),
     "QLinearReduceMean": quantized.unary(quantized.reduce_mean),
     "QLinearSigmoid": quantized.unary(lambda g, x: g.Sigmoid(x)),
-    "QLinearSoftmax": quantized.unary(activations.softmax_of_opset),
+    "QLinearSoftmax": quantized.softmax,
     "QLinearWhere": quantized.where,
     "QuantizeLinear": quantized.quantize_linear,
     "QuickGelu": activations.quick_gelu,

@@ -40,7 +40,11 @@ def quick_gelu(g: Emitter, x: str) -> str:
 def thresholded(g: Emitter, x: str, alpha: float) -> str:
     if g.opset >= 10:
         return g.ThresholdedRelu(x, alpha=alpha)
-    return g.Mul(x, g.cast(g.Greater(x, g.like(alpha, x)), g.element(x)))
+    passes = g.Greater(x, g.like(alpha, x))
+    if g.opset >= 9:
+        return g.Where(passes, x, g.like(0, x))
+    # Clipped first, since minus infinity times zero is not zero.
+    return g.Mul(g.clip(x, alpha, math.inf), g.cast(passes, g.element(x)))
 
 
 def activate(g: Emitter, x: str, parameters: Sequence[float | None]) -> str:

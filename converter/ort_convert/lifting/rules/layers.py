@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ort_convert.elements import FLOAT
-from ort_convert.lifting.emitter import Emitter
+from ort_convert.lifting.emitter import Emitter, NotExpressibleError
 from ort_convert.lifting.rules.activations import activate
 from ort_convert.wire.numbers import unpack_floats
 
@@ -23,6 +23,7 @@ def fused_gemm(g: Emitter, a: str, b: str, c: str) -> str:
     if not c and g.opset < 11:
         c = g.like(0, a)
     y = g.Gemm(a, b, c, **g.attributes("alpha", "beta", "transA", "transB"))
+    g.ignore("activation_beta", "activation_gamma")  # An activation reads one of them at most.
     second = "activation_gamma" if g.attribute("activation") == "Selu" else "activation_beta"
     return activate(g, y, [g.attribute("activation_alpha"), g.attribute(second)])
 
@@ -56,7 +57,9 @@ def _swap_last_axes(g: Emitter, x: str) -> str:
         g.slice(shape, 0, -2, -1),
         g.slice(shape, 0, -1),
     )
-    folded = g.Reshape(x, g.Concat(g.ints(-1), rows, columns, axis=0))
+    # A vector has no rows: it is folded as one row, and comes back as it was.
+    matrix = g.slice(g.Concat(g.ints(1), shape, axis=0), 0, -2)
+    folded = g.Reshape(x, g.Concat(g.ints(-1), matrix, axis=0))
     return g.Reshape(g.Transpose(folded, perm=[0, 2, 1]), g.Concat(batch, columns, rows, axis=0))
 
 
@@ -91,6 +94,8 @@ def nhwc_max_pool(g: Emitter, x: str) -> str:
 
 def channels_last(g: Emitter, x: str, *others: str) -> str:
     operation = g.node.operation
+    if operation.op_type == "GridSample" and (operation.since_version >= 20) != (g.opset >= 20):
+        raise NotExpressibleError(f"its modes have other names in opset {g.opset}")
     names = [a.name for a in operation.attributes if not a.name.startswith("activation")]
 
     def layer(x: str) -> str:

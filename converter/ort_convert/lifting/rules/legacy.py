@@ -24,7 +24,9 @@ def thresholded_relu(g: Emitter, x: str) -> str:
 
 
 def image_scaler(g: Emitter, x: str) -> str:
-    bias = np.reshape(unpack_floats(g.attribute("bias", bytes(4))), (-1, 1, 1))
+    if g.shape(x) is not None and g.rank(x) != 4:
+        raise NotExpressibleError("its input is not of rank 4")
+    bias = np.reshape(unpack_floats(g.attribute("bias") or bytes(4)), (-1, 1, 1))
     return g.Add(g.times(x, g.attribute("scale")), g.like(bias, x))
 
 
@@ -46,9 +48,22 @@ def crop(g: Emitter, x: str) -> str:
 
 
 def mean_variance_norm(g: Emitter, x: str) -> str:
-    axes = [0, 1, 2, 3] if g.attribute("across_channels") else [0, 2, 3]
+    """The kernel drops the axes that the input lacks, and never reduces past the fourth."""
+    if g.shape(x) is not None:
+        return _standardized(g, x, g.rank(x))
+    shape = g.Shape(x)
+    first_four = g.slice(g.Concat(shape, g.ints(1, 1, 1, 1), axis=0), 0, 0, 4)
+    folded = g.Reshape(x, g.Concat(first_four, g.ints(-1), axis=0))
+    return g.Reshape(_standardized(g, folded, 5), shape)
+
+
+def _standardized(g: Emitter, x: str, rank: int) -> str:
+    axes = [0, 1, 2, 3] if g.attribute("across_channels") == 1 else [0, 2, 3]
+    axes = [axis for axis in axes if axis < rank]
+    if not axes:
+        raise NotExpressibleError("its input is a scalar")
     centred = g.Sub(x, g.with_axes("ReduceMean", x, axes))
-    if not g.attribute("normalize_variance"):
+    if g.attribute("normalize_variance") != 1:
         return centred
     return g.Div(centred, g.Sqrt(g.with_axes("ReduceMean", g.Mul(centred, centred), axes)))
 
