@@ -14,7 +14,9 @@ import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 from ort_convert import ConvertError
-from ort_convert.analysis.running import RANDOM_OPERATORS, compare_outputs, make_feeds
+from ort_convert.analysis.feeds import make_feeds
+from ort_convert.analysis.running import flatten, forms, gap, least_allowance
+from ort_convert.analysis.steering import RANDOM_OPERATORS
 from ort_convert.source import open_source
 from ort_convert.storage.onnx_file import read_onnx
 
@@ -81,10 +83,16 @@ def run(model: bytes, feeds: dict[str, Any]) -> Outputs | None:
 
 
 def computes_alike(case: Case, expected: Outputs | None, actual: Outputs | None) -> bool:
-    """As `verify --run` judges it."""
+    """Within the least that `verify --run` allows, or for float16, a hundredth."""
     if expected is None or actual is None:
         return False
     text = case.model.SerializeToString()
     is_random = any(name.encode() in text for name in (*RANDOM_OPERATORS, "Dropout"))
-    left, right = ({str(n): value for n, value in enumerate(side)} for side in (expected, actual))
-    return all(output.matches for output in compare_outputs(left, right, is_random))
+    left, right = flatten(expected), flatten(actual)
+    return forms(left) == forms(right) and (
+        is_random
+        or all(
+            gap([a], [b]).largest <= least_allowance([a], half_tolerance=1e-2)
+            for a, b in zip(left, right, strict=True)
+        )
+    )

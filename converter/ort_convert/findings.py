@@ -23,6 +23,10 @@ class OutputComparison:
     matches: bool
     largest_error: float | None
     """The largest absolute difference; None where there is no finite one."""
+    allowed_error: float | None = None
+    """What the difference was held to. Both are of the run that failed, or else differed most."""
+    input_set: str = ""
+    """The name of that run's inputs."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Verification:
     differences: tuple[Difference, ...]
     outputs: tuple[OutputComparison, ...]
     notes: tuple[str, ...]
+    input_sets: tuple[str, ...] = ()
+    """The names of the sets of inputs that both models ran on."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Timer
 from typing import Any, NamedTuple
 
 from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
@@ -50,7 +51,7 @@ def _refusing(action: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:  # The runtime's errors have no base class of their own.
         raise UnsupportedModelError(
-            f"ONNX Runtime cannot {action}: {one_line(error)}. {remedy}"
+            f"ONNX Runtime cannot {action}: {one_line(error)}. {remedy}".rstrip()
         ) from None
 
 
@@ -100,16 +101,33 @@ def check_loads(path: Path, library: StrPath | None) -> None:
         _session(path, Settings("all", None, library), None, **replay)
 
 
-def run(
-    path: Path, model_format: str, feeds: dict[str, Any], library: StrPath | None
-) -> dict[str, Any]:
-    """The outputs by name, computed without optimisation."""
+def runner(
+    path: Path,
+    library: StrPath | None,
+    level: str = "disable",
+    data: bytes | None = None,
+    **entries: str,
+) -> Callable[[dict[str, Any], float | None], dict[str, Any]]:
+    """Load a model, or `data` in its place. The result maps inputs and a time limit to outputs."""
+    if data:
+        entries["session.model_external_initializers_file_folder_path"] = str(path.parent)
     with _refusing(f"load {path.name}", "Run `validate` on it to see what else is known."):
-        entries = {"session.load_model_format": model_format.upper()}
-        session = _session(path, Settings(custom_op_library=library), None, **entries)
-    with _refusing(f"run {path.name}", "Give fitting inputs with --inputs or --dim."):
-        names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(None, feeds), strict=True))
+        session = _session(data or path, Settings(level, None, library), None, **entries)
+
+    def run(feeds: dict[str, Any], seconds: float | None) -> dict[str, Any]:
+        options = require().RunOptions()
+        options.log_severity_level = FATAL_ONLY
+        timer = Timer(seconds or 0, setattr, (options, "terminate", True))
+        if seconds:
+            timer.start()
+        try:
+            with _refusing(f"run {path.name}", ""):
+                names = [output.name for output in session.get_outputs()]
+                return dict(zip(names, session.run(None, feeds, options), strict=True))
+        finally:
+            timer.cancel()
+
+    return run
 
 
 def custom_type_probe(library: StrPath) -> Callable[[Model], list[ValueType]]:

@@ -1,107 +1,85 @@
-"""Inputs to run a model on, and how far two runs' outputs lie apart."""
+"""How far two runs' outputs lie apart, and the difference that needs no explaining."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ort_convert.analysis.arrays import Array, dtype_of, largest_error
-from ort_convert.elements import ELEMENTS, STRING
-from ort_convert.errors import ConvertError, quote
-from ort_convert.findings import OutputComparison
+from ort_convert.analysis.arrays import Array, largest_error
 from ort_convert.model import Graph
-from ort_convert.value_types import SequenceType, TensorType, ValueType, shape_of, type_name
 
-DEFAULT_SIZE = 1  # It broadcasts with any other size, and is a valid batch or sequence length.
-TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2  # Relative to an output's largest value.
-RANDOM_OPERATORS = {
-    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
-    *("RandomUniformLike", "Sampling"),
-}
+Run = Callable[[dict[str, Any], float | None], dict[str, Any]]  # Inputs and seconds to outputs.
+
+TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-3  # Relative to an output's largest value.
+NEAR_ZERO = 5e-7  # Kernels such as Sigmoid's are exact to the last bits of 1, not of their result.
+REARRANGING = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
-def make_feeds(graph: Graph, given: Mapping[str, Any], dims: Mapping[str, int]) -> dict[str, Any]:
-    """The given inputs, and seeded values for all the others that have no default."""
-    symbols = {dim for name in graph.inputs for dim in shape_of(graph.types.get(name)) or ()}
-    for kind, unknown in (
-        ("input", given.keys() - {*graph.inputs}),
-        ("dimension", dims.keys() - symbols),
-    ):
-        for name in sorted(unknown):
-            raise ConvertError(
-                f"the model has no {kind} {quote(name)}. `inspect` lists its inputs."
-            )
-    sizes: dict[Any, int] = {}
-    for name, value in given.items():
-        shape = shape_of(graph.types.get(name)) or ()
-        sizes.update(zip(shape, getattr(value, "shape", ()), strict=False))
-    sizes = {dim: size for dim, size in sizes.items() if isinstance(dim, str)} | dict(dims)
-    random = np.random.default_rng(0)
-    defaults = set(graph.constant_names)
-    needed = [name for name in graph.inputs if name not in defaults and name not in given]
-    return {
-        **given,
-        **{name: _invent(name, graph.types.get(name), sizes, random) for name in needed},
-    }
+class Gap(NamedTuple):
+    """Both are infinite between other shapes, or where only one side is NaN."""
+
+    largest: float
+    typical: float  # The root of the mean square.
 
 
-def _invent(
-    name: str, value_type: ValueType | None, sizes: Mapping[Any, int], random: np.random.Generator
-) -> Any:
-    if isinstance(value_type, SequenceType):
-        return [_invent(name, value_type.item, sizes, random) for _ in range(2)]
-    if not isinstance(value_type, TensorType) or value_type.element not in ELEMENTS:
-        kind = type_name(value_type) if value_type else "unknown"
-        raise ConvertError(f"no value of type {kind} can be made up for {quote(name)}. Pass one.")
-    dims = value_type.shape if value_type.shape is not None else [DEFAULT_SIZE]
-    shape = [dim if isinstance(dim, int) else sizes.get(dim, DEFAULT_SIZE) for dim in dims]
-    if value_type.element == STRING:
-        return np.full(shape, "text", object)
-    dtype = dtype_of(value_type.element)
-    if dtype.kind in "biu":
-        return np.ones(shape, dtype)  # Valid as an index, a length and a mask alike.
-    # Positive, since an input may well be a scale, a rate or the argument of a root.
-    return np.asarray(random.uniform(0.5, 1.0, shape)).astype(dtype)
-
-
-def compare_outputs(
-    expected: Mapping[str, Any], actual: Mapping[str, Any], is_random: bool
-) -> list[OutputComparison]:
-    """A random model draws other numbers in each file, so only types and shapes must agree."""
-    comparisons = []
-    for name in dict.fromkeys([*expected, *actual]):
-        left, right = (_flatten(side[name]) if name in side else [] for side in (expected, actual))
-        forms = [[(array.dtype, array.shape) for array in side] for side in (left, right)]
-        if forms[0] != forms[1]:
-            comparisons.append(OutputComparison(name, False, None))
-            continue
-        errors = list(map(_error, left, right))
-        largest = max(errors, default=0.0)
-        is_close = all(
-            error <= _allowance(array) for error, array in zip(errors, left, strict=True)
-        )
-        finite = largest if math.isfinite(largest) else None
-        comparisons.append(OutputComparison(name, is_close or is_random, finite))
-    return comparisons
-
-
-def _flatten(value: Any) -> list[Array]:
+def flatten(value: Any) -> list[Array]:
+    """The arrays in an output, which may be a sequence or a map."""
     if isinstance(value, dict):
         return [np.array(list(value)), np.array(list(value.values()))]
     if isinstance(value, list):
-        return [array for item in value for array in _flatten(item)]
+        return [array for item in value for array in flatten(item)]
     return [np.asarray(value.values() if hasattr(value, "dense_shape") else value)]
 
 
-def _error(left: Array, right: Array) -> float:
+def forms(arrays: list[Array]) -> list[tuple[Any, ...]]:
+    return [(array.dtype, array.shape) for array in arrays]
+
+
+def gap(left: list[Array], right: list[Array]) -> Gap:
+    if forms(left) != forms(right):
+        return Gap(math.inf, math.inf)
+    gaps = [Gap(0.0, 0.0), *map(_gap, left, right)]
+    return Gap(max(each.largest for each in gaps), max(each.typical for each in gaps))
+
+
+def _gap(left: Array, right: Array) -> Gap:
     if left.dtype.kind in "OUS":
-        return 0.0 if np.array_equal(left, right) else math.inf
-    return largest_error(left, right)
+        largest = 0.0 if np.array_equal(left, right) else math.inf
+    else:
+        largest = largest_error(left, right)
+    if largest in (0, math.inf):
+        return Gap(largest, largest)
+    with np.errstate(all="ignore"):
+        shares = np.nan_to_num(np.abs(left.astype(float) - right.astype(float)) / largest)
+    return Gap(largest, largest * float(np.sqrt(np.mean(shares**2))))
 
 
-def _allowance(expected: Array) -> float:
-    if expected.dtype.kind not in "fc":
-        return 0.0
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1e-3))
-    return scale * (HALF_TOLERANCE if expected.dtype.itemsize <= 2 else TOLERANCE)
+def magnitude(array: Array) -> float:
+    return float(np.abs(array[np.isfinite(array)].astype(float)).max(initial=0))
+
+
+def least_allowance(arrays: list[Array], half_tolerance: float = HALF_TOLERANCE) -> float:
+    allowances = [
+        NEAR_ZERO + magnitude(array) * (half_tolerance if array.itemsize <= 2 else TOLERANCE)
+        for array in arrays
+        if array.dtype.kind == "f"
+    ]
+    return max(allowances, default=0.0)
+
+
+def output_steps(graph: Graph, weights: Mapping[str, Array]) -> dict[str, float]:
+    """For each quantised output, the distance between two neighbouring values."""
+    producers = {name: node for node in graph.nodes for name in node.outputs}
+    steps = {}
+    for name in graph.outputs:
+        node = producers.get(name)
+        while node and node.operation.label in REARRANGING:
+            node = producers.get(node.inputs[0])
+        if node and node.operation.op_type == "QuantizeLinear":
+            steps[name] = 1.0
+        elif node and node.operation.op_type == "DequantizeLinear":
+            values, scale = node.inputs[:2]
+            if values in producers and scale in weights:  # Stored or given values are exact.
+                steps[name] = magnitude(weights[scale])
+    return steps

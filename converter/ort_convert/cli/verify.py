@@ -1,6 +1,7 @@
 """ort-convert verify"""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from typing import Any
 
 from ort_convert.cli import options
@@ -22,7 +23,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=[],
         type=_dimension,
         metavar="NAME=N",
-        help="the size of a symbolic dimension in made-up inputs (default: 1)",
+        help="the size of a symbolic dimension in made-up inputs (default: several)",
+    )
+    add(
+        "--tolerance",
+        type=_tolerance,
+        metavar="T",
+        help="the largest absolute difference to allow (default: what rounding explains)",
     )
     options.add_custom_op_library(parser)
     options.add_json(parser)
@@ -38,6 +45,7 @@ def run(arguments: Namespace) -> int:
         inputs=_read_arrays(arguments.inputs) if arguments.inputs else None,
         dims=dict(arguments.dim),
         custom_op_library=arguments.custom_op_library,
+        tolerance=arguments.tolerance,
     )
     if arguments.json:
         show_json(result)
@@ -61,6 +69,13 @@ def _dimension(text: str) -> tuple[str, int]:
     if not name or not number.isdecimal():
         raise ArgumentTypeError(f"expected NAME=N, not {text!r}")
     return name, int(number)
+
+
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) < float("inf"):
+            return number
+    raise ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
 
 
 def _read_arrays(path: str) -> dict[str, Any]:

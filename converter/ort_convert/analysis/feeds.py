@@ -1,0 +1,125 @@
+"""Seeded inputs to run a model on: a set that nearly every model takes, and bolder ones."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ort_convert.analysis.arrays import dtype_of
+from ort_convert.elements import ELEMENTS, STRING
+from ort_convert.errors import ConvertError, quote
+from ort_convert.model import Graph
+from ort_convert.value_types import SequenceType, TensorType, ValueType, shape_of, type_name
+
+Feeds = dict[str, Any]
+Sizes = Mapping[str, int]
+# How large an input may grow, unasked: in the first bold set, and in the others, to save time.
+MOST_ELEMENTS, MOST_ELEMENTS_AT_LARGER_SIZES = 1 << 22, 1 << 15
+
+
+class Recipe(NamedTuple):
+    label: str
+    floats: tuple[float, float]
+    integers: tuple[int, int]  # Both ends included.
+    truth: float  # The share of booleans that are true.
+    size: int  # Of symbolic dimensions.
+
+
+# 1 is valid as an index, a length and a mask, and broadcasts with any size. The floats are
+# positive, since an input may well be a scale, a rate or the argument of a root.
+SAFE = Recipe("safe", (0.5, 1), (1, 1), 1, 1)
+BOLD = (
+    Recipe("signed", (-2, 2), (0, 1), 0, 2),
+    Recipe("large", (-20, 20), (-128, 127), 0.5, 4),
+    Recipe("small", (-0.02, 0.02), (0, 4), 0.5, 5),
+    Recipe("positive", (0, 255), (0, 255), 0.5, 6),
+    Recipe("unit", (0, 1), (1, 9), 0.5, 4),
+)
+
+
+def make_feeds(graph: Graph, given: Mapping[str, Any], dims: Mapping[str, int]) -> Feeds:
+    """The given inputs, and safe values for all the others that have no default."""
+    sizes = known_sizes(graph, given, dims)
+    return {**given, **{n: invent(graph, n, SAFE, sizes) for n in missing_inputs(graph, given)}}
+
+
+def missing_inputs(graph: Graph, given: Mapping[str, Any]) -> list[str]:
+    present = {*graph.constant_names, *given}
+    return [name for name in graph.inputs if name not in present]
+
+
+def known_sizes(graph: Graph, given: Mapping[str, Any], dims: Mapping[str, int]) -> Sizes:
+    symbols = {dim for name in graph.inputs for dim in shape_of(graph.types.get(name)) or ()}
+    for kind, unknown in (
+        ("input", given.keys() - {*graph.inputs}),
+        ("dimension", dims.keys() - symbols),
+    ):
+        for name in sorted(unknown):
+            raise ConvertError(
+                f"the model has no {kind} {quote(name)}. `inspect` lists its inputs."
+            )
+    sizes: dict[Any, int] = {}
+    for name, value in given.items():
+        shape = shape_of(graph.types.get(name)) or ()
+        sizes.update(zip(shape, getattr(value, "shape", ()), strict=False))
+    return {**{dim: size for dim, size in sizes.items() if isinstance(dim, str)}, **dims}
+
+
+def size_choices(graph: Graph, names: list[str], known: Sizes, size: int) -> list[Sizes]:
+    """Sizes for the inputs' open dimensions, in the order in which to try them."""
+    shapes = [_dimensions(graph.types.get(name)) for name in names]
+    axes = {d: axis for shape in shapes for axis, d in enumerate(shape) if isinstance(d, str)}
+    choices = [
+        {dim: size + number % 3 for number, dim in enumerate(axes)},  # Tells the axes apart.
+        dict.fromkeys(axes, size),
+        {dim: 32 if axis else 1 for dim, axis in axes.items()},  # For nets that halve an image.
+    ]
+    merged = [{**sizes, **known} for sizes in choices]
+    most = MOST_ELEMENTS if size <= 2 else MOST_ELEMENTS_AT_LARGER_SIZES
+    light = [m for m in merged if all(prod(_shape(dims, m)) <= most for dims in shapes)]
+    return [*light, known]
+
+
+def invent(graph: Graph, name: str, recipe: Recipe, sizes: Sizes) -> Any:
+    seed = [graph.inputs.index(name), *recipe.label.encode()]
+    return _value(name, graph.types.get(name), recipe, sizes, np.random.default_rng(seed))
+
+
+def _value(
+    name: str, kind: ValueType | None, recipe: Recipe, sizes: Sizes, random: np.random.Generator
+) -> Any:
+    if isinstance(kind, SequenceType):
+        return [_value(name, kind.item, recipe, sizes, random) for _ in range(2)]
+    if not isinstance(kind, TensorType) or kind.element not in ELEMENTS:
+        spelled = type_name(kind) if kind else "unknown"
+        raise ConvertError(
+            f"no value of type {spelled} can be made up for {quote(name)}. Pass one."
+        )
+    shape = _shape(_dimensions(kind), sizes)
+    if kind.element == STRING:
+        return np.full(shape, "text" if recipe is SAFE else f"Some {recipe.label} text", object)
+    dtype = dtype_of(kind.element)
+    if "mask" in name.lower() and len(shape) > 1 and recipe is not SAFE:
+        # Fused attention knows only 0 and 1, and a row with nothing to attend to has no meaning.
+        kept = random.random(shape) < 0.6
+        kept[..., :1] = True
+        return kept.astype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(random.random(shape) < recipe.truth)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        low, high = max(recipe.integers[0], limits.min), min(recipe.integers[1], limits.max)
+        return np.asarray(random.integers(low, high, shape, endpoint=True)).astype(dtype)
+    return np.asarray(random.uniform(*recipe.floats, shape)).astype(dtype)
+
+
+def _dimensions(kind: ValueType | None) -> list[int | str]:
+    """Those without a name are called after their axis, so that all inputs agree on them."""
+    shape = shape_of(kind.item if isinstance(kind, SequenceType) else kind)
+    dims = [None] if shape is None else shape
+    return [f"axis {axis}" if dim is None else dim for axis, dim in enumerate(dims)]
+
+
+def _shape(dims: list[int | str], sizes: Sizes) -> list[int]:
+    return [dim if isinstance(dim, int) else sizes.get(dim, SAFE.size) for dim in dims]
