@@ -17,8 +17,8 @@ from ort_convert import ConvertError
 from ort_convert.analysis.feeds import make_feeds
 from ort_convert.analysis.running import flatten, forms, gap, least_allowance
 from ort_convert.analysis.steering import RANDOM_OPERATORS
-from ort_convert.source import open_source
 from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.streams.source import open_source
 
 Outputs = list[Any]
 

@@ -23,8 +23,8 @@ import ort_convert
 from cases import operator_cases
 from fuzz_mutations import MUTATIONS
 from ort_convert import ConvertError
-from ort_convert.examine import draw
 from ort_convert.supplement.footer import MAGIC
+from ort_convert.verbs.examine import draw
 
 MEMORY_LIMIT, TIME_LIMIT = 2 << 30, 10
 LARGEST_SEED = 50_000

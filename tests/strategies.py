@@ -8,8 +8,8 @@ import onnx
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from ort_convert.elements import ELEMENTS, INT64, LAST_STORABLE, STRING
-from ort_convert.model import (
+from ort_convert.graph.elements import ELEMENTS, INT64, LAST_STORABLE, STRING
+from ort_convert.graph.model import (
     Attribute,
     Graph,
     Kind,
@@ -20,14 +20,14 @@ from ort_convert.model import (
     SparseTensor,
     Tensor,
 )
-from ort_convert.payloads import FileRange
-from ort_convert.source import Source
-from ort_convert.value_types import MapType, SequenceType, TensorType
-from ort_convert.wire.fields import bytes_field, number_field
-from ort_convert.wire.numbers import pack_floats, pack_ints
-from ort_convert.wire.read_tensors import TYPED_FIELDS
+from ort_convert.graph.value_types import MapType, SequenceType, TensorType
+from ort_convert.onnx_format.fields import bytes_field, number_field
+from ort_convert.onnx_format.numbers import pack_floats, pack_ints
+from ort_convert.onnx_format.read_tensors import TYPED_FIELDS
+from ort_convert.streams.payloads import FileRange
+from ort_convert.streams.source import Source
 
-# ---- Records, as serde saves and loads them ----
+# ---- Records, as ort_format saves and loads them ----
 
 
 def few(items, most=3):

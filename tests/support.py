@@ -10,10 +10,10 @@ import onnxruntime
 from onnx import numpy_helper
 
 import ort_convert
-from ort_convert.payloads import joined
-from ort_convert.serde.models import build_file
-from ort_convert.source import Source
+from ort_convert.ort_format.models import build_file
 from ort_convert.storage.ort_file import read_ort
+from ort_convert.streams.payloads import joined
+from ort_convert.streams.source import Source
 
 ROOT = Path(__file__).resolve().parents[1]
 

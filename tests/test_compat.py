@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnxruntime.tools import convert_onnx_models_to_ort as official
+from tests.test_optimize import IMAGE, conv
 
 from ort_convert import compat
 from tests.support import (
     run,
     save,
 )
-from tests.test_optimize import IMAGE, conv
 
 FLAGS = [
     "",

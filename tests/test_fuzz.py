@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 import pytest
+from tests.test_optimize import conv
 
 import fuzz
 import ort_convert
 from tests.support import ROOT, branching, linear, python, save, written_by_runtime
-from tests.test_optimize import conv
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 

@@ -4,19 +4,19 @@ The names in `__all__` are the public interface. They load on first use, so that
 answers `--help` without waiting for onnx or numpy.
 """
 
+import sys
 from importlib import import_module
 
 TYPE_CHECKING = False  # Type checkers take this as true, and it saves importing `typing`.
 if TYPE_CHECKING:
     from ort_convert.analysis.summary import Summary
-    from ort_convert.batch import convert_all
-    from ort_convert.configs import RequiredOperators, required_operators
-    from ort_convert.convert import dumps, load, loads, to_onnx, to_ort
     from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
-    from ort_convert.examine import inspect, validate, weights
-    from ort_convert.findings import Difference, Validation, Verification
-    from ort_convert.report import Report
-    from ort_convert.verification import diff, verify
+    from ort_convert.results import Difference, Report, RequiredOperators, Validation, Verification
+    from ort_convert.verbs.batch import convert_all
+    from ort_convert.verbs.configs import required_operators
+    from ort_convert.verbs.convert import dumps, load, loads, to_onnx, to_ort
+    from ort_convert.verbs.examine import inspect, validate, weights
+    from ort_convert.verbs.verify import diff, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,15 +44,21 @@ __all__ = [
 ]
 _HOMES = {
     "analysis.summary": ("Summary",),
-    "batch": ("convert_all",),
-    "configs": ("RequiredOperators", "required_operators"),
-    "convert": ("dumps", "load", "loads", "to_onnx", "to_ort"),
     "errors": ("ConvertError", "InvalidModelError", "UnsupportedModelError"),
-    "examine": ("inspect", "validate", "weights"),
-    "findings": ("Difference", "Validation", "Verification"),
-    "report": ("Report",),
-    "verification": ("diff", "verify"),
+    "results": (
+        *("Difference", "OutputComparison", "Problem", "Report", "RequiredOperators"),
+        *("Validation", "Verification"),
+    ),
+    "verbs.batch": ("convert_all",),
+    "verbs.configs": ("required_operators",),
+    "verbs.convert": ("dumps", "load", "loads", "strip", "to_onnx", "to_ort"),
+    "verbs.examine": ("inspect", "validate", "weights"),
+    "verbs.verify": ("diff", "verify"),
 }
+
+# A pickle names the module in which a release defined a result or a verb.
+for _former in ("batch", "configs", "convert", "examine", "findings", "report", "verification"):
+    sys.modules[f"{__name__}.{_former}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> object:

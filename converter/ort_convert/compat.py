@@ -12,15 +12,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ort_convert import runtime
-from ort_convert.batch import plan_jobs
 from ort_convert.cli.output import guarded, say
-from ort_convert.configs import required_operators
-from ort_convert.encoding import Options, write_ort
 from ort_convert.errors import ConvertError, describe_error, naming
-from ort_convert.payloads import FileRange
-from ort_convert.source import StrPath, open_source
+from ort_convert.roads.to_ort import Options, write_ort
 from ort_convert.storage.atomic import staged
 from ort_convert.storage.folders import has_model_name
+from ort_convert.streams.payloads import FileRange
+from ort_convert.streams.source import StrPath, open_source
+from ort_convert.verbs.batch import plan_jobs
+from ort_convert.verbs.configs import required_operators
 
 __all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
 

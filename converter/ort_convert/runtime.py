@@ -8,11 +8,11 @@ from threading import Timer
 from typing import Any, NamedTuple
 
 from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
-from ort_convert.model import Model
-from ort_convert.payloads import joined
-from ort_convert.source import Source, StrPath
-from ort_convert.value_types import ValueType, parse_type
-from ort_convert.wire.write_model import write_model
+from ort_convert.graph.model import Model
+from ort_convert.graph.value_types import ValueType, parse_type
+from ort_convert.onnx_format.write_model import write_model
+from ort_convert.streams.payloads import joined
+from ort_convert.streams.source import Source, StrPath
 
 LEVELS = {
     "disable": "ORT_DISABLE_ALL",

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert.errors import attribute_place, item_place, join_places
-from ort_convert.wire.protos import as_text
+from ort_convert.onnx_format.protos import as_text
 from tests import strategies
 from tests.support import branching, floats, linear, model, save
 

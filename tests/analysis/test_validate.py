@@ -3,7 +3,7 @@ import json
 import pytest
 
 import ort_convert
-from ort_convert.model import Operation
+from ort_convert.graph.model import Operation
 from tests.support import branching, linear, model, rebuilt, save, tables, written_by_runtime
 
 
@@ -127,8 +127,8 @@ def test_rewriting_mends_the_wiring(message):
 
 def test_the_verifiers_limits(monkeypatch):
     data = ort_convert.dumps(linear())
-    monkeypatch.setattr("ort_convert.lowering.limits.MAX_TABLES", 20)
-    monkeypatch.setattr("ort_convert.lowering.limits.MAX_TABLE_DEPTH", 5)
+    monkeypatch.setattr("ort_convert.checks.limits.MAX_TABLES", 20)
+    monkeypatch.setattr("ort_convert.checks.limits.MAX_TABLE_DEPTH", 5)
     assert ["verifier stops at" in p.message for p in ort_convert.validate(data).problems] == [
         True,
         True,

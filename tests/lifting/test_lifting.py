@@ -9,8 +9,8 @@ from hypothesis import given
 from onnx import helper
 
 import ort_convert
-from ort_convert.model import Tensor
-from ort_convert.walk import renamed
+from ort_convert.graph.model import Tensor
+from ort_convert.graph.walk import renamed
 from tests import strategies
 from tests.support import (
     branching,

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import ort_convert
-from ort_convert.value_types import TensorType
+from ort_convert.graph.value_types import TensorType
 from tests.support import assert_converts, branching, floats, model, op_types, run, session, tables
 
 STANDARD_IMPORTS = {"": 17, "com.microsoft": 1, "com.ms.internal.nhwc": 17}

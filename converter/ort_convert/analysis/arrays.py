@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ort_convert.elements import ELEMENTS, STRING
+from ort_convert.checks.tensors import check_payload, constant_tensor
 from ort_convert.errors import ConvertError, InvalidModelError, quote
+from ort_convert.graph.elements import ELEMENTS, STRING
+from ort_convert.graph.model import Graph, SparseTensor, Tensor
+from ort_convert.graph.walk import all_graphs
 from ort_convert.lifting.sparse import linear_indices
-from ort_convert.lowering.tensors import check_payload, constant_tensor
-from ort_convert.model import Graph, SparseTensor, Tensor
-from ort_convert.payloads import FileRange, Payload, read_all
-from ort_convert.source import SideFile, Source
-from ort_convert.walk import all_graphs
+from ort_convert.streams.payloads import FileRange, Payload, read_all
+from ort_convert.streams.source import SideFile, Source
 
 Array = np.ndarray[Any, Any]
 

@@ -11,19 +11,19 @@ import onnx
 
 from ort_convert.analysis.tensor_difference import DATA_FIELDS, tensor_differences
 from ort_convert.errors import attribute_place, item_place, join_places, quote
-from ort_convert.findings import Difference
-from ort_convert.payloads import (
-    checksum,
-    same_bytes,
-)
-from ort_convert.source import Source
-from ort_convert.storage.external import SideFiles
-from ort_convert.wire.fields import (
+from ort_convert.onnx_format.fields import (
     MAX_DEPTH,
     malformed,
 )
-from ort_convert.wire.raw_message import UNKNOWN, RawMessage
-from ort_convert.wire.read_tensors import TensorReader
+from ort_convert.onnx_format.raw_message import UNKNOWN, RawMessage
+from ort_convert.onnx_format.read_tensors import TensorReader
+from ort_convert.results import Difference
+from ort_convert.storage.external import SideFiles
+from ort_convert.streams.payloads import (
+    checksum,
+    same_bytes,
+)
+from ort_convert.streams.source import Source
 
 
 def compare(left: Source, right: Source, has_external_data: bool) -> list[Difference]:

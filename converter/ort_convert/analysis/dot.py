@@ -4,9 +4,9 @@ from collections import ChainMap
 from itertools import count
 
 from ort_convert.errors import printable
-from ort_convert.model import Graph
-from ort_convert.value_types import ValueType, describe_type
-from ort_convert.walk import outer_names, sorted_nodes
+from ort_convert.graph.model import Graph
+from ort_convert.graph.value_types import ValueType, describe_type
+from ort_convert.graph.walk import outer_names, sorted_nodes
 
 LONGEST_LINE = 120
 

@@ -9,7 +9,7 @@ from ort_convert.analysis.arrays import Array
 from ort_convert.analysis.running import Gap, Run, flatten, forms, gap, least_allowance, magnitude
 from ort_convert.analysis.trials import Trial
 from ort_convert.errors import UnsupportedModelError, quote
-from ort_convert.findings import OutputComparison
+from ort_convert.results import OutputComparison
 
 MARGIN = 2  # Times the spread that was seen.
 MOST_SAMPLES = 24  # Sampling stops as soon as the difference is explained.

@@ -6,7 +6,7 @@ The registrations are those of release 1.32.
 """
 
 from ort_convert.analysis.operator_config import CUSTOM, Operator, Position
-from ort_convert.model import canonical_domain
+from ort_convert.graph.model import canonical_domain
 from ort_convert.operators.catalogue import find_schema, operator_version
 
 STANDARD, ML, MICROSOFT = "ai.onnx", "ai.onnx.ml", "com.microsoft"

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ort_convert.model import Graph, Node, Operation, SavedOptimization
+from ort_convert.graph.model import Graph, Node, Operation, SavedOptimization
+from ort_convert.graph.value_types import shape_of
 from ort_convert.operators.catalogue import find_schema
-from ort_convert.value_types import shape_of
 
 CHANNELS_LAST = {"QLinearConv": "QLinearConv", "MaxPool": "NhwcMaxPool"}
 

@@ -16,10 +16,10 @@ from ort_convert.analysis.kernel_types import (
 )
 from ort_convert.analysis.operator_config import Operator, OperatorConfig, Position, TypeName, Types
 from ort_convert.analysis.replay import replayed_nodes
-from ort_convert.elements import element_name
-from ort_convert.model import Graph, Model, Node
-from ort_convert.value_types import TensorType, innermost
-from ort_convert.walk import all_graphs
+from ort_convert.graph.elements import element_name
+from ort_convert.graph.model import Graph, Model, Node
+from ort_convert.graph.value_types import TensorType, innermost
+from ort_convert.graph.walk import all_graphs
 
 _NAMES = CPP_TYPES | PACKED_TYPES
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_convert.analysis.arrays import Array, largest_error
-from ort_convert.model import Graph
+from ort_convert.graph.model import Graph
 
 Run = Callable[[dict[str, Any], float | None], dict[str, Any]]  # Inputs and seconds to outputs.
 

@@ -21,7 +21,7 @@ from ort_convert.analysis.operator_config import (
 )
 from ort_convert.analysis.requirements import Need, When
 from ort_convert.errors import printable
-from ort_convert.model import canonical_domain
+from ort_convert.graph.model import canonical_domain
 from ort_convert.operators.catalogue import find_schema, kernel_span
 
 # A build that can replay fusions adds these with all their types, for its own layout passes.

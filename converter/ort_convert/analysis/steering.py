@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from ort_convert.elements import ELEMENTS
-from ort_convert.model import Model, Node
-from ort_convert.walk import all_graphs
+from ort_convert.graph.elements import ELEMENTS
+from ort_convert.graph.model import Model, Node
+from ort_convert.graph.walk import all_graphs
 
 # Per operator, the operands whose values set the size of its output or the number of its rounds.
 WORK_OPERANDS = {

@@ -4,19 +4,19 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ort_convert.analysis.validation import Findings, check_onnx, check_ort
-from ort_convert.elements import STRING, element_name
+from ort_convert.checks.target import Target
 from ort_convert.errors import ConvertError, InvalidModelError
-from ort_convert.lowering.target import Target
-from ort_convert.model import TEXT_ERRORS, Graph, Model, Tensor
-from ort_convert.payloads import FileRange, Unavailable, length_of
-from ort_convert.serde.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
-from ort_convert.source import SideFile, Source
+from ort_convert.graph.elements import STRING, element_name
+from ort_convert.graph.model import TEXT_ERRORS, Graph, Model, Tensor
+from ort_convert.graph.value_types import Dimension, shape_of, type_name
+from ort_convert.graph.walk import all_graphs, attribute_tensors, placed_graphs
+from ort_convert.onnx_format.numbers import Varints
+from ort_convert.ort_format.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
-from ort_convert.value_types import Dimension, shape_of, type_name
-from ort_convert.walk import all_graphs, attribute_tensors, placed_graphs
-from ort_convert.wire.numbers import Varints
+from ort_convert.streams.payloads import FileRange, Unavailable, length_of
+from ort_convert.streams.source import SideFile, Source
 
 LARGEST_TENSORS = 10
 

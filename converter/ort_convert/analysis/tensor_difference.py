@@ -6,19 +6,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from ort_convert.analysis.arrays import elements_of, largest_error
-from ort_convert.elements import ELEMENTS, STRING
+from ort_convert.checks.tensors import check_payload
 from ort_convert.errors import InvalidModelError
-from ort_convert.findings import Difference
-from ort_convert.lowering.tensors import check_payload
-from ort_convert.model import Tensor
-from ort_convert.payloads import (
+from ort_convert.graph.elements import ELEMENTS, STRING
+from ort_convert.graph.model import Tensor
+from ort_convert.onnx_format.raw_message import RawMessage
+from ort_convert.onnx_format.read_tensors import TYPED_FIELDS
+from ort_convert.results import Difference
+from ort_convert.streams.payloads import (
     Unavailable,
     chunks_of,
     even_chunks,
     same_bytes,
 )
-from ort_convert.wire.raw_message import RawMessage
-from ort_convert.wire.read_tensors import TYPED_FIELDS
 
 DATA_FIELDS = {"raw_data", "string_data", *TYPED_FIELDS}
 COMPARED_AT_ONCE = 3 << 17  # Bytes. A whole number of elements of every type, six-bit ones too.

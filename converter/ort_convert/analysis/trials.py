@@ -11,7 +11,7 @@ from ort_convert.analysis.feeds import BOLD, SAFE, Feeds, Recipe, Sizes
 from ort_convert.analysis.running import Run, flatten
 from ort_convert.analysis.steering import dividing_values, steering_values
 from ort_convert.errors import UnsupportedModelError
-from ort_convert.model import Model
+from ort_convert.graph.model import Model
 
 # A loop may never end on values that its author did not foresee.
 LEAST_SECONDS, SLOWDOWN = 10.0, 100

@@ -3,30 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ort_convert.analysis.wiring_faults import wiring_faults
+from ort_convert.checks.limits import too_large, verifier_errors
+from ort_convert.checks.portability import portability_warnings
+from ort_convert.checks.stored import check_graph
+from ort_convert.checks.support import supporting_releases
+from ort_convert.checks.target import Target
+from ort_convert.checks.wiring import schema_of
+from ort_convert.checks.wiring_faults import wiring_faults
 from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
-from ort_convert.findings import Problem, Validation
+from ort_convert.graph.model import Model
+from ort_convert.graph.value_types import types_agree
+from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.lowering import lower
-from ort_convert.lowering.limits import too_large, verifier_errors
-from ort_convert.lowering.portability import portability_warnings
-from ort_convert.lowering.stored import check_graph
-from ort_convert.lowering.support import supporting_releases
-from ort_convert.lowering.target import Target
-from ort_convert.model import Model
+from ort_convert.onnx_format.protos import declared_types
+from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
-from ort_convert.payloads import SIZE_LIMIT
-from ort_convert.serde.models import OLDEST_MOBILE_VERSION
-from ort_convert.source import Source
+from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
+from ort_convert.results import Problem, Validation
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
+from ort_convert.streams.payloads import SIZE_LIMIT
+from ort_convert.streams.source import Source
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
-from ort_convert.value_types import types_agree
-from ort_convert.walk import all_graphs, all_operations
-from ort_convert.wire.protos import declared_types
-from ort_convert.wire.source_map import SourceMap
-from ort_convert.wiring import schema_of
 
 
 class Findings:

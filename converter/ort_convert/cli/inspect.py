@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.examine import draw, inspect
+    from ort_convert.verbs.examine import draw, inspect
 
     if arguments.graph:
         with naming(arguments.model):
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _sections(name: str, s: "Summary") -> Iterator[Section]:
-    from ort_convert.value_types import describe_shape
+    from ort_convert.graph.value_types import describe_shape
 
     form = (
         f"ORT version {s.format_version}, weights aligned to {s.alignment}"

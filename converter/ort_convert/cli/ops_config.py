@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from pathlib import Path
 
-    from ort_convert.configs import is_model, required_operators
     from ort_convert.storage.atomic import check_distinct, staged
+    from ort_convert.verbs.configs import is_model, required_operators
 
     result = required_operators(
         arguments.paths,

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.convert import strip
+    from ort_convert.verbs.convert import strip
 
     with naming(arguments.model):
         report = strip(arguments.model, arguments.output or arguments.model)

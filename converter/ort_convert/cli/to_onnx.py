@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.convert import to_onnx
+    from ort_convert.verbs.convert import to_onnx
 
     with naming(arguments.model):
         report = to_onnx(arguments.model, arguments.output, portable=arguments.portable)

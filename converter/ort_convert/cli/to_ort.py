@@ -13,8 +13,8 @@ from ort_convert.cli.output import counted, say, show, show_json, size
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from ort_convert.batch import Job
-    from ort_convert.report import Report
+    from ort_convert.results import Report
+    from ort_convert.verbs.batch import Job
 
 HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
 STYLES = ("fixed", "runtime")
@@ -54,8 +54,8 @@ def run(arguments: Namespace) -> int:
     if not arguments.models:
         arguments.usage_error("name a model or a folder")
 
-    from ort_convert.batch import run_jobs
-    from ort_convert.encoding import QDQ_WARNING, Options
+    from ort_convert.roads.to_ort import QDQ_WARNING, Options
+    from ort_convert.verbs.batch import run_jobs
 
     settings = Options(
         not arguments.no_supplement,
@@ -96,7 +96,7 @@ def run(arguments: Namespace) -> int:
 def _plan(models: list[str], output: str | None) -> list["Job"]:
     from pathlib import Path
 
-    from ort_convert.batch import plan_jobs
+    from ort_convert.verbs.batch import plan_jobs
 
     names_folder = output is None or os.path.isdir(output) or output.endswith(("/", os.sep))
     if (

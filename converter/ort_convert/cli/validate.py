@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.examine import validate
+    from ort_convert.verbs.examine import validate
 
     result = validate(arguments.model, runtime_version=arguments.runtime_version)
     if arguments.json:

@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.verification import verify
+    from ort_convert.verbs.verify import verify
 
     result = verify(
         arguments.source,

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import onnx
 
 from ort_convert.errors import quote
+from ort_convert.graph.model import FALLBACK_OPSET, FIRST_IR_WITH_FREE_INITIALIZERS, Model
+from ort_convert.graph.value_types import TensorType
+from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.lifting.casts import settle_casts
 from ort_convert.lifting.graphs import GraphLifter
 from ort_convert.lifting.outputs import infer_missing_shapes
 from ort_convert.lifting.rewrite import needs_rewrite
-from ort_convert.model import FALLBACK_OPSET, FIRST_IR_WITH_FREE_INITIALIZERS, Model
 from ort_convert.operators.catalogue import STANDARD_DOMAINS
-from ort_convert.value_types import TensorType
-from ort_convert.walk import all_graphs, all_operations
 
 OLDEST_IR = 3
 

@@ -5,9 +5,15 @@ A file holds them as they are after the runtime's last pass, which is not made t
 
 from collections.abc import Callable
 
-from ort_convert.elements import FLOAT16
-from ort_convert.model import Graph, Node
-from ort_convert.walk import FreshNames, all_graphs, captured_names, defined_names, needed_names
+from ort_convert.graph.elements import FLOAT16
+from ort_convert.graph.model import Graph, Node
+from ort_convert.graph.walk import (
+    FreshNames,
+    all_graphs,
+    captured_names,
+    defined_names,
+    needed_names,
+)
 
 RUNTIME_PREFIX = "InsertedPrecisionFreeCast_"
 

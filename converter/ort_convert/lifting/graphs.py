@@ -3,13 +3,8 @@
 from collections.abc import Collection
 
 from ort_convert.errors import ConvertError, raise_error
-from ort_convert.lifting.rewrite import needs_rewrite, rewrite
-from ort_convert.lifting.sparse import lift_sparse
-from ort_convert.model import Attribute, Graph, Node
-from ort_convert.operators.catalogue import STANDARD_DOMAINS
-from ort_convert.operators.inference import is_stft_of_rank_two
-from ort_convert.serde.reader import damaged
-from ort_convert.walk import (
+from ort_convert.graph.model import Attribute, Graph, Node
+from ort_convert.graph.walk import (
     FreshNames,
     defined_names,
     make_node_names_unique,
@@ -20,6 +15,11 @@ from ort_convert.walk import (
     sorted_nodes,
     subgraph_place,
 )
+from ort_convert.lifting.rewrite import needs_rewrite, rewrite
+from ort_convert.lifting.sparse import lift_sparse
+from ort_convert.operators.catalogue import STANDARD_DOMAINS
+from ort_convert.operators.inference import is_stft_of_rank_two
+from ort_convert.ort_format.reader import damaged
 
 
 class GraphLifter:

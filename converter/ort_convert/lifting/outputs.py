@@ -1,12 +1,12 @@
 """Find shapes for the model's outputs where the file has none: onnx.checker asks for their rank."""
 
 from ort_convert.errors import ConvertError
-from ort_convert.model import Graph, Model, Tensor
+from ort_convert.graph.model import Graph, Model, Tensor
+from ort_convert.graph.value_types import TensorType, ValueType, refined
 from ort_convert.operators.catalogue import find_schema
 from ort_convert.operators.inference import SMALL_CONSTANT, infer_outputs
 from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
-from ort_convert.payloads import length_of, read_all
-from ort_convert.value_types import TensorType, ValueType, refined
+from ort_convert.streams.payloads import length_of, read_all
 
 
 def infer_missing_shapes(model: Model) -> None:

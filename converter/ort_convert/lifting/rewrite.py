@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from ort_convert.errors import UnsupportedModelError, printable, quote
+from ort_convert.graph.model import Graph, Node, Operation
+from ort_convert.graph.value_types import ValueType
 from ort_convert.lifting.emitter import Emitter, NotExpressibleError, is_default
 from ort_convert.lifting.rules import RULES, Rule
-from ort_convert.model import Graph, Node, Operation
 from ort_convert.operators.catalogue import STANDARD_DOMAINS, Schema, find_schema
 from ort_convert.operators.signatures import schema_faults, signature_of, with_defaults
-from ort_convert.value_types import ValueType
 
 # Dropped from the standard with no equivalent in their opsets, but onnx.checker lets them pass.
 TOLERATED = {"DynamicSlice", "GRUUnit", "GivenTensorFill"}

@@ -4,11 +4,11 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.elements import ELEMENTS, INT64, STRING
-from ort_convert.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
+from ort_convert.graph.elements import ELEMENTS, INT64, STRING
+from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
 from ort_convert.operators.inference import SMALL_CONSTANT
-from ort_convert.payloads import read_all
-from ort_convert.serde.reader import damaged
+from ort_convert.ort_format.reader import damaged
+from ort_convert.streams.payloads import read_all
 
 FIRST_OPSET_WITH_SPARSE_CONSTANTS = 11
 MAX_DENSE_LENGTH = 1 << 28

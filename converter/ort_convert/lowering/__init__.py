@@ -2,31 +2,31 @@
 
 from typing import NamedTuple
 
+from ort_convert.checks.limits import fit_limits
+from ort_convert.checks.portability import portability_warnings
+from ort_convert.checks.stored import check_graph
+from ort_convert.checks.support import supporting_releases
+from ort_convert.checks.target import Target
+from ort_convert.checks.wiring import schema_of, wire
 from ort_convert.errors import Reporter, raise_error
+from ort_convert.graph.model import Model, Operation
+from ort_convert.graph.walk import (
+    all_graphs,
+    defined_names,
+    make_node_names_unique,
+    names_read,
+)
 from ort_convert.lowering.casts import insert_float16_casts
 from ort_convert.lowering.dequantize import unshare_dequantize_nodes
-from ort_convert.lowering.limits import fit_limits
 from ort_convert.lowering.plans import Planner
-from ort_convert.lowering.portability import portability_warnings
 from ort_convert.lowering.repairs import (
     drop_unreplayable_fusions,
     lower_unused_opset,
     match_versions_to_opsets,
 )
 from ort_convert.lowering.resolve import resolve_graph
-from ort_convert.lowering.stored import check_graph
-from ort_convert.lowering.support import supporting_releases
-from ort_convert.lowering.target import Target
 from ort_convert.lowering.unused import drop_unloadable_constants
-from ort_convert.model import Model, Operation
 from ort_convert.operators.signatures import as_stored
-from ort_convert.walk import (
-    all_graphs,
-    defined_names,
-    make_node_names_unique,
-    names_read,
-)
-from ort_convert.wiring import schema_of, wire
 
 # Each changes one resolved graph in place. The order is the runtime's.
 PASSES = (drop_unloadable_constants, unshare_dequantize_nodes, insert_float16_casts)

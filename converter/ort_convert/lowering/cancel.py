@@ -1,6 +1,6 @@
 """Cancel casts between float types where the runtime would, after it has inserted its own."""
 
-from ort_convert.elements import (
+from ort_convert.graph.elements import (
     BFLOAT16,
     BOOL,
     DOUBLE,
@@ -16,9 +16,9 @@ from ort_convert.elements import (
     UINT32,
     UINT64,
 )
-from ort_convert.model import Graph, Node
-from ort_convert.value_types import TensorType
-from ort_convert.walk import captured_names, consumers_of
+from ort_convert.graph.model import Graph, Node
+from ort_convert.graph.value_types import TensorType
+from ort_convert.graph.walk import captured_names, consumers_of
 
 FLOATS = {FLOAT16, FLOAT, DOUBLE}
 INTEGERS = {BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64}

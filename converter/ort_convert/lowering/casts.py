@@ -5,13 +5,13 @@ The steps follow its InsertCastTransformer, because which casts cancel changes t
 
 from functools import cache
 
-from ort_convert.elements import FLOAT, FLOAT16
+from ort_convert.graph.elements import FLOAT, FLOAT16
+from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation
+from ort_convert.graph.value_types import TensorType, shape_of
+from ort_convert.graph.walk import consumers_of
 from ort_convert.lowering.cancel import cancel_casts
 from ort_convert.lowering.plans import Planner
-from ort_convert.model import Attribute, Graph, Kind, Node, Operation
 from ort_convert.operators.signatures import signature_of
-from ort_convert.value_types import TensorType, shape_of
-from ort_convert.walk import consumers_of
 
 
 def insert_float16_casts(graph: Graph, planner: Planner) -> None:

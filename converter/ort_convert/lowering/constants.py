@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from functools import cached_property
 
+from ort_convert.checks.tensors import check_any_tensor, constant_tensor
 from ort_convert.errors import ConvertError, InvalidModelError, Reporter, UnsupportedModelError
-from ort_convert.lowering.tensors import check_any_tensor, constant_tensor
-from ort_convert.model import (
+from ort_convert.graph.model import (
     FIRST_IR_WITH_FREE_INITIALIZERS,
     Graph,
     Node,
@@ -13,10 +13,10 @@ from ort_convert.model import (
     SparseTensor,
     Tensor,
 )
+from ort_convert.graph.value_types import TensorType, types_agree
+from ort_convert.graph.walk import defined_names, initializer_place, needed_names, renamed_sparse
 from ort_convert.operators.inference import SMALL_CONSTANT
-from ort_convert.payloads import length_of, read_all
-from ort_convert.value_types import TensorType, types_agree
-from ort_convert.walk import defined_names, initializer_place, needed_names, renamed_sparse
+from ort_convert.streams.payloads import length_of, read_all
 
 
 class Constants:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from ort_convert.elements import BOOL, INT64
 from ort_convert.errors import (
     ConvertError,
     InvalidModelError,
@@ -10,9 +9,9 @@ from ort_convert.errors import (
     UnsupportedModelError,
     quote,
 )
-from ort_convert.model import Attribute, Graph, Operation
-from ort_convert.operators.inference import Types
-from ort_convert.value_types import (
+from ort_convert.graph.elements import BOOL, INT64
+from ort_convert.graph.model import Attribute, Graph, Operation
+from ort_convert.graph.value_types import (
     TensorType,
     ValueType,
     either,
@@ -21,8 +20,9 @@ from ort_convert.value_types import (
     type_name,
     with_shape,
 )
-from ort_convert.walk import map_subgraphs
-from ort_convert.wire.numbers import unpack_ints
+from ort_convert.graph.walk import map_subgraphs
+from ort_convert.onnx_format.numbers import unpack_ints
+from ort_convert.operators.inference import Types
 
 # Resolves the graph of an attribute, given the types of its inputs.
 Resolve = Callable[[Attribute, dict[str, ValueType], Reporter], Graph]

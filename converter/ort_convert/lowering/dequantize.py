@@ -3,9 +3,9 @@
 Accelerators run a node quantised only when it forms a group with DequantizeLinear nodes of its own.
 """
 
+from ort_convert.graph.model import Graph, Node
+from ort_convert.graph.walk import captured_names
 from ort_convert.lowering.plans import Planner
-from ort_convert.model import Graph, Node
-from ort_convert.walk import captured_names
 
 DEQUANTIZE = {"DequantizeLinear", "com.microsoft.DequantizeLinear"}
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 from onnx import NodeProto, TypeProto
 
-from ort_convert.elements import FLOAT
 from ort_convert.errors import InvalidModelError, one_line, quote, raise_error
-from ort_convert.model import Attribute, Function, Graph, Kind, Node, Operation
+from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.model import Attribute, Function, Graph, Kind, Node, Operation
+from ort_convert.graph.value_types import TensorType
+from ort_convert.graph.walk import all_operations, captured_names, renamed, sorted_nodes
+from ort_convert.onnx_format.read_model import read_function
+from ort_convert.onnx_format.write_model import write_node
 from ort_convert.operators.catalogue import Schema, find_schema
 from ort_convert.operators.inference import Types, stand_in_node, type_proto
-from ort_convert.payloads import joined
-from ort_convert.value_types import TensorType
-from ort_convert.walk import all_operations, captured_names, renamed, sorted_nodes
-from ort_convert.wire.read_model import read_function
-from ort_convert.wire.write_model import write_node
+from ort_convert.streams.payloads import joined
 
 IDENTITY = Operation("Identity")
 

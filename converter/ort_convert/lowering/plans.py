@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ort_convert.checks.target import Target
+from ort_convert.checks.tensors import check_tensor
 from ort_convert.errors import (
     InvalidModelError,
     UnsupportedModelError,
@@ -10,10 +12,10 @@ from ort_convert.errors import (
     printable,
     quote,
 )
+from ort_convert.graph.model import FALLBACK_OPSET, Function, Graph, Model, Operation, Tensor
+from ort_convert.graph.value_types import ValueType
+from ort_convert.graph.walk import FreshNames, attribute_tensors
 from ort_convert.lowering.functions import operator_body, runtime_inlines
-from ort_convert.lowering.target import Target
-from ort_convert.lowering.tensors import check_tensor
-from ort_convert.model import FALLBACK_OPSET, Function, Graph, Model, Operation, Tensor
 from ort_convert.operators.catalogue import (
     RUNTIME_DOMAINS,
     Schema,
@@ -32,9 +34,7 @@ from ort_convert.operators.signatures import (
     schema_faults,
     type_names,
 )
-from ort_convert.serde.graphs import payload_field
-from ort_convert.value_types import ValueType
-from ort_convert.walk import FreshNames, attribute_tensors
+from ort_convert.ort_format.graphs import payload_field
 
 CUSTOM_VERSION = 1  # A minimal build registers every custom kernel at this version.
 

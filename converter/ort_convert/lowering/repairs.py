@@ -3,10 +3,12 @@
 from collections import Counter
 from functools import cache
 
+from ort_convert.checks.support import record_releases
+from ort_convert.checks.target import Target
+from ort_convert.checks.wiring import custom_keys, schema_of
 from ort_convert.errors import printable
-from ort_convert.lowering.support import record_releases
-from ort_convert.lowering.target import Target
-from ort_convert.model import Model, Operation
+from ort_convert.graph.model import Model, Operation
+from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.operators.catalogue import (
     OLDEST_RELEASE,
     find_schema,
@@ -14,8 +16,6 @@ from ort_convert.operators.catalogue import (
     oldest_release,
 )
 from ort_convert.operators.signatures import as_stored
-from ort_convert.walk import all_graphs, all_operations
-from ort_convert.wiring import custom_keys, schema_of
 
 HIGHEST_COMMON_OPSET = newest_opset("", OLDEST_RELEASE)
 # A later version of these means something else by the same inputs and default attributes.

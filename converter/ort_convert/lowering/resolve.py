@@ -7,7 +7,7 @@ runtime's memory planner would trust them.
 from collections.abc import Sequence
 from functools import cached_property
 
-from ort_convert.elements import ELEMENTS
+from ort_convert.checks.limits import MAX_NESTING, MAX_NODES
 from ort_convert.errors import (
     ConvertError,
     InvalidModelError,
@@ -17,20 +17,15 @@ from ort_convert.errors import (
     join_places,
     quote,
 )
-from ort_convert.lowering.constants import Constants
-from ort_convert.lowering.control_flow import UntypedError, resolve_subgraphs
-from ort_convert.lowering.functions import IDENTITY, inline
-from ort_convert.lowering.limits import MAX_NESTING, MAX_NODES
-from ort_convert.lowering.plans import Planner
-from ort_convert.model import (
+from ort_convert.graph.elements import ELEMENTS
+from ort_convert.graph.model import (
     Attribute,
     Function,
     Graph,
     Node,
     Operation,
 )
-from ort_convert.operators.inference import READS_CONSTANTS, Types
-from ort_convert.value_types import (
+from ort_convert.graph.value_types import (
     UnstorableType,
     ValueType,
     element_types,
@@ -39,7 +34,7 @@ from ort_convert.value_types import (
     types_agree,
     with_shape,
 )
-from ort_convert.walk import (
+from ort_convert.graph.walk import (
     defined_names,
     node_place,
     outer_names,
@@ -47,7 +42,12 @@ from ort_convert.walk import (
     sorted_nodes,
     subgraph_place,
 )
-from ort_convert.wire.protos import declared_types
+from ort_convert.lowering.constants import Constants
+from ort_convert.lowering.control_flow import UntypedError, resolve_subgraphs
+from ort_convert.lowering.functions import IDENTITY, inline
+from ort_convert.lowering.plans import Planner
+from ort_convert.onnx_format.protos import declared_types
+from ort_convert.operators.inference import READS_CONSTANTS, Types
 
 MAX_CALL_DEPTH = 64
 

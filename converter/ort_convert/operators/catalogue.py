@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from ort_convert.model import Attribute
-from ort_convert.wire.read_model import read_attribute
+from ort_convert.graph.model import Attribute
+from ort_convert.onnx_format.read_model import read_attribute
 
 _header, *_lines = Path(__file__).with_name("catalogue.txt").read_bytes().splitlines()
 _HEADER = json.loads(_header)

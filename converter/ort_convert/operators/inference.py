@@ -5,14 +5,10 @@ from functools import lru_cache
 
 import onnx
 
-from ort_convert.elements import FLOAT, INT32, UINT8, UINT16, UINT32
 from ort_convert.errors import InvalidModelError, one_line
-from ort_convert.model import Attribute, Kind, Node, Operation, Tensor
-from ort_convert.operators.catalogue import Schema
-from ort_convert.operators.shape_faults import shape_faults
-from ort_convert.operators.signatures import parameter_at
-from ort_convert.payloads import joined, length_of
-from ort_convert.value_types import (
+from ort_convert.graph.elements import FLOAT, INT32, UINT8, UINT16, UINT32
+from ort_convert.graph.model import Attribute, Kind, Node, Operation, Tensor
+from ort_convert.graph.value_types import (
     TensorType,
     ValueType,
     parse_type,
@@ -20,8 +16,12 @@ from ort_convert.value_types import (
     type_name,
     with_shape,
 )
-from ort_convert.wire.protos import read_type
-from ort_convert.wire.write_model import write_node, write_tensor, write_type
+from ort_convert.onnx_format.protos import read_type
+from ort_convert.onnx_format.write_model import write_node, write_tensor, write_type
+from ort_convert.operators.catalogue import Schema
+from ort_convert.operators.shape_faults import shape_faults
+from ort_convert.operators.signatures import parameter_at
+from ort_convert.streams.payloads import joined, length_of
 
 Types = Sequence[ValueType | None]  # None for an omitted value.
 SMALL_CONSTANT = 1024  # Inference reads axes and sizes, never weights.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ort_convert.model import Operation
+from ort_convert.graph.model import Operation
 from ort_convert.operators.catalogue import ALL_RELEASES, releases_from
 
 FIRST_WITH_BITS = {

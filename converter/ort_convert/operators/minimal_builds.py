@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ort_convert.elements import DOUBLE, FLOAT
-from ort_convert.model import Attribute, Kind, Node, Operation
-from ort_convert.payloads import read_all
+from ort_convert.graph.elements import DOUBLE, FLOAT
+from ort_convert.graph.model import Attribute, Kind, Node, Operation
+from ort_convert.streams.payloads import read_all
 
 TREES = {"ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor"}
 OPERATORS = {*TREES, "BatchNormalization", "ai.onnx.ml.TreeEnsemble", "com.microsoft.MatMulFpQ4"}

@@ -1,6 +1,6 @@
 """Which releases can replay a saved fusion. One that cannot refuses the whole file."""
 
-from ort_convert.model import SavedOptimization
+from ort_convert.graph.model import SavedOptimization
 from ort_convert.operators.catalogue import ALL_RELEASES, operator_version, releases_from
 
 QDQ, CONV_ACTIVATION = "QDQSelectorActionTransformer", "ConvActivationFusion"

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ort_convert.model import Operation
-from ort_convert.value_types import Dimension, Shape
-from ort_convert.wire.numbers import unpack_ints
+from ort_convert.graph.model import Operation
+from ort_convert.graph.value_types import Dimension, Shape
+from ort_convert.onnx_format.numbers import unpack_ints
 
 Check = Callable[[Operation, Sequence[Shape]], Iterator[str]]
 

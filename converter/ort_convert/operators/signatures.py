@@ -5,7 +5,8 @@ from functools import cache
 from typing import NamedTuple
 
 from ort_convert.errors import quote
-from ort_convert.model import Node, Operation, kind_name
+from ort_convert.graph.model import Node, Operation, kind_name
+from ort_convert.graph.value_types import ValueType, type_name
 from ort_convert.operators.catalogue import (
     NEWEST_RELEASE,
     SINGLE,
@@ -16,7 +17,6 @@ from ort_convert.operators.catalogue import (
     operator_version,
 )
 from ort_convert.operators.minimal_builds import with_tensors_as_lists
-from ort_convert.value_types import ValueType, type_name
 
 TypeArguments = dict[str, list[tuple[int, int]]]
 UNTYPED = "?"  # An output whose type is yet to be found.

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ort_convert.errors import ConvertError, quote
-from ort_convert.payloads import FileRange, Payload, chunks_of
-from ort_convert.source import Source
+from ort_convert.streams.payloads import FileRange, Payload, chunks_of
+from ort_convert.streams.source import Source
 
 BUFFER_SIZE = 1 << 18
 

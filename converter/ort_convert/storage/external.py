@@ -4,9 +4,9 @@ import os
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, quote
-from ort_convert.payloads import FileRange, same_bytes
-from ort_convert.source import SideFile
 from ort_convert.storage.atomic import Staging, write_pieces
+from ort_convert.streams.payloads import FileRange, same_bytes
+from ort_convert.streams.source import SideFile
 from ort_convert.supplement.restore import StoredSideFile
 
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.source import Source
+from ort_convert.streams.source import Source
 
 Format = Literal["onnx", "ort"]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
 from ort_convert.errors import UnsupportedModelError
-from ort_convert.source import Source, StrPath, open_source
+from ort_convert.streams.source import Source, StrPath, open_source
 
 if TYPE_CHECKING:
     from onnx import ModelProto

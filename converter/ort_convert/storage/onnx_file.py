@@ -6,14 +6,14 @@ import onnx
 from google.protobuf.message import Message
 
 from ort_convert.errors import InvalidModelError, UnsupportedModelError, quote
-from ort_convert.model import Model
-from ort_convert.payloads import SIZE_LIMIT, FileRange, read_all
-from ort_convert.source import Source
+from ort_convert.graph.model import Model
+from ort_convert.onnx_format.protos import as_text, byte_count, external_entries, parse
+from ort_convert.onnx_format.read_model import read_model
+from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.storage.external import SideFiles
+from ort_convert.streams.payloads import SIZE_LIMIT, FileRange, read_all
+from ort_convert.streams.source import Source
 from ort_convert.supplement.restore import StoredSideFile
-from ort_convert.wire.protos import as_text, byte_count, external_entries, parse
-from ort_convert.wire.read_model import read_model
-from ort_convert.wire.source_map import SourceMap
 
 
 def read_onnx(source: Source) -> tuple[Model, SourceMap]:

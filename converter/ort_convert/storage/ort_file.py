@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ort_convert.model import Model
-from ort_convert.serde.models import load_session
-from ort_convert.serde.reader import Reader
-from ort_convert.source import Source
+from ort_convert.graph.model import Model
+from ort_convert.ort_format.models import load_session
+from ort_convert.ort_format.reader import Reader
+from ort_convert.streams.source import Source
 from ort_convert.supplement.footer import damaged_supplement, find_header, read_footer
 
 

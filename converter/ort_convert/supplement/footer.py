@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.source import Source
+from ort_convert.streams.source import Source
 
 VERSION = 1
 HEADER, MAGIC = b"ORTSUPP<", b"ORTSUPP>"

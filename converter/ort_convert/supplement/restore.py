@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
-from ort_convert.payloads import (
+from ort_convert.onnx_format.numbers import spell
+from ort_convert.ort_format.reader import Reader, Table, required
+from ort_convert.streams.payloads import (
     CHUNK_SIZE,
     SIGNED_VARINT,
     SIZE_LIMIT,
@@ -16,8 +18,7 @@ from ort_convert.payloads import (
     checksum,
     read_all,
 )
-from ort_convert.serde.reader import Reader, Table, required
-from ort_convert.source import Source
+from ort_convert.streams.source import Source
 from ort_convert.supplement.footer import (
     CHECKED_FIELDS,
     DATA_CUT,
@@ -30,7 +31,6 @@ from ort_convert.supplement.footer import (
     Footer,
     damaged_supplement,
 )
-from ort_convert.wire.numbers import spell
 
 MAX_SIDE_FILE = 1 << 40
 

@@ -6,7 +6,10 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from ort_convert.payloads import (
+from ort_convert.onnx_format.numbers import Varints
+from ort_convert.onnx_format.source_map import DataSite, SourceMap
+from ort_convert.ort_format.builder import Builder, Flatbuffer, Ref
+from ort_convert.streams.payloads import (
     CHUNK_SIZE,
     FileRange,
     Payload,
@@ -15,8 +18,7 @@ from ort_convert.payloads import (
     checksum,
     length_of,
 )
-from ort_convert.serde.builder import Builder, Flatbuffer, Ref
-from ort_convert.source import Source
+from ort_convert.streams.source import Source
 from ort_convert.supplement.footer import (
     CHECKED_FIELDS,
     DATA_CUT,
@@ -28,8 +30,6 @@ from ort_convert.supplement.footer import (
     STRING_CUT,
     VERSION,
 )
-from ort_convert.wire.numbers import Varints
-from ort_convert.wire.source_map import DataSite, SourceMap
 
 Column = NDArray[np.int64]
 

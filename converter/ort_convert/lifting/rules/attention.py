@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ort_convert.elements import FLOAT, INT64
+from ort_convert.graph.elements import FLOAT, INT64
 from ort_convert.lifting.emitter import Emitter, NotExpressibleError
 from ort_convert.lifting.rules.products import integer_product, scaled
-from ort_convert.wire.numbers import unpack_ints
+from ort_convert.onnx_format.numbers import unpack_ints
 
 DEFAULT_MASK_VALUE = -10000.0
 

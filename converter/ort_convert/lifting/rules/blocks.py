@@ -5,7 +5,7 @@ The graph unpacks them, so they pass through as they are, and the file does not 
 
 from math import prod
 
-from ort_convert.elements import INT32, INT64, UINT8, element_name
+from ort_convert.graph.elements import INT32, INT64, UINT8, element_name
 from ort_convert.lifting.emitter import Emitter, NotExpressibleError
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from ort_convert.elements import FLOAT
+from ort_convert.graph.elements import FLOAT
 from ort_convert.lifting.emitter import Emitter, NotExpressibleError
 from ort_convert.lifting.rules.activations import activate
-from ort_convert.wire.numbers import unpack_floats
+from ort_convert.onnx_format.numbers import unpack_floats
 
 WINDOW = ("auto_pad", "kernel_shape", "pads", "strides")
 CONV = (*WINDOW, "dilations", "group")

@@ -4,7 +4,7 @@ import numpy as np
 
 from ort_convert.lifting.emitter import Emitter, NotExpressibleError
 from ort_convert.lifting.rules.activations import thresholded
-from ort_convert.wire.numbers import unpack_floats, unpack_ints
+from ort_convert.onnx_format.numbers import unpack_floats, unpack_ints
 
 
 def affine(g: Emitter, x: str) -> str:

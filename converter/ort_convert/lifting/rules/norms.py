@@ -1,6 +1,6 @@
 """Layer normalisations."""
 
-from ort_convert.elements import FLOAT, INT32
+from ort_convert.graph.elements import FLOAT, INT32
 from ort_convert.lifting.emitter import Emitter
 
 DEFAULT_EPSILON = 1e-12  # Of the fused forms.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ort_convert.elements import FLOAT
+from ort_convert.graph.elements import FLOAT
 from ort_convert.lifting.emitter import Emitter, NotExpressibleError
 from ort_convert.lifting.rules.quantized import to_integer
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
-from ort_convert.elements import FLOAT, INT8, INT16, UINT8, UINT16, element_name
+from ort_convert.graph.elements import FLOAT, INT8, INT16, UINT8, UINT16, element_name
 from ort_convert.lifting.emitter import Emitter, NotExpressibleError
 from ort_convert.lifting.rules.activations import softmax_of_opset
 from ort_convert.lifting.rules.layers import CONV, WINDOW, with_channels_first
-from ort_convert.wire.numbers import unpack_ints
+from ort_convert.onnx_format.numbers import unpack_ints
 
 Rule = Callable[..., str]
 

@@ -1,0 +1,1 @@
+"""What the format and a release can take; wiring, and its faults."""

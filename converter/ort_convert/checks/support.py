@@ -1,0 +1,132 @@
+"""Which runtime releases can run a model on the CPU, and why the targeted one cannot."""
+
+from ort_convert.checks.target import Target
+from ort_convert.checks.wiring import schema_of
+from ort_convert.errors import Reporter, UnsupportedModelError, quote
+from ort_convert.graph.elements import FIRST_FLOAT8, element_name
+from ort_convert.graph.model import Graph, Model, Node, SavedOptimization
+from ort_convert.graph.value_types import TensorType, innermost
+from ort_convert.graph.walk import node_place, placed_graphs
+from ort_convert.operators.catalogue import (
+    ALL_RELEASES,
+    RUNTIME_DOMAINS,
+    newest_opset,
+    oldest_release,
+    operator_version,
+    releases_with_element,
+    releases_with_opset,
+)
+from ort_convert.operators.kernel_limits import activation_releases, value_limit
+from ort_convert.operators.saved_fusions import CONV_ACTIVATION, replaying_releases
+from ort_convert.operators.signatures import (
+    Signature,
+    kernel_releases,
+    resolver_entry,
+    schema_faults,
+    signature_of,
+)
+from ort_convert.ort_format.models import FLOAT8_VERSION
+
+
+def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
+    """Return the releases as a mask. Reports what the target lacks, unless that is allowed."""
+    supported = ALL_RELEASES
+    runtime = f"ONNX Runtime {oldest_release(target.release)}"
+
+    def refuse(lack: str, releases: int, remedy: str, place: str = "") -> None:
+        if later := oldest_release(releases & -target.release):
+            remedy = f"Target release {later} or later"
+        if not target.allow_unsupported:
+            cause = f"{runtime} {lack}. {remedy}, or pass --allow-unsupported to write it anyway."
+            report(UnsupportedModelError(cause, place))
+
+    for domain, version in model.opsets.items():
+        if domain in RUNTIME_DOMAINS:
+            supported &= (releases := releases_with_opset(domain, version))
+            if not releases & target.release:
+                remedy = f"Export for opset {newest_opset(domain, target.release)}"
+                refuse(f"lacks opset {version} of {quote(domain or 'ai.onnx')}", releases, remedy)
+
+    if model.format_version >= FLOAT8_VERSION:
+        supported &= (releases := releases_with_element(element_name(FIRST_FLOAT8)))
+        if not releases & target.release:
+            refuse(f"lacks format version {model.format_version}", releases, "Convert it again")
+
+    known: dict[object, int] = {}
+    by_signature: dict[object, int] = {}
+    elements = set()
+    for graph, place, _ in placed_graphs(model.graph):
+        types = graph.types.get
+        for node in graph.nodes:
+            key = (
+                node.operation,
+                len(node.inputs),
+                *map(types, node.inputs),
+                *map(types, node.outputs),
+            )
+            releases = known.get(key, -1)
+            if releases < 0:
+                signature = signature_of(node, graph.types)
+                if (node.operation, signature) not in by_signature:
+                    by_signature[node.operation, signature] = _releases(
+                        node, signature, model, target
+                    )
+                releases = known[key] = by_signature[node.operation, signature]
+                supported &= releases
+            if not releases & target.release:
+                lack, remedy = _missing_kernel(node, signature_of(node, graph.types), target)
+                refuse(lack, releases, remedy, node_place(place, node))
+        for record, releases in record_releases(graph):
+            supported &= releases
+            if not releases & target.release:
+                lack = f"cannot replay the saved fusion {quote(record.action)}"
+                refuse(lack, releases, "Run `strip`, then `to-ort` with -o, to drop it", place)
+        tensors = map(innermost, set(graph.types.values()))
+        elements |= {tensor.element for tensor in tensors if isinstance(tensor, TensorType)}
+
+    for name in map(element_name, sorted(elements)):
+        supported &= (releases := releases_with_element(name))
+        if not releases & target.release:
+            refuse(f"lacks the element type {name}", releases, "Export with another type")
+    return supported
+
+
+def record_releases(graph: Graph) -> list[tuple[SavedOptimization, int]]:
+    """Each saved fusion, with the releases that replay it."""
+    if not graph.saved_optimizations:
+        return []
+    nodes = {node.index: node for node in graph.nodes}
+    found = []
+    for record in graph.saved_optimizations:
+        releases = replaying_releases(record)
+        if record.optimizer == CONV_ACTIVATION:
+            for node in filter(None, map(nodes.get, record.node_indices)):
+                releases &= activation_releases(node.operation.op_type)
+        found.append((record, releases))
+    return found
+
+
+def _releases(node: Node, signature: Signature, model: Model, target: Target) -> int:
+    operation = node.operation
+    schema = schema_of(operation, target.release)
+    if schema is None:
+        return ALL_RELEASES  # A custom operator runs wherever its library does.
+    entry = model.resolver.get(operation.identifier) or resolver_entry(schema)
+    limit = value_limit(operation)
+    return kernel_releases(operation, signature, entry) & (
+        limit.releases if limit else ALL_RELEASES
+    )
+
+
+def _missing_kernel(node: Node, signature: Signature, target: Target) -> tuple[str, str]:
+    operation = node.operation
+    operator = f"{operation.label} (version {operation.since_version})"
+    kernels = operator_version(operation.domain, operation.op_type, operation.since_version).kernels
+    if any(kernel.releases & target.release for kernel in kernels):
+        schema, limit = schema_of(operation, target.release), value_limit(operation)
+        if limit and not limit.releases & target.release:
+            return f"cannot compute {operator} {limit.condition}", "Export it in another form"
+        for fault in schema_faults(schema, operation, signature) if schema else ():
+            return f"has an earlier form of {operator}, which {fault}", "Export it in that form"
+        return f"has no CPU kernel for {operator} as {signature}", "Cast to types that it has"
+    return f"has no CPU kernel for {operator}", "Export for another opset or without this operator"

@@ -1,0 +1,1 @@
+"""The model in memory: nodes, types, elements and walks."""

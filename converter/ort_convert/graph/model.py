@@ -1,0 +1,252 @@
+"""A model in memory, whichever format it came from: the graph, with weights left where they lie.
+
+Text is `str` throughout; bytes that are not UTF-8 travel as surrogate escapes. The classes are
+written out, since each `@dataclass` would add half a millisecond to every start.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from ort_convert.graph.elements import ELEMENTS
+from ort_convert.graph.value_types import TensorType, ValueType
+from ort_convert.streams.payloads import Payload
+
+if TYPE_CHECKING:
+    from onnx import ValueInfoProto
+
+TEXT_ERRORS: Literal["surrogateescape"] = "surrogateescape"
+MAX_RANK = 256  # Far beyond any kernel. It keeps the product of hostile dims cheap.
+FALLBACK_OPSET = 13  # For a model that imports no standard operator. Every release has it.
+FIRST_IR_WITH_FREE_INITIALIZERS = 4  # Before, each is listed as an input, and yet is a constant.
+
+
+class Kind:
+    """Kinds of attribute, numbered as in both formats, and what `Attribute.value` holds."""
+
+    FLOAT = 1  # float
+    INT = 2  # int
+    STRING = 3  # str
+    TENSOR = 4  # Tensor
+    GRAPH = 5  # Graph
+    FLOATS = 6  # bytes: little-endian float32
+    INTS = 7  # bytes: little-endian int64
+    STRINGS = 8  # list[str]
+    TENSORS = 9  # list[Tensor]
+    SPARSE_TENSOR = 11  # SparseTensor, in ONNX only. Other kinds that ORT lacks hold None.
+
+
+KIND_NAMES = (
+    *("UNDEFINED", "FLOAT", "INT", "STRING", "TENSOR", "GRAPH", "FLOATS", "INTS", "STRINGS"),
+    *("TENSORS", "GRAPHS", "SPARSE_TENSOR", "SPARSE_TENSORS", "TYPE_PROTO", "TYPE_PROTOS"),
+)
+
+
+def kind_name(kind: int) -> str:
+    return KIND_NAMES[kind] if 0 <= kind < len(KIND_NAMES) else str(kind)
+
+
+class Tensor(NamedTuple):
+    name: str
+    element: int
+    dims: tuple[int, ...]
+    payload: Payload = b""  # Laid out as ONNX's raw_data.
+    strings: tuple[str, ...] = ()
+    doc_string: str = ""
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.element, self.dims)
+
+    @property
+    def element_count(self) -> int:
+        return prod(self.dims)
+
+    @property
+    def expected_length(self) -> int:
+        """The bytes that the shape and the element type call for."""
+        bits = ELEMENTS[self.element].bits if self.element in ELEMENTS else 0
+        return (self.element_count * bits + 7) // 8
+
+
+class SparseTensor(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    dims: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return self.values.name
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.values.element, self.dims)
+
+
+class Attribute:
+    """Never modified, and compared by identity: readers hand out one object for equal bytes."""
+
+    __slots__ = ("doc_string", "kind", "name", "reference", "value")
+
+    def __init__(
+        self, name: str, kind: int, value: Any, doc_string: str = "", reference: str = ""
+    ) -> None:
+        self.name = name
+        self.kind = kind
+        self.value = value
+        self.doc_string = doc_string
+        self.reference = reference  # In a function body: the caller's attribute to use.
+
+
+class Operation:
+    """What a node computes. Nodes that compute the same share one, and the work done on it."""
+
+    __slots__ = ("attributes", "domain", "op_type", "overload", "since_version", "subgraphs")
+
+    def __init__(
+        self,
+        op_type: str,
+        attributes: Sequence[Attribute] = (),
+        domain: str = "",
+        since_version: int = 0,
+        overload: str = "",
+    ) -> None:
+        self.op_type = op_type
+        self.attributes = attributes
+        self.domain = domain
+        self.since_version = since_version  # 0 until the schema is looked up.
+        self.overload = overload
+        self.subgraphs = [a for a in attributes if a.kind == Kind.GRAPH and a.value is not None]
+
+    @property
+    def label(self) -> str:
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def identifier(self) -> str:
+        """The operator's key in the kernel type resolver."""
+        return f"{self.domain}:{self.op_type}:{self.since_version}"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return next((a.value for a in self.attributes if a.name == name), default)
+
+    def with_attributes(self, attributes: Sequence[Attribute]) -> "Operation":
+        return Operation(self.op_type, attributes, self.domain, self.since_version, self.overload)
+
+
+class Node:
+    __slots__ = (
+        "doc_string",
+        "implicit_inputs",
+        "index",
+        "input_arg_counts",
+        "inputs",
+        "name",
+        "operation",
+        "outputs",
+    )
+
+    def __init__(
+        self,
+        operation: Operation,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        name: str = "",
+        index: int = 0,
+    ) -> None:
+        self.operation = operation
+        self.inputs = inputs
+        self.outputs = outputs
+        self.name = name
+        self.index = index  # The position in the source, until wiring numbers the nodes.
+        self.doc_string = ""
+        self.implicit_inputs: Sequence[str] = ()
+        self.input_arg_counts: tuple[int, ...] = ()
+
+
+class SavedOptimization(NamedTuple):
+    """A fusion that the runtime recorded, to replay it at load."""
+
+    optimizer: str
+    node_indices: tuple[int, ...]
+    action: str
+    selection: tuple[int, ...]  # The scalars of NodesToOptimizeIndices, in slot order.
+    produced: tuple[str, ...]
+
+
+# Per node index, flat triples of (far node's index, output slot, input slot).
+Edges = dict[int, list[int]]
+
+
+class Graph:
+    def __init__(
+        self,
+        nodes: Sequence[Node] = (),
+        inputs: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        types: dict[str, ValueType] | None = None,
+        initializers: Sequence[Tensor] = (),
+        sparse_initializers: Sequence[SparseTensor] = (),
+        name: str = "",
+    ) -> None:
+        self.nodes = list(nodes)
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
+        self.types = {} if types is None else types
+        self.initializers = list(initializers)
+        self.sparse_initializers = list(sparse_initializers)
+        # ONNX only. `types` then holds the inputs and outputs, and value_info stays undecoded.
+        self.name = name
+        self.annotations: list[ValueInfoProto] = []
+        # ORT only.
+        self.names_nothing = False  # Whether node_args has the entry for the empty name.
+        self.max_node_index = 0
+        self.input_edges: Edges = {}
+        self.output_edges: Edges = {}
+        self.saved_optimizations: list[SavedOptimization] = []
+
+    @property
+    def constant_names(self) -> list[str]:
+        return [t.name for t in self.initializers] + [s.name for s in self.sparse_initializers]
+
+
+class Function(NamedTuple):
+    label: str
+    body: Graph  # Nodes, inputs and outputs only.
+    defaults: Sequence[Attribute]
+    opsets: dict[str, int]
+
+
+FunctionKey = tuple[str, str, str]  # Domain, name, overload.
+# Per operator and type constraint, the formal parameters that use it, as (is output, index).
+Resolver = dict[str, dict[str, list[tuple[int, int]]]]
+
+
+class Model:
+    def __init__(self, graph: Graph, opsets: dict[str, int], ir_version: int) -> None:
+        self.graph = graph
+        self.opsets = opsets
+        self.ir_version = ir_version
+        self.producer_name = ""
+        self.producer_version = ""
+        self.domain = ""
+        self.model_version = 0
+        self.doc_string = ""
+        self.graph_doc_string = ""
+        self.metadata: list[tuple[str, str]] = []
+        # ONNX only.
+        self.functions: dict[FunctionKey, Function] = {}
+        self.training_info_count = 0
+        # ORT only.
+        self.format_version = 0
+        self.resolver: Resolver = {}
+
+    def with_graph(self, graph: Graph, opsets: dict[str, int]) -> "Model":
+        """A model with the same description and another graph."""
+        model = Model(graph, opsets, self.ir_version)
+        vars(model).update(vars(self), graph=graph, opsets=opsets)
+        return model
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain

@@ -1,0 +1,66 @@
+"""Fusions that the runtime recorded for replay at load. We carry them over unchanged."""
+
+import struct
+from itertools import groupby
+
+from ort_convert.graph.model import SavedOptimization
+from ort_convert.ort_format.builder import Builder, Ref
+from ort_convert.ort_format.reader import Table, required
+
+ENTRY, RECORD = "RuntimeOptimizationRecordContainerEntry", "RuntimeOptimizationRecord"
+SELECTION_FIELDS = (
+    *("num_inputs", "num_outputs", "has_variadic_input", "has_variadic_output"),
+    *("num_variadic_inputs", "num_variadic_outputs"),
+)
+
+
+def save_optimizations(builder: Builder, saved: list[SavedOptimization]) -> Ref | None:
+    if not saved:
+        return None
+    entries = []
+    # An optimiser replays its records in order, so the sort must be stable.
+    in_order = sorted(saved, key=lambda record: record.optimizer)
+    for optimizer, records in groupby(in_order, lambda record: record.optimizer):
+        vector = builder.vector([_save_record(builder, record) for record in records])
+        name = builder.string(optimizer)
+        entries.append(
+            builder.table(ENTRY, optimizer_name=name, runtime_optimization_records=vector)
+        )
+    return builder.table("RuntimeOptimizations", records=builder.vector(entries))
+
+
+def load_optimizations(table: Table) -> list[SavedOptimization]:
+    entries = table.children("records", ENTRY, _load_entry) or []
+    return [record for entry in entries for record in entry]
+
+
+def _load_entry(table: Table) -> list[SavedOptimization]:
+    optimizer = required(table.text("optimizer_name"), "name of the saved optimiser")
+    records = table.children("runtime_optimization_records", RECORD, _load_record) or []
+    return [record._replace(optimizer=optimizer) for record in records]
+
+
+def _save_record(builder: Builder, record: SavedOptimization) -> Ref:
+    indices = struct.pack(f"<{len(record.node_indices)}I", *record.node_indices)
+    selection = builder.table(
+        "NodesToOptimizeIndices",
+        node_indices=builder.array(indices, 4),
+        **dict(zip(SELECTION_FIELDS, record.selection, strict=True)),
+    )
+    return builder.table(
+        RECORD,
+        action_id=builder.string(record.action),
+        nodes_to_optimize_indices=selection,
+        produced_op_ids=builder.vector(builder.strings(record.produced)),
+    )
+
+
+def _load_record(table: Table) -> SavedOptimization:
+    selected = table.child("nodes_to_optimize_indices", "NodesToOptimizeIndices", _load_selection)
+    indices, selection = required(selected, "nodes of the saved optimisation")
+    action, produced = table.text("action_id") or "", table.texts("produced_op_ids") or []
+    return SavedOptimization("", indices, action, selection, tuple(produced))
+
+
+def _load_selection(table: Table) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return table.numbers("node_indices", "I") or (), tuple(map(table.scalar, SELECTION_FIELDS))

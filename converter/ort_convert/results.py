@@ -1,0 +1,99 @@
+"""What the verbs return. The commands' `--json` prints the same fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The outcome of converting one model."""
+
+    source: str | None
+    """The path that was read; None for a model in memory."""
+    destination: str
+    source_bytes: int = 0
+    output_bytes: int = 0
+    exact: bool = False
+    """`to_ort`: the source can be restored. `to_onnx`: it was restored, not lifted."""
+    format_version: int | None = None
+    """The ORT format version that was written."""
+    oldest_runtime: str | None = None
+    """The oldest ONNX Runtime release that runs the file on the CPU; None if none is known to."""
+    warnings: tuple[str, ...] = ()
+    sha256: str | None = None
+    """Of the output. Only `convert_all` spends the time on it."""
+    error: str | None = None
+    """Why `convert_all` wrote nothing for this model. The other verbs raise instead."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One place in which two models differ."""
+
+    path: str
+    description: str
+    differing_elements: int | None = None
+    """For the data of two tensors of one type and shape."""
+    largest_error: float | None = None
+    """The largest absolute difference among them; None for strings, or where it is not finite."""
+
+
+@dataclass(frozen=True)
+class OutputComparison:
+    """One output of the source and of the converted model, run on the same inputs."""
+
+    name: str
+    matches: bool
+    largest_error: float | None
+    """The largest absolute difference; None where there is no finite one."""
+    allowed_error: float | None = None
+    """What the difference was held to. Both are of the run that failed, or else differed most."""
+    input_set: str = ""
+    """The name of that run's inputs."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Whether a converted file gives its source back, and with `run`, computes the same."""
+
+    ok: bool
+    identical: bool
+    """The restored files equal the source's, byte for byte."""
+    differences: tuple[Difference, ...]
+    outputs: tuple[OutputComparison, ...]
+    notes: tuple[str, ...]
+    input_sets: tuple[str, ...] = ()
+    """The names of the sets of inputs that both models ran on."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A reason why a model would be refused, or would not load."""
+
+    place: str
+    """Such as `graph.node[12] "conv1"`; empty for the model as a whole."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Everything that is wrong with a model."""
+
+    ok: bool
+    problems: tuple[Problem, ...]
+    warnings: tuple[str, ...]
+    oldest_runtime: str | None
+
+
+@dataclass(frozen=True)
+class RequiredOperators:
+    """What `required_operators` finds."""
+
+    config: str
+    """The text of the config, for the runtime's `build.py --include_ops_by_config`."""
+    missing: tuple[str, ...] = ()
+    """With `check`: each operator or type that is needed and that build lacks."""
+    warnings: tuple[str, ...] = ()
+    """Lines of `check`, or else of `config`, that a build misreads; kernels few sessions miss."""
+
+    def __str__(self) -> str:
+        return self.config

@@ -1,0 +1,1 @@
+"""The way from each format to the other, stage by stage."""

@@ -1,0 +1,1 @@
+"""Open files, and payloads that pass through without being held."""

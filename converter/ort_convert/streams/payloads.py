@@ -1,0 +1,111 @@
+"""Payloads: a length and a way to get the bytes, so weights pass through without being held."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ort_convert.errors import ConvertError
+from ort_convert.streams.source import SideFile, Source
+
+CHUNK_SIZE = 1 << 20
+SIZE_LIMIT = 2**31 - 1  # Protobuf and FlatBuffers both stop short of 2 GiB.
+
+
+class Stream:
+    """Bytes that are produced on demand. Streams are equal only to themselves."""
+
+    __slots__ = ("length",)
+    length: int
+
+    def chunks(self) -> Iterator[bytes]:
+        raise NotImplementedError
+
+
+class FileRange(Stream):
+    __slots__ = ("file", "offset")
+
+    def __init__(self, file: Source | SideFile, offset: int, length: int) -> None:
+        self.file = file
+        self.offset = offset
+        self.length = length
+
+    def chunks(self, size: int = CHUNK_SIZE) -> Iterator[bytes]:
+        end = self.offset + self.length
+        with self.file.opened() as source:
+            for offset in range(self.offset, end, size):
+                yield source.read(offset, min(size, end - offset))
+
+
+class Unavailable(Stream):
+    """Data that cannot be read. A model that has such a tensor can still be inspected."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: ConvertError) -> None:
+        self.error = error
+        self.length = 0
+
+    def chunks(self) -> Iterator[bytes]:
+        raise self.error
+
+
+Payload = bytes | Stream
+
+
+class Spelling(NamedTuple):
+    """How a protobuf field spells numbers that the ORT format holds at a fixed width."""
+
+    width: int = 1
+    varint: int = 0  # One of the three constants below.
+    tag: int = 0  # The byte before each element, in a field that is not packed.
+
+
+FIXED, UNSIGNED_VARINT, SIGNED_VARINT = range(3)
+VERBATIM = Spelling()
+
+
+def length_of(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else payload.length
+
+
+def chunks_of(payload: Payload) -> Iterable[bytes]:
+    return (payload,) if isinstance(payload, bytes) else payload.chunks()
+
+
+def all_chunks(pieces: Iterable[Payload]) -> Iterator[bytes]:
+    for piece in pieces:
+        yield from chunks_of(piece)
+
+
+def joined(pieces: Iterable[Payload]) -> bytes:
+    return b"".join(all_chunks(pieces))
+
+
+def read_all(payload: Payload) -> bytes:
+    return payload if isinstance(payload, bytes) else b"".join(payload.chunks())
+
+
+def even_chunks(chunks: Iterable[bytes], size: int = CHUNK_SIZE) -> Iterator[bytes]:
+    """The same bytes in chunks of `size`, but for the last."""
+    pending = bytearray()
+    for chunk in chunks:
+        if not pending and len(chunk) == size:
+            yield chunk
+            continue
+        pending += chunk
+        while len(pending) >= size:
+            yield bytes(pending[:size])
+            del pending[:size]
+    if pending:
+        yield bytes(pending)
+
+
+def same_bytes(left: Iterable[bytes], right: Iterable[bytes]) -> bool:
+    others = even_chunks(right)
+    return all(chunk == next(others, b"") for chunk in even_chunks(left)) and not any(others)
+
+
+def checksum(chunks: Iterable[bytes], start: int = 0) -> int:
+    for chunk in chunks:
+        start = zlib.crc32(chunk, start)
+    return start

@@ -1,0 +1,133 @@
+"""Convert many models, going on past those that fail."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ort_convert.errors import ConvertError, describe_error, quote
+from ort_convert.results import Report
+from ort_convert.roads.to_ort import Options, write_ort
+from ort_convert.storage.folders import find_models
+from ort_convert.streams.source import StrPath, open_source
+from ort_convert.verbs.convert import Optimization, Platform
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+Job = tuple[Path, Path]  # A source and its destination.
+
+
+def convert_all(
+    sources: StrPath | Iterable[StrPath],
+    *,
+    output_dir: StrPath | None = None,
+    executor: "Executor | None" = None,
+    on_report: Callable[[Report], None] | None = None,
+    supplement: bool = True,
+    optimize: Optimization | None = None,
+    runtime_version: str | None = None,
+    allow_unsupported: bool = False,
+    custom_op_library: StrPath | None = None,
+    target_platform: Platform | None = None,
+) -> list[Report]:
+    """Run `to_ort` on files, and on the `.onnx` files in folders. Return one report for each.
+
+    A model that fails has its reason in `Report.error`. Two sources that would share an output
+    raise `ConvertError` before any work.
+
+    Args:
+        output_dir: Where the outputs go, each folder's tree kept. By default, beside the sources.
+        executor: Runs the conversions; its workers must see the same files. By default they run
+            here, one by one.
+        on_report: Called with each report as it comes in.
+    """
+    options = Options(
+        supplement, optimize, runtime_version, allow_unsupported, custom_op_library, target_platform
+    )
+    jobs = plan_jobs([sources] if isinstance(sources, str | os.PathLike) else sources, output_dir)
+    return run_jobs(jobs, options, executor, on_report, with_digests=True)
+
+
+def plan_jobs(
+    sources: Iterable[StrPath], output_dir: StrPath | None, suffix: str = ".ort"
+) -> list[Job]:
+    planned: dict[str, Job] = {}
+    for given in map(Path, sources):
+        root, files = (
+            (given, find_models(given, (".onnx",))) if given.is_dir() else (given.parent, [given])
+        )
+        for file in files:
+            folder = root if output_dir is None else Path(output_dir)
+            destination = (folder / file.relative_to(root)).with_suffix(suffix)
+            # Folded, because macOS and Windows take Model.ort and model.ort for one file.
+            key = os.path.join(os.path.realpath(destination.parent), destination.name).casefold()
+            earlier, _ = planned.setdefault(key, (file, destination))
+            if os.path.abspath(earlier) != os.path.abspath(file):
+                raise ConvertError(
+                    f"{quote(str(earlier))} and {quote(str(file))} would both be written to "
+                    f"{quote(str(destination))}. Rename one, or convert them apart."
+                )
+    return list(planned.values())
+
+
+def run_jobs(
+    jobs: list[Job],
+    options: Options,
+    executor: "Executor | None",
+    on_report: Callable[[Report], None] | None,
+    with_digests: bool,
+) -> list[Report]:
+    options.target()  # A wrong option is the caller's mistake, not each model's.
+    if executor is None:
+        results: Iterable[Report] = (convert_one(job, options, with_digests) for job in jobs)
+    else:
+        results = _on_executor(executor, jobs, options, with_digests)
+    reports = []
+    for report in results:
+        reports.append(report)
+        if on_report:
+            on_report(report)
+    return reports
+
+
+def _on_executor(
+    executor: "Executor", jobs: list[Job], options: Options, with_digests: bool
+) -> Iterator[Report]:
+    # Workers may have another working directory. And Dask takes equal calls for one task.
+    token = os.urandom(8)
+    if options.custom_op_library:
+        options = options._replace(custom_op_library=os.path.abspath(options.custom_op_library))
+    futures = [
+        executor.submit(convert_one, (a.absolute(), b.absolute()), options, with_digests, token)
+        for a, b in jobs
+    ]
+    try:
+        for (source, destination), future in zip(jobs, futures, strict=True):
+            paths: dict[str, Any] = {"source": str(source), "destination": str(destination)}
+            try:
+                yield replace(future.result(), **paths)
+            except Exception as error:  # A worker died, or met a fault of ours: the others go on.
+                yield Report(**paths, error=f"{type(error).__name__}: {describe_error(error)}")
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def convert_one(job: Job, options: Options, with_digest: bool, _token: bytes = b"") -> Report:
+    source, destination = job
+    try:
+        with open_source(source) as opened:
+            report = write_ort(opened, destination, options, make_folder=True)
+        return replace(report, sha256=_digest(destination)) if with_digest else report
+    except (ConvertError, OSError) as error:
+        message = describe_error(error, about=str(source))
+        return Report(source=str(source), destination=str(destination), error=message)
+
+
+def _digest(path: Path) -> str:
+    import hashlib
+
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

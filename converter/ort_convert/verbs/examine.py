@@ -1,0 +1,54 @@
+"""The verbs that look at a model of either format: `inspect`, `validate` and `weights`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ort_convert.analysis.arrays import Array, Weights, mapped
+from ort_convert.analysis.dot import to_dot
+from ort_convert.analysis.summary import Summary, summarize
+from ort_convert.analysis.validation import validate_source
+from ort_convert.graph.model import Model
+from ort_convert.results import Validation
+from ort_convert.storage.formats import identify
+from ort_convert.storage.inputs import ModelInput, open_input
+from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.storage.ort_file import read_ort
+from ort_convert.streams.source import Source, StrPath, open_source
+
+
+def inspect(model: ModelInput) -> Summary:
+    """Describe a model, given as a path, bytes or a `ModelProto`, without reading its weights.
+
+    A damaged model does not raise: `parse_ok` is false, and one of the two errors says why.
+    """
+    with open_input(model) as source:
+        return summarize(source)
+
+
+def validate(model: ModelInput, *, runtime_version: str | None = None) -> Validation:
+    """List all that `to_ort` would refuse in an ONNX model, or that is wrong with an ORT file."""
+    with open_input(model) as source:
+        return validate_source(source, runtime_version)
+
+
+def weights(path: StrPath) -> Mapping[str, Array]:
+    """The initializers and constants of a model, subgraphs included, as read-only arrays.
+
+    Arrays are views of the mapped file, so it must not change while they are in use. Packed,
+    varint, sparse and string tensors are decoded on each access.
+    """
+    with open_source(path) as source:
+        graph = read_either(source).graph
+        data = mapped(Path(path))
+        source.use_mapping(data)
+    return Weights(graph, source, data)
+
+
+def draw(path: StrPath) -> str:
+    """The execution graph as Graphviz DOT."""
+    with open_source(path) as source:
+        return to_dot(read_either(source).graph)
+
+
+def read_either(source: Source) -> Model:
+    return read_ort(source).model if identify(source) == "ort" else read_onnx(source)[0]

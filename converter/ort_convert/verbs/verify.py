@@ -1,0 +1,160 @@
+"""The verbs that prove a conversion: `verify` and `diff`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ort_convert.errors import ConvertError, InvalidModelError, naming
+from ort_convert.results import Difference, OutputComparison, Verification
+from ort_convert.roads.to_onnx import decode
+from ort_convert.storage.external import SideFiles, holds_ranges
+from ort_convert.storage.formats import identify, require_ort
+from ort_convert.storage.ort_file import check_plain, read_ort
+from ort_convert.streams.payloads import FileRange, all_chunks, same_bytes
+from ort_convert.streams.source import Source, StrPath, open_source
+from ort_convert.supplement.footer import read_footer
+from ort_convert.verbs.convert import to_onnx, to_ort
+
+NO_SUPPLEMENT = Difference(
+    "model",
+    "the .ort file has no supplement, so its source cannot be restored. Use --run to compare "
+    "what the two compute",
+)
+
+
+def verify(
+    source: StrPath,
+    converted: StrPath | None = None,
+    *,
+    run: bool = False,
+    inputs: Mapping[str, Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+    custom_op_library: StrPath | None = None,
+    tolerance: float | None = None,
+) -> Verification:
+    """Check that an `.ort` file restores to its source. Without one, convert to a temporary file.
+
+    Args:
+        run: Also run both in ONNX Runtime and compare their outputs. Needs the `runtime` extra.
+            A file without a supplement is then judged by its outputs alone.
+        inputs: Values to run on. The other inputs are made up. Implies `run`.
+        dims: Sizes for symbolic dimensions of made-up inputs; varied otherwise. Implies `run`.
+        custom_op_library: The library of the model's custom operators.
+        tolerance: The largest absolute difference to allow in any output, in place of the
+            automatic rule. Implies `run`.
+    """
+    if tolerance is not None and not 0 <= tolerance < float("inf"):
+        raise ConvertError(f"the tolerance is {tolerance}. Give a finite number, 0 or more.")
+    run = run or bool(inputs) or bool(dims) or tolerance is not None
+    with open_source(source) as original, TemporaryDirectory() as scratch:
+        with naming(source):
+            if identify(original) == "ort":
+                raise InvalidModelError("the file is ORT. Name the ONNX source first, then this.")
+            if converted is None:
+                converted = Path(scratch, "converted.ort")
+                to_ort(source, converted, custom_op_library=custom_op_library)
+        with naming(converted), open_source(converted) as result:
+            require_ort(result)
+            restorable = read_footer(result) is not None
+            identical = restorable and _restores(result, original)
+            if not restorable:  # It has to be sound, but need not have a form in ONNX.
+                check_plain(result, read_ort(result))
+        differences, notes = [], []
+        if not restorable and run:
+            notes.append("The .ort file has no supplement, so only the outputs were compared.")
+        elif not restorable:
+            differences = [NO_SUPPLEMENT]
+        elif not identical and not (differences := list(diff(source, converted))):
+            notes.append("The models are equal, but their files spell the protobuf differently.")
+        outputs: list[OutputComparison] = []
+        input_sets: list[str] = []
+        if run:
+            outputs, input_sets, remarks = _run_both(
+                original, Path(converted), inputs or {}, dims or {}, custom_op_library, tolerance
+            )
+            notes += remarks
+    ok = not differences and all(output.matches for output in outputs)
+    return Verification(
+        ok, identical, tuple(differences), tuple(outputs), tuple(notes), tuple(input_sets)
+    )
+
+
+def _restores(result: Source, original: Source) -> bool:
+    decoded, find = decode(result, portable=False), SideFiles(original.path)
+    return same_bytes(
+        all_chunks(decoded.pieces), FileRange(original, 0, original.size).chunks()
+    ) and all(holds_ranges(find(stored.location).path, stored) for stored in decoded.side_files)
+
+
+def diff(a: StrPath, b: StrPath) -> tuple[Difference, ...]:
+    """Every difference between two models, each `.onnx` or `.ort`.
+
+    An `.ort` file stands for what `to_onnx` makes of it: its source, if it has a supplement.
+    """
+    from ort_convert.analysis.difference import compare
+
+    with _as_onnx(a) as (left, left_external), _as_onnx(b) as (right, right_external):
+        return tuple(compare(left, right, left_external or right_external))
+
+
+@contextmanager
+def _as_onnx(path: StrPath) -> Iterator[tuple[Source, bool]]:
+    """The model as an ONNX file that has been read once, and whether it has external data."""
+    from ort_convert.storage.onnx_file import read_onnx
+
+    with ExitStack() as stack:
+        source = stack.enter_context(open_source(path))
+        with naming(path):
+            if identify(source) == "ort":
+                scratch = Path(stack.enter_context(TemporaryDirectory()))
+                # A name that no side file is likely to have.
+                restored = to_onnx(path, scratch / f"{scratch.name}.onnx").destination
+                source = stack.enter_context(open_source(restored))
+            source_map = read_onnx(source)[1]
+            source_map.check_external_data()
+        yield source, bool(source_map.external)
+
+
+def _run_both(
+    original: Source,
+    converted: Path,
+    inputs: Mapping[str, Any],
+    dims: Mapping[str, int],
+    library: StrPath | None,
+    tolerance: float | None,
+) -> tuple[list[OutputComparison], list[str], list[str]]:
+    """The outputs compared, the names of the sets of inputs, and notes."""
+    from ort_convert.analysis.arrays import Weights, mapped
+    from ort_convert.analysis.jitter import jittered
+    from ort_convert.analysis.judging import Judge, References
+    from ort_convert.analysis.running import Run, output_steps
+    from ort_convert.analysis.steering import is_random
+    from ort_convert.analysis.trials import find_trials
+    from ort_convert.runtime import runner
+    from ort_convert.storage.onnx_file import read_onnx
+
+    def load(path: Path, level: str, data: bytes | None = None, **entries: str) -> Run:
+        return runner(path, library, level, data, **{f"session.{k}": v for k, v in entries.items()})
+
+    path = original.path
+    assert path
+    model, _ = read_onnx(original)
+    source = partial(load, path, load_model_format="ONNX")
+    references = References(
+        plain=cache(lambda: source("disable")),
+        jittered=cache(lambda: source("disable", jittered(path.read_bytes()))),
+        fused=cache(lambda: source("all")),
+        fused_without_overflow=cache(lambda: source("all", x64quantprecision="1")),
+    )
+    trials, notes = find_trials(model, inputs, dims, references.plain())
+    steps = output_steps(model.graph, Weights(model.graph, original, mapped(path)))
+    judge = Judge(references, steps, is_random(model), tolerance)
+    result = partial(load, converted, load_model_format="ORT")
+    judge.hear(result("disable"), trials, "")
+    with naming("with its saved fusions replayed"):
+        replaying = result("all", enable_saved_runtime_optimizations="1")
+    judge.hear(replaying, trials, " with its saved fusions replayed")
+    return [*judge.outputs.values()], [trial.label for trial in trials], [*notes, *judge.notes]
