@@ -1,35 +1,14 @@
 """Each portable rule, numerically, against the runtime's own kernel."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert.lifting.rules import RULES
+from tests.lifting import packed_cases
+from tests.lifting.nodes import MS, NHWC, assert_rewritten, case, i8, single_node, u8
 from tests.support import floats as f
 from tests.support import model, run
-
-MS, NHWC = "com.microsoft.", "com.ms.internal.nhwc."
-
-
-def u8(*shape):
-    return np.random.default_rng(shape).integers(0, 255, shape, np.uint8)
-
-
-def i8(*shape):
-    return (u8(*shape) // 2).astype(np.int8) - 64  # Seven bits: x86 saturates sums of wider ones.
-
-
-def case(label, *inputs, outputs=1, opsets=(12, 21), **attributes):
-    """`outputs` is a count, or a mask of those that are used."""
-    mask = [1] * outputs if isinstance(outputs, int) else outputs
-    name = f"{label.rpartition('.')[2]}-{len(inputs)}-{'-'.join(attributes)}"
-    return [
-        pytest.param(label, inputs, mask, attributes, opset, id=f"{name}-{opset}")
-        for opset in opsets
-    ]
-
 
 Q = (np.float32(0.05), np.uint8(120))
 Q_OUT = (np.float32(0.08), np.uint8(110))
@@ -37,6 +16,11 @@ SIGNED = (np.float32(0.05), np.int8(-3))
 IDS = np.int32([[1, 4, 2], [0, 3, 3]])
 ATTENTION = (f(2, 3, 8), f(8, 24) / 3, f(24))
 PAST = f(2, 2, 2, 4, 4)
+QKV = (f(2, 3, 8), f(2, 4, 8), f(2, 4, 8, seed=1))
+KEPT = np.int32([[1, 1, 0], [1, 0, 0]])
+INFINITE = {"num_heads": 2, "mask_filter_value": -np.inf, "opsets": [17]}
+PRODUCT = (MS + "MatMulIntegerToFloat", u8(3, 4), i8(4, 5))
+ROWS, COLUMNS = abs(f(3, 1)) / 9, abs(f(5)) / 9
 OLD = (9, 12)
 CASES = [
     *case(MS + "Gelu", f(3, 4), opsets=(9, 21)),
@@ -163,6 +147,26 @@ CASES = [
     ),
     *case(MS + "Attention", *ATTENTION, None, PAST, num_heads=2, unidirectional=1, outputs=2),
     *case(MS + "Attention", f(2, 3, 8), f(8, 14), f(14), num_heads=2, qkv_hidden_sizes=[4, 4, 6]),
+    *case(MS + "Attention", *ATTENTION, KEPT, **INFINITE),
+    *case(MS + "Attention", *ATTENTION, np.int32([2, 1]), **INFINITE),
+    *case(MS + "Attention", *ATTENTION, KEPT, unidirectional=1, **INFINITE),
+    *case(MS + "MultiHeadAttention", *QKV, num_heads=2),
+    *case(MS + "MultiHeadAttention", *QKV[:2], f(2, 4, 6), f(22), num_heads=2, scale=0.3),
+    *case(MS + "MultiHeadAttention", *QKV, f(24), np.int32([3, 1]), f(1, 2, 3, 4), num_heads=2),
+    *case(MS + "MultiHeadAttention", *QKV, None, np.int32([[1, 0, 1, 0]] * 2), **INFINITE),
+    *case(MS + "MultiHeadAttention", *QKV, num_heads=2, unidirectional=1),
+    *case(MS + "MultiHeadAttention", QKV[0], *PAST, f(24), num_heads=2),
+    *case(
+        MS + "MultiHeadAttention",
+        *f(3, 2, 3, 8),
+        f(24),
+        None,
+        None,
+        *PAST,
+        num_heads=2,
+        unidirectional=1,
+        outputs=3,
+    ),
     *case(
         MS + "QAttention",
         u8(2, 3, 8),
@@ -177,6 +181,12 @@ CASES = [
     ),
     *case(MS + "DynamicQuantizeMatMul", f(2, 3, 4), i8(4, 5), abs(f(5)), i8(5) // 8, f(5)),
     *case(MS + "MatMulIntegerToFloat", u8(3, 4), u8(4, 5), Q[0], abs(f(5)), Q[1], u8(5), f(5)),
+    *case(*PRODUCT, ROWS, Q[0], Q[1], None, f(5), opsets=[17]),
+    *case(*PRODUCT, ROWS, COLUMNS, None, None, f(5), opsets=[17]),
+    *case(*PRODUCT, COLUMNS, ROWS, None, None, f(5), opsets=[17]),
+    *case(*PRODUCT, Q[0], ROWS, None, None, f(5), opsets=[17]),
+    *case(*PRODUCT, ROWS, COLUMNS, opsets=[17]),
+    *packed_cases.CASES,
     *case(
         MS + "QGemm",
         u8(4, 3),
@@ -238,47 +248,13 @@ CASES = [
         normalize_variance=0,
         opsets=[8],
     ),
+    *case("MeanVarianceNormalization", f(2, 3, 4), opsets=[8]),
+    *case("MeanVarianceNormalization", f(2, 3, 4), across_channels=1, opsets=[8]),
+    *case("MeanVarianceNormalization", f(2, 3, 2, 2, 3), opsets=[8]),
     *case("STFT", f(1, 32), np.int64(4), f(8), opsets=[17]),
     *case("MemcpyFromHost", f(3)),
     *case("MemcpyToHost", f(3)),
 ]
-
-
-def single_node(label, inputs, mask, attributes, opset, results=None):
-    """Inputs are fed, so nothing is folded. Outputs take their types from `results`."""
-    domain, _, op_type = label.rpartition(".")
-    feeds = {f"x{n}": np.asarray(value) for n, value in enumerate(inputs) if value is not None}
-    names = [f"x{n}" * (value is not None) for n, value in enumerate(inputs)]
-    outputs = [f"y{n}" * used for n, used in enumerate(mask)]
-    node = helper.make_node(op_type, names, outputs, domain=domain, **attributes)
-
-    def typed(name, array):
-        return helper.make_tensor_value_info(
-            name, numpy_helper.from_array(array).data_type, array.shape
-        )
-
-    used = list(filter(None, outputs))
-    ends = map(typed, used, results) if results else (onnx.ValueInfoProto(name=n) for n in used)
-    graph = helper.make_graph([node], "g", list(map(typed, feeds, feeds.values())), list(ends))
-    opsets = [
-        helper.make_opsetid(*pair)
-        for pair in {domain: opset if "nhwc" in domain else 1, "": opset}.items()
-    ]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
-
-
-def assert_rewritten(source, feeds, expected):
-    data = ort_convert.dumps(source, supplement=False, allow_unsupported=True)
-    lifted = ort_convert.loads(data, portable=True)
-    onnx.checker.check_model(lifted, full_check=True)
-    assert [opset.domain for opset in lifted.opset_import] == [""]
-    assert all(
-        onnx.defs.has(node.op_type, lifted.opset_import[0].version) for node in lifted.graph.node
-    )
-    for ours, theirs in zip(run(lifted, **feeds), expected, strict=True):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        step = 1 if ours.dtype.kind in "iu" and ours.itemsize < 4 else 2e-5
-        np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol=1e-5, atol=step)
 
 
 @pytest.mark.parametrize(("label", "inputs", "mask", "attributes", "opset"), CASES)
@@ -350,18 +326,3 @@ def test_transposed_product_of_unknown_rank():
     )
     lifted = ort_convert.loads(ort_convert.dumps(source), portable=True)
     np.testing.assert_allclose(run(lifted, a=f(2, 3, 4)), run(source, a=f(2, 3, 4)), atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("node", "opset", "message"),
-    [
-        ("Inverse(x)", 17, "com.microsoft.Inverse cannot be written .* no rule for it"),
-        ("Gelu(x)", 8, "com.microsoft.Gelu cannot be written .* opset 8 has no Erf"),
-    ],
-)
-def test_what_is_left_is_refused_by_name(node, opset, message):
-    source = model(
-        f"g (float[2, 2] x) => (float[2, 2] y) {{ [n] y = com.microsoft.{node} }}", opset
-    )
-    with pytest.raises(ort_convert.UnsupportedModelError, match=rf'node\[0\] "n": {message}'):
-        ort_convert.loads(ort_convert.dumps(source), portable=True)

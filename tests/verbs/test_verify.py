@@ -126,8 +126,15 @@ KINDS = ["float", "float16", "qdq", "dynamic", "weights only"]
 @pytest.mark.parametrize("style", ["fixed", "runtime"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_sound_optimised_files_pass(kind, style):
-    result = optimised(network(kind), style)
+    ort_convert.to_ort(save(network(kind)), optimize=style)
+    result = ort_convert.verify("model.onnx", "model.ort", run=True)
     assert (result.ok, result.input_sets) == (True, ALL_SETS)
+
+
+def test_a_saved_fusion_that_fails_on_replay_is_caught():
+    """The runtime's own file keeps a record that `to_ort` drops."""
+    with pytest.raises(ort_convert.UnsupportedModelError, match=f"{REPLAY}: .* cannot load"):
+        optimised(network("qdq"), "runtime")
 
 
 @pytest.mark.parametrize("fault", ["weight", "bias", "relu", "swap"])
