@@ -105,6 +105,8 @@ CASES = [
     *case(
         "LayerNormalization", f(2, 3, 8), f(3, 8), f(3, 8, seed=1), axis=1, outputs=3, opsets=OLD
     ),
+    *case("LayerNormalization", f(2, 8), f(8), misspelt=0.5, opsets=[12]),
+    *case("SimplifiedLayerNormalization", f(2, 8), f(8), misspelt=0.5, opsets=[12]),
     *case("SimplifiedLayerNormalization", f(2, 3, 8), f(8), outputs=2, epsilon=0.01),
     *case(
         MS + "EmbedLayerNormalization",

@@ -30,13 +30,21 @@ def _as_outputs(g: Emitter, *values: str) -> list[str]:
     ]
 
 
+def _ignore_unread(g: Emitter) -> None:
+    """The schemas admit any attribute, even a misspelt one, but the kernel reads only these two.
+
+    stash_type sets the type of the statistics that are returned, and no more.
+    """
+    g.ignore(*{a.name for a in g.node.operation.attributes} - {"axis", "epsilon"})
+
+
 def layer_norm(g: Emitter, x: str, scale: str, bias: str) -> list[str]:
-    g.ignore("stash_type")  # It sets the type of the statistics that are returned, and no more.
+    _ignore_unread(g)
     return _as_outputs(g, *normalize(g, x, scale, bias, g.attribute("axis")))
 
 
 def simplified_layer_norm(g: Emitter, x: str, scale: str) -> list[str]:
-    g.ignore("stash_type")
+    _ignore_unread(g)
     y, _, inverse = normalize(g, x, scale, "", g.attribute("axis"), is_centred=False)
     return _as_outputs(g, y, inverse)
 
