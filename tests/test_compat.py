@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnxruntime.tools import convert_onnx_models_to_ort as official
-from tests.test_optimize import IMAGE, conv
 
 from ort_convert import compat
+from tests.roads.test_by_runtime import IMAGE, conv
 from tests.support import (
     run,
     save,

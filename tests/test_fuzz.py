@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 import pytest
-from tests.test_optimize import conv
 
 import fuzz
 import ort_convert
+from tests.roads.test_by_runtime import conv
 from tests.support import ROOT, branching, linear, python, save, written_by_runtime
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")

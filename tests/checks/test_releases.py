@@ -178,6 +178,15 @@ def test_a_fusion_that_fails_on_replay_is_dropped(body, capsys):
     np.testing.assert_allclose(replayed.run(None, {"x": x}), run("model.onnx", x=x), rtol=1e-6)
 
 
+def test_a_signed_product_that_fails_on_replay_is_dropped_for_arm():
+    text = """g (int8[2, 2] x) => (float[2, 2] y) {
+        d = DequantizeLinear(x, s, z) v = DequantizeLinear(w, s, z) y = MatMul(d, v) }"""
+    source = save(model(text, w=np.int8([[1, -2], [3, 4]]), s=np.float32(0.1), z=np.int8(0)))
+    (warning,) = ort_convert.to_ort(source, optimize="runtime", target_platform="arm").warnings
+    assert "fails to replay it" in warning
+    assert ort_convert.verify(source, "model.ort", run=True).ok
+
+
 def test_a_version_too_new_for_its_opset_is_repaired():
     text = "g (float[4] x) => (float[2, 2] y) { y = Reshape(x, s) }"
     stored = tables(ort_convert.dumps(model(text, 14, s=np.int64([2, 2])), supplement=False))

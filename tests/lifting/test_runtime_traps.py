@@ -38,11 +38,17 @@ def test_a_loop_reads_a_float16_value_from_behind_a_dropout(write):
 
 
 @each_writer
-def test_casts_have_the_names_that_the_runtime_would_give_again(write):
+def test_a_cast_has_a_name_that_the_runtime_would_give_again(write):
     source = model(
         """g (float16[4, 4] x) => (float16[4, 4] y, float16[4, 4] z) {
-            a = Softsign(x) t = Transpose(a) y = Softsign(t) z = com.microsoft.QuickGelu(x) }""",
-        opset=16,
+            q = QuantizeLinear(x, s, o) a = DequantizeLinear(q, s, o) b = DequantizeLinear(w, s, o)
+            m = MatMul(a, b) r = QuantizeLinear(m, s, o) y = DequantizeLinear(r, s, o)
+            t = Add(x, y) z = Softsign(t) }""",
+        opset=23,
+        ir=9,
+        s=np.float16(1 / 64),
+        o=np.uint8(128),
+        w=np.arange(120, 136, dtype=np.uint8).reshape(4, 4),
     )
     assert_lifts(source, write, x=HALF)
 
