@@ -41,9 +41,10 @@ def test_a_loop_reads_a_float16_value_from_behind_a_dropout(write):
 def test_a_cast_has_a_name_that_the_runtime_would_give_again(write):
     source = model(
         """g (float16[4, 4] x) => (float16[4, 4] y, float16[4, 4] z) {
-            q = QuantizeLinear(x, s, o) a = DequantizeLinear(q, s, o) b = DequantizeLinear(w, s, o)
-            m = MatMul(a, b) r = QuantizeLinear(m, s, o) y = DequantizeLinear(r, s, o)
-            t = Add(x, y) z = Softsign(t) }""",
+            e = Identity(x) q = QuantizeLinear(e, s, o)
+            a = DequantizeLinear(q, s, o) b = DequantizeLinear(w, s, o)
+            m = MatMul(a, b) r = QuantizeLinear(m, s, o) d = DequantizeLinear(r, s, o)
+            y = Add(x, e) unread = Identity(d) z = Tanh(d) }""",
         opset=23,
         ir=9,
         s=np.float16(1 / 64),
