@@ -7,6 +7,7 @@ from onnx import helper
 
 import ort_convert
 from ort_convert.graph.value_types import TensorType
+from ort_convert.operators.shapes.symbols import erased
 from tests.support import assert_converts, branching, floats, model, op_types, run, session, tables
 
 STANDARD_IMPORTS = {"": 17, "com.microsoft": 1, "com.ms.internal.nhwc": 17}
@@ -146,7 +147,7 @@ def test_minus_one_is_an_unknown_size():
     assert assert_converts(source, a=X, b=floats(3)).graph.types["a"].shape == (None,)
 
 
-@pytest.mark.parametrize(("step", "shape"), [("Concat<axis = 0>(v, v)", None), ("Neg(v)", (2,))])
+@pytest.mark.parametrize(("step", "shape"), [("Concat<axis = 0>(v, v)", (None,)), ("Neg(v)", (2,))])
 @pytest.mark.parametrize("count", [0, 3])
 def test_a_carried_shape_is_stored_only_if_it_holds(step, shape, count):
     source = model(
@@ -160,7 +161,7 @@ def test_a_carried_shape_is_stored_only_if_it_holds(step, shape, count):
         }}"""
     )
     (loop,) = assert_converts(source, n=count, x=X).graph.nodes
-    assert loop.operation.get("body").types["v"].shape == shape
+    assert erased(loop.operation.get("body").types["v"]).shape == shape
 
 
 def test_a_loop_condition_keeps_the_rank_that_it_has_outside():
@@ -224,7 +225,8 @@ def test_types_pass_through_the_runtimes_own_operators():
         zero=np.uint8(1),
     )
     types = assert_converts(source, x=floats(1, 2, 4), q=np.uint8([[1, 2], [3, 4]])).graph.types
-    assert {types[name] for name in ("mean", "h", "p")} == {TensorType(1)}
+    assert types["mean"] == TensorType(1)
+    assert (types["h"], types["p"]) == (TensorType(1, (1, 2, 4)), TensorType(1, (2, 2)))
 
 
 def test_stft_of_a_signal_without_its_last_axis():

@@ -9,7 +9,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ort_convert.graph.elements import ELEMENTS
-from ort_convert.graph.value_types import TensorType, ValueType
+from ort_convert.graph.value_types import Dimension, TensorType, ValueType
 from ort_convert.streams.payloads import Payload
 
 if TYPE_CHECKING:
@@ -195,6 +195,10 @@ class Graph:
         self.types = {} if types is None else types
         self.initializers = list(initializers)
         self.sparse_initializers = list(sparse_initializers)
+        # From inference: the flat contents of the small integer tensors that nodes compute, and
+        # the proved type of each value for which `types` has to hold a declared one.
+        self.integers: dict[str, tuple[Dimension, ...]] = {}
+        self.inner_types: dict[str, ValueType] = {}
         # ONNX only. `types` then holds the inputs and outputs, and value_info stays undecoded.
         self.name = name
         self.annotations: list[ValueInfoProto] = []

@@ -1,6 +1,5 @@
 """Gather one graph's initializers and Constant nodes, which the format holds as initializers."""
 
-from collections.abc import Iterable
 from functools import cached_property
 
 from ort_convert.checks.tensors import check_any_tensor, constant_tensor
@@ -15,26 +14,22 @@ from ort_convert.graph.model import (
 )
 from ort_convert.graph.value_types import TensorType, types_agree
 from ort_convert.graph.walk import defined_names, initializer_place, needed_names, renamed_sparse
-from ort_convert.operators.inference import SMALL_CONSTANT
-from ort_convert.streams.payloads import length_of, read_all
+from ort_convert.operators.shapes.known import Known
 
 
 class Constants:
     """Adds the constants of `source` to `result`, and keeps their values for inference."""
 
-    def __init__(self, source: Graph, result: Graph) -> None:
+    def __init__(self, source: Graph, result: Graph, known: Known) -> None:
         self._source = source
         self._result = result
-        self._values: dict[str, Tensor] = {}
+        self._values = known.constants
         self._nodes: dict[Operation, tuple[Tensor | SparseTensor, TensorType]] = {}
 
     @cached_property
     def _unused(self) -> set[str]:
         """One of these that the format cannot hold may stay behind."""
         return defined_names(self._source) - needed_names(self._source)
-
-    def inherit(self, outer: "Constants", names: Iterable[str]) -> None:
-        self._values |= {name: outer._values[name] for name in names if name in outer._values}
 
     def add_initializers(self, ir_version: int, place: str, report: Reporter) -> None:
         source = self._source
@@ -88,13 +83,3 @@ class Constants:
         else:
             result.initializers.append(Tensor(name, *value[1:5]))
             self._values[name] = value
-
-    def small(self, name: str) -> Tensor | None:
-        """A constant that inference may read, in a form that is equal for equal values."""
-        tensor = self._values.get(name)
-        if tensor is None or (not tensor.name and isinstance(tensor.payload, bytes)):
-            return tensor
-        if length_of(tensor.payload) > SMALL_CONSTANT or tensor.strings:
-            return None
-        self._values[name] = Tensor("", tensor.element, tensor.dims, read_all(tensor.payload))
-        return self._values[name]

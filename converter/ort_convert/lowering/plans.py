@@ -23,7 +23,11 @@ from ort_convert.operators.catalogue import (
     newest_opset,
     operator_version,
 )
-from ort_convert.operators.inference import Types, infer_outputs, stand_in_node
+from ort_convert.operators.inference import Types, stand_in_node
+from ort_convert.operators.shapes import Shapes
+from ort_convert.operators.shapes.known import Integers
+from ort_convert.operators.shapes.nodes import has_gaps
+from ort_convert.operators.shapes.symbols import erased
 from ort_convert.operators.signatures import (
     HALF,
     UNTYPED,
@@ -43,6 +47,8 @@ class Plan(NamedTuple):
     operation: Operation
     outputs: Sequence[ValueType | None] = ()
     body: Function | None = None
+    integers: Integers | None = None  # Of the first output.
+    has_gaps: bool = False  # Whether each node needs symbols of its own for some sizes.
 
 
 class Planner:
@@ -52,7 +58,8 @@ class Planner:
         self.model = model
         self.target = target
         self.fresh_name = FreshNames(model.graph)
-        self.plans: dict[tuple[object, ...], Plan] = {}
+        self.shapes = Shapes(model.opsets, target.release, model.ir_version)
+        self.plans: dict[tuple[object, ...], Plan] = self.shapes.new_cache()
         self.inlined_nodes = 0
         self.warnings: list[str] = []
         self._opsets = dict(model.opsets)
@@ -110,6 +117,7 @@ class Planner:
         operation: Operation,
         inputs: Types,
         constants: Sequence[Tensor | None],
+        integers: Sequence[Integers | None],
         outputs: Sequence[str],
     ) -> Plan:
         """The types of outputs that a subgraph decides are left open."""
@@ -121,7 +129,7 @@ class Planner:
             signature = Signature(key[1], tuple(UNTYPED if name else "" for name in outputs))
             self._signatures[key] = self._complete(schema, operation, signature)
         operation = self._signatures[key]
-        types = infer_outputs(schema, operation, inputs, constants, outputs)
+        types, values = self.shapes.derive(schema, operation, inputs, constants, integers, outputs)
         signature = Signature(key[1], type_names(types))
         if self._should_inline(schema, operation, signature):
             opset = self.opset(schema.domain)
@@ -130,7 +138,7 @@ class Planner:
             if body and (runtime_inlines(schema, body, opset) or not can_cast):
                 return Plan(operation, body=body)
         self._used_domains.add(operation.domain)
-        return Plan(operation, types)
+        return Plan(operation, types, None, values[0] if values else None, has_gaps(types))
 
     def _complete(self, schema: Schema, operation: Operation, signature: Signature) -> Operation:
         if operation not in self._completed:
@@ -169,13 +177,14 @@ class Planner:
         custom = Operation(operation.op_type, operation.attributes, domain, CUSTOM_VERSION)
         if self.target.custom_output_types and not operation.subgraphs:
             node = stand_in_node(custom, inputs, outputs)
-            types = {name: t for name, t in zip(node.inputs, inputs, strict=True) if t}
+            types = {name: erased(t) for name, t in zip(node.inputs, inputs, strict=True) if t}
             graph = Graph(
                 [node], list(types), list(filter(None, node.outputs)), types, name="probe"
             )
             probe = Model(graph, self.used_opsets(), ir_version=8)
             learnt = iter(self.target.custom_output_types(probe))
-            return Plan(custom, [next(learnt) if name else None for name in outputs])
+            found = [next(learnt) if name else None for name in outputs]
+            return Plan(custom, [t and erased(t) for t in found], has_gaps=True)
         if not self.target.allow_unsupported and not self.target.custom_output_types:
             raise unknown_operator(operation, self.opset(domain))
         return Plan(custom, [None] * len(outputs))

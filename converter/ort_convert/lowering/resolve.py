@@ -16,6 +16,7 @@ from ort_convert.errors import (
     item_place,
     join_places,
     quote,
+    raise_error,
 )
 from ort_convert.graph.elements import ELEMENTS
 from ort_convert.graph.model import (
@@ -43,16 +44,31 @@ from ort_convert.graph.walk import (
     subgraph_place,
 )
 from ort_convert.lowering.constants import Constants
-from ort_convert.lowering.control_flow import UntypedError, resolve_subgraphs
 from ort_convert.lowering.functions import IDENTITY, inline
 from ort_convert.lowering.plans import Planner
 from ort_convert.onnx_format.protos import declared_types
-from ort_convert.operators.inference import READS_CONSTANTS, Types
+from ort_convert.operators.inference import Types
+from ort_convert.operators.shapes.control_flow import UntypedError, resolve_subgraphs
+from ort_convert.operators.shapes.known import Known
+from ort_convert.operators.shapes.nodes import contents
+from ort_convert.operators.shapes.symbols import declared_symbols, keeping
 
 MAX_CALL_DEPTH = 64
 
 
 def resolve_graph(source: Graph, planner: Planner, report: Reporter) -> Graph:
+    planner.shapes.sizes.reserved |= declared_symbols(source)
+    try:
+        return _resolve_main(source, planner, raise_error)
+    except ConvertError:
+        # Computed shapes can show that a node cannot run, as in a branch that is never taken. The
+        # runtime would see that in our file and refuse it, though it loads the source.
+        planner.shapes.give_up_rules()
+        planner.inlined_nodes = 0
+    return _resolve_main(source, planner, report)
+
+
+def _resolve_main(source: Graph, planner: Planner, report: Reporter) -> Graph:
     scope = Scope(source, planner, report)
     for index, name in enumerate(source.inputs):
         declared = source.types.get(name)
@@ -62,15 +78,20 @@ def resolve_graph(source: Graph, planner: Planner, report: Reporter) -> Graph:
             if name in scope.types or not name:
                 raise InvalidModelError("the name is empty or defined twice. Rename the input.")
             if declared:
-                scope.types[name] = storable(declared)
+                scope.types[name] = planner.shapes.input_type(name, storable(declared))
         except ConvertError as error:
             report(error.within(item_place("graph.input", index, name)))
     graph = scope.resolve()
+    for name in graph.inputs:
+        if name in graph.types and name in source.types:
+            graph.inner_types[name], graph.types[name] = graph.types[name], source.types[name]
     for name in set(graph.outputs) - {*graph.inputs, *graph.constant_names}:
         # Callers go by the declared outputs, and the runtime never plans memory from them.
-        declared, inferred = source.types.get(name), graph.types.get(name)
-        if declared and inferred and types_agree(declared, inferred):
-            graph.types[name] = declared
+        if inferred := graph.types.get(name):
+            declared = source.types.get(name)
+            if not (declared and types_agree(declared, inferred)):
+                declared = keeping(inferred, planner.shapes.sizes.reserved)
+            graph.inner_types[name], graph.types[name] = inferred, declared
     return graph
 
 
@@ -105,7 +126,8 @@ class Scope:
         self.result = Graph(inputs=source.inputs, outputs=source.outputs)
         self.types = self.result.types
         self.captured: Sequence[str] = ()
-        self.constants = Constants(source, self.result)
+        self.known = Known(self.result.integers)
+        self.constants = Constants(source, self.result, self.known)
 
     @cached_property
     def declared(self) -> dict[str, ValueType]:
@@ -145,17 +167,16 @@ class Scope:
             inputs = [types[name] if name else None for name in node.inputs]
         except KeyError:
             raise UntypedError from None
-        reads = operation.op_type in READS_CONSTANTS
-        constants = list(map(self.constants.small, node.inputs)) if reads else ()
+        constants, integers = contents(self.known, operation, node.inputs)
         present = tuple(map(bool, outputs)) if "" in outputs else len(outputs)
-        key = (operation, present, *inputs, *constants)
+        key = (operation, present, constants, integers, *inputs)
         plan = self.planner.plans.get(key)
         if plan is None:
-            plan = self.planner.plan(operation, inputs, constants, outputs)
+            plan = self.planner.plan(operation, inputs, constants, integers, outputs)
             for found in filter(None, plan.outputs):
                 storable(found)
             self.planner.plans[key] = plan
-        operation, output_types, body = plan
+        operation, output_types, body, values, has_gaps = plan
         if body:
             self._inline(
                 Node(operation, node.inputs, outputs, node.name, node.index), body, call_depth
@@ -163,6 +184,10 @@ class Scope:
             return
         if operation.subgraphs:
             operation, output_types = self._with_subgraphs(node, operation, inputs, output_types)
+        if has_gaps or operation.subgraphs:
+            output_types = [found and self.planner.shapes.named(found) for found in output_types]
+        if values is not None:
+            self.known.computed[outputs[0]] = values
         for name, output_type in zip(outputs, output_types, strict=True):
             if name:
                 types[name] = output_type or self._declared_output(name, operation)
@@ -208,17 +233,23 @@ class Scope:
                 "loads. Flatten the model's control flow."
             )
 
+        shapes = self.planner.shapes
+
         def resolve(attribute: Attribute, given: dict[str, ValueType], report: Reporter) -> Graph:
             place = subgraph_place(self.place, node, attribute)
             source = self._unshadowed(attribute.value, place, report)
             inner = Scope(source, self.planner, report, place, self)
             inner.captured = [name for name in outer_names(source) if self._has(name)]
             inner.types |= {name: self.types[name] for name in inner.captured if name in self.types}
-            inner.types |= {name: storable(found) for name, found in given.items()}
-            inner.constants.inherit(self.constants, inner.captured)
-            return inner.resolve()
+            inner.types |= {name: shapes.named(storable(found)) for name, found in given.items()}
+            inner.known.inherit(self.known, inner.captured)
+            with shapes.conditionally():
+                return inner.resolve()
 
-        return resolve_subgraphs(operation, inputs, outputs, resolve, self.report, self.depth)
+        first = self.known.integers(node.inputs[0]) if node.inputs else None
+        return resolve_subgraphs(
+            operation, inputs, first, outputs, resolve, self.report, self.depth
+        )
 
     def _has(self, name: str) -> bool:
         return name in self.types or name in self.defined or name in self.captured

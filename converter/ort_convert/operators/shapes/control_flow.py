@@ -15,7 +15,6 @@ from ort_convert.graph.value_types import (
     TensorType,
     ValueType,
     either,
-    refined,
     shape_of,
     type_name,
     with_shape,
@@ -23,10 +22,12 @@ from ort_convert.graph.value_types import (
 from ort_convert.graph.walk import map_subgraphs
 from ort_convert.onnx_format.numbers import unpack_ints
 from ort_convert.operators.inference import Types
+from ort_convert.operators.shapes.known import Integers
+from ort_convert.operators.shapes.symbols import erased, with_claim
 
 # Resolves the graph of an attribute, given the types of its inputs.
 Resolve = Callable[[Attribute, dict[str, ValueType], Reporter], Graph]
-MAX_RETRY_DEPTH = 4  # A Loop body may be resolved twice, which doubles with every level.
+MAX_RETRY_DEPTH = 4  # A Loop body may be resolved three times, which triples with every level.
 
 
 class UntypedError(Exception):
@@ -36,6 +37,7 @@ class UntypedError(Exception):
 def resolve_subgraphs(
     operation: Operation,
     inputs: Types,
+    first_input: Integers | None,
     outputs: Types,
     resolve: Resolve,
     report: Reporter,
@@ -49,7 +51,7 @@ def resolve_subgraphs(
         operation = map_subgraphs(
             operation, lambda branch: resolve(branch, _feed(branch, []), report)
         )
-        types = _if_outputs(operation)
+        types = _if_outputs(operation, first_input)
     else:
         (attribute,) = (a for a in operation.subgraphs if a.name == "body")
         if label == "Loop":
@@ -107,16 +109,25 @@ def _as_declared(attribute: Attribute, resolve: Resolve, report: Reporter) -> Gr
     fed = [name for name in source.inputs if name not in source.constant_names]
     if not all(name in source.types for name in fed):
         raise _mismatch(f"an input of the subgraph {quote(attribute.name)} has no type")
-    graph = resolve(attribute, {name: source.types[name] for name in fed}, report)
-    for index, known in enumerate(_output_types(graph)):
-        graph.types[graph.outputs[index]] = refined(known, source.types.get(source.outputs[index]))
+    graph = resolve(attribute, {name: erased(source.types[name]) for name in fed}, report)
+    _output_types(graph)
+    for name, declared in zip(graph.outputs, source.outputs, strict=True):
+        _claim(graph, name, source.types.get(declared))
     return graph
 
 
-def _if_outputs(operation: Operation) -> list[ValueType]:
+def _claim(graph: Graph, name: str, claimed: ValueType | None) -> None:
+    """Store sizes that the kernel reads from a subgraph's output, though they are not proved."""
+    graph.inner_types.setdefault(name, graph.types[name])
+    graph.types[name] = with_claim(graph.types[name], claimed)
+
+
+def _if_outputs(operation: Operation, condition: Integers | None) -> list[ValueType]:
     first, second = (_output_types(operation.get(name)) for name in ("then_branch", "else_branch"))
     if list(map(type_name, first)) != list(map(type_name, second)):
         raise _mismatch("the two branches give outputs of different number or types")
+    if condition in ((0,), (1,)):
+        return first if condition == (1,) else second
     return list(map(either, first, second))
 
 
@@ -139,18 +150,25 @@ def _loop(
     if len(inputs) > 1 and shape_of(inputs[1]) is not None:
         counters[1] = TensorType(BOOL, shape_of(inputs[1]))  # The runtime insists that they agree.
     unknown = [with_shape(found, None) for found in initial]
-    claimed = [refined(bare, claim) for bare, claim in zip(unknown, declared[2:], strict=True)]
+    claimed = list(map(_expected, initial, declared[2:]))
 
     # Declared shapes of carried values are believed if they hold on entry and after an iteration.
     hinted: list[ValueType] = []
     body = None
-    if claimed != unknown and depth < MAX_RETRY_DEPTH:
+    for _ in range(2 if depth < MAX_RETRY_DEPTH else 0):
+        if claimed == unknown:
+            break
         problems: list[ConvertError] = []
         trial = resolve(attribute, _feed(attribute, counters + claimed), problems.append)
-        if not problems:
-            hinted = _output_types(trial)
-            on_entry, after = map(either, claimed, initial), map(either, claimed, hinted[1:])
-            body = trial if list(on_entry) == list(after) == claimed else None
+        if problems:
+            break
+        results = _output_types(trial)
+        hinted = hinted or results
+        held = list(map(either, map(either, claimed, initial), results[1:]))
+        if held == claimed:
+            body = trial
+            break
+        claimed = held if len(held) == len(claimed) else unknown
     body = body or resolve(attribute, _feed(attribute, counters + unknown), report)
 
     results = _output_types(body)
@@ -158,11 +176,22 @@ def _loop(
     types = list(map(either, initial, results[1:]))
     for index in range(1 + len(initial), len(results)):
         # After no iteration at all, a scan output takes its shape from the body's output.
-        known = results[index]
-        hint = refined(known, hinted[index] if hinted else None)
-        body.types[body.outputs[index]] = refined(hint, source.types.get(source.outputs[index]))
-        types.append(_stacked(known, 0))
+        name = body.outputs[index]
+        _claim(body, name, hinted[index] if hinted else None)
+        _claim(body, name, source.types.get(source.outputs[index]))
+        types.append(_stacked(erased(results[index]), 0))
     return body, types
+
+
+def _expected(initial: ValueType, declared: ValueType | None) -> ValueType:
+    """The declared shape of a carried value, with the sizes on entry in place of its symbols."""
+    claim, entry = shape_of(declared), shape_of(initial)
+    if claim is None:
+        return with_shape(initial, None)
+    if entry is None or len(entry) != len(claim):
+        entry = (None,) * len(claim)
+    pairs = zip(claim, entry, strict=True)
+    return with_shape(initial, tuple(b if isinstance(a, str) else a for a, b in pairs))
 
 
 def _scan(
@@ -179,14 +208,14 @@ def _scan(
     states = outer[:state_count]
     input_axes = _axes(operation, "scan_input_axes", len(outer) - state_count)
     given = _feed(attribute, states + list(map(_sliced, outer[state_count:], input_axes)))
-    given = {name: refined(found, source.types.get(name)) for name, found in given.items()}
+    given = {name: with_claim(found, source.types.get(name)) for name, found in given.items()}
     body = resolve(attribute, given, report)
 
     results = _output_types(body)
     _check_carried(states, results)
     for index, name in enumerate(body.outputs):
-        hint = refined(results[index], states[index] if index < state_count else None)
-        body.types[name] = refined(hint, source.types.get(source.outputs[index]))
+        _claim(body, name, states[index] if index < state_count else None)
+        _claim(body, name, source.types.get(source.outputs[index]))
         if shape_of(body.types[name]) is None:
             raise UnsupportedModelError(
                 f"the shape of the body's output {quote(name)} is not known, and the runtime "
@@ -194,7 +223,7 @@ def _scan(
             )
     output_axes = _axes(operation, "scan_output_axes", len(results) - state_count)
     scanned = zip(results[state_count:], output_axes, strict=True)
-    types = states + [_stacked(found, axis) for found, axis in scanned]
+    types = states + [_stacked(erased(found), axis) for found, axis in scanned]
     return body, [_stacked(found, 0) for found in types] if is_batched else types
 
 

@@ -1,0 +1,224 @@
+"""Shape rules for operators that make, move, cut and join tensors."""
+
+from collections.abc import Iterator, Sequence
+
+from ort_convert.graph.value_types import Dimension, Shape, shape_of
+from ort_convert.operators.shapes.site import Dims, Rule, Site, axis_in, broadcast, fixed, replaced
+from ort_convert.operators.shapes.sizes import LARGEST_SIZE, Sizes
+
+
+def _reshape(site: Site) -> Shape:
+    sizes, shape, target = site.sizes, shape_of(site.inputs[0]), site.listed("shape", 1)
+    result = [_reshaped(site, shape, axis, wanted) for axis, wanted in enumerate(target)]
+    if -1 in target:
+        rest = target.index(-1)
+        for size in result:
+            sizes.learn(size, 1)  # The kernel cannot divide by 0.
+    else:
+        # One size that is in doubt follows from the others, unless they leave nothing.
+        doubtful = [i for i, size in enumerate(result) if size is None or size != target[i] != 0]
+        if len(doubtful) != 1:
+            return tuple(result)
+        (rest,) = doubtful
+        if any(sizes.lowest(size) < 1 for size in replaced(tuple(result), rest)):
+            return tuple(result)
+    if shape is not None:
+        left = _remaining(sizes, shape, replaced(tuple(result), rest))
+        result[rest] = result[rest] if left is None else left
+    return tuple(result)
+
+
+def _reshaped(site: Site, shape: Shape, axis: int, wanted: Dimension) -> Dimension:
+    """In a target, 0 copies the input's size and -1 takes what is left."""
+    sizes = site.sizes
+    if sizes.lowest(wanted) > 0:
+        return wanted
+    if shape is not None and axis < len(shape) and wanted == shape[axis]:
+        return wanted
+    if sizes.lowest(wanted) < 0:
+        return None
+    if site.get("allowzero") or (shape is not None and axis >= len(shape)):
+        return wanted
+    if shape is None or wanted == 0:
+        return None if shape is None else shape[axis]
+    if sizes.is_zero_with(shape[axis], wanted):
+        return wanted
+    return sizes.opaque("reshape", wanted, shape[axis])
+
+
+def _remaining(sizes: Sizes, shape: Dims, others: Dims) -> Dimension:
+    factors, divisors = list(shape), []
+    for size in others:
+        if size is not None and size in factors:
+            factors.remove(size)
+        else:
+            divisors.append(size)
+    return sizes.floor_divide(sizes.product(factors), sizes.product(divisors))
+
+
+def _flatten(site: Site) -> Shape:
+    shape, axis = site.shape(0), site.get("axis")
+    return site.sizes.product(shape[:axis]), site.sizes.product(shape[axis:])
+
+
+def _squeeze(site: Site) -> Shape:
+    shape = site.shape(0)
+    axes = {axis_in(axis, len(shape)) for axis in fixed(site.listed("axes", 1))}
+    if not axes:
+        return tuple(size for size in fixed(shape) if size != 1)
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def unsqueeze(site: Site) -> Shape:
+    shape, axes = list(site.shape(0)), fixed(site.listed("axes", 1))
+    for axis in sorted([axis_in(axis, len(shape) + len(axes)) for axis in axes]):
+        shape.insert(axis, 1)
+    return tuple(shape)
+
+
+def _transpose(site: Site) -> Shape:
+    order = site.ints("perm")
+    if not order:
+        return site.shape(0)[::-1]
+    shape = site.shape(0, rank=len(order))
+    return tuple(shape[axis] for axis in order)
+
+
+def concat(site: Site, indices: Sequence[int] = ()) -> Shape:
+    shapes = [shape_of(site.inputs[index]) for index in indices or range(len(site.inputs))]
+    ranked = [shape for shape in shapes if shape is not None]
+    axis = axis_in(site.get("axis"), len(ranked[0]))
+    result = [_shared(site.sizes, column) for column in zip(*ranked, strict=True)]
+    result[axis] = site.sizes.sum(shape[axis] if shape else None for shape in shapes)
+    return tuple(result)
+
+
+def _shared(sizes: Sizes, column: Dims) -> Dimension:
+    """The kernel does not hold an empty input to the others' sizes."""
+    numbers = [size for size in column if isinstance(size, int)]
+    if numbers or len(set(column)) == 1:
+        return numbers[0] if numbers else column[0]
+    return None
+
+
+def _split(site: Site) -> list[Shape]:
+    sizes, shape, axis, count = site.sizes, site.shape(0), site.get("axis"), site.output_count
+    parts = site.listed("split", 1)
+    if not parts:
+        is_even = not site.get("num_outputs")
+        part = sizes.floor_divide(sizes.add(shape[axis], 0 if is_even else count - 1), count)
+        last = part if is_even else sizes.subtract(shape[axis], sizes.multiply(part, count - 1))
+        parts = (*[part] * (count - 1), last)
+    return [replaced(shape, axis, part) for part in parts]
+
+
+def slice_ranges(site: Site) -> Iterator[tuple[int, Dimension, Dimension, Dimension]]:
+    """Per axis that is cut: the axis, the start, the end and the step."""
+    starts, ends = site.listed("starts", 1), site.listed("ends", 2)
+    axes = fixed(site.listed("axes", 3)) or range(len(starts))
+    steps = site.listed("steps", 4) or (1,) * len(starts)
+    return zip(axes, starts, ends, steps, strict=True)
+
+
+def _slice(site: Site) -> Shape:
+    shape = site.shape(0)
+    try:
+        ranges = list(slice_ranges(site))
+    except LookupError:
+        return (None,) * len(shape)
+    for axis, start, end, step in ranges:
+        shape = replaced(shape, axis, _slice_length(site.sizes, shape[axis], start, end, step))
+    return shape
+
+
+def _slice_length(
+    sizes: Sizes, size: Dimension, start: Dimension, end: Dimension, step: Dimension
+) -> Dimension:
+    length = None
+    if isinstance(step, int) and step > 0:
+        length = _span(sizes, size, start, end)
+    elif isinstance(step, int) and isinstance(end, int):
+        if start == -1 and end <= -LARGEST_SIZE:
+            length = size
+        elif isinstance(size, int) and isinstance(start, int):
+            # The kernel starts at 0 at the earliest, and takes the largest end for "to the front".
+            stop = None if end in (LARGEST_SIZE, 2**63 - 1) else end
+            length = len(range(size)[max(start, -size) : stop : -1])
+    if length is None or not isinstance(step, int):
+        return sizes.opaque("slice", size, start, end, step)
+    return sizes.floor_divide(sizes.add(length, abs(step) - 1), abs(step))
+
+
+def _span(sizes: Sizes, size: Dimension, start: Dimension, end: Dimension) -> Dimension:
+    sizes.learn(size, 0)
+    if sizes.lowest(end) >= 0:
+        stop = sizes.minimum(size, end)
+    elif sizes.is_at_most(end, -1):
+        stop = sizes.add(size, end)
+    else:
+        return None
+    if sizes.lowest(start) >= 0:
+        return sizes.maximum(sizes.subtract(stop, start), 0)
+    if not sizes.is_at_most(start, -1):
+        return None
+    taken = sizes.minimum(size, sizes.multiply(start, -1))
+    return sizes.maximum(sizes.subtract(taken, sizes.subtract(size, stop)), 0)
+
+
+def _pad(site: Site) -> Shape:
+    shape = site.shape(0)
+    try:
+        pads = site.listed("pads", 1)
+        axes = fixed(site.values(3)) if site.has(3) else range(len(shape))
+    except LookupError:
+        return (None,) * len(shape)
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        shape = replaced(shape, axis, site.sizes.sum((shape[axis], before, after)))
+    return shape
+
+
+def _tile(site: Site) -> Shape:
+    repeats = site.values(1)
+    pairs = zip(site.shape(0, rank=len(repeats)), repeats, strict=True)
+    return tuple(site.sizes.multiply(size, count) for size, count in pairs)
+
+
+def count_range(site: Site) -> Shape:
+    sizes = site.sizes
+    (start,), (limit,) = site.values(0), site.values(1)
+    (step,) = fixed(site.values(2)) if site.has(2) else (1,)
+    span = sizes.subtract(limit, start) if step > 0 else sizes.subtract(start, limit)
+    return (sizes.floor_divide(sizes.add(sizes.maximum(span, 0), abs(step) - 1), abs(step)),)
+
+
+def shape_slice(site: Site) -> Dims:
+    return site.shape(0)[site.get("start") : site.get("end", None)]
+
+
+def _depth_to_space(site: Site) -> Shape:
+    sizes, block = site.sizes, site.get("blocksize")
+    batch, channels, *space = site.shape(0, rank=4)
+    grown = [sizes.multiply(size, block) for size in space]
+    return batch, sizes.floor_divide(channels, block * block), *grown
+
+
+RULES: dict[str, Rule] = {
+    "Concat": concat,
+    "ConstantOfShape": lambda site: site.values(0),
+    "DepthToSpace": _depth_to_space,
+    "Expand": lambda site: broadcast(site.sizes, site.shape(0), site.values(1)),
+    "Flatten": _flatten,
+    "Gather": lambda site: replaced(site.shape(0), site.get("axis"), *site.shape(1)),
+    "NonZero": lambda site: (len(site.shape(0)) or None, None),
+    "Pad": _pad,
+    "Range": count_range,
+    "Reshape": _reshape,
+    "Shape": lambda site: (len(shape_slice(site)),),
+    "Size": lambda _: (),
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unsqueeze": unsqueeze,
+}

@@ -1,0 +1,45 @@
+"""The symbols in types: finding them, and taking out those that would claim too much."""
+
+from collections.abc import Container
+from functools import lru_cache
+
+from ort_convert.graph.model import Graph
+from ort_convert.graph.value_types import (
+    MapType,
+    SequenceType,
+    TensorType,
+    ValueType,
+    innermost,
+    refined,
+    shape_of,
+)
+from ort_convert.graph.walk import all_graphs
+
+
+def declared_symbols(root: Graph) -> set[str]:
+    types = {found for graph in all_graphs(root) for found in graph.types.values()}
+    return {d for found in types for d in shape_of(innermost(found)) or () if isinstance(d, str)}
+
+
+@lru_cache(4096)
+def erased(value_type: ValueType) -> ValueType:
+    """With its fixed sizes only."""
+    return keeping(value_type, ())
+
+
+def keeping(value_type: ValueType, symbols: Container[str]) -> ValueType:
+    if isinstance(value_type, SequenceType):
+        return SequenceType(keeping(value_type.item, symbols))
+    if isinstance(value_type, MapType):
+        return MapType(value_type.key, keeping(value_type.value, symbols))
+    shape = shape_of(value_type)
+    if shape is None or not isinstance(value_type, TensorType):
+        return value_type
+    kept = [d if d is not None and (isinstance(d, int) or d in symbols) else None for d in shape]
+    return TensorType(value_type.element, tuple(kept))
+
+
+def with_claim(known: ValueType, claimed: ValueType | None) -> ValueType:
+    """Take a claim's rank and fixed sizes, unless it contradicts what is known. Not its symbols."""
+    fixed = refined(erased(known), claimed and erased(claimed))
+    return refined(fixed, known) if shape_of(fixed) is not None else known
