@@ -8,13 +8,14 @@ from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.stored import check_graph
 from ort_convert.checks.support import supporting_releases
 from ort_convert.checks.target import Target
+from ort_convert.checks.verdict import check_and_wire
 from ort_convert.checks.wiring import schema_of
 from ort_convert.checks.wiring_faults import wiring_faults
 from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
 from ort_convert.graph.model import Model
 from ort_convert.graph.value_types import types_agree
 from ort_convert.graph.walk import all_graphs, all_operations
-from ort_convert.lowering import lower
+from ort_convert.lowering import legalize, resolve
 from ort_convert.onnx_format.protos import declared_types
 from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
@@ -72,7 +73,9 @@ def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
 
 
 def check_onnx(model: Model, source_map: SourceMap, target: Target, findings: Findings) -> None:
-    lowered = lower(model, target, findings.errors.append)
+    draft = resolve(model, target, findings.errors.append)
+    legalize(draft, target)
+    lowered = check_and_wire(draft.model, target, draft.warnings, findings.errors.append)
     reported = {error.cause for error in findings.errors}
     findings.errors += [
         error for error in source_map.external_errors if error.cause not in reported

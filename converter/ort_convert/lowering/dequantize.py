@@ -3,31 +3,24 @@
 Accelerators run a node quantised only when it forms a group with DequantizeLinear nodes of its own.
 """
 
-from ort_convert.graph.model import Graph, Node
-from ort_convert.graph.walk import captured_names
-from ort_convert.lowering.plans import Planner
+from ort_convert.graph.model import Node
+from ort_convert.rewriting.editor import Editor
 
-DEQUANTIZE = {"DequantizeLinear", "com.microsoft.DequantizeLinear"}
+DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 
-def unshare_dequantize_nodes(graph: Graph, planner: Planner) -> None:
-    candidates = [node for node in graph.nodes if node.operation.op_type == "DequantizeLinear"]
-    producers = {node.outputs[0]: node for node in candidates if node.operation.label in DEQUANTIZE}
-    if not producers:
-        return
-    taken = set(graph.outputs).union(*(captured_names(node.operation) for node in graph.nodes))
-    nodes = []
-    for node in graph.nodes:
+def unshare_dequantize_nodes(graph: Editor) -> None:
+    nodes = graph.nodes()
+    values = [node.outputs[0] for node in nodes if node.operation.label in DEQUANTIZE]
+    taken = {name for name in values if graph.is_output(name) or graph.is_captured(name)}
+    for node in nodes if values else ():
         inputs = list(node.inputs)
         for slot, name in enumerate(inputs):
-            if name in producers and name in taken:
-                original = producers[name]
-                inputs[slot] = copy = planner.fresh_name(f"{name}/copy")
-                graph.types[copy] = graph.types[name]
-                nodes.append(
-                    Node(original.operation, original.inputs, [copy], copy, original.index)
-                )
+            original = graph.producer(name, *DEQUANTIZE)
+            if original and name in taken:
+                inputs[slot] = copy = graph.fresh_value(f"{name}/copy", graph.types[name])
+                twin = Node(original.operation, original.inputs, [copy], copy, original.index)
+                graph.insert(twin, before=node)
             taken.add(name)
-        node.inputs = inputs
-        nodes.append(node)
-    graph.nodes = nodes
+        if inputs != list(node.inputs):
+            graph.set_inputs(node, inputs)

@@ -11,10 +11,12 @@ from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.stored import check_graph
 from ort_convert.checks.support import supporting_releases
 from ort_convert.checks.target import Target
+from ort_convert.checks.verdict import Lowered, check_and_wire, wire_and_check
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, raise_error
 from ort_convert.graph.model import Model
 from ort_convert.graph.walk import all_graphs, defined_names
-from ort_convert.lowering import Lowered, lower, relower
+from ort_convert.lowering import legalize, resolve
+from ort_convert.lowering.renewal import renew
 from ort_convert.lowering.repairs import needs_renewal
 from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
 from ort_convert.ort_format.models import build_file
@@ -132,6 +134,12 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
     source.check_unchanged()
 
 
+def lower(source: Model, target: Target) -> Lowered:
+    draft = resolve(source, target)
+    legalize(draft, target)
+    return check_and_wire(draft.model, target, draft.warnings)
+
+
 def _within_limit(encoded: Encoded) -> Encoded:
     if (size := sum(map(length_of, encoded.pieces))) >= SIZE_LIMIT:
         raise too_large(size)
@@ -178,7 +186,7 @@ def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
 
 
 def _rewritten(model: Model, target: Target) -> Encoded:
-    lowered = relower(model, target)
+    lowered = wire_and_check(model, target, renew(model, target))
     plain = build_file(lowered.model)
     return Encoded([plain.tables, *plain.weights], lowered, False, [])
 

@@ -9,9 +9,8 @@ from ort_convert.analysis.operator_config import OperatorConfig, parse_config
 from ort_convert.analysis.requirements import Need, config_for, merge, needs_of
 from ort_convert.analysis.shortfall import config_shortfall, model_shortfall
 from ort_convert.errors import InvalidModelError, join_places, naming, printable
-from ort_convert.lowering import lower
 from ort_convert.results import RequiredOperators
-from ort_convert.roads.to_ort import Options
+from ort_convert.roads.to_ort import Options, lower
 from ort_convert.storage.folders import find_models
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx

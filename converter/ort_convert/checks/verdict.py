@@ -1,0 +1,39 @@
+"""The last two stages of every road to ORT: check a model against its target, and wire it."""
+
+from typing import NamedTuple
+
+from ort_convert.checks.limits import fit_limits
+from ort_convert.checks.portability import portability_warnings
+from ort_convert.checks.support import supporting_releases
+from ort_convert.checks.target import Target
+from ort_convert.checks.wiring import wire
+from ort_convert.errors import Reporter, raise_error
+from ort_convert.graph.model import Model
+from ort_convert.graph.walk import all_graphs, make_node_names_unique
+
+
+class Lowered(NamedTuple):
+    model: Model
+    releases: int  # Those that can run it on the CPU.
+    warnings: list[str]
+
+
+def check_and_wire(
+    model: Model, target: Target, warnings: list[str], report: Reporter = raise_error
+) -> Lowered:
+    releases = supporting_releases(model, target, report)
+    warnings = warnings + portability_warnings(model)
+    for graph in all_graphs(model.graph):
+        make_node_names_unique(graph.nodes)
+        for index, node in enumerate(graph.nodes):
+            node.index = index
+    wire(model, target.release)
+    return Lowered(model, releases, warnings + fit_limits(model, report))
+
+
+def wire_and_check(model: Model, target: Target, warnings: list[str]) -> Lowered:
+    """For the model of an ORT file, whose own format version and resolver may be outdated."""
+    wire(model, target.release)
+    releases = supporting_releases(model, target, raise_error)
+    warnings = warnings + portability_warnings(model)
+    return Lowered(model, releases, warnings + fit_limits(model, raise_error))

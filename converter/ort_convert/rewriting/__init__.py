@@ -1,0 +1,1 @@
+"""The editor and the emitter, which lowering, optimising and lifting share."""

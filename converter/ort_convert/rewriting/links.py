@@ -1,0 +1,185 @@
+"""Who makes and who reads each value of a graph, kept current while nodes come and go."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+from ort_convert.graph.model import Graph, Node, Operation, Tensor
+
+
+class Links:
+    """Changes a graph in place, whose lists are current again after `finish`.
+
+    A node counts as a consumer of the values that its subgraphs capture.
+    """
+
+    def __init__(self, graph: Graph, outer: Self | None = None, owner: Node | None = None) -> None:
+        self.graph = graph
+        self.types = graph.types
+        self.outer: Self | None = outer
+        self.owner = owner
+        self.initializers = {tensor.name: tensor for tensor in graph.initializers}
+        self.touched: list[Node] = []  # Nodes whose surroundings changed, for a worklist.
+        self._given = {*graph.inputs, *(sparse.name for sparse in graph.sparse_initializers)}
+        self._outputs = set(graph.outputs)
+        self._producers = {name: node for node in graph.nodes for name in node.outputs if name}
+        self._consumers: dict[str, dict[Node, int]] = {}
+        self._captured: dict[str, None] = {}
+        self._inner: dict[Node, list[Self]] = {}
+        self._head = Node(Operation(""), (), ())  # The nodes form a ring with it.
+        ring = [self._head, *graph.nodes]
+        self._next = dict(zip(ring, [*graph.nodes, self._head], strict=True))
+        self._previous = {after: before for before, after in self._next.items()}
+        for node in graph.nodes:
+            self._link(node)
+
+    # ---- Questions ----
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._next
+
+    def nodes(self) -> list[Node]:
+        nodes, node = [], self._next[self._head]
+        while node is not self._head:
+            nodes.append(node)
+            node = self._next[node]
+        return nodes
+
+    def subgraphs(self, node: Node) -> list[Self]:
+        return self._inner.get(node, [])
+
+    def walk(self) -> Iterator[Self]:
+        """This graph, then those inside it."""
+        yield self
+        for editors in list(self._inner.values()):
+            for editor in editors:
+                yield from editor.walk()
+
+    def defines(self, name: str) -> bool:
+        return name in self._producers or name in self.initializers or name in self._given
+
+    def producer(self, name: str, *labels: str) -> Node | None:
+        """The node of this graph that makes the value, if it is one of these operators."""
+        node = self._producers.get(name)
+        return node if node and (not labels or node.operation.label in labels) else None
+
+    def consumers(self, name: str) -> list[Node]:
+        return list(self._consumers.get(name, ()))
+
+    def is_output(self, name: str) -> bool:
+        return name in self._outputs
+
+    def use_count(self, name: str) -> int:
+        """The nodes that read the value, and one more if the graph returns it."""
+        return len(self._consumers.get(name, ())) + (name in self._outputs)
+
+    def is_captured(self, name: str) -> bool:
+        return next(self._capturing(name), None) is not None
+
+    # ---- Changes ----
+
+    def insert(self, node: Node, before: Node) -> None:
+        previous = self._previous[before]
+        self._next[previous] = self._previous[before] = node
+        self._previous[node], self._next[node] = previous, before
+        self._producers.update((name, node) for name in node.outputs if name)
+        self._link(node)
+        self.touched.append(node)
+
+    def following(self, node: Node) -> Node:
+        """The place behind a node, for `insert`."""
+        return self._next[node]
+
+    def remove(self, node: Node) -> None:
+        """Take a node out. Something else must come to define what is read of its outputs."""
+        previous, following = self._previous.pop(node), self._next.pop(node)
+        self._next[previous], self._previous[following] = following, previous
+        self._unread(node, node.inputs)
+        for inner in self._inner.pop(node, ()):
+            self._unread(node, inner.captures())
+        for name in node.outputs:
+            if self._producers.get(name) is node:
+                del self._producers[name]
+
+    def set_inputs(self, node: Node, inputs: Sequence[str]) -> None:
+        self._read(node, inputs)
+        self._unread(node, node.inputs)
+        node.inputs = inputs
+        self.touched.append(node)
+
+    def set_outputs(self, node: Node, outputs: Sequence[str]) -> None:
+        for name in node.outputs:
+            self._producers.pop(name, None)
+        self._producers.update((name, node) for name in outputs if name)
+        node.outputs = outputs
+
+    def add_initializer(self, tensor: Tensor) -> None:
+        self.initializers[tensor.name] = tensor
+        self.types[tensor.name] = tensor.type
+
+    def can_redirect(self, old: str, new: str) -> bool:
+        """Not where a subgraph that reads the one name has a value of its own by the other."""
+        inner = self._capturing(old)
+        return all(not graph.defines(new) and graph.can_redirect(old, new) for graph in inner)
+
+    def redirect(self, old: str, new: str) -> None:
+        """Make every node, at any depth, read `new` in place of `old`."""
+        for inner in list(self._capturing(old)):
+            inner.redirect(old, new)
+        for node in self.consumers(old):
+            self.set_inputs(node, [new if name == old else name for name in node.inputs])
+
+    def captures(self) -> list[str]:
+        return list(self._captured)
+
+    def finish(self) -> None:
+        """Write nodes, initializers and types back, here and in subgraphs."""
+        for editor in self.walk():
+            graph, read = editor.graph, editor._consumers
+            graph.nodes, graph.initializers = editor.nodes(), list(editor.initializers.values())
+            for name in [n for n in graph.types if n not in read and not editor.defines(n)]:
+                del graph.types[name]
+
+    # ---- Bookkeeping ----
+
+    def _open(self, owner: Node) -> list[Self]:
+        raise NotImplementedError
+
+    def _link(self, node: Node) -> None:
+        self._read(node, node.inputs)
+        if node.operation.subgraphs:
+            self._inner[node] = self._open(node)
+
+    def _capturing(self, name: str) -> Iterator[Self]:
+        for node in self._consumers.get(name, ()) if self._inner else ():
+            for inner in self._inner.get(node, ()):
+                if name in inner._captured:
+                    yield inner
+
+    def _read(self, node: Node, names: Iterable[str]) -> None:
+        for name in filter(None, names):
+            readers = self._consumers.get(name)
+            if readers is None:
+                readers = self._consumers[name] = {}
+                if self.outer and self.owner and not self.defines(name):
+                    self._captured[name] = None
+                    self.outer._read(self.owner, [name])
+                    if name in self.outer.types:
+                        self.types.setdefault(name, self.outer.types[name])
+            readers[node] = readers.get(node, 0) + 1
+
+    def _unread(self, node: Node, names: Iterable[str]) -> None:
+        for name in filter(None, names):
+            readers = self._consumers[name]
+            readers[node] -= 1
+            if readers[node]:
+                continue
+            del readers[node]
+            if len(readers) < 2:  # The value may be free to fuse now, or dead.
+                self.touched += readers
+                if name in self._producers:
+                    self.touched.append(self._producers[name])
+            if not readers:
+                del self._consumers[name]
+                if self.outer and self.owner and name in self._captured:
+                    del self._captured[name]
+                    self.outer._unread(self.owner, [name])
