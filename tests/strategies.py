@@ -10,13 +10,15 @@ from onnx import TensorProto, helper
 
 from ort_convert.graph.elements import ELEMENTS, INT64, LAST_STORABLE, STRING
 from ort_convert.graph.model import (
+    Argument,
     Attribute,
-    Graph,
     Kind,
-    Model,
-    Node,
     Operation,
+    OrtGraph,
+    OrtModel,
+    OrtNode,
     SavedOptimization,
+    Selection,
     SparseTensor,
     Tensor,
 )
@@ -98,7 +100,7 @@ def attributes(depth=1):
 @st.composite
 def nodes(draw, depth=1):
     operation = Operation(draw(texts), draw(few(attributes(depth), 2)), draw(texts), draw(indices))
-    node = Node(operation, draw(few(texts)), draw(few(texts)), draw(texts), draw(indices))
+    node = OrtNode(operation, draw(few(texts)), draw(few(texts)), draw(texts), number=draw(indices))
     node.doc_string = draw(texts)
     node.implicit_inputs = draw(few(texts))
     node.input_arg_counts = tuple(draw(few(indices)))
@@ -110,15 +112,15 @@ saved_optimizations = st.builds(
     texts,
     few(st.integers(0, 2**32 - 1)).map(tuple),
     texts,
-    st.tuples(indices, indices, st.booleans(), st.booleans(), indices, indices),
+    st.builds(Selection, indices, indices, st.booleans(), st.booleans(), indices, indices),
     few(texts).map(tuple),
 )
 
 
 @st.composite
 def graphs(draw, depth=2):
-    graph = Graph(
-        draw(st.lists(nodes(depth), max_size=2, unique_by=lambda node: node.index)),
+    graph = OrtGraph(
+        draw(st.lists(nodes(depth), max_size=2, unique_by=lambda node: node.number)),
         draw(few(texts)),
         draw(few(texts)),
         draw(st.dictionaries(names, value_types, max_size=2)),
@@ -128,20 +130,22 @@ def graphs(draw, depth=2):
     graph.names_nothing = draw(st.booleans())
     graph.max_node_index = draw(indices)
     for edges in (graph.input_edges, graph.output_edges):
-        edges.update({node.index: draw(few(indices, 2)) * 3 for node in graph.nodes})
+        edges.update({node.number: draw(few(indices, 2)) * 3 for node in graph.nodes})
     graph.saved_optimizations = sorted(draw(few(saved_optimizations, 2)), key=lambda s: s.optimizer)
     return graph
 
 
 @st.composite
 def ort_models(draw):
-    model = Model(draw(graphs(1)), draw(st.dictionaries(texts, int64s, max_size=3)), draw(int64s))
+    model = OrtModel(
+        draw(graphs(1)), draw(st.dictionaries(texts, int64s, max_size=3)), draw(int64s)
+    )
     for field in ("producer_name", "producer_version", "domain", "doc_string", "graph_doc_string"):
         setattr(model, field, draw(texts))
     model.model_version = draw(indices)
     model.metadata = draw(few(st.tuples(texts, texts)))
     model.format_version = draw(st.sampled_from([5, 6]))
-    arguments = few(st.tuples(st.integers(0, 1), indices))
+    arguments = few(st.builds(Argument, st.integers(0, 1), indices))
     model.resolver = draw(
         st.dictionaries(texts, st.dictionaries(texts, arguments, max_size=2), max_size=2)
     )

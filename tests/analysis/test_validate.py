@@ -3,7 +3,7 @@ import json
 import pytest
 
 import ort_convert
-from ort_convert.graph.model import Operation
+from ort_convert.graph.model import Argument, Operation
 from tests.support import branching, linear, model, rebuilt, save, tables, written_by_runtime
 
 
@@ -96,11 +96,13 @@ FAULTS = {
         then_branch(m).nodes[0], operation=Operation("LeakyRelu", since_version=16)
     ),
     'resolver has no entry for ":Neg:13"': lambda m: m.resolver.pop(":Neg:13"),
-    'entry for ":Add:14" is wrong': lambda m: m.resolver.update({":Add:14": {"T": [(0, 1)]}}),
+    'entry for ":Add:14" is wrong': lambda m: m.resolver.update(
+        {":Add:14": {"T": [Argument(0, 1)]}}
+    ),
     'node_args has no entry for "d"': lambda m: then_branch(m).types.pop("d"),
     "no entry for the empty name": lambda m: change(m.graph.nodes[0], outputs=["d", ""]),
     "max_node_index is 1": lambda m: change(m.graph, max_node_index=1),
-    "2 nodes have the index 0": lambda m: change(m.graph.nodes[1], index=0),
+    "2 nodes have the index 0": lambda m: change(m.graph.nodes[1], number=0),
     "returned without an Identity": lambda m: change(then_branch(m), outputs=["d"]),
     'domain "" is not imported': lambda m: m.opsets.clear(),
     "Constant has no kernel": lambda m: change(

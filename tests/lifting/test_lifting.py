@@ -46,7 +46,7 @@ def test_fused_nodes_stay_and_opsets_are_trimmed():
 
 def test_nodes_in_any_order_with_gaps_in_their_indices():
     stored = tables(written_by_runtime(branching()))
-    stored.graph.nodes[0].index, stored.graph.nodes[1].index = 40, 7
+    stored.graph.nodes[0].number, stored.graph.nodes[1].number = 40, 7
     lifted = assert_lifts(rebuilt(stored), branching(), c=True, x=floats(2))
     assert [node.name for node in lifted.graph.node] == ["double", "choose"]
 

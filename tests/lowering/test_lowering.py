@@ -51,8 +51,8 @@ def test_wiring_of_captured_values():
     stored = assert_converts(branching(), c=True, x=X)
     double, choose = stored.graph.nodes
     assert (choose.implicit_inputs, choose.input_arg_counts) == (["d", "x"], (1,))
-    assert stored.graph.input_edges == {0: [], 1: [double.index, 0, 1]}
-    assert stored.graph.output_edges == {0: [choose.index, 0, 1], 1: []}
+    assert stored.graph.input_edges == {0: [], 1: [double.number, 0, 1]}
+    assert stored.graph.output_edges == {0: [choose.number, 0, 1], 1: []}
     (leak,) = choose.operation.get("then_branch").nodes
     assert leak.operation.get("alpha") == np.float32(0.01)
     assert stored.resolver[":If:16"] == {"B": [(0, 0)], "V": [(1, 0)]}

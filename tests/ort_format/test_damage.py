@@ -6,7 +6,14 @@ import pytest
 
 import ort_convert
 from ort_convert import InvalidModelError, UnsupportedModelError
-from ort_convert.graph.model import Attribute, Graph, Kind, Model, Node, Operation
+from ort_convert.graph.model import (
+    Attribute,
+    Kind,
+    Operation,
+    OrtGraph,
+    OrtModel,
+    OrtNode,
+)
 from ort_convert.ort_format.builder import Builder
 from ort_convert.ort_format.graphs import load_attribute, load_graph, save_attribute
 from ort_convert.ort_format.reader import Reader
@@ -91,15 +98,15 @@ def test_attribute_kinds_that_the_format_lacks(kind, name):
 
 
 def nested(depth, copies):
-    graph = Graph()
+    graph = OrtGraph()
     for _ in range(depth):
         operation = Operation("If", [Attribute("g", Kind.GRAPH, graph)] * copies)
-        graph = Graph([Node(operation, [], [])])
+        graph = OrtGraph([OrtNode(operation, [], [], number=0)])
     return file_of(graph)
 
 
 def file_of(graph):
-    model = Model(graph, {"": 17}, 8)
+    model = OrtModel(graph, {"": 17}, 8)
     model.format_version = 6
     return rebuilt(model)
 
@@ -115,7 +122,7 @@ def test_shared_tables_cannot_blow_a_small_file_up():
 
 def test_shared_strings_cannot_blow_a_small_file_up():
     with pytest.raises(InvalidModelError, match="shared offsets expand to more than"):
-        ort_convert.loads(file_of(Graph(inputs=["n" * 100_000] * 10_000)))
+        ort_convert.loads(file_of(OrtGraph(inputs=["n" * 100_000] * 10_000)))
 
 
 def test_depth_is_bounded_above_what_the_runtime_loads():

@@ -34,7 +34,9 @@ def plain(value):
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if type(value).__module__ == "ort_convert.graph.model":
-        fields = getattr(value, "__slots__", None) or vars(value)
+        slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
+        # A node's index is its place in the file, which the file does not store.
+        fields = [name for name in slots or vars(value) if name != "index"]
         return {field: plain(getattr(value, field)) for field in fields}
     return value
 
@@ -133,14 +135,14 @@ def assert_same_graph(table, graph):
         assert [stored.Name(), stored.OpType(), stored.Domain()] == encoded(
             [node.name, operation.op_type, operation.domain]
         )
-        assert (stored.Index(), stored.SinceVersion()) == (node.index, operation.since_version)
+        assert (stored.Index(), stored.SinceVersion()) == (node.number, operation.since_version)
         assert items(stored, "Inputs") == encoded(node.inputs)
         assert items(stored, "ImplicitInputs") == encoded(node.implicit_inputs)
         assert tuple(items(stored, "InputArgCounts")) == node.input_arg_counts
         ends = [
             (e.NodeIndex(), e.SrcArgIndex(), e.DstArgIndex()) for e in items(edges, "InputEdges")
         ]
-        assert [number for end in ends for number in end] == graph.input_edges[node.index]
+        assert [number for end in ends for number in end] == graph.input_edges[node.number]
         for found, attribute in zip(items(stored, "Attributes"), operation.attributes, strict=True):
             assert found.Type() == attribute.kind
             if attribute.kind == Kind.GRAPH:

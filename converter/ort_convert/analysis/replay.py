@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ort_convert.graph.model import Graph, Node, Operation, SavedOptimization
+from ort_convert.graph.model import Graph, Node, Operation, OrtGraph, OrtNode, SavedOptimization
 from ort_convert.graph.value_types import shape_of
 from ort_convert.operators.catalogue import find_schema
 
@@ -16,10 +16,10 @@ class Replayed(NamedTuple):
 
 
 def replayed_nodes(graph: Graph, opset: int) -> list[Replayed]:
-    if not graph.saved_optimizations:
+    if not isinstance(graph, OrtGraph) or not graph.saved_optimizations:
         return []
-    by_index = {node.index: node for node in graph.nodes}
-    made = [node for saved in graph.saved_optimizations for node in _made_by(saved, by_index)]
+    by_number = {node.number: node for node in graph.nodes}
+    made = [node for saved in graph.saved_optimizations for node in _made_by(saved, by_number)]
     # The pass moves each convolution of known rank, and a pooling that directly follows one.
     # How much further it goes depends on its estimate of the cost.
     moved = {
@@ -48,9 +48,9 @@ def _with_channels_last(node: Node, opset: int) -> Iterator[Node]:
         yield Node(Operation("Transpose", (), "", schema.since_version), node.inputs, node.outputs)
 
 
-def _made_by(saved: SavedOptimization, by_index: dict[int, Node]) -> Iterator[Node]:
+def _made_by(saved: SavedOptimization, by_number: dict[int, OrtNode]) -> Iterator[Node]:
     # A record lists the nodes before its target, the target, and the nodes after it.
-    selected = [by_index[index] for index in saved.node_indices if index in by_index]
+    selected = [by_number[number] for number in saved.node_indices if number in by_number]
     target = next((n for n in selected if n.operation.op_type != "DequantizeLinear"), None)
     inputs, outputs = _quantized_values(target, selected) if target else ([], [])
     if target and not saved.produced and saved.action.startswith("drop"):
@@ -66,7 +66,7 @@ def _made_by(saved: SavedOptimization, by_index: dict[int, Node]) -> Iterator[No
             yield Node(operation, *known)
 
 
-def _quantized_values(target: Node, selected: list[Node]) -> tuple[list[str], list[str]]:
+def _quantized_values(target: Node, selected: list[OrtNode]) -> tuple[list[str], list[str]]:
     """The target's inputs and outputs, as they are beyond the selected DQ and Q nodes."""
     before: dict[str, str] = {}
     after: dict[str, str] = {}

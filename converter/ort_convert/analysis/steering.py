@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from ort_convert.graph.elements import ELEMENTS
-from ort_convert.graph.model import Model, Node
+from ort_convert.graph.model import Function, FunctionKey, Model, Node, OnnxModel
 from ort_convert.graph.walk import all_graphs
 
 # Per operator, the operands whose values set the size of its output or the number of its rounds.
@@ -33,8 +33,12 @@ def is_random(model: Model) -> bool:
     )
 
 
+def _functions(model: Model) -> dict[FunctionKey, Function]:
+    return model.functions if isinstance(model, OnnxModel) else {}
+
+
 def _all_nodes(model: Model) -> list[Node]:
-    roots = [model.graph, *(function.body for function in model.functions.values())]
+    roots = [model.graph, *(function.body for function in _functions(model).values())]
     return [node for root in roots for graph in all_graphs(root) for node in graph.nodes]
 
 
@@ -79,7 +83,7 @@ def _upstream(
 def _flows(model: Model, node: Node, followed: int) -> Iterator[tuple[str, str]]:
     """Pairs of a value and one that it is computed from."""
     operation = node.operation
-    if function := model.functions.get((operation.domain, operation.op_type, operation.overload)):
+    if function := _functions(model).get((operation.domain, operation.op_type, operation.overload)):
         yield from zip(function.body.inputs, node.inputs, strict=False)
         yield from zip(node.outputs, function.body.outputs, strict=False)
     elif operation.label not in ("Shape", "Size"):

@@ -7,7 +7,7 @@ from ort_convert.analysis.validation import Findings, check_onnx, check_ort
 from ort_convert.checks.target import Target
 from ort_convert.errors import ConvertError, InvalidModelError
 from ort_convert.graph.elements import STRING, element_name
-from ort_convert.graph.model import TEXT_ERRORS, Graph, Model, Tensor
+from ort_convert.graph.model import TEXT_ERRORS, Graph, OnnxModel, OrtModel, Tensor
 from ort_convert.graph.value_types import Dimension, shape_of, type_name
 from ort_convert.graph.walk import all_graphs, attribute_tensors, placed_graphs
 from ort_convert.onnx_format.numbers import Varints
@@ -119,16 +119,17 @@ def summarize(source: Source) -> Summary:
     )
 
 
-def _describe(model: Model, size: int, supplement_size: int) -> Summary:
-    graph, is_ort = model.graph, bool(model.format_version)
+def _describe(model: OnnxModel | OrtModel, size: int, supplement_size: int) -> Summary:
+    graph = model.graph
     graphs = all_graphs(graph)
-    tensors = _stored_tensors(graphs + [f.body for f in model.functions.values()])
+    functions = model.functions if isinstance(model, OnnxModel) else {}
+    tensors = _stored_tensors([*graphs, *(function.body for function in functions.values())])
     weights: Counter[str] = Counter()
     for tensor in tensors:
         weights[element_name(tensor.element)] += _size(tensor)
     external = sum(_size(tensor) for tensor in tensors if _is_external(tensor))
     operators = Counter(node.operation.op_type for inner in graphs for node in inner.nodes)
-    return Summary(
+    summary = Summary(
         byte_count=size,
         ir_version=model.ir_version,
         producer_name=model.producer_name,
@@ -138,15 +139,11 @@ def _describe(model: Model, size: int, supplement_size: int) -> Summary:
         model_doc_string=model.doc_string,
         opset_import=tuple(Opset(*opset) for opset in model.opsets.items()),
         model_metadata_props=dict(model.metadata),
-        training_info_count=model.training_info_count,
-        functions_count=len(model.functions),
-        graph_name=None if is_ort else graph.name,
         raw_node_count=len(graph.nodes),
         graph_node_count=operators.total(),
         initializer_count=len(graph.initializers),
         sparse_initializer_count=len(graph.sparse_initializers),
-        value_info_count=len(graph.annotations)
-        + len(graph.types.keys() - {*graph.inputs, *graph.outputs}),
+        value_info_count=len(graph.types.keys() - {*graph.inputs, *graph.outputs}),
         graph_input_count=len(graph.inputs),
         graph_output_count=len(graph.outputs),
         external_initializer_count=sum(map(_is_external, graph.initializers)),
@@ -161,13 +158,20 @@ def _describe(model: Model, size: int, supplement_size: int) -> Summary:
             TensorSize(tensor.name, element_name(tensor.element), tensor.dims, _size(tensor))
             for tensor in sorted(tensors, key=lambda t: (-_size(t), t.name))[:LARGEST_TENSORS]
         ),
-        format_version=model.format_version or None,
-        alignment=_alignment(tensors) if is_ort else None,
         subgraphs=tuple(
             Subgraph(place, depth, len(inner.nodes))
             for inner, place, depth in placed_graphs(graph)
             if depth
         ),
+    )
+    if isinstance(model, OrtModel):
+        return replace(summary, format_version=model.format_version, alignment=_alignment(tensors))
+    return replace(
+        summary,
+        training_info_count=model.training_info_count,
+        functions_count=len(functions),
+        graph_name=graph.name,
+        value_info_count=summary.value_info_count + len(model.graph.annotations),
     )
 
 

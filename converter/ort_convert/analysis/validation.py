@@ -12,13 +12,13 @@ from ort_convert.checks.verdict import check_and_wire
 from ort_convert.checks.wiring import schema_of
 from ort_convert.checks.wiring_faults import wiring_faults
 from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import Model, OnnxModel
 from ort_convert.graph.value_types import types_agree
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.lowering import legalize, resolve
 from ort_convert.onnx_format.protos import declared_types
 from ort_convert.onnx_format.source_map import SourceMap
-from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
+from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, parse_release
 from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
 from ort_convert.results import Problem, Validation
 from ort_convert.storage.formats import identify
@@ -34,15 +34,15 @@ class Findings:
     def __init__(self) -> None:
         self.errors: list[ConvertError] = []
         self.warnings: list[str] = []
-        self.releases = 0
+        self.releases = NO_RELEASES
 
     @property
     def oldest_runtime(self) -> str | None:
-        return None if self.errors else oldest_release(self.releases)
+        return None if self.errors else self.releases.oldest
 
 
 def validate_source(source: Source, runtime_version: str | None) -> Validation:
-    target = Target(parse_release(runtime_version) if runtime_version else NEWEST_RELEASE)
+    target = Target(release=parse_release(runtime_version) if runtime_version else NEWEST_RELEASE)
     findings = Findings()
     try:
         kind = identify(source)
@@ -72,7 +72,7 @@ def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
         )
 
 
-def check_onnx(model: Model, source_map: SourceMap, target: Target, findings: Findings) -> None:
+def check_onnx(model: OnnxModel, source_map: SourceMap, target: Target, findings: Findings) -> None:
     draft = resolve(model, target, findings.errors.append)
     legalize(draft, target)
     lowered = check_and_wire(draft.model, target, draft.warnings, findings.errors.append)

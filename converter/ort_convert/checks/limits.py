@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 
 from ort_convert.errors import Reporter, UnsupportedModelError
-from ort_convert.graph.model import Graph, Model, Operation
+from ort_convert.graph.model import Graph, Operation, OrtModel
 from ort_convert.graph.value_types import MapType, SequenceType, ValueType, shape_of, with_shape
 from ort_convert.graph.walk import all_graphs, attribute_tensors, own_tensors
 from ort_convert.streams.payloads import SIZE_LIMIT, length_of
@@ -15,7 +15,7 @@ MAX_NESTING = 18
 MAX_NODES = MAX_TABLES // 4  # A lifted constant takes four tables, a node five or more.
 
 
-def fit_limits(model: Model, report: Reporter) -> list[str]:
+def fit_limits(model: OrtModel, report: Reporter) -> list[str]:
     """Drop intermediate shapes if only that makes the model fit. Return the warnings."""
     warnings = []
     graphs = all_graphs(model.graph)
@@ -53,7 +53,7 @@ def verifier_errors(tables: int, depth: int) -> list[UnsupportedModelError]:
     return list(map(UnsupportedModelError, errors))
 
 
-def table_count(model: Model) -> int:
+def table_count(model: OrtModel) -> int:
     entries = [c for constraints in model.resolver.values() for c in constraints.values()]
     count = 3 + len(model.opsets) + len(model.metadata) + len(model.resolver)
     count += len(entries) + sum(map(len, entries))
@@ -71,7 +71,7 @@ def table_count(model: Model) -> int:
     return count
 
 
-def table_depth(model: Model) -> int:
+def table_depth(model: OrtModel) -> int:
     # The root, the model and the graph; three more per level; then the value and its type.
     deepest, depth, graphs = 0, 4, [model.graph]
     while graphs:

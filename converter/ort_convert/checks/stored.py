@@ -11,7 +11,7 @@ from ort_convert.errors import (
     join_places,
     quote,
 )
-from ort_convert.graph.model import Graph, Model, Node, SparseTensor, Tensor
+from ort_convert.graph.model import Node, OrtGraph, OrtModel, SparseTensor, Tensor
 from ort_convert.graph.walk import (
     attribute_tensors,
     defined_names,
@@ -27,12 +27,12 @@ from ort_convert.operators.signatures import schema_faults, signature_of
 REMEDY = "Convert the model again from its ONNX source."
 
 
-def check_graph(model: Model, report: Reporter) -> None:
+def check_graph(model: OrtModel, report: Reporter) -> None:
     _check(model, model.graph, "", (), report)
 
 
 def _check(
-    model: Model, graph: Graph, place: str, outer: Collection[str], report: Reporter
+    model: OrtModel, graph: OrtGraph, place: str, outer: Collection[str], report: Reporter
 ) -> None:
     sorted_nodes(graph, outer, place, report)
     for fault in _graph_faults(graph, outer):
@@ -57,12 +57,12 @@ def _check(
             _check(model, attribute.value, subgraph_place(place, node, attribute), visible, report)
 
 
-def _graph_faults(graph: Graph, outer: Collection[str]) -> Iterator[str]:
-    for index, count in Counter(node.index for node in graph.nodes).items():
+def _graph_faults(graph: OrtGraph, outer: Collection[str]) -> Iterator[str]:
+    for number, count in Counter(node.number for node in graph.nodes).items():
         if count > 1:
-            yield f"{count} nodes have the index {index}"
-        if index >= 2**31:
-            yield f"the node index {index} is out of range"
+            yield f"{count} nodes have the index {number}"
+        if number >= 2**31:
+            yield f"the node index {number} is out of range"
     for name in dict.fromkeys([*graph.inputs, *graph.outputs]):
         if name not in graph.types:
             yield f"node_args has no entry for {quote(name)}"
@@ -71,7 +71,7 @@ def _graph_faults(graph: Graph, outer: Collection[str]) -> Iterator[str]:
             yield f"the outer value {quote(name)} is returned without an Identity, and gives zeros"
 
 
-def _node_faults(node: Node, graph: Graph, model: Model) -> Iterator[str]:
+def _node_faults(node: Node, graph: OrtGraph, model: OrtModel) -> Iterator[str]:
     operation = node.operation
     untyped = [name for name in (*node.inputs, *node.outputs) if name and name not in graph.types]
     for name in dict.fromkeys(untyped):

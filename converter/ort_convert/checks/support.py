@@ -4,19 +4,18 @@ from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import schema_of
 from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.graph.elements import FIRST_FLOAT8, element_name
-from ort_convert.graph.model import Graph, Model, Node, SavedOptimization
+from ort_convert.graph.model import Graph, Model, Node, OrtGraph, OrtModel, SavedOptimization
 from ort_convert.graph.value_types import TensorType, innermost
 from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.operators.catalogue import (
-    ALL_RELEASES,
     RUNTIME_DOMAINS,
     newest_opset,
-    oldest_release,
     operator_version,
     releases_with_element,
     releases_with_opset,
 )
 from ort_convert.operators.kernel_limits import activation_releases, value_limit
+from ort_convert.operators.releases import ALL_RELEASES, Releases
 from ort_convert.operators.saved_fusions import CONV_ACTIVATION, replaying_releases
 from ort_convert.operators.signatures import (
     Signature,
@@ -28,13 +27,13 @@ from ort_convert.operators.signatures import (
 from ort_convert.ort_format.models import FLOAT8_VERSION
 
 
-def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
-    """Return the releases as a mask. Reports what the target lacks, unless that is allowed."""
+def supporting_releases(model: Model, target: Target, report: Reporter) -> Releases:
+    """Reports what the target lacks, unless that is allowed."""
     supported = ALL_RELEASES
-    runtime = f"ONNX Runtime {oldest_release(target.release)}"
+    runtime = f"ONNX Runtime {target.release.oldest}"
 
-    def refuse(lack: str, releases: int, remedy: str, place: str = "") -> None:
-        if later := oldest_release(releases & -target.release):
+    def refuse(lack: str, releases: Releases, remedy: str, place: str = "") -> None:
+        if later := (releases & target.release.and_later()).oldest:
             remedy = f"Target release {later} or later"
         if not target.allow_unsupported:
             cause = f"{runtime} {lack}. {remedy}, or pass --allow-unsupported to write it anyway."
@@ -47,13 +46,13 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
                 remedy = f"Export for opset {newest_opset(domain, target.release)}"
                 refuse(f"lacks opset {version} of {quote(domain or 'ai.onnx')}", releases, remedy)
 
-    if model.format_version >= FLOAT8_VERSION:
+    if isinstance(model, OrtModel) and model.format_version >= FLOAT8_VERSION:
         supported &= (releases := releases_with_element(element_name(FIRST_FLOAT8)))
         if not releases & target.release:
             refuse(f"lacks format version {model.format_version}", releases, "Convert it again")
 
-    known: dict[object, int] = {}
-    by_signature: dict[object, int] = {}
+    runnable: set[object] = set()
+    by_signature: dict[object, Releases] = {}
     elements = set()
     for graph, place, _ in placed_graphs(model.graph):
         types = graph.types.get
@@ -64,17 +63,16 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
                 *map(types, node.inputs),
                 *map(types, node.outputs),
             )
-            releases = known.get(key, -1)
-            if releases < 0:
-                signature = signature_of(node, graph.types)
-                if (node.operation, signature) not in by_signature:
-                    by_signature[node.operation, signature] = _releases(
-                        node, signature, model, target
-                    )
-                releases = known[key] = by_signature[node.operation, signature]
-                supported &= releases
-            if not releases & target.release:
-                lack, remedy = _missing_kernel(node, signature_of(node, graph.types), target)
+            if key in runnable:
+                continue
+            signature = signature_of(node, graph.types)
+            if (node.operation, signature) not in by_signature:
+                by_signature[node.operation, signature] = _releases(node, signature, model, target)
+            supported &= (releases := by_signature[node.operation, signature])
+            if releases & target.release:
+                runnable.add(key)
+            else:
+                lack, remedy = _missing_kernel(node, signature, target)
                 refuse(lack, releases, remedy, node_place(place, node))
         for record, releases in record_releases(graph):
             supported &= releases
@@ -91,11 +89,11 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> int:
     return supported
 
 
-def record_releases(graph: Graph) -> list[tuple[SavedOptimization, int]]:
+def record_releases(graph: Graph) -> list[tuple[SavedOptimization, Releases]]:
     """Each saved fusion, with the releases that replay it."""
-    if not graph.saved_optimizations:
+    if not isinstance(graph, OrtGraph) or not graph.saved_optimizations:
         return []
-    nodes = {node.index: node for node in graph.nodes}
+    nodes = {node.number: node for node in graph.nodes}
     found = []
     for record in graph.saved_optimizations:
         releases = replaying_releases(record)
@@ -106,12 +104,13 @@ def record_releases(graph: Graph) -> list[tuple[SavedOptimization, int]]:
     return found
 
 
-def _releases(node: Node, signature: Signature, model: Model, target: Target) -> int:
+def _releases(node: Node, signature: Signature, model: Model, target: Target) -> Releases:
     operation = node.operation
     schema = schema_of(operation, target.release)
     if schema is None:
         return ALL_RELEASES  # A custom operator runs wherever its library does.
-    entry = model.resolver.get(operation.identifier) or resolver_entry(schema)
+    stored = model.resolver.get(operation.identifier) if isinstance(model, OrtModel) else None
+    entry = stored or resolver_entry(schema)
     limit = value_limit(operation)
     return kernel_releases(operation, signature, entry) & (
         limit.releases if limit else ALL_RELEASES

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ort_convert.graph.model import Model
 from ort_convert.graph.value_types import ValueType
-from ort_convert.operators.catalogue import NEWEST_RELEASE
+from ort_convert.operators.releases import NEWEST_RELEASE, Releases
 
 
 class Target(NamedTuple):
-    release: int = NEWEST_RELEASE
+    release: Releases = NEWEST_RELEASE
     allow_unsupported: bool = False
     # Loads a model of one custom operator with its library, and tells the output types.
     custom_output_types: Callable[[Model], list[ValueType]] | None = None

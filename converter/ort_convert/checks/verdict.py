@@ -8,13 +8,14 @@ from ort_convert.checks.support import supporting_releases
 from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import wire
 from ort_convert.errors import Reporter, raise_error
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
+from ort_convert.operators.releases import Releases
 
 
 class Lowered(NamedTuple):
-    model: Model
-    releases: int  # Those that can run it on the CPU.
+    model: OrtModel
+    releases: Releases  # Those that can run it on the CPU.
     warnings: list[str]
 
 
@@ -25,15 +26,13 @@ def check_and_wire(
     warnings = warnings + portability_warnings(model)
     for graph in all_graphs(model.graph):
         make_node_names_unique(graph.nodes)
-        for index, node in enumerate(graph.nodes):
-            node.index = index
-    wire(model, target.release)
-    return Lowered(model, releases, warnings + fit_limits(model, report))
+    wired = wire(model, target.release)
+    return Lowered(wired, releases, warnings + fit_limits(wired, report))
 
 
-def wire_and_check(model: Model, target: Target, warnings: list[str]) -> Lowered:
+def wire_and_check(model: OrtModel, target: Target, warnings: list[str]) -> Lowered:
     """For the model of an ORT file, whose own format version and resolver may be outdated."""
-    wire(model, target.release)
+    model = wire(model, target.release)
     releases = supporting_releases(model, target, raise_error)
     warnings = warnings + portability_warnings(model)
     return Lowered(model, releases, warnings + fit_limits(model, raise_error))

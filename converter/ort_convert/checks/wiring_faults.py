@@ -4,16 +4,22 @@ from collections.abc import Iterator
 
 from ort_convert.checks.wiring import derive_edges, schema_of
 from ort_convert.errors import InvalidModelError, join_places, quote
-from ort_convert.graph.model import Edges, Graph, Model, Node
+from ort_convert.graph.model import (
+    Edge,
+    Edges,
+    OrtGraph,
+    OrtModel,
+    OrtNode,
+    TypeArguments,
+)
 from ort_convert.graph.walk import captured_names, node_place, placed_graphs
 from ort_convert.operators.catalogue import operator_version
-from ort_convert.operators.signatures import TypeArguments
 from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
 
 REMEDY = "A minimal build trusts this. Run `to-ort` on the file, with -o, to wire it afresh."
 
 
-def wiring_faults(model: Model) -> Iterator[InvalidModelError]:
+def wiring_faults(model: OrtModel) -> Iterator[InvalidModelError]:
     for graph, place, _ in placed_graphs(model.graph):
         for fault in _graph_faults(graph):
             yield InvalidModelError(f"{fault}. {REMEDY}", join_places(place, "graph"))
@@ -29,12 +35,12 @@ def wiring_faults(model: Model) -> Iterator[InvalidModelError]:
                 yield InvalidModelError(f"{fault}. {REMEDY}", node_place(place, node))
 
 
-def _graph_faults(graph: Graph) -> Iterator[str]:
-    indices = {node.index for node in graph.nodes}
-    if max(indices, default=-1) >= graph.max_node_index:
-        yield f"max_node_index is {graph.max_node_index}, but a node has the index {max(indices)}"
-    for index in sorted(graph.input_edges.keys() - indices):
-        yield f"there are edges for node {index}, which does not exist"
+def _graph_faults(graph: OrtGraph) -> Iterator[str]:
+    numbers = {node.number for node in graph.nodes}
+    if max(numbers, default=-1) >= graph.max_node_index:
+        yield f"max_node_index is {graph.max_node_index}, but a node has the index {max(numbers)}"
+    for number in sorted(graph.input_edges.keys() - numbers):
+        yield f"there are edges for node {number}, which does not exist"
     if not graph.names_nothing and any("" in (*node.inputs, *node.outputs) for node in graph.nodes):
         yield "node_args has no entry for the empty name"
     for name in graph.constant_names:
@@ -42,26 +48,28 @@ def _graph_faults(graph: Graph) -> Iterator[str]:
             yield f"node_args has no entry for the initializer {quote(name)}"
 
 
-def _edge_faults(side: str, node: Node, stored: Edges, derived: Edges) -> Iterator[str]:
-    found, needed = (
-        set(zip(flat[0::3], flat[1::3], flat[2::3], strict=True))
-        for flat in (stored.get(node.index, []), derived[node.index])
-    )
+def _edge_faults(side: str, node: OrtNode, stored: Edges, derived: Edges) -> Iterator[str]:
+    found, needed = _edges_of(node, stored), _edges_of(node, derived)
     for fault, edges in (("missing", needed - found), ("spurious", found - needed)):
-        for other, output_slot, input_slot in sorted(edges):
+        for edge in sorted(edges):
             yield (
-                f"an {side} edge is {fault}: with node {other}, from output {output_slot} to "
-                f"input {input_slot}"
+                f"an {side} edge is {fault}: with node {edge.far_node}, from output "
+                f"{edge.output_slot} to input {edge.input_slot}"
             )
 
 
-def _implicit_input_faults(node: Node) -> Iterator[str]:
+def _edges_of(node: OrtNode, edges: Edges) -> set[Edge]:
+    flat, width = edges.get(node.number, []), len(Edge._fields)
+    return {Edge(*flat[at : at + width]) for at in range(0, len(flat), width)}
+
+
+def _implicit_input_faults(node: OrtNode) -> Iterator[str]:
     captured = captured_names(node.operation)
     if sorted(node.implicit_inputs) != captured:
         yield f"implicit_inputs should be [{', '.join(map(quote, captured))}]"
 
 
-def _schema_faults(node: Node, model: Model) -> Iterator[str]:
+def _schema_faults(node: OrtNode, model: OrtModel) -> Iterator[str]:
     operation = node.operation
     counts = node.input_arg_counts
     schema = schema_of(operation)

@@ -1,5 +1,8 @@
 """A model in memory, whichever format it came from: the graph, with weights left where they lie.
 
+`Node`, `Graph` and `Model` hold what both formats share, and are what rewrites work on. Their
+subclasses add what only one format has.
+
 Text is `str` throughout; bytes that are not UTF-8 travel as surrogate escapes. The classes are
 written out, since each `@dataclass` would add half a millisecond to every start.
 """
@@ -135,16 +138,7 @@ class Operation:
 
 
 class Node:
-    __slots__ = (
-        "doc_string",
-        "implicit_inputs",
-        "index",
-        "input_arg_counts",
-        "inputs",
-        "name",
-        "operation",
-        "outputs",
-    )
+    __slots__ = ("doc_string", "index", "inputs", "name", "operation", "outputs")
 
     def __init__(
         self,
@@ -158,24 +152,8 @@ class Node:
         self.inputs = inputs
         self.outputs = outputs
         self.name = name
-        self.index = index  # The position in the source, until wiring numbers the nodes.
+        self.index = index  # Its place in the file that it came from, for messages.
         self.doc_string = ""
-        self.implicit_inputs: Sequence[str] = ()
-        self.input_arg_counts: tuple[int, ...] = ()
-
-
-class SavedOptimization(NamedTuple):
-    """A fusion that the runtime recorded, to replay it at load."""
-
-    optimizer: str
-    node_indices: tuple[int, ...]
-    action: str
-    selection: tuple[int, ...]  # The scalars of NodesToOptimizeIndices, in slot order.
-    produced: tuple[str, ...]
-
-
-# Per node index, flat triples of (far node's index, output slot, input slot).
-Edges = dict[int, list[int]]
 
 
 class Graph:
@@ -199,31 +177,11 @@ class Graph:
         # the proved type of each value for which `types` has to hold a declared one.
         self.integers: dict[str, tuple[Dimension, ...]] = {}
         self.inner_types: dict[str, ValueType] = {}
-        # ONNX only. `types` then holds the inputs and outputs, and value_info stays undecoded.
         self.name = name
-        self.annotations: list[ValueInfoProto] = []
-        # ORT only.
-        self.names_nothing = False  # Whether node_args has the entry for the empty name.
-        self.max_node_index = 0
-        self.input_edges: Edges = {}
-        self.output_edges: Edges = {}
-        self.saved_optimizations: list[SavedOptimization] = []
 
     @property
     def constant_names(self) -> list[str]:
         return [t.name for t in self.initializers] + [s.name for s in self.sparse_initializers]
-
-
-class Function(NamedTuple):
-    label: str
-    body: Graph  # Nodes, inputs and outputs only.
-    defaults: Sequence[Attribute]
-    opsets: dict[str, int]
-
-
-FunctionKey = tuple[str, str, str]  # Domain, name, overload.
-# Per operator and type constraint, the formal parameters that use it, as (is output, index).
-Resolver = dict[str, dict[str, list[tuple[int, int]]]]
 
 
 class Model:
@@ -238,18 +196,140 @@ class Model:
         self.doc_string = ""
         self.graph_doc_string = ""
         self.metadata: list[tuple[str, str]] = []
-        # ONNX only.
-        self.functions: dict[FunctionKey, Function] = {}
-        self.training_info_count = 0
-        # ORT only.
-        self.format_version = 0
-        self.resolver: Resolver = {}
 
     def with_graph(self, graph: Graph, opsets: dict[str, int]) -> "Model":
-        """A model with the same description and another graph."""
+        """A model of neither format, with the same description and another graph."""
         model = Model(graph, opsets, self.ir_version)
-        vars(model).update(vars(self), graph=graph, opsets=opsets)
+        model.describe_as(self)
         return model
+
+    def describe_as(self, other: "Model") -> None:
+        self.producer_name = other.producer_name
+        self.producer_version = other.producer_version
+        self.domain = other.domain
+        self.model_version = other.model_version
+        self.doc_string = other.doc_string
+        self.graph_doc_string = other.graph_doc_string
+        self.metadata = list(other.metadata)
+
+
+class OnnxGraph(Graph):
+    """As read from ONNX: `types` holds the inputs and outputs, and value_info stays undecoded."""
+
+    annotations: Sequence["ValueInfoProto"] = ()
+
+
+class Function(NamedTuple):
+    label: str
+    body: Graph  # Nodes, inputs and outputs only.
+    defaults: Sequence[Attribute]
+    opsets: dict[str, int]
+
+
+FunctionKey = tuple[str, str, str]  # Domain, name, overload.
+
+
+class OnnxModel(Model):
+    graph: OnnxGraph
+
+    def __init__(self, graph: OnnxGraph, opsets: dict[str, int], ir_version: int) -> None:
+        super().__init__(graph, opsets, ir_version)
+        self.functions: dict[FunctionKey, Function] = {}
+        self.training_info_count = 0
+
+
+class OrtNode(Node):
+    __slots__ = ("implicit_inputs", "input_arg_counts", "number")
+
+    def __init__(
+        self,
+        operation: Operation,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        name: str = "",
+        index: int = 0,
+        *,
+        number: int,
+        input_arg_counts: tuple[int, ...] = (),
+        implicit_inputs: Sequence[str] = (),
+    ) -> None:
+        Node.__init__(self, operation, inputs, outputs, name, index)
+        self.number = number  # What edges and saved fusions call it. There may be gaps.
+        self.input_arg_counts = input_arg_counts
+        self.implicit_inputs = implicit_inputs
+
+
+class Edge(NamedTuple):
+    far_node: int  # The number of the node at the other end.
+    output_slot: int
+    input_slot: int
+
+
+# Per node number, the fields of its edges in one flat list, which is far cheaper to make and write.
+Edges = dict[int, list[int]]
+
+
+class Selection(NamedTuple):
+    """How the nodes of a saved fusion divide into those before its target and those after."""
+
+    num_inputs: int
+    num_outputs: int
+    has_variadic_input: int
+    has_variadic_output: int
+    num_variadic_inputs: int
+    num_variadic_outputs: int
+
+
+class SavedOptimization(NamedTuple):
+    """A fusion that the runtime recorded, to replay it at load."""
+
+    optimizer: str
+    node_indices: tuple[int, ...]  # Numbers of nodes. The name is the format's.
+    action: str
+    selection: Selection
+    produced: tuple[str, ...]
+
+
+class OrtGraph(Graph):
+    """As an ORT file holds it. So are the graphs inside it."""
+
+    nodes: list[OrtNode]  # type: ignore[assignment]  # Wiring also takes plain nodes put in here.
+
+    def __init__(
+        self,
+        nodes: Sequence[OrtNode] = (),
+        inputs: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        types: dict[str, ValueType] | None = None,
+        initializers: Sequence[Tensor] = (),
+        sparse_initializers: Sequence[SparseTensor] = (),
+    ) -> None:
+        super().__init__(nodes, inputs, outputs, types, initializers, sparse_initializers)
+        self.names_nothing = False  # Whether node_args has the entry for the empty name.
+        self.max_node_index = 0  # One beyond the highest number that a node has had.
+        self.input_edges: Edges = {}
+        self.output_edges: Edges = {}
+        self.saved_optimizations: list[SavedOptimization] = []
+
+
+class Argument(NamedTuple):
+    """A formal parameter of an operator."""
+
+    is_output: int
+    position: int
+
+
+TypeArguments = dict[str, list[Argument]]  # Per type constraint, the parameters that use it.
+Resolver = dict[str, TypeArguments]  # By `Operation.identifier`.
+
+
+class OrtModel(Model):
+    graph: OrtGraph
+
+    def __init__(self, graph: OrtGraph, opsets: dict[str, int], ir_version: int) -> None:
+        super().__init__(graph, opsets, ir_version)
+        self.format_version = 0
+        self.resolver: Resolver = {}
 
 
 def canonical_domain(domain: str) -> str:

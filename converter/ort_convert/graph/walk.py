@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
 
 from ort_convert.errors import (
     InvalidModelError,
@@ -12,7 +13,18 @@ from ort_convert.errors import (
     join_places,
     quote,
 )
-from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
+from ort_convert.graph.model import (
+    Attribute,
+    Graph,
+    Kind,
+    Node,
+    OnnxGraph,
+    Operation,
+    SparseTensor,
+    Tensor,
+)
+
+G = TypeVar("G", bound=Graph)
 
 
 def node_place(graph_place: str, node: Node) -> str:
@@ -33,9 +45,7 @@ def initializer_place(graph_place: str, graph: Graph, index: int) -> str:
     return join_places(graph_place, item)
 
 
-def placed_graphs(
-    graph: Graph, place: str = "", depth: int = 0
-) -> Iterator[tuple[Graph, str, int]]:
+def placed_graphs(graph: G, place: str = "", depth: int = 0) -> Iterator[tuple[G, str, int]]:
     """A graph and all inside it, each with its place and its depth."""
     yield graph, place, depth
     for node in [node for node in graph.nodes if node.operation.subgraphs]:
@@ -44,7 +54,7 @@ def placed_graphs(
             yield from placed_graphs(attribute.value, inner, depth + 1)
 
 
-def all_graphs(graph: Graph) -> list[Graph]:
+def all_graphs(graph: G) -> list[G]:
     """As `placed_graphs`, without the cost of spelling out each place."""
     graphs = [graph]
     for node in graph.nodes:
@@ -204,13 +214,13 @@ def renamed(
     rename: Callable[[str], str],
     change: Callable[[Operation], Operation] = lambda operation: operation,
 ) -> Graph:
-    """A copy with every value renamed and every operation changed, subgraphs included."""
+    """A copy with every value renamed and every operation changed, subgraphs included. Unwired."""
     nodes = []
     for node in graph.nodes:
         operation = map_subgraphs(node.operation, lambda a: renamed(a.value, rename, change))
         inputs, outputs = list(map(rename, node.inputs)), list(map(rename, node.outputs))
         nodes.append(Node(change(operation), inputs, outputs, node.name, node.index))
-    copy = Graph(
+    copy = (OnnxGraph if isinstance(graph, OnnxGraph) else Graph)(
         nodes,
         list(map(rename, graph.inputs)),
         list(map(rename, graph.outputs)),
@@ -219,7 +229,8 @@ def renamed(
         [renamed_sparse(sparse, rename(sparse.name)) for sparse in graph.sparse_initializers],
         graph.name,
     )
-    copy.annotations = [value for value in graph.annotations if rename(value.name) == value.name]
+    if isinstance(graph, OnnxGraph) and isinstance(copy, OnnxGraph):
+        copy.annotations = [a for a in graph.annotations if rename(a.name) == a.name]
     return copy
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import onnx
 
 from ort_convert.errors import quote
-from ort_convert.graph.model import FALLBACK_OPSET, FIRST_IR_WITH_FREE_INITIALIZERS, Model
+from ort_convert.graph.model import FALLBACK_OPSET, FIRST_IR_WITH_FREE_INITIALIZERS, Model, OrtModel
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.lifting.casts import settle_casts
-from ort_convert.lifting.graphs import GraphLifter
+from ort_convert.lifting.graphs import GraphLifter, in_number_order
 from ort_convert.lifting.outputs import infer_missing_shapes
 from ort_convert.lifting.rewrite import needs_rewrite
 from ort_convert.operators.catalogue import STANDARD_DOMAINS
@@ -22,10 +22,10 @@ class Lifted(NamedTuple):
     warnings: list[str]
 
 
-def lift(source: Model, portable: bool) -> Lifted:
+def lift(source: OrtModel, portable: bool) -> Lifted:
     opsets = {"": FALLBACK_OPSET} | source.opsets
     lifter = GraphLifter(source.graph, opsets[""], portable)
-    graph = lifter.lift(source.graph, "main")
+    graph = lifter.lift(in_number_order(source.graph), "main")
     settle_casts(graph)
     operations = all_operations(graph)
     # The runtime lists every domain that it knows.

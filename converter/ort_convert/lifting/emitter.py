@@ -11,8 +11,9 @@ from ort_convert.graph.elements import DOUBLE, FLOAT, INT64
 from ort_convert.graph.model import Attribute, Kind, Node, Operation, Tensor
 from ort_convert.graph.value_types import TensorType, ValueType, shape_of
 from ort_convert.onnx_format.numbers import pack_ints, unpack_ints
-from ort_convert.operators.catalogue import NEWEST_RELEASE, Schema, find_schema, newest_opset
+from ort_convert.operators.catalogue import Schema, find_schema, newest_opset
 from ort_convert.operators.inference import infer_outputs
+from ort_convert.operators.releases import NEWEST_RELEASE
 from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
 from ort_convert.streams.payloads import read_all
 

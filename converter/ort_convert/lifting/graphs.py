@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ort_convert.errors import ConvertError, raise_error
-from ort_convert.graph.model import Attribute, Graph, Node
+from ort_convert.graph.model import Attribute, Graph, Node, OrtGraph
 from ort_convert.graph.walk import (
     FreshNames,
     defined_names,
@@ -20,6 +20,25 @@ from ort_convert.lifting.sparse import lift_sparse
 from ort_convert.operators.catalogue import STANDARD_DOMAINS
 from ort_convert.operators.inference import is_stft_of_rank_two
 from ort_convert.ort_format.reader import damaged
+
+
+def in_number_order(graph: OrtGraph) -> Graph:
+    """The runtime's numbers are all that is left of the order of the source's nodes."""
+    nodes = []
+    for stored in sorted(graph.nodes, key=lambda node: node.number):
+        operation = map_subgraphs(stored.operation, lambda a: in_number_order(a.value))
+        nodes.append(
+            node := Node(operation, stored.inputs, stored.outputs, stored.name, stored.index)
+        )
+        node.doc_string = stored.doc_string
+    return Graph(
+        nodes,
+        graph.inputs,
+        graph.outputs,
+        graph.types,
+        graph.initializers,
+        graph.sparse_initializers,
+    )
 
 
 class GraphLifter:
@@ -40,13 +59,6 @@ class GraphLifter:
             fresh = {clash: self._fresh_name(clash) for clash in clashes}
             source = renamed(source, lambda value: fresh.get(value, value))
             defined = defined_names(source)
-        by_index = Graph(
-            sorted(source.nodes, key=lambda node: node.index),
-            source.inputs,
-            source.outputs,
-            initializers=source.initializers,
-            sparse_initializers=source.sparse_initializers,
-        )
         captured = [n for n in outer_names(source) if any(n in names for names in outer)]
         if not outer and not all(value in source.types for value in source.inputs + source.outputs):
             raise damaged("an input or output of the model has no type")
@@ -58,7 +70,7 @@ class GraphLifter:
         for sparse in sorted(source.sparse_initializers, key=lambda sparse: sparse.name):
             lift_sparse(sparse, graph, self._opset)
         typed = [*graph.inputs, *graph.outputs]
-        for node in sorted_nodes(by_index, captured, place, raise_error):
+        for node in sorted_nodes(source, captured, place, raise_error):
 
             def lift_inner(attribute: Attribute, node: Node = node) -> Graph:
                 inner_place = subgraph_place(place, node, attribute)

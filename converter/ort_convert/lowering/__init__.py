@@ -3,7 +3,7 @@
 from ort_convert.checks.target import Target
 from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.elements import FLOAT16
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import Model, OnnxModel
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.lowering.casts import insert_float16_casts
@@ -16,7 +16,7 @@ from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 
 
-def resolve(source: Model, target: Target, report: Reporter = raise_error) -> Draft:
+def resolve(source: OnnxModel, target: Target, report: Reporter = raise_error) -> Draft:
     """Inline functions, lift constants, sort and type a copy. If `report` returns, so does this."""
     planner = Planner(source, target)
     root = resolve_graph(source.graph, planner, report)

@@ -12,7 +12,15 @@ from ort_convert.errors import (
     printable,
     quote,
 )
-from ort_convert.graph.model import FALLBACK_OPSET, Function, Graph, Model, Operation, Tensor
+from ort_convert.graph.model import (
+    FALLBACK_OPSET,
+    Function,
+    Graph,
+    Model,
+    OnnxModel,
+    Operation,
+    Tensor,
+)
 from ort_convert.graph.value_types import ValueType
 from ort_convert.graph.walk import FreshNames, attribute_tensors
 from ort_convert.lowering.functions import operator_body, runtime_inlines
@@ -54,7 +62,7 @@ class Plan(NamedTuple):
 class Planner:
     """The state that all graphs of one model share while they are lowered."""
 
-    def __init__(self, model: Model, target: Target) -> None:
+    def __init__(self, model: OnnxModel, target: Target) -> None:
         self.model = model
         self.target = target
         self.fresh_name = FreshNames(model.graph)

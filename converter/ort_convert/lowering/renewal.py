@@ -4,7 +4,7 @@ from ort_convert.checks.stored import check_graph
 from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import schema_of
 from ort_convert.errors import Reporter, raise_error
-from ort_convert.graph.model import Model, Operation
+from ort_convert.graph.model import Operation, OrtModel
 from ort_convert.graph.walk import all_graphs, defined_names, names_read
 from ort_convert.lowering.repairs import (
     drop_unreplayable_fusions,
@@ -14,7 +14,7 @@ from ort_convert.lowering.repairs import (
 from ort_convert.operators.signatures import as_stored
 
 
-def renew(source: Model, target: Target, report: Reporter = raise_error) -> list[str]:
+def renew(source: OrtModel, target: Target, report: Reporter = raise_error) -> list[str]:
     """Work in place, and return the warnings. Node numbers stay, for saved optimisations."""
     match_versions_to_opsets(source)
     check_graph(source, report)
@@ -25,7 +25,7 @@ def renew(source: Model, target: Target, report: Reporter = raise_error) -> list
         graph.types = {name: graph.types[name] for name in sorted(named & graph.types.keys())}
         graph.initializers.sort(key=lambda tensor: tensor.name)
         graph.sparse_initializers.sort(key=lambda sparse: sparse.name)
-        graph.nodes.sort(key=lambda node: node.index)
+        graph.nodes.sort(key=lambda node: node.number)
         for node in graph.nodes:
             if node.operation not in completed:
                 completed[node.operation] = _completed(node.operation, target)

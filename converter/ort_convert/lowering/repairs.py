@@ -7,14 +7,10 @@ from ort_convert.checks.support import record_releases
 from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import custom_keys, schema_of
 from ort_convert.errors import printable
-from ort_convert.graph.model import Model, Operation
+from ort_convert.graph.model import Model, Operation, OrtModel
 from ort_convert.graph.walk import all_graphs, all_operations
-from ort_convert.operators.catalogue import (
-    OLDEST_RELEASE,
-    find_schema,
-    newest_opset,
-    oldest_release,
-)
+from ort_convert.operators.catalogue import find_schema, newest_opset
+from ort_convert.operators.releases import OLDEST_RELEASE, Releases
 from ort_convert.operators.signatures import as_stored
 
 HIGHEST_COMMON_OPSET = newest_opset("", OLDEST_RELEASE)
@@ -42,13 +38,13 @@ def match_versions_to_opsets(model: Model) -> None:
             node.operation = matched(node.operation)
 
 
-def needs_renewal(model: Model, target: Target) -> bool:
+def needs_renewal(model: OrtModel, target: Target) -> bool:
     """Whether converting the source again would let more builds or releases load the model."""
     operations = all_operations(model.graph)
     for operation in operations:
         schema = schema_of(operation, target.release)
         if schema is None:
-            if not all(key in model.resolver for key in custom_keys(operation, model)):
+            if not all(key in model.resolver for key in custom_keys(operation, model.opsets)):
                 return True
         elif not {*operation.attributes} <= {*as_stored(operation, schema).attributes}:
             return True
@@ -66,7 +62,7 @@ def lower_unused_opset(model: Model) -> None:
         model.opsets[""] = HIGHEST_COMMON_OPSET
 
 
-def drop_unreplayable_fusions(model: Model, release: int) -> list[str]:
+def drop_unreplayable_fusions(model: OrtModel, release: Releases) -> list[str]:
     """Return the warnings. The nodes of a dropped fusion run as they are."""
     dropped: Counter[tuple[str, bool]] = Counter()
     for graph in all_graphs(model.graph):
@@ -77,7 +73,7 @@ def drop_unreplayable_fusions(model: Model, release: int) -> list[str]:
             else:
                 dropped[record.action, bool(releases)] += 1
         graph.saved_optimizations = kept
-    lacks = f"ONNX Runtime {oldest_release(release)} lacks it"
+    lacks = f"ONNX Runtime {release.oldest} lacks it"
     return [
         f"The saved fusion {printable(action)} is left out ({count} in all), since "
         f"{lacks if exists else 'the runtime fails to replay it'}. Its nodes run unfused."

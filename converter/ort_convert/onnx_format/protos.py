@@ -6,7 +6,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, TensorShapeProto, TypeProto
 
-from ort_convert.graph.model import TEXT_ERRORS, Graph
+from ort_convert.graph.model import TEXT_ERRORS, Graph, OnnxGraph
 from ort_convert.graph.value_types import (
     Dimension,
     MapType,
@@ -83,5 +83,6 @@ def _read_dimension(dim: TensorShapeProto.Dimension) -> Dimension:
 
 def declared_types(graph: Graph) -> dict[str, ValueType]:
     """Every type that an ONNX graph states, value_info included."""
-    annotated = {as_text(value.name): read_type(value.type) for value in graph.annotations}
+    annotations = graph.annotations if isinstance(graph, OnnxGraph) else ()
+    annotated = {as_text(value.name): read_type(value.type) for value in annotations}
     return {name: found for name, found in annotated.items() if found} | graph.types

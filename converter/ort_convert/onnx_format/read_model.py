@@ -17,8 +17,9 @@ from ort_convert.graph.model import (
     FunctionKey,
     Graph,
     Kind,
-    Model,
     Node,
+    OnnxGraph,
+    OnnxModel,
     Operation,
     canonical_domain,
 )
@@ -58,7 +59,7 @@ SMALL_NODE = 4096
 MAX_GRAPH_DEPTH = MAX_DEPTH // 3  # A graph, a node and an attribute per level.
 
 
-def read_model(source: Source, find_side_file: FindSideFile) -> tuple[Model, SourceMap]:
+def read_model(source: Source, find_side_file: FindSideFile) -> tuple[OnnxModel, SourceMap]:
     reader = ModelReader(source, find_side_file)
     return reader.model(), reader.map
 
@@ -84,7 +85,7 @@ class ModelReader(TensorReader):
         self._tails: dict[bytes, Operation] = {}  # By the bytes that follow a node's names.
         self._graph_doc_string = ""
 
-    def model(self) -> Model:
+    def model(self) -> OnnxModel:
         parts, rest = self._split([(0, self.source.size)], MODEL_PARTS)
         proto = parse(onnx.ModelProto, rest, 0)
         if not parts[MODEL_GRAPH]:
@@ -92,7 +93,7 @@ class ModelReader(TensorReader):
                 "not an ONNX model, or a truncated one: it holds no graph. Check the path, or "
                 "export the model again."
             )
-        model = Model(self.graph(parts[MODEL_GRAPH], 0), _opsets(proto), proto.ir_version)
+        model = OnnxModel(self.graph(parts[MODEL_GRAPH], 0), _opsets(proto), proto.ir_version)
         model.producer_name = as_text(proto.producer_name)
         model.producer_version = as_text(proto.producer_version)
         model.domain = as_text(proto.domain)
@@ -130,19 +131,20 @@ class ModelReader(TensorReader):
         key = (canonical_domain(as_text(proto.domain)), name, as_text(proto.overload))
         return key, Function(name, body, defaults, _opsets(proto))
 
-    def graph(self, spans: list[Span], depth: int) -> Graph:
+    def graph(self, spans: list[Span], depth: int) -> OnnxGraph:
         if depth > MAX_GRAPH_DEPTH:
             raise InvalidModelError(
                 f"subgraphs are nested more than {MAX_GRAPH_DEPTH} deep, beyond what protobuf "
                 "reads. Flatten the model's control flow."
             )
-        graph = Graph()
+        graph = OnnxGraph()
+        annotations = graph.annotations = []
         nodes, rest = graph.nodes, []
         for tag, field, start, end in fields(self.source, spans):
             if tag == GRAPH_NODE:
                 nodes.append(self.node(start, end, len(nodes), depth))
             elif tag == GRAPH_VALUE_INFO:
-                graph.annotations.append(self._value_info(start, end))
+                annotations.append(self._value_info(start, end))
             elif tag == GRAPH_INITIALIZER:
                 graph.initializers.append(self.tensor([(start, end)]))
             elif tag == GRAPH_SPARSE_INITIALIZER:

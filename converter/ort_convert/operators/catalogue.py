@@ -1,64 +1,47 @@
 """The schemas and CPU kernels of each runtime release, as scripts/generate_catalogue.py found them.
 
-A set of releases is a bit mask, oldest release first. An operator's line of the catalogue is
-decoded when a model first uses it.
+An operator's line of the catalogue is decoded when a model first uses it.
 """
 
 import json
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cache, cached_property, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import onnx
 
-from ort_convert.graph.model import Attribute
+from ort_convert.graph.model import Argument, Attribute, TypeArguments
 from ort_convert.onnx_format.read_model import read_attribute
+from ort_convert.operators.releases import (
+    CATALOGUE,
+    HEADER,
+    NEWEST_RELEASE,
+    NO_RELEASES,
+    Releases,
+    release_at,
+)
 
-_header, *_lines = Path(__file__).with_name("catalogue.txt").read_bytes().splitlines()
-_HEADER = json.loads(_header)
+_header, *_lines = CATALOGUE.read_bytes().splitlines()
 _OPERATORS = dict(line.split(b"\t") for line in _lines)
 
-RELEASES: list[str] = _HEADER["releases"]
-ALL_RELEASES = (1 << len(RELEASES)) - 1
-OLDEST_RELEASE, NEWEST_RELEASE = 1, 1 << (len(RELEASES) - 1)
-RUNTIME_DOMAINS = frozenset(_HEADER["opsets"])
+RUNTIME_DOMAINS = frozenset(HEADER["opsets"])
 STANDARD_DOMAINS = frozenset({"", "ai.onnx.ml"})
 OnnxSchema = Any  # onnx.defs.OpSchema, whose type stubs lack its functions and enum values.
 SINGLE, OPTIONAL, VARIADIC = range(3)
 
 
-def parse_release(version: str) -> int:
-    """The mask of one release, from `1.20` or `1.20.1`."""
-    parts = version.split(".")
-    if not 2 <= len(parts) <= 3 or ".".join(parts[:2]) not in RELEASES:
-        raise ValueError(
-            f"unknown ONNX Runtime release {version!r}: give one from {RELEASES[0]} to "
-            f"{RELEASES[-1]}, as X.Y"
-        )
-    return 1 << RELEASES.index(".".join(parts[:2]))
-
-
-def releases_from(version: str) -> int:
-    """That release and all later ones."""
-    return ALL_RELEASES & -parse_release(version)
-
-
-def oldest_release(releases: int) -> str | None:
-    return RELEASES[(releases & -releases).bit_length() - 1] if releases else None
-
-
-def newest_opset(domain: str, release: int) -> int:
-    version: int = _HEADER["opsets"][domain][release.bit_length() - 1]
+def newest_opset(domain: str, release: Releases) -> int:
+    version: int = HEADER["opsets"][domain][max(release.positions)]
     return version
 
 
-def releases_with_opset(domain: str, version: int) -> int:
-    return sum(1 << n for n, newest in enumerate(_HEADER["opsets"][domain]) if version <= newest)
+def releases_with_opset(domain: str, version: int) -> Releases:
+    having = (release_at(n) for n, last in enumerate(HEADER["opsets"][domain]) if version <= last)
+    return reduce(or_, having, NO_RELEASES)
 
 
-def releases_with_element(name: str) -> int:
-    releases: int = _HEADER["elements"].get(name, 0)
-    return releases
+def releases_with_element(name: str) -> Releases:
+    return Releases(HEADER["elements"].get(name, 0))
 
 
 class Parameter(NamedTuple):
@@ -68,38 +51,55 @@ class Parameter(NamedTuple):
     is_homogeneous: bool
 
 
+class Arity(NamedTuple):
+    fewest: int
+    most: int
+
+
+class AttributeRule(NamedTuple):
+    kind: int
+    is_required: bool
+    encoded_default: str  # An AttributeProto in hex, or "".
+
+
 class Kernel(NamedTuple):
-    releases: int
+    releases: Releases
     types: dict[str, frozenset[str]]
 
 
 class Schema:
     """One version of an operator. The runtime's own can change between releases, in place."""
 
-    def __init__(self, key: tuple[str, str, int], releases: int, facts: dict[str, Any]) -> None:
+    def __init__(
+        self, key: tuple[str, str, int], releases: Releases, facts: dict[str, Any]
+    ) -> None:
         self.domain, self.name, self.since_version = key
         self.releases = releases
         self.is_deprecated: bool = facts["deprecated"]
         self.takes_any_attribute: bool = facts["open"]
         self.inputs = [Parameter(*parameter) for parameter in facts["inputs"]]
         self.outputs = [Parameter(*parameter) for parameter in facts["outputs"]]
-        self.arity: list[int] = facts["arity"]  # Fewest and most inputs, then outputs.
+        fewest_inputs, most_inputs, fewest_outputs, most_outputs = facts["arity"]
+        self.input_arity = Arity(fewest_inputs, most_inputs)
+        self.output_arity = Arity(fewest_outputs, most_outputs)
         self.types: dict[str, frozenset[str]] = facts["types"]
-        self.attributes: dict[str, tuple[int, bool, str]] = facts["attributes"]
+        self.attributes: dict[str, AttributeRule] = {
+            name: AttributeRule(*rule) for name, rule in facts["attributes"].items()
+        }
 
     @cached_property
     def defaults(self) -> list[Attribute]:
-        encoded = (default for _, _, default in self.attributes.values())
+        encoded = (rule.encoded_default for rule in self.attributes.values())
         return [_read_default(default) for default in encoded if default]
 
     @cached_property
-    def type_arguments(self) -> dict[str, list[tuple[int, int]]]:
-        """Per type constraint, or parameter without one, its positions as (is output, index)."""
-        arguments: dict[str, list[tuple[int, int]]] = {}
+    def type_arguments(self) -> TypeArguments:
+        """Per type constraint, or parameter without one, the parameters that use it."""
+        arguments: TypeArguments = {}
         for side, parameters in enumerate((self.inputs, self.outputs)):
             for index, parameter in enumerate(parameters):
                 key = parameter.type if parameter.type in self.types else parameter.name
-                arguments.setdefault(key, []).append((side, index))
+                arguments.setdefault(key, []).append(Argument(is_output=side, position=index))
         return arguments
 
     @cached_property
@@ -129,7 +129,7 @@ def _read_default(encoded: str) -> Attribute:
 
 @cache
 def _type_set(number: int) -> frozenset[str]:
-    return frozenset(_HEADER["type_sets"][number].split())
+    return frozenset(HEADER["type_sets"][number].split())
 
 
 def _type_sets(numbers: dict[str, int]) -> dict[str, frozenset[str]]:
@@ -148,15 +148,17 @@ def operator_version(domain: str, name: str, since_version: int) -> OperatorVers
     key = (domain, name, since_version)
     return OperatorVersion(
         [
-            Schema(key, mask, facts | {"types": _type_sets(facts["types"])})
+            Schema(key, Releases(mask), facts | {"types": _type_sets(facts["types"])})
             for mask, facts in schemas
         ],
-        [Kernel(mask, _type_sets(types)) for mask, types in kernels],
+        [Kernel(Releases(mask), _type_sets(types)) for mask, types in kernels],
     )
 
 
 @cache
-def find_schema(domain: str, name: str, opset: int, release: int = NEWEST_RELEASE) -> Schema | None:
+def find_schema(
+    domain: str, name: str, opset: int, release: Releases = NEWEST_RELEASE
+) -> Schema | None:
     """The schema that an opset selects: the release's, else the newest release's, else onnx's."""
     since = max((version for version in _rows(domain, name) if version <= opset), default=0)
     if not since or opset > newest_opset(domain, NEWEST_RELEASE):
@@ -164,7 +166,7 @@ def find_schema(domain: str, name: str, opset: int, release: int = NEWEST_RELEAS
         if standard and standard.since_version > since:
             return _describe(standard)
     schemas = operator_version(domain, name, since).schemas
-    newest = max(schemas, key=lambda schema: schema.releases, default=None)
+    newest = max(schemas, key=lambda schema: schema.releases.mask, default=None)
     return next((schema for schema in schemas if schema.releases & release), newest)
 
 
@@ -204,4 +206,4 @@ def _describe(schema: OnnxSchema) -> Schema:
             for name, a in sorted(schema.attributes.items())
         },
     }
-    return Schema((schema.domain, schema.name, schema.since_version), 0, facts)
+    return Schema((schema.domain, schema.name, schema.since_version), NO_RELEASES, facts)

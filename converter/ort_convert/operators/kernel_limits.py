@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ort_convert.graph.model import Operation
-from ort_convert.operators.catalogue import ALL_RELEASES, releases_from
+from ort_convert.operators.releases import ALL_RELEASES, Releases, releases_from
 
 FIRST_WITH_BITS = {
     "com.microsoft.GatherBlockQuantized": {2: "1.27"},
@@ -12,11 +12,11 @@ FIRST_WITH_BITS = {
 
 
 class Limit(NamedTuple):
-    releases: int
+    releases: Releases
     condition: str
 
 
-def activation_releases(name: str) -> int:
+def activation_releases(name: str) -> Releases:
     """Those in which FusedConv has this activation, if any has."""
     return releases_from("1.30") if name == "HardSwish" else ALL_RELEASES
 

@@ -5,10 +5,9 @@ from functools import cache
 from typing import NamedTuple
 
 from ort_convert.errors import quote
-from ort_convert.graph.model import Node, Operation, kind_name
+from ort_convert.graph.model import Node, Operation, TypeArguments, kind_name
 from ort_convert.graph.value_types import ValueType, type_name
 from ort_convert.operators.catalogue import (
-    NEWEST_RELEASE,
     SINGLE,
     Kernel,
     Parameter,
@@ -17,8 +16,8 @@ from ort_convert.operators.catalogue import (
     operator_version,
 )
 from ort_convert.operators.minimal_builds import with_tensors_as_lists
+from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, Releases
 
-TypeArguments = dict[str, list[tuple[int, int]]]
 UNTYPED = "?"  # An output whose type is yet to be found.
 HALF = "tensor(float16)"
 
@@ -61,8 +60,8 @@ def schema_faults(schema: Schema, operation: Operation, signature: Signature) ->
     yield from _attribute_faults(schema, operation)
     bound: dict[str, str] = {}
     sides = (
-        ("input", signature.inputs, schema.inputs, schema.arity[:2]),
-        ("output", signature.outputs, schema.outputs, schema.arity[2:]),
+        ("input", signature.inputs, schema.inputs, schema.input_arity),
+        ("output", signature.outputs, schema.outputs, schema.output_arity),
     )
     for side, actual, parameters, (fewest, most) in sides:
         if not fewest <= len(actual) <= most:
@@ -95,11 +94,11 @@ def _attribute_faults(schema: Schema, operation: Operation) -> Iterator[str]:
         if name not in schema.attributes:
             if not (schema.takes_any_attribute or name.startswith("__")):
                 yield f"has no attribute {quote(name)}"
-        elif attribute.kind != schema.attributes[name][0]:
-            expected, found = kind_name(schema.attributes[name][0]), kind_name(attribute.kind)
+        elif attribute.kind != schema.attributes[name].kind:
+            expected, found = kind_name(schema.attributes[name].kind), kind_name(attribute.kind)
             yield f"needs {expected} for the attribute {quote(name)}, not {found}"
-    for name, (_, is_required, _) in schema.attributes.items():
-        if is_required and name not in given:
+    for name, rule in schema.attributes.items():
+        if rule.is_required and name not in given:
             yield f"needs the attribute {quote(name)}"
 
 
@@ -143,16 +142,17 @@ def resolver_entry(schema: Schema) -> TypeArguments:
     return (newest or schema).type_arguments | schema.type_arguments
 
 
-def kernel_releases(operation: Operation, signature: Signature, entry: TypeArguments) -> int:
+def kernel_releases(operation: Operation, signature: Signature, entry: TypeArguments) -> Releases:
     """The releases that accept the node as it is written and have a CPU kernel for its types."""
     version = operator_version(operation.domain, operation.op_type, operation.since_version)
-    matching = accepting = 0
+    matching = accepting = NO_RELEASES
     for kernel in version.kernels:
         if _matches(kernel, signature, entry):
             matching |= kernel.releases
     for schema in version.schemas:
-        if schema.releases & matching and not schema.is_deprecated:
-            accepting |= 0 if any(schema_faults(schema, operation, signature)) else schema.releases
+        is_candidate = schema.releases & matching and not schema.is_deprecated
+        if is_candidate and not any(schema_faults(schema, operation, signature)):
+            accepting |= schema.releases
     return matching & accepting
 
 

@@ -7,10 +7,11 @@ from typing import Any
 from ort_convert.errors import UnsupportedModelError
 from ort_convert.graph.model import (
     Attribute,
-    Graph,
+    Edge,
     Kind,
-    Node,
     Operation,
+    OrtGraph,
+    OrtNode,
     canonical_domain,
     kind_name,
 )
@@ -39,7 +40,7 @@ PAYLOAD_FIELDS = {
     Kind.TENSORS: "tensors",
 }
 LIST_WIDTHS = {Kind.FLOATS: 4, Kind.INTS: 8}
-EDGE_WORDS = 3
+EDGE_WORDS = len(Edge._fields)
 
 
 def payload_field(kind: int) -> str:
@@ -113,7 +114,7 @@ def _save_counts(builder: Builder, counts: tuple[int, ...]) -> Ref:
     return builder.struct_vectors([counts], 1)[0]
 
 
-def save_nodes(builder: Builder, nodes: Sequence[Node]) -> Sequence[Ref]:
+def save_nodes(builder: Builder, nodes: Sequence[OrtNode]) -> Sequence[Ref]:
     operations = [node.operation for node in nodes]
     return builder.tables(
         "Node",
@@ -122,7 +123,7 @@ def save_nodes(builder: Builder, nodes: Sequence[Node]) -> Sequence[Ref]:
         doc_string=builder.optional_strings([node.doc_string for node in nodes]),
         domain=builder.strings([operation.domain for operation in operations]),
         since_version=[operation.since_version for operation in operations],
-        index=[node.index for node in nodes],
+        index=[node.number for node in nodes],
         op_type=builder.strings([operation.op_type for operation in operations]),
         inputs=builder.string_vectors([node.inputs for node in nodes]),
         outputs=builder.string_vectors([node.outputs for node in nodes]),
@@ -132,7 +133,7 @@ def save_nodes(builder: Builder, nodes: Sequence[Node]) -> Sequence[Ref]:
     )
 
 
-def load_node(table: Table) -> Node:
+def load_node(table: Table) -> OrtNode:
     op_type = required(table.text("op_type"), "operator of the node")
     domain = canonical_domain(table.text("domain") or "")
     since_version = table.scalar("since_version")
@@ -140,12 +141,12 @@ def load_node(table: Table) -> Node:
     key = (op_type, domain, since_version, *attributes)
     if key not in table.reader.interned:
         table.reader.interned[key] = Operation(op_type, attributes, domain, since_version)
-    node = Node(
+    node = OrtNode(
         table.reader.interned[key],
         required(table.texts("inputs"), "inputs of the node"),
         required(table.texts("outputs"), "outputs of the node"),
         table.text("name") or "",
-        table.scalar("index"),
+        number=table.scalar("index"),
     )
     node.doc_string = table.text("doc_string") or ""
     counts = table.numbers("input_arg_counts", "i")
@@ -154,15 +155,15 @@ def load_node(table: Table) -> Node:
     return node
 
 
-def _save_edges(builder: Builder, graph: Graph) -> Sequence[Ref]:
+def _save_edges(builder: Builder, graph: OrtGraph) -> Sequence[Ref]:
     incoming, outgoing = graph.input_edges, graph.output_edges
-    indices = [node.index for node in graph.nodes]
+    numbers = [node.number for node in graph.nodes]
     return builder.tables(
         "NodeEdge",
-        len(indices),
-        node_index=indices,
-        input_edges=builder.struct_vectors([incoming.get(i, ()) for i in indices], EDGE_WORDS),
-        output_edges=builder.struct_vectors([outgoing.get(i, ()) for i in indices], EDGE_WORDS),
+        len(numbers),
+        node_index=numbers,
+        input_edges=builder.struct_vectors([incoming.get(n, ()) for n in numbers], EDGE_WORDS),
+        output_edges=builder.struct_vectors([outgoing.get(n, ()) for n in numbers], EDGE_WORDS),
     )
 
 
@@ -174,7 +175,7 @@ def _load_edges(table: Table) -> tuple[int, Sequence[int], Sequence[int]]:
     )
 
 
-def save_graph(builder: Builder, graph: Graph) -> Ref:
+def save_graph(builder: Builder, graph: OrtGraph) -> Ref:
     values = list(save_value_infos(builder, graph.types))
     if graph.names_nothing:
         values.append(builder.table("ValueInfo", name=builder.string("")))
@@ -193,13 +194,13 @@ def save_graph(builder: Builder, graph: Graph) -> Ref:
     )
 
 
-def load_graph(table: Table) -> Graph:
+def load_graph(table: Table) -> OrtGraph:
     initializers = table.children("initializers", "Tensor", load_tensor, "graph.initializer")
     values = table.children("node_args", "ValueInfo", load_value_info, "graph.node_args") or []
     sparse = table.children(
         "sparse_initializers", "SparseTensor", load_sparse_tensor, "graph.sparse_initializer"
     )
-    graph = Graph(
+    graph = OrtGraph(
         nodes=table.children("nodes", "Node", load_node, "graph.node") or [],
         inputs=table.texts("inputs") or [],
         outputs=table.texts("outputs") or [],
@@ -207,11 +208,13 @@ def load_graph(table: Table) -> Graph:
         initializers=initializers or [],
         sparse_initializers=sparse or [],
     )
+    for index, node in enumerate(graph.nodes):
+        node.index = index
     graph.names_nothing = any(not name for name, _ in values)
     graph.max_node_index = table.scalar("max_node_index")
-    for index, incoming, outgoing in table.children("node_edges", "NodeEdge", _load_edges) or []:
-        graph.input_edges.setdefault(index, []).extend(incoming)
-        graph.output_edges.setdefault(index, []).extend(outgoing)
+    for number, incoming, outgoing in table.children("node_edges", "NodeEdge", _load_edges) or []:
+        graph.input_edges.setdefault(number, []).extend(incoming)
+        graph.output_edges.setdefault(number, []).extend(outgoing)
     saved = table.child("runtime_optimizations", "RuntimeOptimizations", load_optimizations)
     graph.saved_optimizations = saved or []
     return graph

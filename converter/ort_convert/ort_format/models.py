@@ -1,7 +1,13 @@
 """The root of the file: the model, its description and the kernel type resolver."""
 
 from ort_convert.errors import UnsupportedModelError, quote
-from ort_convert.graph.model import Model, Resolver, canonical_domain
+from ort_convert.graph.model import (
+    Argument,
+    OrtModel,
+    Resolver,
+    TypeArguments,
+    canonical_domain,
+)
 from ort_convert.ort_format.builder import Builder, Flatbuffer, Ref
 from ort_convert.ort_format.graphs import load_graph, save_graph
 from ort_convert.ort_format.reader import Table, damaged, required
@@ -15,12 +21,12 @@ OPERATOR_ENTRY, CONSTRAINT_ENTRY = "OpIdKernelTypeStrArgsEntry", "KernelTypeStrA
 TEXT_FIELDS = ("producer_name", "producer_version", "domain", "doc_string", "graph_doc_string")
 
 
-def build_file(model: Model) -> Flatbuffer:
+def build_file(model: OrtModel) -> Flatbuffer:
     builder = Builder()
     return builder.finish(save_session(builder, model), IDENTIFIER)
 
 
-def save_session(builder: Builder, model: Model) -> Ref:
+def save_session(builder: Builder, model: OrtModel) -> Ref:
     return builder.table(
         "InferenceSession",
         ort_version=builder.string(str(model.format_version)),
@@ -29,7 +35,7 @@ def save_session(builder: Builder, model: Model) -> Ref:
     )
 
 
-def load_session(table: Table) -> Model:
+def load_session(table: Table) -> OrtModel:
     label = required(table.text("ort_version"), "format version")
     if label not in map(str, range(1, NEWEST_VERSION + 1)):
         raise UnsupportedModelError(
@@ -44,7 +50,7 @@ def load_session(table: Table) -> Model:
     return model
 
 
-def save_model(builder: Builder, model: Model) -> Ref:
+def save_model(builder: Builder, model: OrtModel) -> Ref:
     # The default domain is written as "", not left out: the runtime refuses a null domain.
     opsets = [
         builder.table("OperatorSetId", domain=builder.string(domain), version=version)
@@ -65,10 +71,10 @@ def save_model(builder: Builder, model: Model) -> Ref:
     )
 
 
-def load_model(table: Table) -> Model:
+def load_model(table: Table) -> OrtModel:
     opsets = required(table.children("opset_import", "OperatorSetId", _load_opset), "opset imports")
     graph = required(table.child("graph", "Graph", load_graph), "graph")
-    model = Model(graph, dict(opsets), table.scalar("ir_version"))
+    model = OrtModel(graph, dict(opsets), table.scalar("ir_version"))
     for field in TEXT_FIELDS:
         setattr(model, field, table.text(field) or "")
     version = table.scalar("model_version")
@@ -104,27 +110,27 @@ def load_resolver(table: Table) -> Resolver:
     return resolver
 
 
-def _load_operator(table: Table) -> tuple[str, dict[str, list[tuple[int, int]]]]:
+def _load_operator(table: Table) -> tuple[str, TypeArguments]:
     identifier = required(table.text("op_id"), "operator of a resolver entry")
     constraints = table.children("kernel_type_str_args", CONSTRAINT_ENTRY, _load_constraint)
     return identifier, dict(required(constraints, f"constraints of {quote(identifier)}"))
 
 
-def _save_constraint(builder: Builder, constraint: tuple[str, tuple[tuple[int, int], ...]]) -> Ref:
+def _save_constraint(builder: Builder, constraint: tuple[str, tuple[Argument, ...]]) -> Ref:
     name, arguments = constraint
     vector = builder.vector(builder.shared(_save_argument, arguments))
     return builder.table(CONSTRAINT_ENTRY, kernel_type_str=builder.string(name), args=vector)
 
 
-def _load_constraint(table: Table) -> tuple[str, list[tuple[int, int]]]:
+def _load_constraint(table: Table) -> tuple[str, list[Argument]]:
     name = required(table.text("kernel_type_str"), "name of a type constraint")
     arguments = table.children("args", "ArgTypeAndIndex", _load_argument)
     return name, required(arguments, f"arguments of the type constraint {quote(name)}")
 
 
-def _save_argument(builder: Builder, argument: tuple[int, int]) -> Ref:
-    return builder.table("ArgTypeAndIndex", arg_type=argument[0], index=argument[1])
+def _save_argument(builder: Builder, argument: Argument) -> Ref:
+    return builder.table("ArgTypeAndIndex", arg_type=argument.is_output, index=argument.position)
 
 
-def _load_argument(table: Table) -> tuple[int, int]:
-    return table.scalar("arg_type"), table.scalar("index")
+def _load_argument(table: Table) -> Argument:
+    return Argument(is_output=table.scalar("arg_type"), position=table.scalar("index"))

@@ -3,15 +3,11 @@
 import struct
 from itertools import groupby
 
-from ort_convert.graph.model import SavedOptimization
+from ort_convert.graph.model import SavedOptimization, Selection
 from ort_convert.ort_format.builder import Builder, Ref
 from ort_convert.ort_format.reader import Table, required
 
 ENTRY, RECORD = "RuntimeOptimizationRecordContainerEntry", "RuntimeOptimizationRecord"
-SELECTION_FIELDS = (
-    *("num_inputs", "num_outputs", "has_variadic_input", "has_variadic_output"),
-    *("num_variadic_inputs", "num_variadic_outputs"),
-)
 
 
 def save_optimizations(builder: Builder, saved: list[SavedOptimization]) -> Ref | None:
@@ -45,7 +41,7 @@ def _save_record(builder: Builder, record: SavedOptimization) -> Ref:
     selection = builder.table(
         "NodesToOptimizeIndices",
         node_indices=builder.array(indices, 4),
-        **dict(zip(SELECTION_FIELDS, record.selection, strict=True)),
+        **record.selection._asdict(),
     )
     return builder.table(
         RECORD,
@@ -62,5 +58,7 @@ def _load_record(table: Table) -> SavedOptimization:
     return SavedOptimization("", indices, action, selection, tuple(produced))
 
 
-def _load_selection(table: Table) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return table.numbers("node_indices", "I") or (), tuple(map(table.scalar, SELECTION_FIELDS))
+def _load_selection(table: Table) -> tuple[tuple[int, ...], Selection]:
+    return table.numbers("node_indices", "I") or (), Selection(
+        *map(table.scalar, Selection._fields)
+    )

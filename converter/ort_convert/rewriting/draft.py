@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from ort_convert.graph.model import Model, Operation
 from ort_convert.operators.catalogue import Schema, find_schema
+from ort_convert.operators.releases import Releases
 from ort_convert.operators.signatures import Signature, kernel_releases, resolver_entry
 
 
 class Draft:
     """What all editors of one model share."""
 
-    def __init__(self, model: Model, release: int, fresh_name: Callable[[str], str]) -> None:
+    def __init__(self, model: Model, release: Releases, fresh_name: Callable[[str], str]) -> None:
         self.model = model
         self.release = release
         self.fresh_name = fresh_name

@@ -13,12 +13,12 @@ from ort_convert.checks.support import supporting_releases
 from ort_convert.checks.target import Target
 from ort_convert.checks.verdict import Lowered, check_and_wire, wire_and_check
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, raise_error
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import Model, OnnxModel, OrtModel
 from ort_convert.graph.walk import all_graphs, defined_names
 from ort_convert.lowering import legalize, resolve
 from ort_convert.lowering.renewal import renew
 from ort_convert.lowering.repairs import needs_renewal
-from ort_convert.operators.catalogue import NEWEST_RELEASE, oldest_release, parse_release
+from ort_convert.operators.releases import NEWEST_RELEASE, parse_release
 from ort_convert.ort_format.models import build_file
 from ort_convert.results import Report
 from ort_convert.roads.to_onnx import decode
@@ -106,7 +106,7 @@ def write_ort(
         output_bytes=size,
         exact=encoded.exact,
         format_version=model.format_version,
-        oldest_runtime=oldest_release(releases),
+        oldest_runtime=releases.oldest,
         warnings=tuple(warnings),
     )
 
@@ -134,7 +134,7 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
     source.check_unchanged()
 
 
-def lower(source: Model, target: Target) -> Lowered:
+def lower(source: OnnxModel, target: Target) -> Lowered:
     draft = resolve(source, target)
     legalize(draft, target)
     return check_and_wire(draft.model, target, draft.warnings)
@@ -163,7 +163,7 @@ def _from_onnx(source: Source, target: Target, supplement: bool) -> Encoded:
     return Encoded(pieces, lowered, supplement, [file.path for file in source_map.external])
 
 
-def _is_qdq(model: Model) -> bool:
+def _is_qdq(model: OrtModel) -> bool:
     """Whether it has quantised values, but no operator that computes on them."""
     return any(":DequantizeLinear:" in identifier for identifier in model.resolver) and not any(
         "Integer" in identifier or ":QLinear" in identifier for identifier in model.resolver
@@ -185,7 +185,7 @@ def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
     return Encoded([FileRange(source, 0, length)], lowered, supplement, [])
 
 
-def _rewritten(model: Model, target: Target) -> Encoded:
+def _rewritten(model: OrtModel, target: Target) -> Encoded:
     lowered = wire_and_check(model, target, renew(model, target))
     plain = build_file(lowered.model)
     return Encoded([plain.tables, *plain.weights], lowered, False, [])

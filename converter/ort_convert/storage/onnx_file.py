@@ -6,7 +6,7 @@ import onnx
 from google.protobuf.message import Message
 
 from ort_convert.errors import InvalidModelError, UnsupportedModelError, quote
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import OnnxModel
 from ort_convert.onnx_format.protos import as_text, byte_count, external_entries, parse
 from ort_convert.onnx_format.read_model import read_model
 from ort_convert.onnx_format.source_map import SourceMap
@@ -16,7 +16,7 @@ from ort_convert.streams.source import Source
 from ort_convert.supplement.restore import StoredSideFile
 
 
-def read_onnx(source: Source) -> tuple[Model, SourceMap]:
+def read_onnx(source: Source) -> tuple[OnnxModel, SourceMap]:
     if source.size > SIZE_LIMIT:
         raise UnsupportedModelError(
             f"the file has {source.size:,} bytes, and both formats end at 2 GiB. Quantise or "

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import OrtModel
 from ort_convert.ort_format.models import load_session
 from ort_convert.ort_format.reader import Reader
 from ort_convert.streams.source import Source
@@ -10,7 +10,7 @@ from ort_convert.supplement.footer import damaged_supplement, find_header, read_
 
 
 class OrtFile(NamedTuple):
-    model: Model
+    model: OrtModel
     plain_length: int  # All of the file, unless a supplement follows, whole or not.
     table_count: int
     table_depth: int

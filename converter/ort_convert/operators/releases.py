@@ -1,0 +1,63 @@
+"""Sets of ONNX Runtime releases, out of those that the catalogue describes."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+CATALOGUE = Path(__file__).with_name("catalogue.txt")
+with CATALOGUE.open("rb") as _file:
+    HEADER = json.loads(_file.readline())
+RELEASES: list[str] = HEADER["releases"]  # Oldest first.
+
+
+class Releases(NamedTuple):
+    mask: int  # Bit n stands for `RELEASES[n]`, as in the catalogue.
+
+    def __and__(self, other: "Releases") -> "Releases":
+        return Releases(self.mask & other.mask)
+
+    def __or__(self, other: "Releases") -> "Releases":
+        return Releases(self.mask | other.mask)
+
+    def __sub__(self, other: "Releases") -> "Releases":
+        return Releases(self.mask & ~other.mask)
+
+    def __bool__(self) -> bool:
+        return self.mask != 0
+
+    @property
+    def positions(self) -> list[int]:
+        """Where its members are in `RELEASES`."""
+        return [n for n in range(len(RELEASES)) if self.mask >> n & 1]
+
+    @property
+    def oldest(self) -> str | None:
+        return RELEASES[min(self.positions)] if self else None
+
+    def and_later(self) -> "Releases":
+        """Its oldest member and every release since."""
+        return Releases(ALL_RELEASES.mask & (self.mask | -self.mask))
+
+
+def release_at(position: int) -> Releases:
+    return Releases(1 << position)
+
+
+NO_RELEASES, ALL_RELEASES = Releases(0), Releases((1 << len(RELEASES)) - 1)
+OLDEST_RELEASE, NEWEST_RELEASE = release_at(0), release_at(len(RELEASES) - 1)
+
+
+def parse_release(version: str) -> Releases:
+    """One release, from `1.20` or `1.20.1`."""
+    parts = version.split(".")
+    if not 2 <= len(parts) <= 3 or ".".join(parts[:2]) not in RELEASES:
+        raise ValueError(
+            f"unknown ONNX Runtime release {version!r}: give one from {RELEASES[0]} to "
+            f"{RELEASES[-1]}, as X.Y"
+        )
+    return release_at(RELEASES.index(".".join(parts[:2])))
+
+
+def releases_from(version: str) -> Releases:
+    """That release and all later ones."""
+    return parse_release(version).and_later()
