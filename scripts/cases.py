@@ -53,7 +53,7 @@ def folder_cases(folders: list[Path]) -> list[Case]:
     cases = []
     for path in sorted(path for folder in folders for path in folder.rglob("*.onnx")):
         with suppress(ConvertError, onnx.checker.ValidationError), open_source(path) as source:
-            feeds = make_feeds(read_onnx(source)[0].graph, {}, {})
+            feeds = make_feeds(read_onnx(source).model.graph, {}, {})
             cases.append(Case(str(path), onnx.load(path), feeds))
     return cases
 

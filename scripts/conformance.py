@@ -1,6 +1,7 @@
 """Print the conformance table: onnx's operator cases through ort-convert and through the runtime.
 
-Exits 1 if one of our files does not load, computes something else or does not restore.
+Exits 1 if one of our files does not load, computes something else, does not restore, or lifts to
+invalid ONNX.
 """
 
 import sys
@@ -27,6 +28,7 @@ ROWS = (
     "comes back exactly, with `allow_unsupported`",
 )
 LOADS, REJECTED, UNLOADABLE, REFUSED, MATCHES, DIFFERS, VALID, EXACT, EXACT_ANYWAY = ROWS
+INVALID = "comes back as invalid ONNX, from the plain file"
 
 
 def is_valid(model: bytes) -> bool:
@@ -60,7 +62,7 @@ def ours(case: Case) -> set[str]:
     if data and LOADS in found:
         found |= {EXACT} if ort_convert.loads(data).SerializeToString() == source else {DIFFERS}
         lifted = ort_convert.loads(ort_convert.dumps(source, supplement=False))
-        found |= {VALID} if is_valid(lifted.SerializeToString()) else set()
+        found |= {VALID} if is_valid(lifted.SerializeToString()) else {INVALID}
     return found
 
 
@@ -83,7 +85,7 @@ def main() -> int:
             mine, other = ours(case), theirs(case, Path(scratch))
             left.update(mine)
             right.update(other)
-            if mine & {UNLOADABLE, DIFFERS} or (REFUSED in mine and LOADS in other):
+            if mine & {UNLOADABLE, DIFFERS, INVALID} or (REFUSED in mine and LOADS in other):
                 print(f"{case.name}: {'; '.join(sorted(mine))}", file=sys.stderr)
                 faults += 1
     print(f"| Of {len(cases):,} operator cases | ort-convert | ONNX Runtime |\n|---|---|---|")

@@ -23,6 +23,7 @@ import ort_convert
 from cases import operator_cases
 from fuzz_mutations import MUTATIONS
 from ort_convert import ConvertError
+from ort_convert.storage.formats import sniff
 from ort_convert.supplement.footer import MAGIC
 from ort_convert.verbs.examine import draw
 
@@ -37,7 +38,7 @@ def collect_seeds(folders: list[Path]) -> Seeds:
     sources: list[Any] = [path for path in paths if 0 < path.stat().st_size <= LARGEST_SEED]
     for source in sources if folders else [case.model for case in operator_cases()]:
         data = source.read_bytes() if isinstance(source, Path) else source.SerializeToString()
-        if data[4:8] == b"ORTM":
+        if sniff(data) == "ort":
             seeds["supplemented" if data.endswith(MAGIC) else "plain"].append(data)
             continue
         with suppress(ConvertError):
@@ -74,7 +75,7 @@ def exercise(seed: bytes, data: bytes, number: int) -> bool:
     """Return whether the file converted. The verbs that only look take turns."""
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch)
-        path = out / ("input.ort" if seed[4:8] == b"ORTM" else "input.onnx")
+        path = out / ("input.ort" if sniff(seed) == "ort" else "input.onnx")
         path.write_bytes(data)
         (original := path.with_stem("seed")).write_bytes(seed)
         looks: list[Callable[[], object]] = [
@@ -145,7 +146,7 @@ def main() -> int:
         tally["findings" if is_finding else outcome] += 1
         if is_finding:
             seed, data = mutant(seeds, arguments.seed, number)
-            path = arguments.findings / f"{number}.{'ort' if seed[4:8] == b'ORTM' else 'onnx'}"
+            path = arguments.findings / f"{number}.{'ort' if sniff(seed) == 'ort' else 'onnx'}"
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(data)
             print(f"{path}: {outcome}", flush=True)

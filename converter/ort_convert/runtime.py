@@ -98,7 +98,7 @@ def optimize(source: Source, destination: Path, settings: Settings, mode: str | 
 def check_loads(path: Path, library: StrPath | None) -> None:
     with _refusing("load the optimised model", "Convert it without --optimize."):
         replay = {"session.enable_saved_runtime_optimizations": "1"}
-        _session(path, Settings("all", None, library), None, **replay)
+        _session(path, Settings(level="all", custom_op_library=library), None, **replay)
 
 
 def runner(
@@ -112,7 +112,9 @@ def runner(
     if data:
         entries["session.model_external_initializers_file_folder_path"] = str(path.parent)
     with _refusing(f"load {path.name}", "Run `validate` on it to see what else is known."):
-        session = _session(data or path, Settings(level, None, library), None, **entries)
+        session = _session(
+            data or path, Settings(level=level, custom_op_library=library), None, **entries
+        )
 
     def run(feeds: dict[str, Any], seconds: float | None) -> dict[str, Any]:
         options = require().RunOptions()

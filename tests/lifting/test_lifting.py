@@ -9,6 +9,7 @@ from hypothesis import given
 from onnx import helper
 
 import ort_convert
+from ort_convert.checks.wiring import wire
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.walk import renamed
 from tests import strategies
@@ -55,7 +56,7 @@ def test_nodes_in_any_order_with_gaps_in_their_indices():
 def test_old_format_versions_lift_and_can_be_renewed(version):
     stored = tables(written_by_runtime(branching()))
     stored.format_version, stored.resolver, stored.model_version = version, {}, 2**63 - 1
-    assert assert_lifts(rebuilt(stored), branching(), c=False, x=floats(2)).model_version == 0
+    assert assert_lifts(rebuilt(wire(stored)), branching(), c=False, x=floats(2)).model_version == 0
     assert "Minimal builds do not load" in ort_convert.validate(rebuilt(stored)).warnings[0]
     renewed = ort_convert.dumps(rebuilt(stored))
     assert tables(renewed).format_version == 5
@@ -99,7 +100,7 @@ def test_a_node_output_that_repeats_an_outer_name_is_renamed_but_an_initializer_
     )
     attribute.value = renamed(attribute.value, lambda name: "d" if name == "b" else name)
     attribute.value.initializers.append(Tensor("c", 9, (), b"\1"))
-    lifted = assert_lifts(rebuilt(stored), branching(), c=False, x=floats(2))
+    lifted = assert_lifts(rebuilt(wire(stored)), branching(), c=False, x=floats(2))
     assert (
         helper.get_node_attr_value(lifted.graph.node[1], "else_branch").initializer[0].name == "c"
     )

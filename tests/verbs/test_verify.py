@@ -27,12 +27,14 @@ def optimised(source, style="fixed"):
     """Verify what the runtime makes of the source, whether or not `to_ort` would ship it."""
     with open_source(save(source)) as opened:
         mode = "save" if style == "runtime" else None
-        runtime.optimize(opened, opened.path.with_suffix(".ort"), runtime.Settings("all"), mode)
+        runtime.optimize(
+            opened, opened.path.with_suffix(".ort"), runtime.Settings(level="all"), mode
+        )
     return ort_convert.verify("model.onnx", "model.ort", run=True)
 
 
 def read(proto):
-    return read_onnx(Source.of_bytes(proto.SerializeToString()))[0]
+    return read_onnx(Source.of_bytes(proto.SerializeToString())).model
 
 
 def unary(body, kind="float[N, 6]", result="float[?, ?]", **weights):

@@ -103,7 +103,6 @@ class Weights(Mapping[str, Array]):
 
     def _sparse(self, sparse: SparseTensor) -> Array:
         values = self._dense(sparse.values).reshape(-1)
-        check_payload(sparse.indices)
         positions = linear_indices(sparse)
         dense = np.zeros(sparse.dims, values.dtype)
         dense.reshape(-1)[positions] = values

@@ -136,7 +136,7 @@ class _Reading:
                     "Write bare names with commas between them."
                 )
             if document:
-                self._limit((domain, name), document)
+                self._limit(Operator(domain, name), document)
         self._add(domain, opsets, names)
 
     def _entries(self, text: str) -> Iterator[tuple[str, str]]:
@@ -177,9 +177,9 @@ class _Reading:
             listed |= names
 
     def _limit(self, operator: Operator, document: str) -> None:
-        name = quote(operator[1])
+        name = quote(operator.name)
         if operator not in RECORDED:
-            if PLAIN_NAME.fullmatch(operator[0]):
+            if PLAIN_NAME.fullmatch(operator.domain):
                 self.warn(f"the build ignores types for {name}. Remove them.")
             return
         try:
@@ -209,7 +209,7 @@ class _Reading:
             )
         for (domain, opset), names in self.names.items():
             for name in names:
-                config.opsets[domain, name].add(opset)
+                config.opsets[Operator(domain, name)].add(opset)
         config.keeps_all_operators = bool(self.all_operators_line) and not self.names
         if self.all_operators_line and self.names:
             self.number = self.all_operators_line
@@ -221,7 +221,7 @@ class _Reading:
 
     def _settle_types(self, operator: Operator) -> None:
         """An empty list leaves no registration, but sets no limit inside a kernel."""
-        types, name = self.config.types[operator], quote(operator[1])
+        types, name = self.config.types[operator], quote(operator.name)
         opsets = [opset for opset in self.config.opsets[operator] if has_kernel(operator, opset)]
         deciding = {at for opset in opsets for at in registered_by(operator, opset)}
         remedy = f"Write them as {_example(RECORDED[operator])}, or remove the braces."
@@ -247,9 +247,9 @@ def _types(text: str, has_triples: bool) -> Types:
     """The build passes over keys that it does not expect, and takes names as they are written."""
     document = json.loads(text)
     if has_triples:
-        return {TRIPLE: {_strings(triple) for triple in document.get(TRIPLE[0], [])}}
+        return {TRIPLE: {_strings(triple) for triple in document.get(TRIPLE.side, [])}}
     return {
-        (side, str(int(index))): set(_strings(names))
+        Position(side, str(int(index))): set(_strings(names))
         for side in ("inputs", "outputs")
         for index, names in document.get(side, {}).items()
     }

@@ -13,6 +13,7 @@ from ort_convert.analysis.tensor_difference import DATA_FIELDS, tensor_differenc
 from ort_convert.errors import attribute_place, item_place, join_places, quote
 from ort_convert.onnx_format.fields import (
     MAX_DEPTH,
+    Span,
     malformed,
 )
 from ort_convert.onnx_format.raw_message import UNKNOWN, RawMessage
@@ -28,11 +29,12 @@ from ort_convert.streams.source import Source
 
 def compare(left: Source, right: Source, has_external_data: bool) -> list[Difference]:
     """Both files must have passed `read_onnx`, which refuses what is malformed."""
-    roots = []
-    for source in (left, right):
-        tensors = TensorReader(source, SideFiles(source.path))
-        roots.append(RawMessage(tensors, [(0, source.size)], onnx.ModelProto.DESCRIPTOR))
-    return list(_Comparison(has_external_data).messages(roots[0], roots[1], "", "", 0))
+    return list(_Comparison(has_external_data).messages(_root(left), _root(right), "", "", 0))
+
+
+def _root(source: Source) -> RawMessage:
+    tensors = TensorReader(source, SideFiles(source.path))
+    return RawMessage(tensors, [Span(0, source.size)], onnx.ModelProto.DESCRIPTOR)
 
 
 class _Comparison:
@@ -44,7 +46,7 @@ class _Comparison:
     ) -> Iterator[Difference]:
         """`place` is the last named part on the way here, and `prefix` the fields after it."""
         if depth > MAX_DEPTH:
-            raise malformed(left.spans[0][0], "messages nested too deeply")
+            raise malformed(left.spans[0].start, "messages nested too deeply")
         is_same = same_bytes(left.chunks(left.spans), right.chunks(right.spans))
         if is_same and not self._has_external_data:
             return
@@ -117,11 +119,11 @@ def _pairs(
     if len(left) == len(right):
         yield from ((index, index) for index in range(len(left)))
         return
-    keys = [
+    left_keys, right_keys = [
         [item.name() or checksum(item.chunks(item.spans)) for item in side]
         for side in (left, right)
     ]
-    for _, a, a_end, b, b_end in SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
+    for _, a, a_end, b, b_end in SequenceMatcher(None, left_keys, right_keys).get_opcodes():
         yield from zip_longest(range(a, a_end), range(b, b_end))
 
 
@@ -135,11 +137,11 @@ def _scalars(left: list[Any], right: list[Any], field: Any, path: str) -> Iterat
     if left == right:
         return
     if not field.is_repeated:
-        shown = [_show(side[0]) if side else "absent" for side in (left, right)]
-        yield Difference(path, f"{shown[0]} against {shown[1]}")
+        ours, theirs = [_show(side[0]) if side else "absent" for side in (left, right)]
+        yield Difference(path, f"{ours} against {theirs}")
     elif max(len(left), len(right)) <= 8:
-        shown = [", ".join(map(_show, side)) for side in (left, right)]
-        yield Difference(path, f"[{shown[0]}] against [{shown[1]}]")
+        ours, theirs = [", ".join(map(_show, side)) for side in (left, right)]
+        yield Difference(path, f"[{ours}] against [{theirs}]")
     elif len(left) != len(right):
         yield Difference(path, f"{len(left):,} items against {len(right):,}")
     else:

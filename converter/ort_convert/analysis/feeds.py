@@ -109,7 +109,8 @@ def _value(
         return np.asarray(random.random(shape) < recipe.truth)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
-        low, high = max(recipe.integers[0], limits.min), min(recipe.integers[1], limits.max)
+        low, high = recipe.integers
+        low, high = max(low, limits.min), min(high, limits.max)
         return np.asarray(random.integers(low, high, shape, endpoint=True)).astype(dtype)
     return np.asarray(random.uniform(*recipe.floats, shape)).astype(dtype)
 

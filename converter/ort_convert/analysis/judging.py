@@ -149,9 +149,8 @@ class Judge:
                 for load in (self.references.fused, self.references.fused_without_overflow)
             )
             pairs = (flatten(trial.expected[name]), safe), (fused, values)
-            return gap(fused, safe).largest > 0 and all(
-                self._is_rounding(name, trial, *pair)[0] for pair in pairs
-            )
+            verdicts = (self._is_rounding(name, trial, *pair) for pair in pairs)
+            return gap(fused, safe).largest > 0 and all(is_rounding for is_rounding, _ in verdicts)
         return False
 
 

@@ -23,18 +23,22 @@ CPP_TYPES = {
 }
 # Kernels have these names, but a global list refuses them and the official tools never write them.
 PACKED_TYPES = {"int4": "Int4x2", "uint4": "UInt4x2", "int2": "Int2x4", "uint2": "UInt2x4"}
-INPUT_0, INPUT_1, OUTPUT_0 = ("inputs", "0"), ("inputs", "1"), ("outputs", "0")
-TRIPLE = (CUSTOM, "")
+INPUT_0, INPUT_1, OUTPUT_0 = (
+    Position("inputs", "0"),
+    Position("inputs", "1"),
+    Position("outputs", "0"),
+)
+TRIPLE = Position(CUSTOM, "")
 # Not values of the node: the kernel is registered as float whatever it takes, or under a pair of
 # types, such as string_int64, which no global list can hold.
-AS_FLOAT, AS_PAIR = ("kernel", "float"), ("kernel", "pair")
+AS_FLOAT, AS_PAIR = Position("kernel", "float"), Position("kernel", "pair")
 INDEX_ARITHMETIC = "Add Div Equal Greater Less Mul Neg Sub"
 
 Table = dict[Operator, list[Position]]
 
 
 def _table(*rows: tuple[str, str, list[Position]]) -> Table:
-    return {(domain, name): at for domain, names, at in rows for name in names.split()}
+    return {Operator(domain, name): at for domain, names, at in rows for name in names.split()}
 
 
 _RECORDED_REGISTRATIONS = _table(
@@ -142,7 +146,7 @@ ALWAYS_KEPT = {
 
 
 def has_kernel(operator: Operator, opset: int) -> bool:
-    domain, name = canonical_domain(operator[0]), operator[1]
+    domain, name = canonical_domain(operator.domain), operator.name
     schema = find_schema(domain, name, opset)
     return bool(schema and operator_version(domain, name, schema.since_version).kernels)
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ort_convert.errors import InvalidModelError, UnsupportedModelError, quote
 
@@ -19,8 +19,19 @@ TYPE_NAME = re.compile(r"[A-Za-z_][\w:]*", re.ASCII)
 SAFE_NAME = re.compile(r"[^\s;,{}#!]([^;,{}]*[^\s;,{}])?")
 ENTRY_NAME = re.compile(r"[^,{]*")
 
-Operator = tuple[str, str]  # The domain, with ai.onnx spelled out, and the name.
-Position = tuple[str, str]  # Such as ("inputs", "0"); ("custom", "") holds OneHot's triples.
+
+class Operator(NamedTuple):
+    domain: str  # With ai.onnx spelled out.
+    name: str
+
+
+class Position(NamedTuple):
+    """Such as ("inputs", "0"); ("custom", "") holds OneHot's triples."""
+
+    side: str
+    slot: str
+
+
 TypeName = str | tuple[str, ...]
 Types = dict[Position, set[Any]]
 
@@ -44,7 +55,7 @@ class OperatorConfig:
             # A value without a list has no limit either, but the first Slice just lacks input 1.
             positions = known.keys() & types.keys()
             if operator == ("ai.onnx", "Slice"):
-                positions |= {("inputs", "1")} & (known.keys() | types.keys())
+                positions |= {Position("inputs", "1")} & (known.keys() | types.keys())
             if positions:
                 self.types[operator] = {
                     at: known.get(at, set()) | types.get(at, set()) for at in positions
@@ -65,11 +76,11 @@ class OperatorConfig:
                         f"a config cannot hold the name {quote(name)}. Rename it."
                     )
             # The build keeps only the last types that it reads, so each mention has them all.
-            entry = operator[1] + (
+            entry = operator.name + (
                 type_json(self.types[operator]) if operator in self.types else ""
             )
             for opset in opsets:
-                grouped[operator[0], opset].append(entry)
+                grouped[operator.domain, opset].append(entry)
         lines += [
             f"{d};{opset};{','.join(entries)}" for (d, opset), entries in sorted(grouped.items())
         ]
@@ -78,13 +89,12 @@ class OperatorConfig:
 
 def type_json(types: Types) -> str:
     document: dict[str, Any] = {}
-    for (side, index), names in sorted(
-        types.items(), key=lambda item: (item[0][0], int(item[0][1] or 0))
-    ):
-        if side == CUSTOM:
-            document[side] = sorted(names)
+    for position in sorted(types, key=lambda at: (at.side, int(at.slot or 0))):
+        names = sorted(types[position])
+        if position.side == CUSTOM:
+            document[position.side] = names
         else:
-            document.setdefault(side, {})[index] = sorted(names)
+            document.setdefault(position.side, {})[position.slot] = names
     return json.dumps(document)
 
 
@@ -120,19 +130,23 @@ def parse_config(data: bytes) -> OperatorConfig:
 
 
 def _parse_line(line: str, config: OperatorConfig) -> None:
-    parts = [part.strip() for part in line.split(";")]
     if not line:
         return
+    head, *rest = (part.strip() for part in line.split(";"))
     if line == ALL_OPERATORS:
         config.keeps_all_operators = True
-    elif parts[0] == GLOBAL_TYPES and len(parts) == 2:
-        config.global_types = (config.global_types or set()) | _type_names(parts[1].split(","))
-    elif len(parts) != 3 or not parts[0] or not re.fullmatch(r"[0-9]+(\s*,\s*[0-9]+)*", parts[1]):
+    elif head == GLOBAL_TYPES and len(rest) == 1:
+        (names,) = rest
+        config.global_types = (config.global_types or set()) | _type_names(names.split(","))
+    elif len(rest) != 2 or not head:
         raise ValueError(EXPECTED_LINE)
     else:
-        for name, types in _entries(parts[2]):
-            operator = (parts[0], name)
-            config.opsets[operator] |= set(map(int, parts[1].split(",")))
+        opsets, entries = rest
+        if not re.fullmatch(r"[0-9]+(\s*,\s*[0-9]+)*", opsets):
+            raise ValueError(EXPECTED_LINE)
+        for name, types in _entries(entries):
+            operator = Operator(domain=head, name=name)
+            config.opsets[operator] |= set(map(int, opsets.split(",")))
             if types and operator not in config.types:
                 config.types[operator] = types
             elif types:
@@ -162,10 +176,11 @@ def _types(document: dict[str, Any]) -> Types:
     types: Types = {}
     for side, entries in document.items():
         if side == CUSTOM:
-            types[side, ""] = {(a, b, c) for a, b, c in entries if _type_names([a, b, c])}
+            types[Position(side, "")] = {(a, b, c) for a, b, c in entries if _type_names([a, b, c])}
         elif side in ("inputs", "outputs"):
             types |= {
-                (side, str(int(index))): _type_names(names) for index, names in entries.items()
+                Position(side, str(int(index))): _type_names(names)
+                for index, names in entries.items()
             }
         else:
             raise ValueError(side)

@@ -53,7 +53,7 @@ def needs_of(model: Model) -> set[Need]:
 
 def _need(node: Node, graph: Graph, when: When) -> Need:
     operation = node.operation
-    operator = (operation.domain or STANDARD, operation.op_type)
+    operator = Operator(operation.domain or STANDARD, operation.op_type)
 
     def type_at(side: str, index: int) -> str | None:
         values = node.outputs if side == "outputs" else node.inputs

@@ -67,7 +67,7 @@ def _needs_in(config: OperatorConfig) -> Iterator[Need]:
                 listed = _listed(config, operator, position)
                 names: Iterable[TypeName | None] = [None] if listed is None else listed
                 if position in (AS_FLOAT, AS_PAIR):
-                    names = [position[1]] if listed is None or position[1] in listed else []
+                    names = [position.slot] if listed is None or position.slot in listed else []
                 yield from (Need(operator, opset, ((position, name),)) for name in names)
 
 
@@ -76,7 +76,14 @@ def _lacks(build: OperatorConfig, needs: Iterable[Need]) -> list[str]:
     found: set[tuple[Operator, Position, int, str]] = set()
     for operator, opset, types, _ in needs:
         if not build.keeps_all_operators and not _keeps(build, operator, opset):
-            found.add((operator, ("", ""), opset, f"operator {operator[0]};{opset};{operator[1]}"))
+            found.add(
+                (
+                    operator,
+                    Position("", ""),
+                    opset,
+                    f"operator {operator.domain};{opset};{operator.name}",
+                )
+            )
         found |= {
             (operator, position, 0, _describe(operator, position, name))
             for position, name in types
@@ -94,13 +101,17 @@ def _describe(operator: Operator, position: Position, name: TypeName | None) -> 
         )
     if name is None:
         return f"types of {label}: the build limits them, and all are needed"
-    where = "" if position in (TRIPLE, AS_FLOAT) else f" {position[0][:-1]} {position[1]}"
+    where = (
+        ""
+        if position in (TRIPLE, AS_FLOAT)
+        else f" {position.side.removesuffix('s')} {position.slot}"
+    )
     return f"type {name if isinstance(name, str) else ', '.join(name)} for {label}{where}"
 
 
 def _keeps(build: OperatorConfig, operator: Operator, opset: int) -> bool:
     """A kernel stays when any listed opset lies in its range of versions."""
-    domain, name = canonical_domain(operator[0]), operator[1]
+    domain, name = canonical_domain(operator.domain), operator.name
     listed = build.opsets.get(operator, set())
     schema = find_schema(domain, name, opset)
     if schema is None:

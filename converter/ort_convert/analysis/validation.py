@@ -21,7 +21,7 @@ from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, parse_release
 from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
 from ort_convert.results import Problem, Validation
-from ort_convert.storage.formats import identify
+from ort_convert.storage.formats import MODEL_SUFFIXES, identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
 from ort_convert.streams.payloads import SIZE_LIMIT
@@ -64,7 +64,7 @@ def validate_source(source: Source, runtime_version: str | None) -> Validation:
 def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
     """Given a path, the runtime goes by its suffix."""
     suffix = source.path.suffix.lower() if source.path else ""
-    if suffix in (".onnx", ".ort") and suffix != f".{kind}":
+    if suffix in MODEL_SUFFIXES and suffix != f".{kind}":
         remedy = "Rename it to .onnx, and run `to-ort`" if kind == "onnx" else "Rename it to .ort"
         yield InvalidModelError(
             f"the file is {kind.upper()}, but the runtime takes it for {suffix[1:].upper()} by its "

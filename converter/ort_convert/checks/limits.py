@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 from ort_convert.errors import Reporter, UnsupportedModelError
 from ort_convert.graph.model import Graph, Operation, OrtModel
@@ -65,7 +66,7 @@ def table_count(model: OrtModel) -> int:
         types += graph.types.values()
         operations += [node.operation for node in graph.nodes]
     for value_type, uses in Counter(types).items():
-        count += uses * (1 + _type_tables(value_type)[0])
+        count += uses * (1 + _footprint(value_type).tables)
     for operation, uses in Counter(operations).items():
         count += uses * (2 + len(operation.attributes) + len([*attribute_tensors(operation)]))
     return count
@@ -76,24 +77,28 @@ def table_depth(model: OrtModel) -> int:
     deepest, depth, graphs = 0, 4, [model.graph]
     while graphs:
         types = {value_type for graph in graphs for value_type in graph.types.values()}
-        deepest = max(deepest, depth + max((_type_tables(t)[1] for t in types), default=0))
+        deepest = max(deepest, depth + max((_footprint(t).depth for t in types), default=0))
         graphs = [a.value for g in graphs for node in g.nodes for a in node.operation.subgraphs]
         depth += 3
     return deepest
 
 
+class _Footprint(NamedTuple):
+    tables: int
+    depth: int  # How deep they nest.
+
+
 @lru_cache(4096)
-def _type_tables(value_type: ValueType) -> tuple[int, int]:
-    """How many tables a type takes, and how deep they nest."""
+def _footprint(value_type: ValueType) -> _Footprint:
     if isinstance(value_type, SequenceType | MapType):
         inner = value_type.item if isinstance(value_type, SequenceType) else value_type.value
-        count, depth = _type_tables(inner)
-        return count + 2, depth + 2
+        count, depth = _footprint(inner)
+        return _Footprint(count + 2, depth + 2)
     shape = shape_of(value_type)
     if shape is None:
-        return 2, 2
+        return _Footprint(tables=2, depth=2)
     known = len(shape) - shape.count(None)
-    return 3 + len(shape) + known, 3 + bool(shape) + bool(known)
+    return _Footprint(tables=3 + len(shape) + known, depth=3 + bool(shape) + bool(known))
 
 
 def _drop_intermediate_shapes(graph: Graph) -> None:

@@ -52,8 +52,13 @@ def check_tensor(tensor: Tensor) -> None:
 
 
 def check_sparse_tensor(sparse: SparseTensor) -> None:
+    check_tensor(sparse.values)
+    check_sparse_indices(sparse)
+
+
+def check_sparse_indices(sparse: SparseTensor) -> None:
+    """Raise unless each value has an index that lies inside the shape. Takes constant memory."""
     values, indices, dims = sparse
-    check_tensor(values)
     check_payload(indices)
     if values.element == STRING:
         raise UnsupportedModelError("the runtime has no sparse strings. Store the tensor dense.")
@@ -81,9 +86,10 @@ def check_any_tensor(tensor: Tensor | SparseTensor) -> None:
 def constant_tensor(operation: Operation) -> Tensor | SparseTensor:
     """The tensor that a Constant node gives. The runtime has no kernel for those."""
     forms = operation.attributes  # The runtime goes by the attribute's kind, not by its name.
-    if len(forms) != 1 or forms[0].kind not in CONSTANT_KINDS or forms[0].value is None:
+    form = forms[0] if len(forms) == 1 else None
+    if form is None or form.kind not in CONSTANT_KINDS or form.value is None:
         raise InvalidModelError(f"Constant needs exactly one value attribute. {REMEDY}")
-    kind, value = forms[0].kind, forms[0].value
+    kind, value = form.kind, form.value
     if isinstance(value, Tensor | SparseTensor):
         return value
     if kind == Kind.FLOAT:

@@ -22,7 +22,8 @@ def run(arguments: Namespace) -> int:
     from pathlib import Path
 
     from ort_convert.storage.atomic import check_distinct, staged
-    from ort_convert.verbs.configs import is_model, required_operators
+    from ort_convert.storage.formats import is_model
+    from ort_convert.verbs.configs import required_operators
 
     result = required_operators(
         arguments.paths,

@@ -58,12 +58,12 @@ def run(arguments: Namespace) -> int:
     from ort_convert.verbs.batch import run_jobs
 
     settings = Options(
-        not arguments.no_supplement,
-        arguments.optimize,
-        arguments.runtime_version,
-        arguments.allow_unsupported,
-        arguments.custom_op_library,
-        arguments.target_platform,
+        supplement=not arguments.no_supplement,
+        optimize=arguments.optimize,
+        runtime_version=arguments.runtime_version,
+        allow_unsupported=arguments.allow_unsupported,
+        custom_op_library=arguments.custom_op_library,
+        target_platform=arguments.target_platform,
     )
     jobs = _plan(arguments.models, arguments.output)
     is_batch = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])

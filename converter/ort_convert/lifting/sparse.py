@@ -4,10 +4,10 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.graph.elements import ELEMENTS, INT64, STRING
+from ort_convert.checks.tensors import check_sparse_indices
+from ort_convert.graph.elements import ELEMENTS, INT64
 from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
 from ort_convert.operators.inference import SMALL_CONSTANT
-from ort_convert.ort_format.reader import damaged
 from ort_convert.streams.payloads import read_all
 
 FIRST_OPSET_WITH_SPARSE_CONSTANTS = 11
@@ -16,17 +16,13 @@ MAX_DENSE_LENGTH = 1 << 28
 
 def linear_indices(sparse: SparseTensor) -> np.ndarray:
     """The position of each value in the flattened tensor."""
-    values, indices, dims = sparse
+    check_sparse_indices(sparse)
+    indices, dims = sparse.indices, sparse.dims
     element = ELEMENTS[indices.element]
-    fits = indices.dims in ((values.element_count,), (values.element_count, len(dims)))
-    if not (element.signed and fits and values.element != STRING and prod(dims) < 2**63):
-        raise damaged("a sparse tensor's indices do not fit its values")
     found = np.frombuffer(read_all(indices.payload), f"<i{element.bits // 8}").astype("<i8")
     if len(indices.dims) == 2:
         strides = np.array([prod(dims[axis + 1 :]) % 2**63 for axis in range(len(dims))], "<i8")
         found = found.reshape(indices.dims) @ strides
-    if ((found < 0) | (found >= prod(dims))).any():
-        raise damaged("a sparse tensor's index lies outside its shape")
     return found
 
 

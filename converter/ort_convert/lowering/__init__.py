@@ -3,7 +3,7 @@
 from ort_convert.checks.target import Target
 from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.elements import FLOAT16
-from ort_convert.graph.model import Model, OnnxModel
+from ort_convert.graph.model import OnnxModel
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.lowering.casts import insert_float16_casts

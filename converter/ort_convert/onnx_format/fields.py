@@ -1,6 +1,7 @@
 """Find and write the fields of a protobuf message. Every length is checked before it is used."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.model import TEXT_ERRORS
@@ -11,13 +12,27 @@ VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 = range(6)
 MAX_DEPTH = 100  # Of nested messages, as in protobuf's own parsers.
 LONGEST_HEADER = 15  # A tag of five bytes, then a varint of ten.
 
-Span = tuple[int, int]  # Start and end in the file.
 Field = tuple[int, int, int, int]  # Tag, start of the field, start of its value, end.
+
+
+class Span(NamedTuple):
+    """A stretch of the file."""
+
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+def tag_of(number: int, wire_type: int) -> int:
+    return number << 3 | wire_type
 
 
 def delimited(number: int) -> int:
     """The tag of a string, a message or a packed list."""
-    return number << 3 | DELIMITED
+    return tag_of(number, DELIMITED)
 
 
 def malformed(offset: int, fault: str) -> InvalidModelError:
@@ -65,7 +80,8 @@ def _field(source: Source, start: int, end: int) -> tuple[int, int, int]:
             else:
                 length, at = read_varint(header, at)
         elif wire_type == VARINT:
-            length = read_varint(header, at)[1] - at
+            _, stop = read_varint(header, at)
+            length = stop - at
         elif wire_type <= FIXED32:
             length = {FIXED64: 8, FIXED32: 4}.get(wire_type, 0)
         else:

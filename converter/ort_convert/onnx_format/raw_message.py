@@ -53,9 +53,9 @@ class RawMessage:
             field = self.descriptor.fields_by_number.get(tag >> 3)
             is_packed = field and field.is_repeated and tag & 7 == DELIMITED
             if is_packed or (field and tag & 7 == WIRE_TYPES.get(field.type, VARINT)):
-                found[tag >> 3].append((start, end))
+                found[tag >> 3].append(Span(start, end))
             else:
-                found[UNKNOWN].append((whole, end))
+                found[UNKNOWN].append(Span(whole, end))
         return found
 
     def child(self, spans: list[Span], field: Any) -> "RawMessage":

@@ -23,7 +23,25 @@ from ort_convert.graph.model import (
     Operation,
     canonical_domain,
 )
-from ort_convert.onnx_format.fields import MAX_DEPTH, Span, delimited, fields, read_varint
+from ort_convert.onnx_format.field_numbers import (
+    ATTRIBUTE,
+    FUNCTION,
+    GRAPH,
+    MODEL,
+    NODE,
+    TRAINING,
+    VALUE,
+)
+from ort_convert.onnx_format.fields import (
+    FIXED32,
+    MAX_DEPTH,
+    VARINT,
+    Span,
+    delimited,
+    fields,
+    read_varint,
+    tag_of,
+)
 from ort_convert.onnx_format.numbers import pack_floats, pack_ints, spell
 from ort_convert.onnx_format.protos import as_text, parse, read_type
 from ort_convert.onnx_format.read_tensors import FindSideFile, TensorReader
@@ -31,26 +49,42 @@ from ort_convert.onnx_format.source_map import DataSite, SourceMap
 from ort_convert.streams.payloads import FIXED, SIGNED_VARINT, Spelling
 from ort_convert.streams.source import Source
 
-MODEL_GRAPH, MODEL_TRAINING_INFO, MODEL_FUNCTION = map(delimited, (7, 20, 25))
-MODEL_DOC_STRING, MODEL_METADATA = delimited(6), delimited(14)
+MODEL_GRAPH = delimited(MODEL.graph)
+MODEL_TRAINING_INFO = delimited(MODEL.training_info)
+MODEL_FUNCTION = delimited(MODEL.functions)
+MODEL_DOC_STRING = delimited(MODEL.doc_string)
+MODEL_METADATA = delimited(MODEL.metadata_props)
 MODEL_PARTS = {MODEL_GRAPH, MODEL_TRAINING_INFO, MODEL_FUNCTION}
-TRAINING_GRAPHS = {delimited(1), delimited(2)}
-FUNCTION_NODE, FUNCTION_DEFAULT = delimited(7), delimited(11)
-GRAPH_NODE, GRAPH_INITIALIZER, GRAPH_SPARSE_INITIALIZER = map(delimited, (1, 5, 15))
-GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = map(delimited, (11, 12, 13))
-NODE_INPUT, NODE_OUTPUT, NODE_NAME, NODE_ATTRIBUTE = map(delimited, (1, 2, 3, 5))
+TRAINING_GRAPHS = {delimited(TRAINING.initialization), delimited(TRAINING.algorithm)}
+FUNCTION_NODE = delimited(FUNCTION.node)
+FUNCTION_DEFAULT = delimited(FUNCTION.attribute_proto)
+GRAPH_NODE = delimited(GRAPH.node)
+GRAPH_INITIALIZER = delimited(GRAPH.initializer)
+GRAPH_SPARSE_INITIALIZER = delimited(GRAPH.sparse_initializer)
+GRAPH_INPUT = delimited(GRAPH.input)
+GRAPH_OUTPUT = delimited(GRAPH.output)
+GRAPH_VALUE_INFO = delimited(GRAPH.value_info)
+NODE_INPUT = delimited(NODE.input)
+NODE_OUTPUT = delimited(NODE.output)
+NODE_NAME = delimited(NODE.name)
+NODE_ATTRIBUTE = delimited(NODE.attribute)
 NODE_NAMES = {NODE_INPUT, NODE_OUTPUT, NODE_NAME}
-VALUE_NAME = delimited(1)
-ATTRIBUTE_STRING, ATTRIBUTE_TENSOR, ATTRIBUTE_GRAPH = map(delimited, (4, 5, 6))
-ATTRIBUTE_STRINGS, ATTRIBUTE_TENSORS, ATTRIBUTE_GRAPHS = map(delimited, (9, 10, 11))
-ATTRIBUTE_SPARSE, ATTRIBUTE_SPARSES = delimited(22), delimited(23)
+VALUE_NAME = delimited(VALUE.name)
+ATTRIBUTE_STRING = delimited(ATTRIBUTE.s)
+ATTRIBUTE_TENSOR = delimited(ATTRIBUTE.t)
+ATTRIBUTE_GRAPH = delimited(ATTRIBUTE.g)
+ATTRIBUTE_STRINGS = delimited(ATTRIBUTE.strings)
+ATTRIBUTE_TENSORS = delimited(ATTRIBUTE.tensors)
+ATTRIBUTE_GRAPHS = delimited(ATTRIBUTE.graphs)
+ATTRIBUTE_SPARSE = delimited(ATTRIBUTE.sparse_tensor)
+ATTRIBUTE_SPARSES = delimited(ATTRIBUTE.sparse_tensors)
 ATTRIBUTE_PARTS = {
     *(ATTRIBUTE_STRING, ATTRIBUTE_TENSOR, ATTRIBUTE_GRAPH, ATTRIBUTE_STRINGS, ATTRIBUTE_TENSORS),
     *(ATTRIBUTE_GRAPHS, ATTRIBUTE_SPARSE, ATTRIBUTE_SPARSES),
 }
 LIST_SPELLINGS = {
-    Kind.FLOATS: Spelling(4, FIXED, tag=0x3D),
-    Kind.INTS: Spelling(8, SIGNED_VARINT, tag=0x40),
+    Kind.FLOATS: Spelling(4, FIXED, tag=tag_of(ATTRIBUTE.floats, FIXED32)),
+    Kind.INTS: Spelling(8, SIGNED_VARINT, tag=tag_of(ATTRIBUTE.ints, VARINT)),
 }
 LIST_TAGS = {spelling.tag for spelling in LIST_SPELLINGS.values()}
 
@@ -66,11 +100,12 @@ def read_model(source: Source, find_side_file: FindSideFile) -> tuple[OnnxModel,
 
 def read_function(data: bytes) -> Function:
     """Read the body that onnx gives for a standard operator."""
-    return ModelReader(Source.of_bytes(data), _no_side_file).function((0, len(data)))[1]
+    _, function = ModelReader(Source.of_bytes(data), _no_side_file).function(Span(0, len(data)))
+    return function
 
 
 def read_attribute(data: bytes) -> Attribute:
-    return ModelReader(Source.of_bytes(data), _no_side_file).attribute((0, len(data)), 0)
+    return ModelReader(Source.of_bytes(data), _no_side_file).attribute(Span(0, len(data)), 0)
 
 
 def _no_side_file(location: str) -> Any:
@@ -86,7 +121,7 @@ class ModelReader(TensorReader):
         self._graph_doc_string = ""
 
     def model(self) -> OnnxModel:
-        parts, rest = self._split([(0, self.source.size)], MODEL_PARTS)
+        parts, rest = self._split([Span(0, self.source.size)], MODEL_PARTS)
         proto = parse(onnx.ModelProto, rest, 0)
         if not parts[MODEL_GRAPH]:
             raise InvalidModelError(
@@ -107,23 +142,23 @@ class ModelReader(TensorReader):
         for span in parts[MODEL_TRAINING_INFO]:
             # Nothing runs these graphs, but their external data has to be found.
             graphs, rest = self._split([span], TRAINING_GRAPHS)
-            parse(onnx.TrainingInfoProto, rest, span[0])
+            parse(onnx.TrainingInfoProto, rest, span.start)
             for spans in graphs.values():
                 self.graph(spans, 1)
         return model
 
     def _locate_description(self) -> None:
         """Metadata can hold a whole vocabulary, which the supplement must not repeat."""
-        for tag, _, start, end in fields(self.source, [(0, self.source.size)]):
+        for tag, _, start, end in fields(self.source, [Span(0, self.source.size)]):
             if tag == MODEL_DOC_STRING:
                 self.text(start, end)
             elif tag == MODEL_METADATA:
-                for _, _, *span in fields(self.source, [(start, end)]):
+                for _, _, *span in fields(self.source, [Span(start, end)]):
                     self.text(*span)
 
     def function(self, span: Span) -> tuple[FunctionKey, Function]:
         parts, rest = self._split([span], {FUNCTION_NODE, FUNCTION_DEFAULT})
-        proto = parse(onnx.FunctionProto, rest, span[0])
+        proto = parse(onnx.FunctionProto, rest, span.start)
         nodes = [self.node(*at, index, 0) for index, at in enumerate(parts[FUNCTION_NODE])]
         body = Graph(nodes, list(map(as_text, proto.input)), list(map(as_text, proto.output)))
         defaults = [self.attribute(at, 0) for at in parts[FUNCTION_DEFAULT]]
@@ -146,9 +181,9 @@ class ModelReader(TensorReader):
             elif tag == GRAPH_VALUE_INFO:
                 annotations.append(self._value_info(start, end))
             elif tag == GRAPH_INITIALIZER:
-                graph.initializers.append(self.tensor([(start, end)]))
+                graph.initializers.append(self.tensor([Span(start, end)]))
             elif tag == GRAPH_SPARSE_INITIALIZER:
-                graph.sparse_initializers.append(self.sparse_tensor([(start, end)]))
+                graph.sparse_initializers.append(self.sparse_tensor([Span(start, end)]))
             elif tag in (GRAPH_INPUT, GRAPH_OUTPUT):
                 value = self._value_info(start, end)
                 name, value_type = as_text(value.name), read_type(value.type)
@@ -157,7 +192,7 @@ class ModelReader(TensorReader):
                     graph.types[name] = value_type
             else:
                 rest.append(self.source.read(field, end - field))
-        proto = parse(onnx.GraphProto, b"".join(rest), spans[0][0])
+        proto = parse(onnx.GraphProto, b"".join(rest), spans[0].start)
         graph.name = as_text(proto.name)
         if depth == 0:
             self._graph_doc_string = as_text(proto.doc_string)
@@ -193,7 +228,7 @@ class ModelReader(TensorReader):
         if tail and (operation := self._tails.get(tail)):
             return Node(operation, inputs, outputs, name, index)
 
-        parts, rest = self._split([(start + at, end)], {*NODE_NAMES, NODE_ATTRIBUTE})
+        parts, rest = self._split([Span(start + at, end)], {*NODE_NAMES, NODE_ATTRIBUTE})
         has_names = not NODE_NAMES.isdisjoint(parts)
         is_small = all(b - a <= SMALL_ATTRIBUTE for a, b in parts[NODE_ATTRIBUTE])
         attributes = [self.attribute(span, depth) for span in parts[NODE_ATTRIBUTE]]
@@ -220,7 +255,7 @@ class ModelReader(TensorReader):
 
     def _read_attribute(self, span: Span, depth: int, inline: bool) -> Attribute:
         parts, rest = self._split([span], ATTRIBUTE_PARTS, LIST_TAGS)
-        proto = parse(onnx.AttributeProto, rest, span[0])
+        proto = parse(onnx.AttributeProto, rest, span.start)
         kind: int = proto.type or _unstated_kind(proto, parts)
         value: Any = None
         if kind == Kind.FLOAT:
@@ -249,9 +284,9 @@ class ModelReader(TensorReader):
     def _locate_list(self, elements: bytes, spelling: Spelling, span: Span) -> None:
         """Tree ensembles keep their weights in lists, so the supplement must not repeat those."""
         spelled = b"".join(spell(elements, spelling))
-        found = self.source.read(span[0], span[1] - span[0]).find(spelled)
+        found = self.source.read(span.start, span.length).find(spelled)
         if len(spelled) > SMALL_ATTRIBUTE // 2 and found >= 0:
-            self.map.data.append(DataSite(span[0] + found, len(spelled), elements, spelling))
+            self.map.data.append(DataSite(span.start + found, len(spelled), elements, spelling))
 
     def _operation(self, proto: onnx.NodeProto, attributes: list[Attribute]) -> Operation:
         names = (proto.op_type, proto.domain, proto.overload)
@@ -282,9 +317,9 @@ class ModelReader(TensorReader):
         rest = []
         for tag, field, start, end in fields(self.source, spans):
             if tag in wanted:
-                parts[tag].append((start, end))
+                parts[tag].append(Span(start, end))
             elif tag in last:
-                rest.append(self.source.read(field, spans[-1][1] - field))
+                rest.append(self.source.read(field, spans[-1].end - field))
                 break
             else:
                 rest.append(self.source.read(field, end - field))

@@ -8,7 +8,11 @@ import onnx
 from ort_convert.errors import ConvertError, InvalidModelError, quote
 from ort_convert.graph.elements import BOOL, ELEMENTS, STRING
 from ort_convert.graph.model import MAX_RANK, TEXT_ERRORS, SparseTensor, Tensor
-from ort_convert.onnx_format.fields import FIXED32, FIXED64, VARINT, Span, delimited, fields
+from ort_convert.onnx_format.field_numbers import (
+    SPARSE,
+    TENSOR,
+)
+from ort_convert.onnx_format.fields import FIXED32, FIXED64, VARINT, Span, delimited, fields, tag_of
 from ort_convert.onnx_format.numbers import Varints
 from ort_convert.onnx_format.protos import as_text, byte_count, external_entries, parse
 from ort_convert.onnx_format.source_map import DataSite, SourceMap
@@ -24,18 +28,18 @@ from ort_convert.streams.payloads import (
 )
 from ort_convert.streams.source import SideFile, Source
 
-NAME, STRING_DATA, RAW_DATA = delimited(8), delimited(6), delimited(9)
-SPARSE_VALUES, SPARSE_INDICES = delimited(1), delimited(2)
+NAME, STRING_DATA, RAW_DATA = map(delimited, (TENSOR.name, TENSOR.string_data, TENSOR.raw_data))
+SPARSE_VALUES, SPARSE_INDICES = delimited(SPARSE.values), delimited(SPARSE.indices)
 # Per typed field: its number, and the wire type of an element that is not packed.
 TYPED_FIELDS = {
-    "float_data": (4, FIXED32),
-    "int32_data": (5, VARINT),
-    "int64_data": (7, VARINT),
-    "double_data": (10, FIXED64),
-    "uint64_data": (11, VARINT),
+    "float_data": (TENSOR.float_data, FIXED32),
+    "int32_data": (TENSOR.int32_data, VARINT),
+    "int64_data": (TENSOR.int64_data, VARINT),
+    "double_data": (TENSOR.double_data, FIXED64),
+    "uint64_data": (TENSOR.uint64_data, VARINT),
 }
 NUMBER_TAGS = {RAW_DATA} | {
-    tag for n, wire_type in TYPED_FIELDS.values() for tag in (delimited(n), n << 3 | wire_type)
+    tag for n, wire_type in TYPED_FIELDS.values() for tag in (delimited(n), tag_of(n, wire_type))
 }
 
 FindSideFile = Callable[[str], SideFile]
@@ -60,14 +64,14 @@ class TensorReader:
         numbers: dict[int, list[Span]] = {}
         for tag, field, start, end in fields(self.source, spans):
             if tag in NUMBER_TAGS:
-                numbers.setdefault(tag >> 3, []).append((start, end))
+                numbers.setdefault(tag >> 3, []).append(Span(start, end))
             elif tag == NAME:
                 name = self.text(start, end)
             elif tag == STRING_DATA:
                 strings.append(self.text(start, end))
             else:
                 description.append(self.source.read(field, end - field))
-        proto = parse(onnx.TensorProto, b"".join(description), spans[0][0])
+        proto = parse(onnx.TensorProto, b"".join(description), spans[0].start)
         element, dims, doc_string = proto.data_type, _dims(proto), as_text(proto.doc_string)
         if element == STRING or element not in ELEMENTS:
             return Tensor(name, element, dims, b"", tuple(strings), doc_string)
@@ -82,11 +86,11 @@ class TensorReader:
         description = []
         for tag, field, start, end in fields(self.source, spans):
             if tag in parts:
-                parts[tag].append((start, end))
+                parts[tag].append(Span(start, end))
             else:
                 description.append(self.source.read(field, end - field))
-        proto = parse(onnx.SparseTensorProto, b"".join(description), spans[0][0])
-        values, indices = (self.tensor(part or [(0, 0)], inline) for part in parts.values())
+        proto = parse(onnx.SparseTensorProto, b"".join(description), spans[0].start)
+        values, indices = (self.tensor(part or [Span(0, 0)], inline) for part in parts.values())
         return SparseTensor(values, indices, _dims(proto))
 
     def _numbers(
@@ -94,10 +98,10 @@ class TensorReader:
     ) -> Payload:
         _, bits, field_name, signed = ELEMENTS[element]
         number, wire_type = TYPED_FIELDS[field_name]
-        is_raw = RAW_DATA >> 3 in numbers
-        spans = numbers[RAW_DATA >> 3][-1:] if is_raw else numbers.get(number, [])
+        is_raw = TENSOR.raw_data in numbers
+        spans = numbers[TENSOR.raw_data][-1:] if is_raw else numbers.get(number, [])
         if len(spans) == 1:
-            encoded = FileRange(self.source, spans[0][0], spans[0][1] - spans[0][0])
+            encoded = FileRange(self.source, spans[0].start, spans[0].length)
         else:
             # Protobuf joins the values of a field that is unpacked or split. Few writers do that.
             joined = b"".join(self.source.read(start, end - start) for start, end in spans)

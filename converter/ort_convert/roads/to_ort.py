@@ -56,7 +56,9 @@ class Options(NamedTuple):
 
     def session_settings(self) -> runtime.Settings:
         return runtime.Settings(
-            self.optimization_level, self.target_platform, self.custom_op_library
+            level=self.optimization_level,
+            target_platform=self.target_platform,
+            custom_op_library=self.custom_op_library,
         )
 
     def target(self) -> Target:
@@ -70,7 +72,9 @@ class Options(NamedTuple):
         if self.optimize or library:
             runtime.require()
         probe = runtime.custom_type_probe(library) if library else None
-        return Target(release, self.allow_unsupported, probe)
+        return Target(
+            release=release, allow_unsupported=self.allow_unsupported, custom_output_types=probe
+        )
 
 
 class Encoded(NamedTuple):

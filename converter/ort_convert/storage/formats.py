@@ -1,11 +1,16 @@
 """Tell the two formats apart by content, and name the usual files that are neither."""
 
+from pathlib import Path
 from typing import Literal
 
 from ort_convert.errors import InvalidModelError
+from ort_convert.ort_format.models import IDENTIFIER
 from ort_convert.streams.source import Source
 
 Format = Literal["onnx", "ort"]
+MODEL_SUFFIXES = (".onnx", ".ort")
+IDENTIFIER_OFFSET = 4
+IR_VERSION_TAG, PRODUCER_TAG = b"\x08", b"\x12"  # Of the first two fields of a ModelProto.
 
 IMPOSTORS = {
     (
@@ -20,12 +25,29 @@ IMPOSTORS = {
 }
 
 
+def sniff(head: bytes) -> Format | None:
+    """What a file's first eight bytes show. ONNX has no mark, so None may yet be ONNX."""
+    starts_as_onnx = head.startswith(IR_VERSION_TAG)
+    # An ONNX producer called "ORTModule" would put the same letters in the same place.
+    names_producer = starts_as_onnx and head.startswith(PRODUCER_TAG, 2)
+    if head.startswith(IDENTIFIER, IDENTIFIER_OFFSET) and not names_producer:
+        return "ort"
+    return "onnx" if starts_as_onnx else None
+
+
+def is_model(path: Path) -> bool:
+    """Whether the file is meant as a model, by its name or its start."""
+    if path.suffix.lower() in MODEL_SUFFIXES:
+        return True
+    with open(path, "rb") as file:
+        return sniff(file.read(IDENTIFIER_OFFSET + len(IDENTIFIER))) is not None
+
+
 def identify(source: Source) -> Format:
     if not source.size:
         raise InvalidModelError("the file is empty. Download or export it again.")
     head = source.read(0, min(source.size, 256))
-    # An ONNX producer called "ORTModule" would put the same letters in the same place.
-    if head[4:8] == b"ORTM" and head[0:3:2] != b"\x08\x12":
+    if sniff(head) == "ort":
         return "ort"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for starts, description in IMPOSTORS.items():
@@ -37,6 +59,6 @@ def identify(source: Source) -> Format:
 def require_ort(source: Source) -> None:
     if identify(source) == "ort":
         return
-    if source.read(0, 1) == b"\x08":  # The tag of ir_version, a ModelProto's first field.
+    if sniff(source.read(0, 1)) == "onnx":
         raise InvalidModelError("the file is ONNX already, not ORT. To convert it, use `to-ort`.")
     raise InvalidModelError("not an ORT file: it lacks the identifier ORTM. Check the path.")

@@ -1,6 +1,7 @@
 """Read an ONNX file without its weights, or parse one whole into memory."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import Message
@@ -16,13 +17,18 @@ from ort_convert.streams.source import Source
 from ort_convert.supplement.restore import StoredSideFile
 
 
-def read_onnx(source: Source) -> tuple[OnnxModel, SourceMap]:
+class OnnxFile(NamedTuple):
+    model: OnnxModel
+    source_map: SourceMap
+
+
+def read_onnx(source: Source) -> OnnxFile:
     if source.size > SIZE_LIMIT:
         raise UnsupportedModelError(
             f"the file has {source.size:,} bytes, and both formats end at 2 GiB. Quantise or "
             "split the model."
         )
-    return read_model(source, SideFiles(source.path))
+    return OnnxFile(*read_model(source, SideFiles(source.path)))
 
 
 def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelProto:

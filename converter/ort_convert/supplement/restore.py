@@ -41,6 +41,16 @@ class StoredSideFile(NamedTuple):
     ranges: list[tuple[int, FileRange]]  # The offset in the side file, and the bytes for it.
 
 
+class _DataCut(NamedTuple):
+    offset: int  # In the source.
+    length: int
+    stored_offset: int  # In the .ort file.
+    stored_length: int
+    width: int
+    varint: int
+    tag: int
+
+
 def _edited(what: str) -> InvalidModelError:
     return InvalidModelError(f"{what}, so the supplement no longer fits. {WAY_ON}")
 
@@ -85,30 +95,36 @@ class Supplement:
         tables, skeleton = self._tables, _Cursor(self._skeleton)
         pending = bytearray()
         written = 0
-        cuts = heapq.merge(STRING_CUT.iter_unpack(self._strings), DATA_CUT.iter_unpack(self._data))
-        for cut in cuts:
-            gap = cut[0] - written
+        # Strings are many, so their cuts stay bare pairs of an offset and a position in the tables.
+        data_cuts = map(_DataCut._make, DATA_CUT.iter_unpack(self._data))
+        for cut in heapq.merge(STRING_CUT.iter_unpack(self._strings), data_cuts):
+            data = cut if isinstance(cut, _DataCut) else None
+            offset, position = (data.offset, data.stored_offset) if data else cut
+            gap = offset - written
             if gap < CHUNK_SIZE:
                 pending += skeleton.read(gap)
             else:
                 yield from (bytes(pending), skeleton.skip(gap))
                 pending.clear()
-            if len(cut) == 2:
-                start = cut[1] + 4
-                length = int.from_bytes(tables[cut[1] : start], "little")
+            if data is None:
+                start = position + 4
+                length = int.from_bytes(tables[position:start], "little")
                 if start + length > len(tables):
                     raise damaged_supplement("a string lies outside the tables")
                 pending += tables[start : start + length]
             else:
-                length = cut[1]
-            written = cut[0] + length
+                length = data.length
+            written = offset + length
             if written > SIZE_LIMIT:
                 raise damaged_supplement("it describes a file of 2 GiB or more")
-            if len(cut) > 2 or len(pending) > CHUNK_SIZE:
+            if data or len(pending) > CHUNK_SIZE:
                 yield bytes(pending)
                 pending.clear()
-            if len(cut) > 2:
-                yield from self._numbers(length, self._range(*cut[2:4]), Spelling(*cut[4:]))
+            if data:
+                stored = self._range(position, data.stored_length)
+                yield from self._numbers(
+                    length, stored, Spelling(data.width, data.varint, data.tag)
+                )
         yield from (bytes(pending), skeleton.skip(skeleton.remaining))
 
     def _numbers(self, length: int, data: FileRange, spelling: Spelling) -> Iterator[Payload]:

@@ -52,7 +52,9 @@ def make_supplement(source: Source, source_map: SourceMap, plain: Flatbuffer) ->
         side_files.append(_save_side_file(builder, file.location, file.size, rows))
 
     offsets, positions, lengths = _string_cuts(source_map, plain)
-    sites = sorted((site for site in source_map.data if _is_held(site, plain)), key=lambda s: s[0])
+    sites = sorted(
+        (site for site in source_map.data if _is_held(site, plain)), key=lambda s: s.offset
+    )
     starts = np.concatenate([offsets, np.array([site.offset for site in sites], np.int64)])
     lengths = np.concatenate([lengths, np.array([site.length for site in sites], np.int64)])
     skeleton = Skeleton(source, starts, starts + lengths)

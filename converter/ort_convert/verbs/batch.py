@@ -44,7 +44,12 @@ def convert_all(
         on_report: Called with each report as it comes in.
     """
     options = Options(
-        supplement, optimize, runtime_version, allow_unsupported, custom_op_library, target_platform
+        supplement=supplement,
+        optimize=optimize,
+        runtime_version=runtime_version,
+        allow_unsupported=allow_unsupported,
+        custom_op_library=custom_op_library,
+        target_platform=target_platform,
     )
     jobs = plan_jobs([sources] if isinstance(sources, str | os.PathLike) else sources, output_dir)
     return run_jobs(jobs, options, executor, on_report, with_digests=True)

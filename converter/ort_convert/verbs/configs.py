@@ -12,12 +12,10 @@ from ort_convert.errors import InvalidModelError, join_places, naming, printable
 from ort_convert.results import RequiredOperators
 from ort_convert.roads.to_ort import Options, lower
 from ort_convert.storage.folders import find_models
-from ort_convert.storage.formats import identify
+from ort_convert.storage.formats import MODEL_SUFFIXES, identify, is_model
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.source import StrPath, open_source
-
-MODEL_SUFFIXES = (".onnx", ".ort")
 
 
 def required_operators(
@@ -61,7 +59,7 @@ def required_operators(
 def _inherited_faults(text: str) -> tuple[str, ...]:
     """Names and types pass from the inputs into the result as they are, mistyped ones too."""
     try:
-        faults = read_as_build(text.encode())[1]
+        _, faults = read_as_build(text.encode())
     except InvalidModelError as error:
         faults = [str(error)]
     return tuple(join_places("the merged config", fault) for fault in faults)
@@ -84,18 +82,10 @@ def _check(
     return tuple(dict.fromkeys(missing)), tuple(dict.fromkeys(warnings))
 
 
-def is_model(path: Path) -> bool:
-    if path.suffix.lower() in MODEL_SUFFIXES:
-        return True
-    with open(path, "rb") as file:
-        head = file.read(8)
-    return head[4:] == b"ORTM" or head[:1] == b"\x08"
-
-
 def _read(path: Path, options: Options) -> OperatorConfig | set[Need]:
     with naming(path), open_source(path) as source:
         if not is_model(path):
             return parse_config(source.read(0, source.size))
         if identify(source) == "ort":
             return needs_of(read_ort(source).model)
-        return needs_of(lower(read_onnx(source)[0], options.target()).model)
+        return needs_of(lower(read_onnx(source).model, options.target()).model)

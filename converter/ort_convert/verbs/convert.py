@@ -50,7 +50,12 @@ def to_ort(
     from ort_convert.roads.to_ort import Options, write_ort
 
     options = Options(
-        supplement, optimize, runtime_version, allow_unsupported, custom_op_library, target_platform
+        supplement=supplement,
+        optimize=optimize,
+        runtime_version=runtime_version,
+        allow_unsupported=allow_unsupported,
+        custom_op_library=custom_op_library,
+        target_platform=target_platform,
     )
     if destination is None:
         if not isinstance(source, str | os.PathLike):
@@ -74,7 +79,12 @@ def dumps(
     from ort_convert.roads.to_ort import Options, encode
 
     options = Options(
-        supplement, optimize, runtime_version, allow_unsupported, custom_op_library, target_platform
+        supplement=supplement,
+        optimize=optimize,
+        runtime_version=runtime_version,
+        allow_unsupported=allow_unsupported,
+        custom_op_library=custom_op_library,
+        target_platform=target_platform,
     )
     with open_input(model) as opened, encode(opened, options) as encoded:
         return joined(encoded.pieces)

@@ -51,4 +51,4 @@ def draw(path: StrPath) -> str:
 
 
 def read_either(source: Source) -> Model:
-    return read_ort(source).model if identify(source) == "ort" else read_onnx(source)[0]
+    return read_ort(source).model if identify(source) == "ort" else read_onnx(source).model

@@ -113,7 +113,7 @@ def _as_onnx(path: StrPath) -> Iterator[tuple[Source, bool]]:
                 # A name that no side file is likely to have.
                 restored = to_onnx(path, scratch / f"{scratch.name}.onnx").destination
                 source = stack.enter_context(open_source(restored))
-            source_map = read_onnx(source)[1]
+            source_map = read_onnx(source).source_map
             source_map.check_external_data()
         yield source, bool(source_map.external)
 
@@ -141,7 +141,7 @@ def _run_both(
 
     path = original.path
     assert path
-    model, _ = read_onnx(original)
+    model = read_onnx(original).model
     source = partial(load, path, load_model_format="ONNX")
     references = References(
         plain=cache(lambda: source("disable")),

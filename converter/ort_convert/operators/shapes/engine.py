@@ -15,6 +15,7 @@ from ort_convert.graph.value_types import Dimension, TensorType, ValueType, shap
 from ort_convert.graph.walk import all_graphs, outer_names
 from ort_convert.operators.catalogue import Schema, find_schema
 from ort_convert.operators.inference import READS_CONSTANTS, Types
+from ort_convert.operators.releases import Releases
 from ort_convert.operators.shapes.control_flow import UntypedError, resolve_subgraphs
 from ort_convert.operators.shapes.known import Known, integers_of
 from ort_convert.operators.shapes.nodes import (
@@ -31,7 +32,7 @@ class Shapes(NodeInference):
     def __init__(
         self,
         opsets: Mapping[str, int],
-        release: int,
+        release: Releases,
         ir_version: int = FIRST_IR_WITH_FREE_INITIALIZERS,
     ) -> None:
         super().__init__()
