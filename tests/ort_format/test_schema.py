@@ -8,7 +8,7 @@ import re
 import onnxruntime.tools.ort_format_model  # noqa: F401  (puts the bindings on sys.path)
 import pytest
 
-from ort_convert import elements
+from ort_convert.graph import elements
 from ort_convert.graph.model import KIND_NAMES
 from ort_convert.ort_format.generated import ort_generated as ours
 
