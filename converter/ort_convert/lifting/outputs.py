@@ -1,44 +1,51 @@
 """Find shapes for the model's outputs where the file has none: onnx.checker asks for their rank."""
 
-from ort_convert.errors import ConvertError
-from ort_convert.graph.model import Graph, Model, Tensor
+from collections.abc import Mapping
+
+from ort_convert.graph.model import Graph, Model, Node, Operation
 from ort_convert.graph.value_types import TensorType, ValueType, refined
-from ort_convert.operators.catalogue import find_schema
-from ort_convert.operators.inference import SMALL_CONSTANT, infer_outputs
-from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
-from ort_convert.streams.payloads import length_of, read_all
+from ort_convert.graph.walk import map_subgraphs
+from ort_convert.operators.catalogue import NEWEST_RELEASE, find_schema
+from ort_convert.operators.shapes import Shapes
+from ort_convert.operators.shapes.symbols import declared_symbols, keeping
+from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, with_defaults
 
 
 def infer_missing_shapes(model: Model) -> None:
     graph = model.graph
     missing = [name for name in graph.outputs if _lacks_rank(graph.types[name])]
-    if missing:
-        inferred = _infer(graph, model.opsets)
-        graph.types |= {name: refined(graph.types[name], inferred.get(name)) for name in missing}
+    if not missing:
+        return
+    shapes = Shapes(model.opsets, NEWEST_RELEASE, model.ir_version)
+    shapes.sizes.reserved = declared_symbols(graph)
+    inferred = _completed(graph, model.opsets)
+    shapes.refresh(inferred)
+    for name in missing:
+        found = keeping(shapes.inner_type(inferred, name), shapes.sizes.reserved)
+        graph.types[name] = refined(graph.types[name], found)
 
 
 def _lacks_rank(value_type: ValueType) -> bool:
     return isinstance(value_type, TensorType) and value_type.shape is None
 
 
-def _infer(graph: Graph, opsets: dict[str, int]) -> dict[str, ValueType]:
-    types: dict[str, ValueType] = {t.name: t.type for t in graph.initializers} | graph.types
-    constants = {
-        tensor.name: Tensor("", tensor.element, tensor.dims, read_all(tensor.payload))
-        for tensor in graph.initializers
-        if 0 < length_of(tensor.payload) <= SMALL_CONSTANT and tensor.name not in graph.inputs
-    }
+def _completed(graph: Graph, opsets: Mapping[str, int]) -> Graph:
+    """A copy as inference needs it: with defaults, and without nodes that break their schema."""
+    nodes = []
     for node in graph.nodes:
         operation = node.operation
         schema = find_schema(operation.domain, operation.op_type, opsets[operation.domain])
-        inputs = [types.get(name) for name in node.inputs]
-        signature = Signature(type_names(inputs), tuple(name and UNTYPED for name in node.outputs))
-        if schema is None or any(schema_faults(schema, operation, signature)):
-            continue
-        try:
-            values = list(map(constants.get, node.inputs))
-            found = infer_outputs(schema, operation, inputs, values, node.outputs)
-        except ConvertError:
-            continue
-        types |= {name: t for name, t in zip(node.outputs, found, strict=True) if t}
-    return types
+        sides = (tuple(name and UNTYPED for name in side) for side in (node.inputs, node.outputs))
+        if schema is None:
+            nodes.append(Node(Operation(""), node.inputs, node.outputs))  # Keeps its stored types.
+        elif not any(schema_faults(schema, operation, Signature(*sides))):
+            operation = map_subgraphs(operation, lambda inner: _completed(inner.value, opsets))
+            nodes.append(Node(with_defaults(operation, schema), node.inputs, node.outputs))
+    return Graph(
+        nodes,
+        graph.inputs,
+        graph.outputs,
+        dict(graph.types),
+        graph.initializers,
+        graph.sparse_initializers,
+    )

@@ -10,21 +10,19 @@ from ort_convert.operators.shapes.sizes import LARGEST_SIZE, Sizes
 def _reshape(site: Site) -> Shape:
     sizes, shape, target = site.sizes, shape_of(site.inputs[0]), site.listed("shape", 1)
     result = [_reshaped(site, shape, axis, wanted) for axis, wanted in enumerate(target)]
-    if -1 in target:
-        rest = target.index(-1)
+    if -1 in target and not site.get("allowzero"):
         for size in result:
-            sizes.learn(size, 1)  # The kernel cannot divide by 0.
-    else:
-        # One size that is in doubt follows from the others, unless they leave nothing.
-        doubtful = [i for i, size in enumerate(result) if size is None or size != target[i] != 0]
-        if len(doubtful) != 1:
-            return tuple(result)
-        (rest,) = doubtful
-        if any(sizes.lowest(size) < 1 for size in replaced(tuple(result), rest)):
-            return tuple(result)
-    if shape is not None:
-        left = _remaining(sizes, shape, replaced(tuple(result), rest))
-        result[rest] = result[rest] if left is None else left
+            sizes.learn(size, 1)  # The kernel refuses to divide by 0.
+    # One size that is in doubt follows from the others, unless they leave nothing.
+    doubtful = [axis for axis, size in enumerate(result) if size is None] or [
+        axis for axis, size in enumerate(result) if size != target[axis] != 0
+    ]
+    if shape is not None and len(doubtful) == 1:
+        (axis,) = doubtful
+        others = replaced(tuple(result), axis)
+        if all(sizes.lowest(n) > 0 for n in others):
+            left = _remaining(sizes, shape, others)
+            result[axis] = result[axis] if left is None else left
     return tuple(result)
 
 
@@ -86,14 +84,15 @@ def _transpose(site: Site) -> Shape:
 
 def concat(site: Site, indices: Sequence[int] = ()) -> Shape:
     shapes = [shape_of(site.inputs[index]) for index in indices or range(len(site.inputs))]
-    ranked = [shape for shape in shapes if shape is not None]
-    axis = axis_in(site.get("axis"), len(ranked[0]))
-    result = [_shared(site.sizes, column) for column in zip(*ranked, strict=True)]
+    rank = max(len(shape) for shape in shapes if shape is not None)
+    axis = axis_in(site.get("axis"), rank)
+    columns = zip(*(shape or (None,) * rank for shape in shapes), strict=True)
+    result = list(map(_shared, columns))
     result[axis] = site.sizes.sum(shape[axis] if shape else None for shape in shapes)
     return tuple(result)
 
 
-def _shared(sizes: Sizes, column: Dims) -> Dimension:
+def _shared(column: Dims) -> Dimension:
     """The kernel does not hold an empty input to the others' sizes."""
     numbers = [size for size in column if isinstance(size, int)]
     if numbers or len(set(column)) == 1:
@@ -151,7 +150,9 @@ def _slice_length(
 
 def _span(sizes: Sizes, size: Dimension, start: Dimension, end: Dimension) -> Dimension:
     sizes.learn(size, 0)
-    if sizes.lowest(end) >= 0:
+    if isinstance(size, str) and sizes.lowest(end) >= LARGEST_SIZE:
+        stop: Dimension = size
+    elif sizes.lowest(end) >= 0:
         stop = sizes.minimum(size, end)
     elif sizes.is_at_most(end, -1):
         stop = sizes.add(size, end)
@@ -161,7 +162,8 @@ def _span(sizes: Sizes, size: Dimension, start: Dimension, end: Dimension) -> Di
         return sizes.maximum(sizes.subtract(stop, start), 0)
     if not sizes.is_at_most(start, -1):
         return None
-    taken = sizes.minimum(size, sizes.multiply(start, -1))
+    is_whole = isinstance(size, str) and sizes.is_at_most(start, -LARGEST_SIZE)
+    taken = size if is_whole else sizes.minimum(size, sizes.multiply(start, -1))
     return sizes.maximum(sizes.subtract(taken, sizes.subtract(size, stop)), 0)
 
 

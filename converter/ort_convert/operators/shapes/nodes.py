@@ -170,6 +170,13 @@ def _merged_size(judged: Dimension, derived: Dimension) -> Dimension:
     return derived if judged in (None, derived) and 0 <= derived < 2**63 else None
 
 
+def _fits(sizes: Sizes, value: Dimension, element: int) -> bool:
+    if isinstance(value, str):
+        return element != INT32 or sizes.fits_32_bits(value)
+    limit = 2**31 if element == INT32 else 2**63
+    return value is not None and -limit <= value < limit
+
+
 def _follow(site: Site, output: TensorType) -> Integers | None:
     if output.shape is None:
         return None
@@ -180,7 +187,6 @@ def _follow(site: Site, output: TensorType) -> Integers | None:
         values = tuple(INTEGER_RULES[site.operation.op_type](site, shape))
     except NOT_KNOWN:
         return None
-    limit = 2**31 if output.element == INT32 else 2**63
-    values = tuple([None if isinstance(v, int) and not -limit <= v < limit else v for v in values])
+    values = tuple([v if _fits(site.sizes, v, output.element) else None for v in values])
     is_empty = bool(values) and values.count(None) == len(values)
     return None if is_empty or len(values) != prod(shape) else values

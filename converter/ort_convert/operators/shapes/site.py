@@ -19,6 +19,7 @@ from ort_convert.streams.payloads import read_all
 
 Dims = tuple[Dimension, ...]
 Rule = Callable[["Site"], Shape | list[Shape]]  # The first output's shape, or a list for several.
+DISPUTED = -1  # A size for which onnx's answer is not to be trusted either.
 NOT_KNOWN = (LookupError, ValueError, ArithmeticError)
 
 

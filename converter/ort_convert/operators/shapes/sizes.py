@@ -1,7 +1,7 @@
 """Arithmetic on sizes. A symbol names a polynomial over atoms, which are never negative.
 
 Equal polynomials get one symbol, so equal symbols prove equal sizes. None is unknown, and so is
-whatever it takes part in. A size that a symbol stands for is taken to fit 32 bits.
+whatever it takes part in. A size that is not fixed is taken to be below 2**31.
 """
 
 from collections.abc import Hashable, Iterable
@@ -12,6 +12,7 @@ from ort_convert.graph.value_types import Dimension
 from ort_convert.operators.shapes.polynomials import Polynomial, collected, quotient, times
 
 LARGEST_SIZE = 2**31 - 1
+MODEST_FACTOR = 4096
 MAX_TERMS = 8  # These three keep the work per node constant, whatever the graph computes.
 MAX_DEGREE = 8
 MAX_BROADCAST = 16
@@ -138,7 +139,7 @@ class Sizes:
         if len(members) == 1:
             return min(members)
         if len(members) > MAX_BROADCAST:
-            members = frozenset((left, right))
+            return self.opaque("broadcast", frozenset((left, right)))
         symbol = self.opaque("broadcast", members)
         self._broadcasts[str(symbol)] = members
         if self.lowest(left) > 0 and self.lowest(right) > 0:
@@ -159,10 +160,12 @@ class Sizes:
             return False
         if isinstance(left, int):
             return left <= self.lowest(right)
-        if isinstance(right, int) and right >= LARGEST_SIZE:
-            return True
         difference = collected(self._terms(right) + times(self._terms(left), (((), -1),)))
         return self._lowest_sum(difference) >= 0
+
+    def fits_32_bits(self, symbol: str) -> bool:
+        """Taken to hold for modest multiples of sizes, and not for what looks like a hash."""
+        return all(abs(factor) <= MODEST_FACTOR for _, factor in self._terms(symbol))
 
     def is_zero_with(self, size: Dimension, other: Dimension) -> bool:
         """Whether `size` is 0 in every run in which `other` is."""

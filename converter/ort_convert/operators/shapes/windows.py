@@ -7,7 +7,7 @@ import numpy as np
 
 from ort_convert.graph.value_types import Dimension, Shape, shape_of
 from ort_convert.onnx_format.numbers import unpack_floats
-from ort_convert.operators.shapes.site import Dims, Rule, Site, fixed, for_each, replaced
+from ort_convert.operators.shapes.site import DISPUTED, Dims, Rule, Site, fixed, for_each, replaced
 from ort_convert.operators.shapes.sizes import Sizes
 
 
@@ -44,10 +44,10 @@ def _positions(site: Site, size: Dimension, window: Window) -> Dimension:
     elif isinstance(room, int) and isinstance(size, int):
         # Releases differ on a last window that starts in the padding.
         steps = -(-room // stride)
-        return steps + 1 if room >= 0 and steps * stride < size + window.before else None
+        return steps + 1 if room >= 0 and steps * stride < size + window.before else DISPUTED
     # They also differ on how to round where the window is larger than the input.
     if isinstance(room, int):
-        return None
+        return DISPUTED
     return sizes.opaque(site.operation.label, room, window, site.get("ceil_mode"))
 
 
@@ -66,11 +66,14 @@ def conv(site: Site, weights: int = 1, channels_last: bool = False) -> Shape:
     filters = site.shape(weights, len(kernel) + 2 if kernel else None)
     kernel = kernel or (filters[1:-1] if channels_last else filters[2:])
     batch, _, space = _split_image(site, len(filters), is_last)
+    if not all(isinstance(size, int) for size in kernel):
+        return _image(batch, filters[0], [None] * len(space), is_last)
     result = []
     for size, window in zip(space, _windows(site, kernel), strict=True):
-        site.sizes.learn(size, 1)  # The kernel refuses an empty image, coming or going.
+        # The kernel refuses to make an empty image.
+        smallest = 1 if _pads_to_same(site) else window.extent - window.before - window.after
+        site.sizes.learn(size, smallest)
         result.append(_positions(site, size, window))
-        site.sizes.learn(result[-1], 1)
     return _image(batch, filters[0], result, is_last)
 
 
@@ -94,7 +97,7 @@ def pool(site: Site, channels_last: bool = False) -> list[Shape]:
     pairs = zip(space, _windows(site, kernel), strict=True)
     result = [_positions(site, size, window) for size, window in pairs]
     if _pads_to_same(site) and {*site.ints("dilations")} - {1}:
-        result = [None] * len(result)  # The kernel pads as if there were no dilation.
+        result = [DISPUTED] * len(result)  # The kernel pads as if there were no dilation.
     return [_image(batch, channels, result, is_last)] * 2
 
 
@@ -114,6 +117,8 @@ def _resize(site: Site) -> Shape:
             shape = replaced(shape, axis, size)
         return shape
     shape = site.shape(0)
+    if site.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return (None,) * len(shape)  # The standard scales the region, the kernel the whole.
     try:
         scales = unpack_floats(site.get("scales", b"")) or site.floats(2 if site.has(2) else 1)
     except LookupError:
