@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ort_convert.operators.catalogue import NEWEST_RELEASE, find_schema, newest_opset
+from ort_convert.operators.catalogue import find_schema, newest_opset
+from ort_convert.operators.releases import NEWEST_RELEASE
 from ort_convert.operators.shapes.nodes import RULES
 from tests.operators.claims import Claims
 from tests.support import floats, model

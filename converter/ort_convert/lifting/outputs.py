@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from ort_convert.graph.model import Graph, Model, Node, Operation
 from ort_convert.graph.value_types import TensorType, ValueType, refined
 from ort_convert.graph.walk import map_subgraphs
-from ort_convert.operators.catalogue import NEWEST_RELEASE, find_schema
+from ort_convert.operators.catalogue import find_schema
+from ort_convert.operators.releases import NEWEST_RELEASE
 from ort_convert.operators.shapes import Shapes
 from ort_convert.operators.shapes.symbols import declared_symbols, keeping
 from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, with_defaults
