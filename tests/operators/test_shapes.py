@@ -52,6 +52,21 @@ def test_a_target_that_may_be_zero_is_not_claimed():
     claims.assert_hold(x=floats(2, 3), like=floats(0, 3))
 
 
+@pytest.mark.parametrize("batch", [0, 3])
+def test_the_rest_of_a_reshape_that_allows_zero(batch):
+    claims = Claims(
+        numbered(
+            """g (float[B, 4, 3] x) => (float[?, ?, ?] y) {
+                batch = Shape<end = 1>(x)
+                target = Concat<axis = 0>(batch, rest, two)
+                y = Reshape<allowzero = 1>(x, target)
+            }"""
+        )
+    )
+    assert claims["y"] == ("B", 6, 2)
+    claims.assert_hold(x=floats(batch, 4, 3))
+
+
 def test_pytorchs_expand_and_pad():
     claims = Claims(
         numbered(
@@ -160,17 +175,25 @@ def test_a_loops_symbols_stay_in_it(count):
     assert_converts(source, n=count, x=floats(2))
 
 
-def test_a_branch_that_cannot_run_does_not_stop_the_conversion():
+@pytest.mark.parametrize(
+    "node",
+    [
+        "a = Squeeze(grid, one)",
+        "s = Shape(grid) a = Expand(x, s)",
+        "a = com.microsoft.FusedMatMul(grid, x)",
+    ],
+)
+def test_a_branch_that_cannot_run_does_not_stop_the_conversion(node):
     source = numbered(
         """g (bool c, float[6] x, float[2, 3] like) => (float[] y) {
             shape = Shape(like)
             sizes = Abs(shape)
             grid = Reshape(x, sizes)
             y = If(c) <
-                then_branch = yes () => (float[] a) { a = Squeeze(grid, one) },
+                then_branch = yes () => (float[] a) { NODE },
                 else_branch = no () => (float[] b) { b = Neg(grid) }
             >
-        }"""
+        }""".replace("NODE", node)
     )
     for output in (*source.graph.output, *(a.g.output[0] for a in source.graph.node[3].attribute)):
         output.type.tensor_type.ClearField("shape")

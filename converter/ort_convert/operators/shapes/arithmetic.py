@@ -11,6 +11,7 @@ from ort_convert.operators.shapes.site import (
     for_each,
     replaced,
 )
+from ort_convert.operators.shapes.sizes import MisfitError
 
 
 def like_input(site: Site) -> Shape:
@@ -24,6 +25,9 @@ def elementwise(site: Site) -> Shape:
 
 
 def matrix_product(site: Site, left: Dims, right: Dims) -> Dims:
+    inner = (left[-1], right[-2] if len(right) > 1 else right[0])
+    if inner[0] != inner[1] and all(isinstance(size, int) for size in inner):
+        raise MisfitError(f"cannot multiply {inner[0]} columns by {inner[1]} rows")
     columns = right[-1:] if len(right) > 1 else ()
     return (*broadcast(site.sizes, left[:-2], right[:-2]), *left[-2:-1], *columns)
 

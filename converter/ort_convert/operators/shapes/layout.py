@@ -20,8 +20,11 @@ def _reshape(site: Site) -> Shape:
     if shape is not None and len(doubtful) == 1:
         (axis,) = doubtful
         others = replaced(tuple(result), axis)
-        if all(sizes.lowest(n) > 0 for n in others):
-            left = _remaining(sizes, shape, others)
+        factors, divisors = _cancelled(shape, others)
+        # With allowzero, a kernel that takes 0 beside -1 leaves the zeros out on both sides.
+        sides = (others, (*factors, *divisors)) if target[axis] == -1 else (others,)
+        if any(all(sizes.lowest(size) > 0 for size in side) for side in sides):
+            left = sizes.floor_divide(sizes.product(factors), sizes.product(divisors))
             result[axis] = result[axis] if left is None else left
     return tuple(result)
 
@@ -44,14 +47,14 @@ def _reshaped(site: Site, shape: Shape, axis: int, wanted: Dimension) -> Dimensi
     return sizes.opaque("reshape", wanted, shape[axis])
 
 
-def _remaining(sizes: Sizes, shape: Dims, others: Dims) -> Dimension:
+def _cancelled(shape: Dims, others: Dims) -> tuple[list[Dimension], list[Dimension]]:
     factors, divisors = list(shape), []
     for size in others:
         if size is not None and size in factors:
             factors.remove(size)
         else:
             divisors.append(size)
-    return sizes.floor_divide(sizes.product(factors), sizes.product(divisors))
+    return factors, divisors
 
 
 def _flatten(site: Site) -> Shape:

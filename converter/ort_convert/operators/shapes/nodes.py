@@ -16,7 +16,7 @@ from ort_convert.operators.shapes import arithmetic, layout, runtime_operators, 
 from ort_convert.operators.shapes.integers import RULES as INTEGER_RULES
 from ort_convert.operators.shapes.known import INTEGER_CODES, MAX_INTEGERS, Integers, Known
 from ort_convert.operators.shapes.site import NOT_KNOWN, Site, fixed
-from ort_convert.operators.shapes.sizes import Sizes
+from ort_convert.operators.shapes.sizes import MisfitError, Sizes
 from ort_convert.operators.shapes.symbols import erased
 
 RULES = arithmetic.RULES | layout.RULES | windows.RULES | runtime_operators.RULES
@@ -102,14 +102,16 @@ class NodeInference:
         site = Site(self.sizes, operation, inputs, constants, integers, len(outputs))
         try:
             found = rule(site) if rule else None
+        except MisfitError as misfit:
+            raise InvalidModelError(
+                f"{label} does not fit its inputs: {misfit}. Fix the node, or export it again."
+            ) from None
         except NOT_KNOWN:
             found = None
         if found is None:
+            if self.uses_rules and operation.op_type in READS_CONSTANTS:
+                constants = list(map(_as_constant, inputs, constants, integers))
             types = self._ask_onnx(schema, operation, inputs, constants, outputs)
-            if self.uses_rules and any(integers) and operation.op_type in READS_CONSTANTS:
-                computed = list(map(_as_constant, inputs, constants, integers))
-                with suppress(InvalidModelError):
-                    types = self._ask_onnx(schema, operation, inputs, computed, outputs)
         else:
             # Without symbols, far more nodes look the same to onnx, which is slow.
             simplify = _without_shape if label in arithmetic.ELEMENTWISE else erased

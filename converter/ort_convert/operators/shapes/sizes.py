@@ -18,6 +18,10 @@ MAX_DEGREE = 8
 MAX_BROADCAST = 16
 
 
+class MisfitError(Exception):
+    """Fixed sizes show that a node cannot run."""
+
+
 class Sizes:
     def __init__(self) -> None:
         self.reserved: set[str] = set()  # The source's own symbols.
@@ -128,7 +132,7 @@ class Sizes:
         if left == 1:
             return right
         if isinstance(left, int) and isinstance(right, int):
-            raise ValueError("the sizes do not broadcast")
+            raise MisfitError(f"cannot broadcast {left} with {right}")
         if isinstance(left, int) or isinstance(right, int):
             return left if isinstance(left, int) else right
         if left is None or right is None:
