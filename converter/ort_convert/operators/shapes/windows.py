@@ -10,6 +10,8 @@ from ort_convert.onnx_format.numbers import unpack_floats
 from ort_convert.operators.shapes.site import DISPUTED, Dims, Rule, Site, fixed, for_each, replaced
 from ort_convert.operators.shapes.sizes import Sizes
 
+AFTER_CHANNELS = slice(2, None)
+
 
 class Window(NamedTuple):
     """Along one axis."""
@@ -60,11 +62,13 @@ def _image(batch: Dimension, channels: Dimension, space: list[Dimension], is_las
     return (batch, *space, channels) if is_last else (batch, channels, *space)
 
 
-def conv(site: Site, weights: int = 1, channels_last: bool = False) -> Shape:
+def conv(
+    site: Site, weights: int = 1, channels_last: bool = False, kernel_axes: slice = AFTER_CHANNELS
+) -> Shape:
     is_last = channels_last or bool(site.get("channels_last"))
     kernel: Dims = site.ints("kernel_shape")
     filters = site.shape(weights, len(kernel) + 2 if kernel else None)
-    kernel = kernel or (filters[1:-1] if channels_last else filters[2:])
+    kernel = kernel or filters[kernel_axes]
     batch, _, space = _split_image(site, len(filters), is_last)
     if not all(isinstance(size, int) for size in kernel):
         return _image(batch, filters[0], [None] * len(space), is_last)
