@@ -7,12 +7,15 @@ import onnx
 from ort_convert.errors import quote
 from ort_convert.graph.model import FALLBACK_OPSET, FIRST_IR_WITH_FREE_INITIALIZERS, Model, OrtModel
 from ort_convert.graph.value_types import TensorType
-from ort_convert.graph.walk import all_graphs, all_operations
+from ort_convert.graph.walk import FreshNames, all_graphs, all_operations
 from ort_convert.lifting.casts import settle_casts
 from ort_convert.lifting.graphs import GraphLifter, in_number_order
 from ort_convert.lifting.outputs import infer_missing_shapes
-from ort_convert.lifting.rewrite import needs_rewrite
+from ort_convert.lifting.rewrite import needs_rewrite, rewrite_nodes
 from ort_convert.operators.catalogue import STANDARD_DOMAINS
+from ort_convert.operators.releases import NEWEST_RELEASE
+from ort_convert.operators.shapes import Shapes
+from ort_convert.rewriting.draft import Draft
 
 OLDEST_IR = 3
 
@@ -24,8 +27,11 @@ class Lifted(NamedTuple):
 
 def lift(source: OrtModel, portable: bool) -> Lifted:
     opsets = {"": FALLBACK_OPSET} | source.opsets
-    lifter = GraphLifter(source.graph, opsets[""], portable)
-    graph = lifter.lift(in_number_order(source.graph), "main")
+    fresh_name = FreshNames(source.graph)
+    graph = GraphLifter(opsets[""], fresh_name).lift(in_number_order(source.graph), "main")
+    shapes = Shapes(opsets, NEWEST_RELEASE)
+    draft = Draft(source.with_graph(graph, opsets), NEWEST_RELEASE, shapes, fresh_name)
+    rewrite_nodes(draft, portable)
     settle_casts(graph)
     operations = all_operations(graph)
     # The runtime lists every domain that it knows.

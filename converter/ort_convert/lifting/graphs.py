@@ -1,24 +1,19 @@
-"""Lift one graph: order its nodes, name it, and replace what ONNX does not allow."""
+"""Lift one graph: order its nodes, name it, and keep its names apart from outer ones."""
 
 from collections.abc import Collection
 
-from ort_convert.errors import ConvertError, raise_error
+from ort_convert.errors import raise_error
 from ort_convert.graph.model import Attribute, Graph, Node, OrtGraph
 from ort_convert.graph.walk import (
     FreshNames,
     defined_names,
-    make_node_names_unique,
     map_subgraphs,
-    node_place,
     outer_names,
     renamed,
     sorted_nodes,
     subgraph_place,
 )
-from ort_convert.lifting.rewrite import needs_rewrite, rewrite
 from ort_convert.lifting.sparse import lift_sparse
-from ort_convert.operators.catalogue import STANDARD_DOMAINS
-from ort_convert.operators.inference import is_stft_of_rank_two
 from ort_convert.ort_format.reader import damaged
 
 
@@ -42,10 +37,9 @@ def in_number_order(graph: OrtGraph) -> Graph:
 
 
 class GraphLifter:
-    def __init__(self, root: Graph, opset: int, portable: bool) -> None:
+    def __init__(self, opset: int, fresh_name: FreshNames) -> None:
         self._opset = opset
-        self._portable = portable
-        self._fresh_name = FreshNames(root)
+        self._fresh_name = fresh_name
 
     def lift(
         self, source: Graph, name: str, place: str = "", outer: tuple[Collection[str], ...] = ()
@@ -69,7 +63,6 @@ class GraphLifter:
         )
         for sparse in sorted(source.sparse_initializers, key=lambda sparse: sparse.name):
             lift_sparse(sparse, graph, self._opset)
-        typed = [*graph.inputs, *graph.outputs]
         for node in sorted_nodes(source, captured, place, raise_error):
 
             def lift_inner(attribute: Attribute, node: Node = node) -> Graph:
@@ -77,19 +70,8 @@ class GraphLifter:
                 return self.lift(attribute.value, attribute.name, inner_place, (*outer, defined))
 
             operation = map_subgraphs(node.operation, lift_inner)
-            lifted = Node(operation, node.inputs, node.outputs, node.name)
+            lifted = Node(operation, node.inputs, node.outputs, node.name, node.index)
             lifted.doc_string = node.doc_string
-            first_input = source.types.get(node.inputs[0]) if node.inputs else None
-            is_lax = is_stft_of_rank_two(operation, first_input)
-            if is_lax or needs_rewrite(operation, self._opset, self._portable):
-                try:
-                    rewrite(lifted, source.types, graph, self._opset, self._fresh_name)
-                except ConvertError as error:
-                    raise error.within(node_place(place, node)) from None
-            else:
-                graph.nodes.append(lifted)
-                if operation.domain not in STANDARD_DOMAINS:
-                    typed += node.outputs  # onnx can infer the other values' types again.
-        graph.types = {value: source.types[value] for value in typed if value in source.types}
-        make_node_names_unique(graph.nodes)
+            graph.nodes.append(lifted)
+        graph.types = dict(source.types)
         return graph

@@ -1,16 +1,21 @@
 """Replace a node of the runtime's own with standard nodes, by the table in `rules`."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from ort_convert.errors import UnsupportedModelError, printable, quote
-from ort_convert.graph.model import Graph, Node, Operation
-from ort_convert.graph.value_types import ValueType
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError, is_default
+from ort_convert.graph.model import Node, Operation
+from ort_convert.graph.walk import all_graphs, make_node_names_unique, node_place, subgraph_place
+from ort_convert.lifting.emitter import Lifter
 from ort_convert.lifting.rules import RULES, Rule
 from ort_convert.operators.catalogue import STANDARD_DOMAINS, Schema, find_schema
+from ort_convert.operators.inference import is_stft_of_rank_two
+from ort_convert.operators.shapes.symbols import erased
 from ort_convert.operators.signatures import schema_faults, signature_of, with_defaults
+from ort_convert.rewriting.draft import Draft
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.emitter import NotExpressibleError, is_default
 
 # Dropped from the standard with no equivalent in their opsets, but onnx.checker lets them pass.
 TOLERATED = {"DynamicSlice", "GRUUnit", "GivenTensorFill"}
@@ -24,54 +29,52 @@ def needs_rewrite(operation: Operation, opset: int, portable: bool) -> bool:
     return not (schema and schema.standard) and (portable or operation.op_type not in TOLERATED)
 
 
-def rewrite(
-    node: Node,
-    types: dict[str, ValueType],
-    graph: Graph,
-    opset: int,
-    fresh_name: Callable[[str], str],
-) -> None:
-    """Append the node's equivalent to the graph."""
-    try:
-        g, results = _apply_rule(node, types, opset, fresh_name)
-    except NotExpressibleError as reason:
-        remedy = (
-            "Leave out --portable to keep it" if node.operation.domain else "Keep the .ort file"
-        )
-        raise UnsupportedModelError(
-            f"{printable(node.operation.label)} cannot be written with standard operators: "
-            f"{reason}. {remedy}, or convert from the original ONNX model."
-        ) from None
-    made = {name for emitted in g.nodes for name in emitted.outputs}
-    names: dict[str, str] = {}
-    for result, output in zip(results, node.outputs, strict=False):
-        if output:
-            names[result if result in made and result not in names else g.Identity(result)] = output
-    for emitted in g.nodes:
-        emitted.inputs = [names.get(name, name) for name in emitted.inputs]
-        emitted.outputs = [names.get(name, name) for name in emitted.outputs]
-        if node.outputs[0] in emitted.outputs:
-            emitted.name = node.name
-    read, needed = set(node.outputs), []
-    for emitted in reversed(g.nodes):
-        if not read.isdisjoint(emitted.outputs):
-            needed.append(emitted)
-            read.update(emitted.inputs)
-    graph.nodes += reversed(needed)
-    graph.initializers += [tensor for name, tensor in g.constants.items() if name in read]
+def rewrite_nodes(draft: Draft, portable: bool) -> None:
+    """Replace what ONNX does not allow, and keep only the types that onnx cannot infer again."""
+    graphs = all_graphs(draft.model.graph)
+    stored = [graph.types for graph in graphs]
+    for graph in graphs:
+        # Nothing proves that two sizes of one name in the file are equal.
+        graph.types = {name: erased(found) for name, found in graph.types.items()}
+    root = Editor(draft)
+    _rewrite_graph(root, portable, "")
+    root.finish()
+    for graph, types in zip(graphs, stored, strict=True):
+        foreign = (node for node in graph.nodes if node.operation.domain not in STANDARD_DOMAINS)
+        typed = [*graph.inputs, *graph.outputs, *(name for n in foreign for name in n.outputs)]
+        graph.types = {name: types[name] for name in typed if name in types}
+        make_node_names_unique(graph.nodes)
 
 
-def _apply_rule(
-    node: Node, types: dict[str, ValueType], opset: int, fresh_name: Callable[[str], str]
-) -> tuple[Emitter, list[str]]:
+def _rewrite_graph(graph: Editor, portable: bool, place: str) -> None:
+    opset = graph.draft.model.opsets[""]
+    for node in graph.nodes():
+        operation = node.operation
+        for attribute, inner in zip(operation.subgraphs, graph.subgraphs(node), strict=True):
+            _rewrite_graph(inner, portable, subgraph_place(place, node, attribute))
+        is_lax = is_stft_of_rank_two(operation, graph.type(node.inputs[0]) if node.inputs else None)
+        if not (is_lax or needs_rewrite(operation, opset, portable)):
+            continue
+        try:
+            _apply_rule(graph, node)
+        except NotExpressibleError as reason:
+            remedy = "Leave out --portable to keep it" if operation.domain else "Keep the .ort file"
+            raise UnsupportedModelError(
+                f"{printable(operation.label)} cannot be written with standard operators: "
+                f"{reason}. {remedy}, or convert from the original ONNX model.",
+                node_place(place, node),
+            ) from None
+
+
+def _apply_rule(graph: Editor, node: Node) -> None:
     operation = node.operation
     schema = find_schema(operation.domain, operation.op_type, operation.since_version)
     if operation.label not in RULES or schema is None:
         raise NotExpressibleError("there is no rule for it")
-    for fault in schema_faults(schema, operation, signature_of(node, types)):
+    for fault in schema_faults(schema, operation, signature_of(node, graph.types)):
         raise NotExpressibleError(f"it {fault}")
     node.operation = with_defaults(operation, schema)
-    g = Emitter(node, types, opset, fresh_name)
+    g = Lifter(graph, node)
     rule = RULES[operation.label]
     result = rule(g, *_arguments(rule, node.inputs, schema))
     for attribute in operation.attributes:
@@ -83,7 +86,7 @@ def _apply_rule(
     for index in range(len(node.outputs)):
         if g.wants(index) and not (index < len(results) and results[index]):
             raise NotExpressibleError(f"there is no rule for its output {index}")
-    return g, results
+    g.replace(*results)
 
 
 def _arguments(rule: Rule, inputs: Sequence[str], schema: Schema) -> list[str]:

@@ -23,7 +23,7 @@ def resolve(source: OnnxModel, target: Target, report: Reporter = raise_error) -
     for graph in all_graphs(root):
         drop_unloadable_constants(graph, target)
     model = source.with_graph(root, planner.used_opsets())
-    draft = Draft(model, target.release, planner.fresh_name)
+    draft = Draft(model, target.release, planner.shapes, planner.fresh_name)
     draft.warnings += planner.warnings
     return draft
 

@@ -5,7 +5,7 @@ The steps follow its InsertCastTransformer, because which casts cancel changes t
 
 from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Attribute, Kind, Node, Operation
-from ort_convert.graph.value_types import TensorType, shape_of
+from ort_convert.graph.value_types import TensorType
 from ort_convert.lowering.cancel import cancel_casts
 from ort_convert.operators.signatures import signature_of
 from ort_convert.rewriting.editor import Editor
@@ -48,12 +48,12 @@ def _nodes_to_widen(graph: Editor, halves: set[str]) -> set[Node]:
 def _widen(graph: Editor, halves: set[str], marked: set[Node]) -> list[Node]:
     """Put casts around the marked nodes, and return those casts."""
     up, down = (
-        graph.operation(Operation("Cast", [Attribute("to", Kind.INT, element)]))
+        graph.draft.complete(Operation("Cast", [Attribute("to", Kind.INT, element)]))
         for element in (FLOAT, FLOAT16)
     )
 
     def wide_value(name: str) -> str:
-        return graph.fresh_value(f"{name}/float32", TensorType(FLOAT, shape_of(graph.types[name])))
+        return graph.fresh_value(f"{name}/float32", TensorType(FLOAT, graph.shape(name)))
 
     read_as: dict[str, str] = {}
     inserted: list[Node] = []

@@ -18,7 +18,8 @@ def unshare_dequantize_nodes(graph: Editor) -> None:
         for slot, name in enumerate(inputs):
             original = graph.producer(name, *DEQUANTIZE)
             if original and name in taken:
-                inputs[slot] = copy = graph.fresh_value(f"{name}/copy", graph.types[name])
+                found = graph.type(name) or graph.types[name]
+                inputs[slot] = copy = graph.fresh_value(f"{name}/copy", found)
                 twin = Node(original.operation, original.inputs, [copy], copy, original.index)
                 graph.insert(twin, before=node)
             taken.add(name)

@@ -1,22 +1,30 @@
 """A model between its stages: every value is typed, and nothing is wired yet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
-from ort_convert.graph.model import Model, Operation
+from ort_convert.graph.model import Model, Operation, Tensor
 from ort_convert.operators.catalogue import Schema, find_schema
+from ort_convert.operators.inference import SMALL_CONSTANT, Types
 from ort_convert.operators.releases import Releases
-from ort_convert.operators.signatures import Signature, kernel_releases, resolver_entry
+from ort_convert.operators.shapes import Inferred, Shapes
+from ort_convert.operators.shapes.nodes import Contents
+from ort_convert.operators.signatures import Signature, as_stored, kernel_releases, resolver_entry
+from ort_convert.streams.payloads import length_of, read_all
 
 
 class Draft:
     """What all editors of one model share."""
 
-    def __init__(self, model: Model, release: Releases, fresh_name: Callable[[str], str]) -> None:
+    def __init__(
+        self, model: Model, release: Releases, shapes: Shapes, fresh_name: Callable[[str], str]
+    ) -> None:
         self.model = model
         self.release = release
+        self.shapes = shapes
         self.fresh_name = fresh_name
         self.warnings: list[str] = []
         self._kernels: dict[tuple[Operation, Signature], bool] = {}
+        self._operations: dict[Hashable, Operation] = {}
 
     def schema(self, op_type: str, domain: str = "") -> Schema | None:
         """The runtime's own domains have one version, and wiring imports them."""
@@ -30,3 +38,37 @@ class Draft:
                 kernel_releases(operation, signature, resolver_entry(schema)) & self.release
             )
         return self._kernels[key]
+
+    def complete(self, bare: Operation) -> Operation:
+        """With the version and the defaults that the opset gives it. Equal ones are one object."""
+        key = operation_key(bare)
+        if key not in self._operations:
+            schema = self.schema(bare.op_type, bare.domain)
+            assert schema is not None
+            self._operations[key] = as_stored(bare, schema)
+        return self._operations[key]
+
+    def infer(
+        self,
+        operation: Operation,
+        types: Types,
+        constants: Sequence[Tensor | None],
+        integers: Contents,
+        outputs: Sequence[str],
+    ) -> Inferred:
+        return self.shapes.infer(operation, types, list(map(_small, constants)), integers, outputs)
+
+
+def operation_key(operation: Operation) -> Hashable:
+    """Equal for operations that compute the same. `repr` tells 0.0 from -0.0."""
+    attributes = (
+        (a.name, a.kind, repr(a.value) if isinstance(a.value, float | list) else a.value)
+        for a in sorted(operation.attributes, key=lambda a: a.name)
+    )
+    return (operation.domain, operation.op_type, *attributes)
+
+
+def _small(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or tensor.strings or length_of(tensor.payload) > SMALL_CONSTANT:
+        return None
+    return Tensor("", tensor.element, tensor.dims, read_all(tensor.payload))

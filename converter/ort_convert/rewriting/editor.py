@@ -5,7 +5,7 @@ from typing import Self
 
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Graph, Node, Operation, Tensor
 from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
-from ort_convert.operators.signatures import as_stored
+from ort_convert.operators.shapes.known import integers_of
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.links import Links
 
@@ -27,9 +27,6 @@ class Editor(Links):
         super().__init__(graph, outer, owner)
 
     # ---- Values ----
-
-    def type(self, name: str) -> ValueType | None:
-        return self.types.get(name)
 
     def element(self, name: str) -> int:
         """0 for what is no tensor."""
@@ -54,6 +51,15 @@ class Editor(Links):
             return None if name in self._overridable else self.initializers[name]
         return self.outer.constant(name) if self.outer and not self.defines(name) else None
 
+    def integers(self, name: str) -> tuple[Dimension, ...] | None:
+        """The flat contents of a small integer tensor, as far as they are known."""
+        if tensor := self.constant(name):
+            return integers_of(tensor)
+        found = self.graph.integers.get(name)
+        if found is None and self.outer and not self.defines(name):
+            return self.outer.integers(name)
+        return found
+
     # ---- Neighbours ----
 
     def sole_producer(self, name: str, *labels: str) -> Node | None:
@@ -69,12 +75,6 @@ class Editor(Links):
         return node if not labels or node.operation.label in labels else None
 
     # ---- Changes ----
-
-    def operation(self, bare: Operation) -> Operation:
-        """With the version and the defaults that the model's opset gives it."""
-        schema = self.draft.schema(bare.op_type, bare.domain)
-        assert schema is not None
-        return as_stored(bare, schema)
 
     def fresh_value(self, stem: str, value_type: ValueType) -> str:
         name = self.draft.fresh_name(stem)
@@ -133,7 +133,7 @@ class Editor(Links):
         if not self.use_count(old):
             return False
         if not self.can_merge(old, new):
-            identity = self.operation(Operation("Identity"))
+            identity = self.draft.complete(Operation("Identity"))
             self.insert(Node(identity, [new], [old], index=at.index), at)
         elif self.is_output(old) and (node := self.producer(new)):
             self.set_outputs(node, [old if name == new else name for name in node.outputs])

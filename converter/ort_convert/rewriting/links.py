@@ -1,9 +1,10 @@
 """Who makes and who reads each value of a graph, kept current while nodes come and go."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 from ort_convert.graph.model import Graph, Node, Operation, Tensor
+from ort_convert.graph.value_types import ValueType
 
 
 class Links:
@@ -24,7 +25,7 @@ class Links:
         self._producers = {name: node for node in graph.nodes for name in node.outputs if name}
         self._consumers: dict[str, dict[Node, int]] = {}
         self._captured: dict[str, None] = {}
-        self._inner: dict[Node, list[Self]] = {}
+        self._inner: dict[Node, list[Any]] = {}  # Editors of the same class.
         self._head = Node(Operation(""), (), ())  # The nodes form a ring with it.
         ring = [self._head, *graph.nodes]
         self._next = dict(zip(ring, [*graph.nodes, self._head], strict=True))
@@ -53,6 +54,11 @@ class Links:
         for editors in list(self._inner.values()):
             for editor in editors:
                 yield from editor.walk()
+
+    def type(self, name: str) -> ValueType | None:
+        """What inference has proved, where `types` has to hold what the model declares."""
+        found = self.graph.inner_types.get(name) or self.types.get(name)
+        return found or (self.outer.type(name) if self.outer else None)
 
     def defines(self, name: str) -> bool:
         return name in self._producers or name in self.initializers or name in self._given
@@ -114,7 +120,8 @@ class Links:
 
     def add_initializer(self, tensor: Tensor) -> None:
         self.initializers[tensor.name] = tensor
-        self.types[tensor.name] = tensor.type
+        if not self.is_output(tensor.name):  # An output keeps its declaration.
+            self.types[tensor.name] = tensor.type
 
     def can_redirect(self, old: str, new: str) -> bool:
         """Not where a subgraph that reads the one name has a value of its own by the other."""
@@ -163,8 +170,8 @@ class Links:
                 if self.outer and self.owner and not self.defines(name):
                     self._captured[name] = None
                     self.outer._read(self.owner, [name])
-                    if name in self.outer.types:
-                        self.types.setdefault(name, self.outer.types[name])
+                    if found := self.outer.type(name):
+                        self.types.setdefault(name, found)
             readers[node] = readers.get(node, 0) + 1
 
     def _unread(self, node: Node, names: Iterable[str]) -> None:

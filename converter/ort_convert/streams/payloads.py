@@ -1,7 +1,7 @@
 """Payloads: a length and a way to get the bytes, so weights pass through without being held."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError
@@ -34,6 +34,23 @@ class FileRange(Stream):
         with self.file.opened() as source:
             for offset in range(self.offset, end, size):
                 yield source.read(offset, min(size, end - offset))
+
+
+class Computed(Stream):
+    """Derived weights. They are made anew for each reading, so that only one is ever in memory."""
+
+    __slots__ = ("_produce",)
+
+    def __init__(self, length: int, produce: Callable[[], Iterable[bytes]]) -> None:
+        self.length = length
+        self._produce = produce
+
+    def chunks(self) -> Iterator[bytes]:
+        made = 0
+        for chunk in self._produce():
+            made += len(chunk)
+            yield chunk
+        assert made == self.length  # The file's offsets were planned by it.
 
 
 class Unavailable(Stream):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from ort_convert.errors import quote
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError
+from ort_convert.lifting.emitter import Lifter
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 # The attributes that each fusable activation takes, in the order that FusedConv lists them.
 PARAMETERS = {
@@ -15,13 +16,13 @@ PARAMETERS = {
 }
 
 
-def gelu(g: Emitter, x: str) -> str:
+def gelu(g: Lifter, x: str) -> str:
     if g.opset >= 20:
         return g.Gelu(x)
     return _gated(g, x, g.Erf(g.times(x, math.sqrt(0.5))))
 
 
-def fast_gelu(g: Emitter, x: str, bias: str) -> str:
+def fast_gelu(g: Lifter, x: str, bias: str) -> str:
     x = g.plus(x, bias)
     if g.opset >= 20:
         return g.Gelu(x, approximate="tanh")
@@ -29,15 +30,15 @@ def fast_gelu(g: Emitter, x: str, bias: str) -> str:
     return _gated(g, x, g.Tanh(g.times(cubic, math.sqrt(2 / math.pi))))
 
 
-def _gated(g: Emitter, x: str, gate: str) -> str:
+def _gated(g: Lifter, x: str, gate: str) -> str:
     return g.Mul(g.times(x, 0.5), g.Add(gate, g.like(1, x)))
 
 
-def quick_gelu(g: Emitter, x: str) -> str:
+def quick_gelu(g: Lifter, x: str) -> str:
     return g.Mul(x, g.Sigmoid(g.times(x, g.attribute("alpha"))))
 
 
-def thresholded(g: Emitter, x: str, alpha: float) -> str:
+def thresholded(g: Lifter, x: str, alpha: float) -> str:
     if g.opset >= 10:
         return g.ThresholdedRelu(x, alpha=alpha)
     passes = g.Greater(x, g.like(alpha, x))
@@ -47,7 +48,7 @@ def thresholded(g: Emitter, x: str, alpha: float) -> str:
     return g.Mul(g.clip(x, alpha, math.inf), g.cast(passes, g.element(x)))
 
 
-def activate(g: Emitter, x: str, parameters: Sequence[float | None]) -> str:
+def activate(g: Lifter, x: str, parameters: Sequence[float | None]) -> str:
     """Apply the activation that the node names. Its parameters are in that operator's order."""
     name = g.attribute("activation")
     first, second, *_ = *parameters, None, None
@@ -68,7 +69,7 @@ def activate(g: Emitter, x: str, parameters: Sequence[float | None]) -> str:
     raise NotExpressibleError(f"there is no rule for its activation {quote(name)}")
 
 
-def softmax_of_opset(g: Emitter, x: str) -> str:
+def softmax_of_opset(g: Lifter, x: str) -> str:
     """Before opset 13, Softmax spans every axis from `axis` on; from then, that axis alone."""
     axis, is_single_axis = g.attribute("axis"), g.attribute("opset") >= 13
     if is_single_axis == (g.opset >= 13) or axis == -1:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT64
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError
+from ort_convert.lifting.emitter import Lifter
 from ort_convert.lifting.rules.products import integer_product, scaled
 from ort_convert.onnx_format.numbers import unpack_ints
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 DEFAULT_MASK_VALUE = -10000.0
 
@@ -22,13 +23,13 @@ class Heads(NamedTuple):
 
 
 def attention(
-    g: Emitter, x: str, weights: str, bias: str, mask: str, past: str, score_bias: str
+    g: Lifter, x: str, weights: str, bias: str, mask: str, past: str, score_bias: str
 ) -> list[str]:
     return _self_attention(g, g.plus(g.MatMul(x, weights), bias), weights, mask, past, score_bias)
 
 
 def quantized_attention(
-    g: Emitter,
+    g: Lifter,
     x: str,
     weights: str,
     bias: str,
@@ -45,7 +46,7 @@ def quantized_attention(
 
 
 def _self_attention(
-    g: Emitter, packed: str, weights: str, mask: str, past: str, score_bias: str
+    g: Lifter, packed: str, weights: str, mask: str, past: str, score_bias: str
 ) -> list[str]:
     for name in ("do_rotary", "past_present_share_buffer"):
         if g.attribute(name):
@@ -71,7 +72,7 @@ def _self_attention(
     return [y, present]
 
 
-def _hidden_sizes(g: Emitter, weights: str) -> tuple[int, ...]:
+def _hidden_sizes(g: Lifter, weights: str) -> tuple[int, ...]:
     if sizes := unpack_ints(g.attribute("qkv_hidden_sizes", b"")):
         if len(sizes) != 3 or not all(0 < size < 2**31 for size in sizes):
             raise NotExpressibleError("its hidden sizes are malformed")
@@ -83,7 +84,7 @@ def _hidden_sizes(g: Emitter, weights: str) -> tuple[int, ...]:
 
 
 def multi_head_attention(
-    g: Emitter,
+    g: Lifter,
     query: str,
     key: str,
     value: str,
@@ -111,7 +112,7 @@ def multi_head_attention(
     return [y, key, value] if has_cache else [y]
 
 
-def _split_bias(g: Emitter, bias: str, query: str) -> list[str]:
+def _split_bias(g: Lifter, bias: str, query: str) -> list[str]:
     """Query and key have one width, and the value has the rest."""
     if width := _width(g, query):
         return [
@@ -124,12 +125,12 @@ def _split_bias(g: Emitter, bias: str, query: str) -> list[str]:
     return [g.Slice(bias, start, end) for start, end in pairwise(bounds)]
 
 
-def _width(g: Emitter, x: str) -> int | None:
+def _width(g: Lifter, x: str) -> int | None:
     width = (g.shape(x) or [None])[-1]
     return width if isinstance(width, int) else None
 
 
-def _by_head(g: Emitter, x: str, width: int | None) -> str:
+def _by_head(g: Lifter, x: str, width: int | None) -> str:
     heads = g.attribute("num_heads")
     if heads <= 0 or width == 0 or (width or 0) % heads:
         raise NotExpressibleError("its hidden sizes do not fit its heads")
@@ -138,12 +139,12 @@ def _by_head(g: Emitter, x: str, width: int | None) -> str:
     return g.Transpose(_regrouped(g, x, g.ints(heads), features), perm=[0, 2, 1, 3])
 
 
-def _regrouped(g: Emitter, x: str, *sizes: str) -> str:
+def _regrouped(g: Lifter, x: str, *sizes: str) -> str:
     """Keep batch and position, and give the other axes these sizes."""
     return g.Reshape(x, g.joined(g.ints(0, 0), *sizes))
 
 
-def _attend(g: Emitter, heads: Heads, mask: str, score_bias: str, past_length: str) -> str:
+def _attend(g: Lifter, heads: Heads, mask: str, score_bias: str, past_length: str) -> str:
     query, key, value = heads
     scores = g.MatMul(query, g.Transpose(key, perm=[0, 1, 3, 2]))
     features = _width(g, query)
@@ -160,7 +161,7 @@ def _attend(g: Emitter, heads: Heads, mask: str, score_bias: str, past_length: s
     )
 
 
-def _penalties(g: Emitter, heads: Heads, mask: str, past_length: str) -> str:
+def _penalties(g: Lifter, heads: Heads, mask: str, past_length: str) -> str:
     """What the mask and causality add to the scores. Chosen, not multiplied: it may be infinite."""
     penalty = g.attribute("mask_filter_value", DEFAULT_MASK_VALUE)
     is_causal = g.attribute("unidirectional") == 1
@@ -180,7 +181,7 @@ def _penalties(g: Emitter, heads: Heads, mask: str, past_length: str) -> str:
     return penalties
 
 
-def _hidden(g: Emitter, mask: str, batch: str, keys: str) -> str:
+def _hidden(g: Lifter, mask: str, batch: str, keys: str) -> str:
     """Which keys the mask hides, in a shape that broadcasts over the scores."""
     rank = g.rank(mask)
     if rank in (2, 3):

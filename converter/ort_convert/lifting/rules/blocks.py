@@ -6,10 +6,11 @@ The graph unpacks them, so they pass through as they are, and the file does not 
 from math import prod
 
 from ort_convert.graph.elements import INT32, INT64, UINT8, element_name
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError
+from ort_convert.lifting.emitter import Lifter
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 
-def matmul(g: Emitter, a: str, packed: str, scales: str, zeros: str, groups: str, bias: str) -> str:
+def matmul(g: Lifter, a: str, packed: str, scales: str, zeros: str, groups: str, bias: str) -> str:
     if groups:
         raise NotExpressibleError('there is no rule for its input "g_idx"')
     g.ignore("accuracy_level")  # It permits a coarser product, and does not demand one.
@@ -22,7 +23,7 @@ def matmul(g: Emitter, a: str, packed: str, scales: str, zeros: str, groups: str
     return g.plus(g.MatMul(a, g.Transpose(weights, perm=[1, 0])), bias)
 
 
-def gather(g: Emitter, packed: str, indices: str, scales: str, zeros: str) -> str:
+def gather(g: Lifter, packed: str, indices: str, scales: str, zeros: str) -> str:
     if g.element(packed) != UINT8:
         found = element_name(g.element(packed))
         raise NotExpressibleError(f"there is no rule for data of type {found}")
@@ -46,7 +47,7 @@ def gather(g: Emitter, packed: str, indices: str, scales: str, zeros: str) -> st
     return g.choose(g.with_axes("Unsqueeze", is_outside, range(1 - rank, 0)), 0, y)
 
 
-def _layout(g: Emitter) -> tuple[int, int]:
+def _layout(g: Lifter) -> tuple[int, int]:
     """The bits of a weight, and the weights of a block."""
     bits, block = g.attribute("bits"), g.attribute("block_size")
     if g.opset < 11:
@@ -56,14 +57,14 @@ def _layout(g: Emitter) -> tuple[int, int]:
     return bits, block
 
 
-def _weight_shape(g: Emitter, packed: str) -> list[int]:
+def _weight_shape(g: Lifter, packed: str) -> list[int]:
     sizes = [size for size in g.shape(packed) or () if isinstance(size, int)]
     if not sizes or len(sizes) != g.rank(packed):
         raise NotExpressibleError("the file does not give the shape of its weights")
     return sizes
 
 
-def _dequantized(g: Emitter, packed: str, scales: str, zeros: str, count: int) -> str:
+def _dequantized(g: Lifter, packed: str, scales: str, zeros: str, count: int) -> str:
     """The first `count` weights of each row. The rest pad its last block."""
     (bits, block), element = _layout(g), g.element(scales)
     positions = g.count_up(g.ints(count))
@@ -79,7 +80,7 @@ def _dequantized(g: Emitter, packed: str, scales: str, zeros: str, count: int) -
     return g.Mul(centred, g.Gather(scales, blocks, axis=-1))
 
 
-def _unpacked(g: Emitter, packed: str, positions: str, bits: int) -> str:
+def _unpacked(g: Lifter, packed: str, positions: str, bits: int) -> str:
     """The numbers at these positions of the last axis. A byte's low bits come first."""
     if bits == 8:
         return g.Gather(packed, positions, axis=-1)

@@ -2,35 +2,36 @@
 
 import numpy as np
 
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError
+from ort_convert.lifting.emitter import Lifter
 from ort_convert.lifting.rules.activations import thresholded
 from ort_convert.onnx_format.numbers import unpack_floats, unpack_ints
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 
-def affine(g: Emitter, x: str) -> str:
+def affine(g: Lifter, x: str) -> str:
     return g.Add(g.times(x, g.attribute("alpha")), g.like(g.attribute("beta"), x))
 
 
-def scaled_tanh(g: Emitter, x: str) -> str:
+def scaled_tanh(g: Lifter, x: str) -> str:
     return g.times(g.Tanh(g.times(x, g.attribute("beta", 1))), g.attribute("alpha", 1))
 
 
-def parametric_softplus(g: Emitter, x: str) -> str:
+def parametric_softplus(g: Lifter, x: str) -> str:
     return g.times(g.Softplus(g.times(x, g.attribute("beta", 1))), g.attribute("alpha", 1))
 
 
-def thresholded_relu(g: Emitter, x: str) -> str:
+def thresholded_relu(g: Lifter, x: str) -> str:
     return thresholded(g, x, g.attribute("alpha", 1.0))
 
 
-def image_scaler(g: Emitter, x: str) -> str:
+def image_scaler(g: Lifter, x: str) -> str:
     if g.shape(x) is not None and g.rank(x) != 4:
         raise NotExpressibleError("its input is not of rank 4")
     bias = np.reshape(unpack_floats(g.attribute("bias") or bytes(4)), (-1, 1, 1))
     return g.Add(g.times(x, g.attribute("scale")), g.like(bias, x))
 
 
-def crop(g: Emitter, x: str) -> str:
+def crop(g: Lifter, x: str) -> str:
     border, size = (unpack_ints(g.attribute(name, b"")) for name in ("border", "scale"))
     if (
         len(border) != 4
@@ -47,7 +48,7 @@ def crop(g: Emitter, x: str) -> str:
     return x
 
 
-def mean_variance_norm(g: Emitter, x: str) -> str:
+def mean_variance_norm(g: Lifter, x: str) -> str:
     """The kernel drops the axes that the input lacks, and never reduces past the fourth."""
     if g.shape(x) is not None:
         return _standardized(g, x, g.rank(x))
@@ -57,7 +58,7 @@ def mean_variance_norm(g: Emitter, x: str) -> str:
     return g.Reshape(_standardized(g, folded, 5), shape)
 
 
-def _standardized(g: Emitter, x: str, rank: int) -> str:
+def _standardized(g: Lifter, x: str, rank: int) -> str:
     axes = [0, 1, 2, 3] if g.attribute("across_channels") == 1 else [0, 2, 3]
     axes = [axis for axis in axes if axis < rank]
     if not axes:
@@ -68,5 +69,5 @@ def _standardized(g: Emitter, x: str, rank: int) -> str:
     return g.Div(centred, g.Sqrt(g.with_axes("ReduceMean", g.Mul(centred, centred), axes)))
 
 
-def stft_of_rank_two(g: Emitter, signal: str, *others: str) -> str:
+def stft_of_rank_two(g: Lifter, signal: str, *others: str) -> str:
     return g.STFT(g.with_axes("Unsqueeze", signal, [2]), *others, **g.attributes("onesided"))

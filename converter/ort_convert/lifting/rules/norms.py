@@ -1,13 +1,13 @@
 """Layer normalisations."""
 
 from ort_convert.graph.elements import FLOAT, INT32
-from ort_convert.lifting.emitter import Emitter
+from ort_convert.lifting.emitter import Lifter
 
 DEFAULT_EPSILON = 1e-12  # Of the fused forms.
 
 
 def normalize(
-    g: Emitter, x: str, scale: str, bias: str, axis: int = -1, is_centred: bool = True
+    g: Lifter, x: str, scale: str, bias: str, axis: int = -1, is_centred: bool = True
 ) -> tuple[str, str, str]:
     """Return the result, the mean and the inverse deviation, all in float32 at least."""
     axes = list(range(axis if axis < 0 else axis - g.rank(x), 0))
@@ -22,7 +22,7 @@ def normalize(
     return g.plus(g.Mul(g.Mul(x, inverse), scale), bias), mean, inverse
 
 
-def _as_outputs(g: Emitter, *values: str) -> list[str]:
+def _as_outputs(g: Lifter, *values: str) -> list[str]:
     """Those values that the node returns, each in the type of its output."""
     return [
         output and value and g.cast(value, g.element(output))
@@ -30,7 +30,7 @@ def _as_outputs(g: Emitter, *values: str) -> list[str]:
     ]
 
 
-def _ignore_unread(g: Emitter) -> None:
+def _ignore_unread(g: Lifter) -> None:
     """The schemas admit any attribute, even a misspelt one, but the kernel reads only these two.
 
     stash_type sets the type of the statistics that are returned, and no more.
@@ -38,36 +38,36 @@ def _ignore_unread(g: Emitter) -> None:
     g.ignore(*{a.name for a in g.node.operation.attributes} - {"axis", "epsilon"})
 
 
-def layer_norm(g: Emitter, x: str, scale: str, bias: str) -> list[str]:
+def layer_norm(g: Lifter, x: str, scale: str, bias: str) -> list[str]:
     _ignore_unread(g)
     return _as_outputs(g, *normalize(g, x, scale, bias, g.attribute("axis")))
 
 
-def simplified_layer_norm(g: Emitter, x: str, scale: str) -> list[str]:
+def simplified_layer_norm(g: Lifter, x: str, scale: str) -> list[str]:
     _ignore_unread(g)
     y, _, inverse = normalize(g, x, scale, "", g.attribute("axis"), is_centred=False)
     return _as_outputs(g, y, inverse)
 
 
-def _last_axis_norm(g: Emitter, x: str, scale: str, bias: str) -> str:
+def _last_axis_norm(g: Lifter, x: str, scale: str, bias: str) -> str:
     if g.opset < 17 or g.element(x) != FLOAT:  # The standard one has no statistics in float64.
         return normalize(g, x, scale, bias)[0]
     epsilon = g.attribute("epsilon", DEFAULT_EPSILON)
     return g.LayerNormalization(x, g.widen(scale), g.widen(bias), epsilon=epsilon)
 
 
-def _skip_sum(g: Emitter, x: str, skip: str, bias: str) -> str:
+def _skip_sum(g: Lifter, x: str, skip: str, bias: str) -> str:
     return g.plus(g.Add(g.widen(x), g.widen(g.within(skip, x))), g.widen(bias))
 
 
-def skip_layer_norm(g: Emitter, x: str, skip: str, gamma: str, beta: str, bias: str) -> list[str]:
+def skip_layer_norm(g: Lifter, x: str, skip: str, gamma: str, beta: str, bias: str) -> list[str]:
     total = _skip_sum(g, x, skip, bias)
     if g.wants(1) or g.wants(2):
         return _as_outputs(g, *normalize(g, total, gamma, beta), total)
     return _as_outputs(g, _last_axis_norm(g, total, gamma, beta), "", "", total)
 
 
-def skip_simplified_layer_norm(g: Emitter, x: str, skip: str, gamma: str, bias: str) -> list[str]:
+def skip_simplified_layer_norm(g: Lifter, x: str, skip: str, gamma: str, bias: str) -> list[str]:
     total = _skip_sum(g, x, skip, bias)
     y, _, inverse = normalize(g, total, gamma, "", is_centred=False)
     mean = g.Expand(g.like(0, inverse), g.Shape(inverse)) if g.wants(1) else ""
@@ -75,7 +75,7 @@ def skip_simplified_layer_norm(g: Emitter, x: str, skip: str, gamma: str, bias: 
 
 
 def embed_layer_norm(
-    g: Emitter,
+    g: Lifter,
     ids: str,
     segment_ids: str,
     words: str,

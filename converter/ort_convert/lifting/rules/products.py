@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from ort_convert.graph.elements import FLOAT
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError
+from ort_convert.lifting.emitter import Lifter
 from ort_convert.lifting.rules.quantized import to_integer
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 
-def integer_product(g: Emitter, a: str, b: str, a_zero: str, b_zero: str) -> str:
+def integer_product(g: Lifter, a: str, b: str, a_zero: str, b_zero: str) -> str:
     return g.MatMulInteger(a, b, a_zero, b_zero)
 
 
-def scaled(g: Emitter, product: str, scales: Sequence[str], bias: str) -> str:
+def scaled(g: Lifter, product: str, scales: Sequence[str], bias: str) -> str:
     """In float32, since the sums of a product overflow float16."""
     y = g.cast(product, FLOAT)
     if scales:
@@ -25,21 +26,19 @@ def scaled(g: Emitter, product: str, scales: Sequence[str], bias: str) -> str:
 
 
 def matmul_integer_to_float(
-    g: Emitter, a: str, b: str, a_scale: str, b_scale: str, a_zero: str, b_zero: str, bias: str
+    g: Lifter, a: str, b: str, a_scale: str, b_scale: str, a_zero: str, b_zero: str, bias: str
 ) -> str:
     if bias and _are_swapped(g, a_scale, b_scale):
         a_scale, b_scale = b_scale, a_scale
     return _finish(g, integer_product(g, a, b, a_zero, b_zero), b, a_scale, b_scale, bias)
 
 
-def dynamic_quantize_matmul(
-    g: Emitter, a: str, b: str, b_scale: str, b_zero: str, bias: str
-) -> str:
+def dynamic_quantize_matmul(g: Lifter, a: str, b: str, b_scale: str, b_zero: str, bias: str) -> str:
     a, a_scale, a_zero = g.emit("DynamicQuantizeLinear", [a], {}, count=3)
     return _finish(g, integer_product(g, a, b, a_zero, b_zero), b, a_scale, b_scale, bias)
 
 
-def _finish(g: Emitter, product: str, b: str, a_scale: str, b_scale: str, bias: str) -> str:
+def _finish(g: Lifter, product: str, b: str, a_scale: str, b_scale: str, bias: str) -> str:
     """The kernel applies one scale for A, and one for B or each of its columns, before the bias.
 
     Scales of any other shape come last, and so they scale the bias too.
@@ -52,18 +51,18 @@ def _finish(g: Emitter, product: str, b: str, a_scale: str, b_scale: str, bias: 
     )
 
 
-def _are_swapped(g: Emitter, a_scale: str, b_scale: str) -> bool:
+def _are_swapped(g: Lifter, a_scale: str, b_scale: str) -> bool:
     """A fusion may hand over the scales in either order, and the kernel tells by their shapes."""
     if not _is_single(g, a_scale):
         return g.rank(a_scale) == 1 or _size(g, a_scale, -1) != 1
     return g.rank(b_scale) > 1 and _size(g, b_scale, -2) != 1
 
 
-def _is_single(g: Emitter, scale: str) -> bool:
+def _is_single(g: Lifter, scale: str) -> bool:
     return g.rank(scale) == 0 or (g.rank(scale) == 1 and _size(g, scale, 0) == 1)
 
 
-def _is_per_column(g: Emitter, scale: str, b: str) -> bool:
+def _is_per_column(g: Lifter, scale: str, b: str) -> bool:
     rank = g.rank(scale)
     if rank < 2:
         return rank == 0 or g.rank(b) == 2 or _is_single(g, scale)
@@ -73,7 +72,7 @@ def _is_per_column(g: Emitter, scale: str, b: str) -> bool:
     )
 
 
-def _size(g: Emitter, x: str, axis: int) -> int:
+def _size(g: Lifter, x: str, axis: int) -> int:
     size = (g.shape(x) or ())[axis]
     if not isinstance(size, int):
         raise NotExpressibleError("its bias depends on sizes that the file does not give")
@@ -81,7 +80,7 @@ def _size(g: Emitter, x: str, axis: int) -> int:
 
 
 def gemm(
-    g: Emitter,
+    g: Lifter,
     a: str,
     a_scale: str,
     a_zero: str,

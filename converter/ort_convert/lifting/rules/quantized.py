@@ -6,15 +6,16 @@ import numpy as np
 import onnx
 
 from ort_convert.graph.elements import FLOAT, INT8, INT16, UINT8, UINT16, element_name
-from ort_convert.lifting.emitter import Emitter, NotExpressibleError
+from ort_convert.lifting.emitter import Lifter
 from ort_convert.lifting.rules.activations import softmax_of_opset
 from ort_convert.lifting.rules.layers import CONV, WINDOW, with_channels_first
 from ort_convert.onnx_format.numbers import unpack_ints
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 Rule = Callable[..., str]
 
 
-def _is_standard(g: Emitter, element: int, scale: str, axis: int | None) -> bool:
+def _is_standard(g: Lifter, element: int, scale: str, axis: int | None) -> bool:
     """Whether the opset's own QuantizeLinear and DequantizeLinear take these types and scales."""
     if g.opset >= 21:
         return True
@@ -22,13 +23,13 @@ def _is_standard(g: Emitter, element: int, scale: str, axis: int | None) -> bool
     return is_plain and g.opset >= (10 if axis is None else 13)
 
 
-def _channel_axis(g: Emitter, scale: str) -> int | None:
+def _channel_axis(g: Lifter, scale: str) -> int | None:
     """None where one scale serves the whole tensor."""
     axis: int = g.attribute("axis", 1)
     return None if g.shape(scale) in ((), (1,)) else axis
 
 
-def _along(g: Emitter, value: str, x: str, axis: int | None) -> str:
+def _along(g: Lifter, value: str, x: str, axis: int | None) -> str:
     """Make a value per channel broadcast along the axis, as float32."""
     value = g.cast(value, FLOAT)
     if axis is None:
@@ -36,7 +37,7 @@ def _along(g: Emitter, value: str, x: str, axis: int | None) -> str:
     return g.reshape(value, -1, *[1] * (-axis - 1 if axis < 0 else g.rank(x) - axis - 1))
 
 
-def to_float(g: Emitter, x: str, scale: str, zero: str, axis: int | None = None) -> str:
+def to_float(g: Lifter, x: str, scale: str, zero: str, axis: int | None = None) -> str:
     if _is_standard(g, g.element(x), scale, axis):
         return g.DequantizeLinear(x, scale, zero, axis=axis)
     centred = g.cast(x, FLOAT)
@@ -45,7 +46,7 @@ def to_float(g: Emitter, x: str, scale: str, zero: str, axis: int | None = None)
     return g.cast(g.Mul(centred, _along(g, scale, x, axis)), g.element(scale))
 
 
-def to_integer(g: Emitter, x: str, scale: str, zero: str, axis: int | None = None) -> str:
+def to_integer(g: Lifter, x: str, scale: str, zero: str, axis: int | None = None) -> str:
     element = g.output_element()
     if element not in (INT8, UINT8, INT16, UINT16):
         raise NotExpressibleError(f"there is no rule for a result of type {element_name(element)}")
@@ -61,16 +62,16 @@ def to_integer(g: Emitter, x: str, scale: str, zero: str, axis: int | None = Non
     return g.cast(g.clip(steps, limits.min, limits.max), element)
 
 
-def dequantize_linear(g: Emitter, x: str, scale: str, zero: str) -> str:
+def dequantize_linear(g: Lifter, x: str, scale: str, zero: str) -> str:
     return to_float(g, x, scale, zero, _channel_axis(g, scale))
 
 
-def quantize_linear(g: Emitter, x: str, scale: str, zero: str) -> str:
+def quantize_linear(g: Lifter, x: str, scale: str, zero: str) -> str:
     return to_integer(g, x, scale, zero, _channel_axis(g, scale))
 
 
-def unary(compute: Callable[[Emitter, str], str]) -> Rule:
-    def rule(g: Emitter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
+def unary(compute: Callable[[Lifter, str], str]) -> Rule:
+    def rule(g: Lifter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
         return to_integer(g, compute(g, to_float(g, x, scale, zero)), y_scale, y_zero)
 
     return rule
@@ -80,7 +81,7 @@ def binary(op_type: str) -> Rule:
     """Ties round as in QuantizeLinear. The runtime's x86 and ARM kernels each go another way."""
 
     def rule(
-        g: Emitter,
+        g: Lifter,
         a: str,
         a_scale: str,
         a_zero: str,
@@ -96,22 +97,22 @@ def binary(op_type: str) -> Rule:
     return rule
 
 
-def softmax(g: Emitter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
+def softmax(g: Lifter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
     """The kernel multiplies by a whole number of steps, where others divide by the scale."""
     y = softmax_of_opset(g, to_float(g, x, scale, zero))
     return to_integer(g, y, g.Reciprocal(g.Floor(g.Reciprocal(y_scale))), y_zero)
 
 
-def pool(compute: Callable[[Emitter, str], str]) -> Rule:
+def pool(compute: Callable[[Lifter, str], str]) -> Rule:
     """The integers are transposed, as in the QDQ groups that the runtime's optimiser expects."""
 
-    def rule(g: Emitter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
+    def rule(g: Lifter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
         return _in_layout(g, x, lambda x: unary(compute)(g, x, scale, zero, y_scale, y_zero))
 
     return rule
 
 
-def average_pool(g: Emitter, x: str) -> str:
+def average_pool(g: Lifter, x: str) -> str:
     attributes: dict[str, object] = {**g.attributes(*WINDOW, "ceil_mode", "count_include_pad")}
     window = unpack_ints(g.attribute("kernel_shape"))
     strides = unpack_ints(g.attribute("strides", b"")) or (1,) * len(window)
@@ -128,7 +129,7 @@ def average_pool(g: Emitter, x: str) -> str:
     return g.AveragePool(x, **attributes)
 
 
-def _pads_with_overhang(g: Emitter, window: Sequence[int], strides: Sequence[int]) -> list[int]:
+def _pads_with_overhang(g: Lifter, window: Sequence[int], strides: Sequence[int]) -> list[int]:
     """Unlike AveragePool, the kernel counts what a last window has beyond the padding.
 
     These pads give the same windows without ceil_mode: none may start behind the input.
@@ -142,12 +143,12 @@ def _pads_with_overhang(g: Emitter, window: Sequence[int], strides: Sequence[int
     return [*pads[:rank], *(min(pad + stride, size) - 1 for pad, stride, size in ends)]
 
 
-def reduce_mean(g: Emitter, x: str) -> str:
+def reduce_mean(g: Lifter, x: str) -> str:
     axes = unpack_ints(g.attribute("axes"))
     return g.with_axes("ReduceMean", x, axes, keepdims=g.attribute("keepdims"))
 
 
-def concat(g: Emitter, y_scale: str, y_zero: str, *inputs: str) -> str:
+def concat(g: Lifter, y_scale: str, y_zero: str, *inputs: str) -> str:
     if len(inputs) % 3:
         raise NotExpressibleError("its inputs do not come in threes")
     parts = [
@@ -158,7 +159,7 @@ def concat(g: Emitter, y_scale: str, y_zero: str, *inputs: str) -> str:
 
 
 def where(
-    g: Emitter,
+    g: Lifter,
     condition: str,
     a: str,
     a_scale: str,
@@ -173,9 +174,9 @@ def where(
     return to_integer(g, chosen, y_scale, y_zero)
 
 
-def conv(g: Emitter, x: str, *others: str) -> str:
+def conv(g: Lifter, x: str, *others: str) -> str:
     return _in_layout(g, x, lambda x: g.QLinearConv(x, *others, **g.attributes(*CONV)), others[2])
 
 
-def _in_layout(g: Emitter, x: str, layer: Callable[[str], str], *alike: str) -> str:
+def _in_layout(g: Lifter, x: str, layer: Callable[[str], str], *alike: str) -> str:
     return with_channels_first(g, x, layer, *alike) if g.attribute("channels_last") else layer(x)

@@ -1,0 +1,203 @@
+"""Write the nodes that replace others, in any domain and whatever the model's opset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ort_convert.errors import InvalidModelError
+from ort_convert.graph.elements import FLOAT, INT64
+from ort_convert.graph.model import Attribute, Kind, Node, Operation, Tensor
+from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType
+from ort_convert.onnx_format.numbers import pack_floats, pack_ints
+from ort_convert.operators.catalogue import Schema, find_schema, newest_opset
+from ort_convert.operators.releases import NEWEST_RELEASE
+from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators
+
+INT64_MAX = 2**63 - 1
+
+
+class NotExpressibleError(Exception):
+    """The operators at hand cannot say this. The graph is as it was."""
+
+
+class Emitter(StandardOperators):
+    """`g.Add(x, y)` and `g.ms.Gelu(x)` draft a node, hold it to its schema and name its output.
+
+    The graph changes only in `replace` or `commit`.
+    """
+
+    def __init__(self, graph: Editor, node: Node) -> None:
+        self.graph = graph
+        self.node = node
+        self.opset = graph.draft.model.opsets[""]
+        self.constants: dict[str, Tensor] = {}
+        self._nodes: list[Node] = []
+        self._types: dict[str, ValueType] = {}
+        self._integers: dict[str, tuple[Dimension, ...]] = {}
+        self._stem = next(filter(None, node.outputs), "")[-200:]
+
+    @property
+    def ms(self) -> RuntimeOperators:
+        return RuntimeOperators(self)
+
+    def emit(
+        self, label: str, inputs: Sequence[str], attributes: Mapping[str, Any], count: int = 1
+    ) -> list[str]:
+        """Omitted inputs are "", and attributes that are None are left out."""
+        draft, inputs = self.graph.draft, list(inputs)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        domain, _, op_type = label.rpartition(".")
+        schema = draft.schema(op_type, domain)
+        if schema is None:
+            raise NotExpressibleError(f"opset {self.opset} has no {op_type}")
+        if "broadcast" in schema.attributes:
+            raise NotExpressibleError(f"{op_type} does not broadcast in opset {self.opset}")
+        given = [attribute(name, value) for name, value in attributes.items() if value is not None]
+        # An attribute that the opset lacks, such as ceil_mode, is no loss at its default.
+        newest = find_schema(domain, op_type, newest_opset(domain, NEWEST_RELEASE)) or schema
+        kept = [a for a in given if a.name in schema.attributes or not is_default(a, newest)]
+        operation = draft.complete(Operation(op_type, kept, domain))
+        types = [self._type(name) if name else None for name in inputs]
+        for fault in schema_faults(
+            schema, operation, Signature(type_names(types), (UNTYPED,) * count)
+        ):
+            raise NotExpressibleError(f"in opset {self.opset}, {op_type} {fault}")
+        outputs = [draft.fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
+        constants = [self.constants.get(name) or self.graph.constant(name) for name in inputs]
+        integers = [self._integers.get(name) or self.graph.integers(name) for name in inputs]
+        try:
+            inferred = draft.infer(operation, types, constants, integers, outputs)
+        except InvalidModelError as error:
+            raise NotExpressibleError(error.cause.partition(". Fix")[0]) from None
+        self.admit(schema, operation, Signature(type_names(types), type_names(inferred.types)))
+        self._types |= {name: t for name, t in zip(outputs, inferred.types, strict=True) if t}
+        if inferred.integers[0] is not None:
+            self._integers[outputs[0]] = inferred.integers[0]
+        self._nodes.append(Node(operation, inputs, outputs, index=self.node.index))
+        return outputs
+
+    def admit(self, schema: Schema, operation: Operation, signature: Signature) -> None:
+        """Raise for an operator that the user of this emitter may not write."""
+
+    def replace(self, *results: str) -> bool:
+        """Let these values stand for the node's outputs. Those left out must be unread."""
+        return self.commit(dict(zip(self.node.outputs, results, strict=False)))
+
+    def commit(self, results: Mapping[str, str]) -> bool:
+        """Let each result stand for the old value of that name. What they do not need stays out."""
+        graph = self.graph
+        results = {old: new for old, new in results.items() if old and new}
+        read, needed = set(results.values()), []
+        for node in reversed(self._nodes):
+            if not read.isdisjoint(node.outputs):
+                needed.append(node)
+                read.update(node.inputs)
+        names: dict[str, str] = {}
+        for old, new in results.items():
+            if new in self._types:
+                names.setdefault(new, old)
+        for node in needed:
+            for name in node.outputs:
+                if name not in names:
+                    graph.types[name] = self._types[name]
+                    if name in self._integers:
+                        graph.graph.integers[name] = self._integers[name]
+            node.inputs = [names.get(name, name) for name in node.inputs]
+            node.outputs = [names.get(name, name) for name in node.outputs]
+            if self.node.outputs[0] in node.outputs:
+                node.name = self.node.name
+        for name, tensor in self.constants.items():
+            if name in read:
+                graph.add_initializer(tensor._replace(name=names.get(name, name)))
+        aliases = {old: names.get(new, new) for old, new in results.items()}
+        graph.splice(reversed(needed), aliases, self.node)
+        return True
+
+    # ---- Values ----
+
+    def element(self, name: str) -> int:
+        return self._type(name).element
+
+    def shape(self, name: str) -> Shape:
+        return self._type(name).shape
+
+    def rank(self, name: str) -> int:
+        shape = self.shape(name)
+        if shape is None:
+            raise NotExpressibleError("the file does not give the rank of its input")
+        return len(shape)
+
+    def tensor(self, tensor: Tensor) -> str:
+        name = self.graph.draft.fresh_name(f"{self._stem}/constant")
+        self.constants[name], self._types[name] = tensor._replace(name=name), tensor.type
+        return name
+
+    def constant(self, value: Any, element: int = FLOAT) -> str:
+        with np.errstate(all="ignore"):
+            array = np.asarray(value).astype(onnx.helper.tensor_dtype_to_np_dtype(element))
+        return self.tensor(Tensor("", element, array.shape, array.tobytes()))
+
+    def like(self, value: Any, other: str) -> str:
+        return self.constant(value, self.element(other))
+
+    def ints(self, *values: int) -> str:
+        return self.constant(np.array(values, np.int64), INT64)
+
+    # ---- Operators that have an optional operand, or whose form changed with the opset ----
+
+    def cast(self, x: str, element: int) -> str:
+        return x if self.element(x) == element else self.Cast(x, to=element)
+
+    def plus(self, x: str, addend: str) -> str:
+        return self.Add(x, addend) if addend else x
+
+    def times(self, x: str, factor: float) -> str:
+        return x if factor == 1 else self.Mul(x, self.like(factor, x))
+
+    def reshape(self, x: str, *shape: int) -> str:
+        return self.Reshape(x, self.ints(*shape))
+
+    def with_axes(self, op_type: str, x: str, axes: Sequence[int], **attributes: int) -> str:
+        """A reduction, Squeeze or Unsqueeze: their axes moved from an attribute to an input."""
+        schema = find_schema("", op_type, self.opset)
+        if schema and "axes" in schema.attributes:
+            return self.emit(op_type, [x], {"axes": list(axes), **attributes})[0]
+        return self.emit(op_type, [x, self.ints(*axes)], attributes)[0]
+
+    def slice(self, x: str, axis: int, start: int, end: int = INT64_MAX) -> str:
+        if self.opset < 10:
+            return self.Slice(x, starts=[start], ends=[end], axes=[axis])
+        return self.Slice(x, self.ints(start), self.ints(end), self.ints(axis))
+
+    def clip(self, x: str, low: float, high: float) -> str:
+        if self.opset < 11:
+            return self.Clip(x, min=float(min(low, high)), max=float(high))
+        return self.Clip(x, self.like(low, x), self.like(high, x))
+
+    def _type(self, name: str) -> TensorType:
+        found = self._types.get(name) or self.graph.type(name)
+        if not isinstance(found, TensorType):
+            raise NotExpressibleError("the file does not give the tensor type of its values")
+        return found
+
+
+def is_default(attribute: Attribute, schema: Schema) -> bool:
+    return any((a.name, a.value) == (attribute.name, attribute.value) for a in schema.defaults)
+
+
+def attribute(name: str, value: Any) -> Attribute:
+    if isinstance(value, Attribute):
+        return value if value.name == name else Attribute(name, value.kind, value.value)
+    if isinstance(value, list):
+        if value and isinstance(value[0], float):
+            return Attribute(name, Kind.FLOATS, pack_floats(value))
+        return Attribute(name, Kind.INTS, pack_ints(value))
+    if isinstance(value, float):
+        return Attribute(name, Kind.FLOAT, float(np.float32(value)))
+    kinds = {int: Kind.INT, str: Kind.STRING, Tensor: Kind.TENSOR}
+    return Attribute(name, kinds[type(value)], value)

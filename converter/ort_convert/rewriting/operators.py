@@ -1,0 +1,111 @@
+"""The operators that a rewrite calls by name, so that the type check finds a misspelt one.
+
+A test holds these names against the catalogue.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+Emit = Callable[..., str]  # Inputs by position and attributes by keyword give the first output.
+
+
+class Operators:
+    domain: ClassVar[str]
+
+    def emit(
+        self, label: str, inputs: Sequence[str], attributes: dict[str, Any], count: int = 1
+    ) -> list[str]:
+        raise NotImplementedError
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, op_type):
+            if not any(op_type in kind.__annotations__ for kind in type(self).__mro__[:-1]):
+                raise AttributeError(op_type)
+            label = f"{self.domain}.{op_type}" if self.domain else op_type
+            return lambda *inputs, **attributes: self.emit(label, inputs, attributes)[0]
+
+
+class StandardOperators(Operators):
+    domain = ""
+
+    Add: Emit
+    And: Emit
+    AveragePool: Emit
+    BatchNormalization: Emit
+    Cast: Emit
+    Clip: Emit
+    Concat: Emit
+    ConstantOfShape: Emit
+    Conv: Emit
+    DequantizeLinear: Emit
+    Div: Emit
+    Equal: Emit
+    Erf: Emit
+    Exp: Emit
+    Expand: Emit
+    Flatten: Emit
+    Floor: Emit
+    Gather: Emit
+    Gelu: Emit
+    Gemm: Emit
+    GlobalAveragePool: Emit
+    Greater: Emit
+    HardSigmoid: Emit
+    HardSwish: Emit
+    Identity: Emit
+    InstanceNormalization: Emit
+    LayerNormalization: Emit
+    LeakyRelu: Emit
+    Less: Emit
+    MatMul: Emit
+    MatMulInteger: Emit
+    MaxPool: Emit
+    Mod: Emit
+    Mul: Emit
+    Neg: Emit
+    NonZero: Emit
+    Not: Emit
+    Or: Emit
+    QLinearConv: Emit
+    QLinearMatMul: Emit
+    QuantizeLinear: Emit
+    Range: Emit
+    Reciprocal: Emit
+    Relu: Emit
+    Reshape: Emit
+    Round: Emit
+    STFT: Emit
+    Shape: Emit
+    Sigmoid: Emit
+    Slice: Emit
+    Softmax: Emit
+    Softplus: Emit
+    Sqrt: Emit
+    Sub: Emit
+    Tanh: Emit
+    ThresholdedRelu: Emit
+    Transpose: Emit
+    Where: Emit
+
+
+class RuntimeOperators(Operators):
+    domain = "com.microsoft"
+
+    BiasGelu: Emit
+    DynamicQuantizeMatMul: Emit
+    FastGelu: Emit
+    FusedConv: Emit
+    FusedGemm: Emit
+    FusedMatMul: Emit
+    Gelu: Emit
+    MatMulIntegerToFloat: Emit
+    QuickGelu: Emit
+
+    def __init__(self, emitter: Operators) -> None:
+        self._emitter = emitter
+
+    def emit(
+        self, label: str, inputs: Sequence[str], attributes: dict[str, Any], count: int = 1
+    ) -> list[str]:
+        return self._emitter.emit(label, inputs, attributes, count)
