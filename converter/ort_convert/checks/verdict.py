@@ -1,5 +1,6 @@
 """The last two stages of every road to ORT: check a model against its target, and wire it."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ort_convert.checks.limits import fit_limits
@@ -17,6 +18,7 @@ class Lowered(NamedTuple):
     model: OrtModel
     releases: Releases  # Those that can run it on the CPU.
     warnings: list[str]
+    optimizations: Mapping[str, int] = {}  # How often each rule has fired.
 
 
 def check_and_wire(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ort_convert.verbs.batch import Job
 
 HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
-STYLES = ("fixed", "runtime")
+STYLES = ("cpu", "standard", "fixed", "runtime")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,5 +1,8 @@
 """Turn an ONNX model into the restricted form that the format can hold and the runtime can run."""
 
+from collections.abc import Callable
+from functools import partial
+
 from ort_convert.checks.target import Target
 from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.elements import FLOAT16
@@ -15,6 +18,8 @@ from ort_convert.lowering.unused import drop_unloadable_constants
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 
+Pass = Callable[[Editor], None]
+
 
 def resolve(source: OnnxModel, target: Target, report: Reporter = raise_error) -> Draft:
     """Inline functions, lift constants, sort and type a copy. If `report` returns, so does this."""
@@ -28,21 +33,33 @@ def resolve(source: OnnxModel, target: Target, report: Reporter = raise_error) -
     return draft
 
 
-def legalize(draft: Draft, target: Target) -> None:
+def widen(draft: Draft, target: Target) -> None:
+    """Cast float16 for the CPU ahead of the optimiser, whose rules then see float32."""
+    if _needs_casts(draft, target):
+        _run(draft, [partial(insert_float16_casts, stays_wide=True)])
+
+
+def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     """Do what the runtime does to every ONNX model, and to no ORT file. The order is its own."""
-    model = draft.model
-    graphs = all_graphs(model.graph)
-    passes = []
-    if any(operation.label in DEQUANTIZE for operation in all_operations(model.graph)):
+    passes: list[Pass] = []
+    if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
         passes.append(unshare_dequantize_nodes)
-    types = {found for graph in graphs for found in graph.types.values()}
-    has_float16 = any(isinstance(t, TensorType) and t.element == FLOAT16 for t in types)
-    if has_float16 and not target.allow_unsupported:
+    if not is_widened and _needs_casts(draft, target):
         passes.append(insert_float16_casts)
     if passes:
-        root = Editor(draft)
-        for editor in root.walk():
-            for lowering_pass in passes:
-                lowering_pass(editor)
-        root.finish()
-    lower_unused_opset(model)
+        _run(draft, passes)
+    lower_unused_opset(draft.model)
+
+
+def _needs_casts(draft: Draft, target: Target) -> bool:
+    types = {found for graph in all_graphs(draft.model.graph) for found in graph.types.values()}
+    has_float16 = any(isinstance(t, TensorType) and t.element == FLOAT16 for t in types)
+    return has_float16 and not target.allow_unsupported
+
+
+def _run(draft: Draft, passes: list[Pass]) -> None:
+    root = Editor(draft)
+    for editor in root.walk():
+        for lowering_pass in passes:
+            lowering_pass(editor)
+    root.finish()

@@ -11,13 +11,14 @@ from ort_convert.operators.signatures import signature_of
 from ort_convert.rewriting.editor import Editor
 
 
-def insert_float16_casts(graph: Editor) -> None:
+def insert_float16_casts(graph: Editor, stays_wide: bool = False) -> None:
+    """With `stays_wide`, a value that is float32 once is not narrowed for a float16 kernel."""
     if halves := {name for name in graph.types if graph.element(name) == FLOAT16}:
-        marked = _nodes_to_widen(graph, halves)
+        marked = _nodes_to_widen(graph, halves, stays_wide)
         cancel_casts(graph, _widen(graph, halves, marked) if marked else [])
 
 
-def _nodes_to_widen(graph: Editor, halves: set[str]) -> set[Node]:
+def _nodes_to_widen(graph: Editor, halves: set[str], stays_wide: bool) -> set[Node]:
     draft, marked, able = graph.draft, set(), []
     for node in graph.nodes():
         operation = node.operation
@@ -40,7 +41,8 @@ def _nodes_to_widen(graph: Editor, halves: set[str]) -> set[Node]:
         neighbours += [consumer for name in made for consumer in graph.consumers(name)]
         is_inner = any(map(graph.producer, node.inputs))
         is_inner = is_inner and not any(map(graph.is_output, node.outputs))
-        if made and is_inner and marked.issuperset(neighbours):
+        follows = stays_wide and not marked.isdisjoint(map(graph.producer, read))
+        if follows or (made and is_inner and marked.issuperset(neighbours)):
             marked.add(node)
     return marked
 

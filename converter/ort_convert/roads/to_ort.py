@@ -15,12 +15,13 @@ from ort_convert.checks.verdict import Lowered, check_and_wire, wire_and_check
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, raise_error
 from ort_convert.graph.model import Model, OnnxModel, OrtModel
 from ort_convert.graph.walk import all_graphs, defined_names
-from ort_convert.lowering import legalize, resolve
+from ort_convert.lowering import legalize, resolve, widen
 from ort_convert.lowering.renewal import renew
 from ort_convert.lowering.repairs import needs_renewal
 from ort_convert.operators.releases import NEWEST_RELEASE, parse_release
 from ort_convert.ort_format.models import build_file
 from ort_convert.results import Report
+from ort_convert.rewriting.draft import Draft
 from ort_convert.roads.to_onnx import decode
 from ort_convert.storage.atomic import check_distinct, staged
 from ort_convert.storage.external import stage_side_files
@@ -33,6 +34,7 @@ from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
 from ort_convert.supplement.subtract import make_supplement
 
+OWN_LEVELS, RUNTIME_LEVELS = ("cpu", "standard"), ("fixed", "runtime")
 QDQ_WARNING = (
     "The model is in QDQ form, and the runtime never fuses a .ort file at load. Without --optimize "
     "it computes in float on the CPU, and can be several times slower."
@@ -53,6 +55,7 @@ class Options(NamedTuple):
     custom_op_library: StrPath | None = None
     target_platform: str | None = None
     optimization_level: str = "all"
+    skip_rules: frozenset[str] = frozenset()
 
     def session_settings(self) -> runtime.Settings:
         return runtime.Settings(
@@ -63,13 +66,15 @@ class Options(NamedTuple):
 
     def target(self) -> Target:
         """Check the options, and say what they mean to lowering."""
-        if self.optimize not in (None, "fixed", "runtime"):
-            raise ValueError(f"optimize is 'fixed', 'runtime' or None, not {self.optimize!r}")
+        if self.optimize not in (None, *OWN_LEVELS, *RUNTIME_LEVELS):
+            raise ValueError(
+                f"optimize is 'cpu', 'standard', 'fixed', 'runtime' or None, not {self.optimize!r}"
+            )
         if self.target_platform not in (None, "arm", "amd64"):
             raise ValueError(f"target_platform is 'arm' or 'amd64', not {self.target_platform!r}")
         release = parse_release(self.runtime_version) if self.runtime_version else NEWEST_RELEASE
         library = self.custom_op_library
-        if self.optimize or library:
+        if self.optimize in RUNTIME_LEVELS or library:
             runtime.require()
         probe = runtime.custom_type_probe(library) if library else None
         return Target(
@@ -102,7 +107,7 @@ def write_ort(
         if make_folder:
             destination.parent.mkdir(parents=True, exist_ok=True)
         size = staging.write(destination, encoded.pieces)
-    model, releases, warnings = encoded.lowered
+    model, releases, warnings, _ = encoded.lowered
     return Report(
         source=str(source.path) if source.path else None,
         destination=str(destination),
@@ -126,22 +131,33 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
             )
         if _is_outdated(source, target):
             with _restored(source) as restored:
-                encoded = _within_limit(_from_onnx(restored, target, options.supplement))
+                encoded = _within_limit(_from_onnx(restored, target, options))
                 yield encoded._replace(side_files=[])
         else:
             yield _within_limit(_from_ort(source, target, options.supplement))
-    elif options.optimize:
+    elif options.optimize in RUNTIME_LEVELS:
         with _optimized(source, options, target) as encoded:
             yield encoded
     else:
-        yield _within_limit(_from_onnx(source, target, options.supplement))
+        yield _within_limit(_from_onnx(source, target, options))
     source.check_unchanged()
 
 
-def lower(source: OnnxModel, target: Target) -> Lowered:
+def lower(source: OnnxModel, target: Target, options: Options | None = None) -> Lowered:
+    level = options.optimize if options else None
     draft = resolve(source, target)
-    legalize(draft, target)
-    return check_and_wire(draft.model, target, draft.warnings)
+    if level == "cpu":
+        widen(draft, target)
+    counts = _optimize(draft, options) if options and level in OWN_LEVELS else {}
+    legalize(draft, target, is_widened=level == "cpu")
+    return check_and_wire(draft.model, target, draft.warnings)._replace(optimizations=counts)
+
+
+def _optimize(draft: Draft, options: Options) -> dict[str, int]:
+    from ort_convert.optimizing import Settings, optimize  # A plain conversion imports none of it.
+
+    level = str(options.optimize)
+    return optimize(draft, Settings(level, options.skip_rules, options.target_platform))
 
 
 def _within_limit(encoded: Encoded) -> Encoded:
@@ -150,10 +166,11 @@ def _within_limit(encoded: Encoded) -> Encoded:
     return encoded
 
 
-def _from_onnx(source: Source, target: Target, supplement: bool) -> Encoded:
+def _from_onnx(source: Source, target: Target, options: Options) -> Encoded:
     model, source_map = read_onnx(source)
-    lowered = lower(model, target)
-    if _is_qdq(lowered.model):
+    supplement = options.supplement
+    lowered = lower(model, target, options)
+    if not options.optimize and _is_qdq(lowered.model):
         lowered.warnings.append(QDQ_WARNING)
     plain = build_file(lowered.model)
     pieces = [plain.tables, *plain.weights]
@@ -228,7 +245,7 @@ def _optimized(source: Source, options: Options, target: Target) -> Iterator[Enc
             with open_source(theirs) as optimized, staged() as staging:
                 stored = read_ort(optimized).model
                 if target.allow_unsupported and _widens_float16(model, stored):
-                    encoded = _within_limit(_from_onnx(source, target, options.supplement))
+                    encoded = _within_limit(_from_onnx(source, target, options))
                     encoded.lowered.warnings.append(FLOAT16_WARNING)
                 else:
                     encoded = _within_limit(_rewritten(stored, target))

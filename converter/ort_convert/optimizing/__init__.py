@@ -1,0 +1,141 @@
+"""Our own optimiser: rules that keep a model's function, applied stage by stage."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from ort_convert.errors import raise_error
+from ort_convert.graph.model import Node
+from ort_convert.graph.walk import sorted_nodes
+from ort_convert.optimizing import rules  # noqa: F401  # Importing them lists them.
+from ort_convert.optimizing.rule import (
+    ANY_OPERATOR,
+    CPU,
+    RULES,
+    Rewriter,
+    Rule,
+    Run,
+    Settings,
+    Stage,
+)
+from ort_convert.optimizing.sharing import share_names, share_payloads
+from ort_convert.rewriting.draft import Draft
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.emitter import NotExpressibleError
+
+__all__ = ["RULES", "Settings", "optimize"]
+
+ORDER = (*Stage, Stage.SHARE)
+MOST_INFERENCES = 3
+NODES_PER_REPORT = 1000
+# The kernels of other operators, such as BeamSearch, go by the names and shapes in their graphs.
+CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+def optimize(draft: Draft, settings: Settings) -> dict[str, int]:
+    """Rewrite the draft in place. Return how often each rule has fired."""
+    optimizer = _Optimizer(draft, settings)
+    with np.errstate(all="ignore"):  # Rules check their results.
+        optimizer.run_stages()
+    return dict(sorted(optimizer.counts.items()))
+
+
+class _Optimizer:
+    def __init__(self, draft: Draft, settings: Settings) -> None:
+        self.draft = draft
+        self.run = Run(settings)
+        self.counts: Counter[str] = Counter()
+        self.rules = [
+            rule
+            for rule in RULES.values()
+            if rule.name not in settings.skip_rules and (rule.level != CPU or settings.level == CPU)
+        ]
+        self.simplifying = _by_label(r for r in self.rules if r.stage is Stage.SIMPLIFY)
+        self.stages_done = 0
+
+    def run_stages(self) -> None:
+        self.run.tied = share_payloads(self.draft.model.graph)
+        root = Editor(self.draft)
+        for stage in ORDER:
+            if stage is Stage.SHARE:
+                self._finish(root)
+                root = Editor(self.draft)
+            self._run_stage(root, stage)
+            for _ in range(MOST_INFERENCES):
+                if self.run.shapes_are_stale:
+                    root = self._inferred_again(root)
+                    self._run_stage(root, Stage.SIMPLIFY)
+            self.stages_done += 1
+        for graph in _editable(root):
+            share_names(graph)
+        self._finish(root)
+
+    def _inferred_again(self, root: Editor) -> Editor:
+        self.run.shapes_are_stale = False
+        self._finish(root)
+        self.draft.shapes.refresh(self.draft.model.graph)
+        return Editor(self.draft)
+
+    def _finish(self, root: Editor) -> None:
+        for graph in reversed(_editable(root)):
+            graph.drop_unused_constants()
+        root.finish()
+        for graph in root.walk():
+            graph.graph.nodes = sorted_nodes(graph.graph, graph.captures(), "", raise_error)
+
+    def _run_stage(self, root: Editor, stage: Stage) -> None:
+        own = _by_label(rule for rule in self.rules if rule.stage is stage)
+        always = _by_label(rule for rule in self.rules if rule.stage in (stage, Stage.SIMPLIFY))
+        self.run.seen.clear()
+        self._visit(root, stage, own, always)
+
+    def _visit(
+        self, graph: Editor, stage: Stage, own: dict[str, list[Rule]], always: dict[str, list[Rule]]
+    ) -> None:
+        """Try the stage's rules on every node, and those that simplify too where one fired."""
+        nodes = graph.nodes()
+        for position, node in enumerate(nodes):
+            if not graph.outer and position % NODES_PER_REPORT == 0:
+                self._report(position / len(nodes))
+            self._apply(graph, node, own)
+            if node in graph and node.operation.label in CONTROL_FLOW:
+                for inner in graph.subgraphs(node):
+                    self._visit(inner, stage, own, always)
+            if stage is not Stage.SHARE:
+                self._settle(graph, always)
+        self._settle(graph, self.simplifying)
+
+    def _settle(self, graph: Editor, table: dict[str, list[Rule]]) -> None:
+        while graph.touched:
+            pending, graph.touched = dict.fromkeys(graph.touched), []
+            for node in pending:
+                self._apply(graph, node, table)
+
+    def _apply(self, graph: Editor, node: Node, table: dict[str, list[Rule]]) -> None:
+        for rule in table.get(node.operation.label) or table[ANY_OPERATOR] if node in graph else ():
+            try:
+                if rule.apply(Rewriter(graph, node, self.run), node):
+                    self.counts[rule.name] += 1
+                    return
+            except NotExpressibleError:
+                continue
+
+    def _report(self, share_of_stage: float) -> None:
+        if on_progress := self.run.settings.on_progress:
+            on_progress((self.stages_done + share_of_stage) / len(ORDER))
+
+
+def _by_label(listed: Iterable[Rule]) -> dict[str, list[Rule]]:
+    table: dict[str, list[Rule]] = defaultdict(list)
+    for rule in listed:
+        for label in rule.labels:
+            table[label].append(rule)
+    general = table.pop(ANY_OPERATOR, [])
+    return {label: general + own for label, own in table.items()} | {ANY_OPERATOR: general}
+
+
+def _editable(graph: Editor) -> list[Editor]:
+    owners = (node for node in graph.nodes() if node.operation.label in CONTROL_FLOW)
+    inner = (_editable(editor) for node in owners for editor in graph.subgraphs(node))
+    return [graph, *(editor for editors in inner for editor in editors)]

@@ -1,0 +1,120 @@
+"""Give a layer with constant weights a scale and a shift, on its output or on its input."""
+
+import numpy as np
+
+from ort_convert.graph.model import Node, Tensor
+from ort_convert.optimizing.matching import FLOATS, along, input_at, ints, values
+from ort_convert.optimizing.rule import Rewriter
+from ort_convert.optimizing.weights import HELD, Array, checked, row_blocks, scaled
+from ort_convert.rewriting.emitter import NotExpressibleError
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+LAYERS = (*CONVOLUTIONS, "MatMul", "Gemm")
+MOST_CANCELLED = 256  # A shift that is this much larger than its scale would cost too many bits.
+
+
+def with_output_affine(g: Rewriter, layer: Node, scale: Array, shift: Array) -> str:
+    """The layer's output times a scale plus a shift, each per channel."""
+    weights, label = _weights(g, layer, scale), layer.operation.label
+    dims, groups = weights.dims, layer.operation.get("group", 1)
+    if label in CONVOLUTIONS:
+        axis, rank, count = 1, len(dims), dims[0] if label == "Conv" else dims[1] * groups
+    else:
+        axis, rank = -1, max(1, scale.ndim, shift.ndim)
+        count = dims[0 if layer.operation.get("transB") else 1]
+    scale, shift = (_per_channel(part, axis, rank, count) for part in (scale, shift))
+    if label == "ConvTranspose":
+        factors = _by_group(scale, groups, dims)
+    elif label == "Conv" or layer.operation.get("transB"):
+        factors = scale.reshape(-1, *[1] * (len(dims) - 1))
+    else:
+        factors = scale
+    bias = _bias(g, layer, count) * scale + shift
+    return _rebuilt(g, layer, layer.inputs[0], weights, factors, bias)
+
+
+def with_input_affine(g: Rewriter, layer: Node, x: str, scale: Array, shift: Array) -> str:
+    """The layer on `x * scale + shift`. A shift must not reach the zeros of any padding."""
+    weights, label = _weights(g, layer, scale), layer.operation.label
+    dims, groups = weights.dims, layer.operation.get("group", 1)
+    is_by_row = label == "Conv" or bool(layer.operation.get("transB"))  # A row per output.
+    if layer.operation.get("transA") or (shift.any() and not takes_shift(layer)):
+        raise NotExpressibleError("the layer cannot take the shift")
+    axis, rank = (1, len(dims)) if label in CONVOLUTIONS else (-1, max(1, scale.ndim, shift.ndim))
+    count = dims[1] * groups if is_by_row else dims[0]
+    scale, shift = (_per_channel(part, axis, rank, count) for part in (scale, shift))
+    if (abs(shift) > MOST_CANCELLED * abs(scale)).any():
+        raise NotExpressibleError("the shift would cancel most of the product")
+
+    def spread(part: Array) -> Array:
+        if is_by_row:
+            return _by_group(part, groups, dims)
+        return part.reshape(-1, *[1] * (len(dims) - 1))
+
+    bias = _bias(g, layer, dims[0] if is_by_row else dims[1] * groups)
+    if shift.any():
+        shifts, sums = np.broadcast_to(spread(shift), dims), []
+        for start, block in row_blocks(weights):
+            terms = block * shifts[start : start + len(block)]
+            sums.append(terms.reshape(len(block), -1).sum(1) if is_by_row else terms.sum(0))
+        added = np.concatenate(sums) if is_by_row else np.sum(sums, 0)
+        bias = bias + added * layer.operation.get("alpha", 1)
+    return _rebuilt(g, layer, x, weights, spread(scale), bias)
+
+
+def takes_shift(layer: Node) -> bool:
+    operation = layer.operation
+    if operation.label != "Conv":
+        return operation.label == "Gemm"
+    return operation.get("auto_pad") in ("NOTSET", "VALID") and not any(ints(layer, "pads"))
+
+
+def _weights(g: Rewriter, layer: Node, scale: Array) -> Tensor:
+    graph, name = g.graph, layer.inputs[1]
+    weights, groups = graph.constant(name), layer.operation.get("group", 1)
+    if weights is None or weights.element not in FLOATS or not weights.element_count:
+        raise NotExpressibleError("the weights are not constant")
+    rank = len(weights.dims)
+    if (rank < 3 if layer.operation.label in CONVOLUTIONS else rank != 2) or groups < 1:
+        raise NotExpressibleError("the weights have an unusual shape")
+    if weights.dims[0] % groups:
+        raise NotExpressibleError("the groups do not fit the weights")
+    is_shared = graph.use_count(name) > 1 or name not in graph.initializers
+    is_shared = is_shared or weights.payload in g.run.tied
+    if is_shared and weights.expected_length > HELD and (scale != 1).any():
+        raise NotExpressibleError("the weights would be stored twice")
+    return weights
+
+
+def _per_channel(array: Array, axis: int, rank: int, count: int) -> Array:
+    found = along(array, axis, rank, count)
+    if found is None:
+        raise NotExpressibleError("the constant varies along another axis than the channels")
+    return found
+
+
+def _by_group(factors: Array, groups: int, dims: tuple[int, ...]) -> Array:
+    """For weights whose second axis counts the channels within the group of their first."""
+    rows = factors.reshape(groups, -1)
+    rows = rows if groups == 1 else rows.repeat(dims[0] // groups, 0)
+    return rows.reshape(*rows.shape, *[1] * (len(dims) - 2))
+
+
+def _bias(g: Rewriter, layer: Node, count: int) -> Array:
+    if not input_at(layer, 2):
+        return np.zeros(count)
+    bias = values(g.graph, layer.inputs[2])
+    if bias is None:
+        raise NotExpressibleError("the bias is not constant")
+    scaled_bias: Array = _per_channel(bias, -1, 2, count) * layer.operation.get("beta", 1)
+    return scaled_bias
+
+
+def _rebuilt(g: Rewriter, layer: Node, x: str, weights: Tensor, factors: Array, bias: Array) -> str:
+    label = layer.operation.label
+    if label == "MatMul" and bias.any():
+        raise NotExpressibleError("MatMul has no bias")
+    has_bias = bias.any() or input_at(layer, 2)
+    new_bias = g.like(checked(bias, weights.element), x) if has_bias else ""
+    name = layer.inputs[1] if (factors == 1).all() else g.tensor(scaled(weights, factors))
+    return g.again(layer, x, name, new_bias, beta=1.0 if label == "Gemm" else None)

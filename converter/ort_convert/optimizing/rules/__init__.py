@@ -1,0 +1,11 @@
+"""The rules, by family. Within a stage they are tried in the order of this list."""
+
+from importlib import import_module
+
+FAMILIES = (
+    *("folding", "redundant", "layout", "activations", "norms", "scales", "convolutions"),
+    "products",
+)
+
+for _family in FAMILIES:
+    import_module(f"{__name__}.{_family}")

@@ -1,0 +1,122 @@
+"""Give a convolution its padding, its residual and its activation."""
+
+from typing import Any
+
+from ort_convert.graph.model import Node
+from ort_convert.operators.kernel_limits import activation_releases
+from ort_convert.optimizing.matching import (
+    DEQUANTIZE,
+    input_at,
+    ints,
+    ints_given,
+    other_input,
+    same_shape,
+    scalar,
+)
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.rules.activations import bounds, hard_swish_of
+from ort_convert.rewriting.editor import Editor
+
+FUSED_CONV = "com.microsoft.FusedConv"
+# The attributes of each activation, in the order of `activation_params`.
+PARAMETERS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "HardSwish"), ()),
+    "LeakyRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+}
+
+
+@rule("Conv", "AveragePool", "MaxPool", stage=Stage.FOLD)
+def fold_pad_into_window(g: Rewriter, node: Node) -> bool:
+    graph, operation = g.graph, node.operation
+    pad = graph.sole_producer(node.inputs[0], "Pad")
+    added = pad and _zeros_added(graph, pad)
+    if not (pad and added) or operation.get("auto_pad") not in ("NOTSET", "VALID"):
+        return False
+    own = ints(node, "pads") if operation.get("auto_pad") == "NOTSET" else ()
+    if len(own) not in (0, len(added)) or not _is_never_empty(g, pad.inputs[0], added):
+        return False
+    pads = [new + old for new, old in zip(added, own or [0] * len(added), strict=True)]
+    changes: dict[str, Any] = {"pads": pads, "auto_pad": "NOTSET"}
+    if operation.label != "Conv":
+        window = ints(node, "kernel_shape") * 2
+        if (
+            operation.get("ceil_mode")
+            or set(ints(node, "dilations")) - {1}
+            or len(node.outputs) > 1
+        ):
+            return False
+        if len(window) != len(pads) or any(n >= size for n, size in zip(pads, window, strict=True)):
+            return False
+    if operation.label == "AveragePool":
+        if any(own) and not operation.get("count_include_pad"):
+            return False
+        changes["count_include_pad"] = 1
+    if operation.label == "MaxPool":  # Its own padding never wins, and zeros do over negatives.
+        clipped = bounds(graph, graph.producer(pad.inputs[0]))
+        if clipped is None or clipped[1] < 0:
+            return False
+    return g.replace(g.again(node, pad.inputs[0], *node.inputs[1:], **changes))
+
+
+def _is_never_empty(g: Rewriter, x: str, added: list[int]) -> bool:
+    """Pad gives an empty axis a size, and these kernels refuse one."""
+    sizes, is_positive = (g.shape(x) or ())[2:], g.graph.draft.shapes.is_positive
+    if 2 * len(sizes) != len(added):
+        return False
+    grown = [before + after for before, after in zip(added, added[len(sizes) :], strict=False)]
+    return all(is_positive(size) or not by for size, by in zip(sizes, grown, strict=True))
+
+
+def _zeros_added(graph: Editor, pad: Node) -> list[int] | None:
+    """The pads of the spatial axes, if a Pad does nothing but add zeros there."""
+    pads = ints_given(graph, pad, "pads", 1)
+    value = scalar(graph, pad.inputs[2]) if input_at(pad, 2) else pad.operation.get("value", 0)
+    if not pads or value != 0 or pad.operation.get("mode") != "constant" or input_at(pad, 3):
+        return None
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    if min(pads) < 0 or any(before[:2] + after[:2]):
+        return None
+    return before[2:] + after[2:]
+
+
+def _open_conv(graph: Editor, name: str) -> Node | None:
+    """A convolution that has no activation yet, and that is no quantised group in float."""
+    conv = graph.producer(name, "Conv", FUSED_CONV)
+    if conv is None or conv.operation.get("activation") or graph.is_output(name):
+        return None
+    return None if all(graph.producer(x, *DEQUANTIZE) for x in conv.inputs[:2]) else conv
+
+
+@rule("Add", stage=Stage.FUSE, level=CPU)
+def fuse_residual_into_conv(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    if node.inputs[0] == node.inputs[1] or not same_shape(graph, *node.inputs):
+        return False
+    for name in node.inputs:
+        conv = _open_conv(graph, name)
+        if conv and graph.use_count(name) == 1 and not input_at(conv, 3):
+            inputs = (*conv.inputs[:2], input_at(conv, 2), other_input(node, name))
+            return g.replace(g.again(conv, *inputs, label=FUSED_CONV))
+    return False
+
+
+@rule(*PARAMETERS, "Clip", "Mul", stage=Stage.FUSE, level=CPU)
+def fuse_activation_into_conv(g: Rewriter, node: Node) -> bool:
+    graph, name, x, readers = g.graph, node.operation.label, node.inputs[0], 1
+    if name == "Mul":
+        name, x, readers = "HardSwish", hard_swish_of(graph, node), 2
+    conv = _open_conv(graph, x)
+    if conv is None or graph.use_count(x) != readers:
+        return False
+    if name == "Clip":
+        clipped = bounds(graph, node)
+        if clipped is None:
+            return False
+        parameters = [float(bound) for bound in clipped[1:]]
+    else:
+        parameters = list(map(node.operation.get, PARAMETERS[name]))
+    if not activation_releases(name) & graph.draft.release:
+        return False
+    changes = {"activation": name, "activation_params": parameters or None}
+    return g.replace(g.again(conv, *conv.inputs, label=FUSED_CONV, **changes))

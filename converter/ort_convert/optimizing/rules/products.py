@@ -1,0 +1,159 @@
+"""Give a matrix product its bias, its Transposes, its scale and its quantisation."""
+
+from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.model import Node
+from ort_convert.optimizing.matching import (
+    DEQUANTIZE,
+    FLOATS,
+    broadcasts_into,
+    input_at,
+    line,
+    other_input,
+    permutation,
+)
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.rules.scales import MOST_MOVED
+from ort_convert.rewriting.editor import Editor
+
+FUSED_MATMUL = "com.microsoft.FusedMatMul"
+TO_FLOAT = "com.microsoft.MatMulIntegerToFloat"
+DYNAMIC = "com.microsoft.DynamicQuantizeMatMul"
+BIAS_INPUT = {TO_FLOAT: 6, DYNAMIC: 4}
+SINGLE = ((), (1,))
+
+
+def _is_quantized(graph: Editor, product: Node) -> bool:
+    return any(graph.producer(name, *DEQUANTIZE) for name in product.inputs)
+
+
+@rule("Add", stage=Stage.FOLD)
+def matmul_to_gemm(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    for name, bias in (node.inputs, node.inputs[::-1]):
+        product = graph.sole_producer(name, "MatMul")
+        if product is None or name == bias or _is_quantized(graph, product):
+            continue
+        is_plain = graph.element(name) in FLOATS and set(map(graph.rank, product.inputs)) == {2}
+        depth = graph.size(product.inputs[1], 0)  # Old kernels leave the bias out where it is 0.
+        fits = broadcasts_into(graph.shape(bias), graph.shape(name))
+        if is_plain and fits and graph.draft.shapes.is_positive(depth):
+            return g.replace(g.Gemm(*product.inputs, bias))
+    return False
+
+
+def _swapped(graph: Editor, name: str) -> str:
+    """The input of a Transpose of the last two axes."""
+    transpose = graph.sole_producer(name, "Transpose")
+    order = list((transpose and permutation(graph, transpose)) or ())
+    if transpose and len(order) > 1 and [*order[:-2], order[-1], order[-2]] == sorted(order):
+        return transpose.inputs[0]
+    return ""
+
+
+@rule("Gemm", stage=Stage.FOLD)
+def fold_transpose_into_gemm(g: Rewriter, node: Node) -> bool:
+    return _fold_transposes(g, node, "Gemm")
+
+
+@rule("MatMul", FUSED_MATMUL, stage=Stage.FUSE, level=CPU)
+def fuse_transpose_into_matmul(g: Rewriter, node: Node) -> bool:
+    if node.operation.get("transBatchA") or node.operation.get("transBatchB"):
+        return False
+    is_plain = all((g.graph.rank(name) or 0) > 1 for name in node.inputs)
+    return is_plain and _fold_transposes(g, node, FUSED_MATMUL)
+
+
+def _fold_transposes(g: Rewriter, node: Node, label: str) -> bool:
+    inputs, flags = list(node.inputs), {}
+    for index, flag in enumerate(("transA", "transB")):
+        if source := _swapped(g.graph, inputs[index]):
+            inputs[index], flags[flag] = source, int(not node.operation.get(flag))
+    return bool(flags) and g.replace(g.again(node, *inputs, label=label, **flags))
+
+
+@rule("Mul", "Div", "MatMul", FUSED_MATMUL, stage=Stage.FUSE, level=CPU)
+def fuse_scale_into_matmul(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    if step := line(graph, node):
+        product, factor = graph.sole_producer(step.x, "MatMul", FUSED_MATMUL), step.scale
+        inputs = list(product.inputs) if product else []
+    elif node.operation.label in ("Mul", "Div"):
+        return False
+    else:
+        product, factor, inputs = node, 1.0, list(node.inputs)
+        for index, name in enumerate(node.inputs):
+            if step := line(graph, graph.sole_producer(name, "Mul", "Div")):
+                inputs[index], factor = step.x, factor * step.scale
+    if product is None or factor == 1 or _is_quantized(graph, product):
+        return False
+    alpha = factor * product.operation.get("alpha", 1)
+    if not 1 / MOST_MOVED <= abs(alpha) <= MOST_MOVED:
+        return False
+    return g.replace(g.again(product, *inputs, label=FUSED_MATMUL, alpha=alpha))
+
+
+@rule("Relu", "Sigmoid", "Tanh", "LeakyRelu", "HardSigmoid", stage=Stage.FUSE, level=CPU)
+def fuse_activation_into_gemm(g: Rewriter, node: Node) -> bool:
+    gemm = g.graph.sole_producer(node.inputs[0], "Gemm")
+    if gemm is None or _is_quantized(g.graph, gemm):
+        return False
+    if not g.graph.draft.shapes.is_positive(
+        g.graph.size(gemm.inputs[1], gemm.operation.get("transB"))
+    ):
+        return False
+    attributes = {f"activation_{a.name}": a for a in node.operation.attributes}
+    label, name = "com.microsoft.FusedGemm", node.operation.op_type
+    return g.replace(g.again(gemm, *gemm.inputs, label=label, activation=name, **attributes))
+
+
+@rule("MatMulInteger", stage=Stage.RECOGNIZE, level=CPU)
+def fuse_scales_into_integer_matmul(g: Rewriter, node: Node) -> bool:
+    graph, (a, b) = g.graph, node.inputs[:2]
+    cast = graph.sole_consumer(node.outputs[0], "Cast")
+    scaling = cast and graph.sole_consumer(cast.outputs[0], "Mul")
+    both = cast and scaling and graph.producer(other_input(scaling, cast.outputs[0]), "Mul")
+    if not (scaling and both) or graph.element(scaling.outputs[0]) != FLOAT or g.rank(b) != 2:
+        return False
+    a_zero, b_zero = input_at(node, 2), input_at(node, 3)
+    per_column = (*SINGLE, (graph.size(b, 1),))
+    if (a_zero and g.shape(a_zero) not in SINGLE) or (b_zero and g.shape(b_zero) not in per_column):
+        return False
+    for a_scale, b_scale in sorted(
+        (both.inputs, both.inputs[::-1]), key=lambda s: not graph.constant(s[1])
+    ):
+        if g.shape(a_scale) in SINGLE and g.shape(b_scale) in per_column:
+            y = g.ms.MatMulIntegerToFloat(a, b, a_scale, b_scale, a_zero, b_zero)
+            return g.commit({scaling.outputs[0]: y})
+    return False
+
+
+@rule("Add", stage=Stage.RECOGNIZE, level=CPU)
+def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    for name, bias in (node.inputs, node.inputs[::-1]):
+        product = graph.sole_producer(name, *BIAS_INPUT)
+        if product is None or input_at(product, BIAS_INPUT[product.operation.label]):
+            continue
+        at, columns = BIAS_INPUT[product.operation.label], graph.size(product.inputs[1], 1)
+        # The kernel applies scales of other shapes after the bias.
+        *a_scale, b_scale = map(graph.shape, product.inputs[2 : 4 if at == 6 else 3])
+        is_plain = b_scale in (*SINGLE, (columns,)) and all(shape in SINGLE for shape in a_scale)
+        fits = isinstance(columns, int) and graph.shape(bias) == (columns,) and name != bias
+        if is_plain and fits and graph.rank(product.inputs[1]) == 2:
+            return g.replace(g.again(product, *(input_at(product, n) for n in range(at)), bias))
+    return False
+
+
+@rule(TO_FLOAT, stage=Stage.FUSE, level=CPU)
+def fuse_dynamic_quantization(g: Rewriter, node: Node) -> bool:
+    """Only for its sole reader: products that share an input share its quantisation too."""
+    graph = g.graph
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = (input_at(node, n) for n in range(7))
+    quantize = graph.producer(a, "DynamicQuantizeLinear")
+    if quantize is None or list(quantize.outputs) != [a, a_scale, a_zero] or g.rank(b) != 2:
+        return False
+    if any(graph.sole_consumer(name) is not node for name in quantize.outputs):
+        return False
+    if g.shape(b_scale) not in (*SINGLE, (graph.size(b, 1),)):
+        return False
+    return g.replace(g.ms.DynamicQuantizeMatMul(quantize.inputs[0], b, b_scale, b_zero, bias))

@@ -1,0 +1,133 @@
+"""Fold constant scales and shifts into the weights on either side of them."""
+
+import numpy as np
+
+from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.model import Node
+from ort_convert.optimizing.layers import (
+    LAYERS,
+    MOST_CANCELLED,
+    takes_shift,
+    with_input_affine,
+    with_output_affine,
+)
+from ort_convert.optimizing.matching import (
+    AFFINE,
+    RESHAPES,
+    Affine,
+    affine,
+    input_at,
+    is_in_group,
+    line,
+    values,
+)
+from ort_convert.optimizing.rule import Rewriter, Stage, rule
+from ort_convert.optimizing.weights import Array, checked
+from ort_convert.rewriting.emitter import NotExpressibleError
+
+MOVES = (*RESHAPES, "Transpose")
+# Per operator, the inputs that its output is proportional to when all are scaled alike.
+SCALED_INPUTS = {
+    "com.microsoft.DynamicQuantizeMatMul": (2, 4),
+    "com.microsoft.MatMulIntegerToFloat": (3, 6),
+}
+MOST_STEPS = 8
+MOST_MOVED = 2.0**12  # A larger factor may take the values between out of their type's range.
+
+
+@rule(*AFFINE, "BatchNormalization", stage=Stage.FOLD)
+def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    step = affine(graph, node)
+    layer = step and graph.sole_producer(step.x, *LAYERS)
+    if not (step and layer):
+        return False
+    # Take the whole run at once, so that the weights are rounded, and read, only once.
+    last = node
+    while layer.operation.label != "MatMul" and (after := graph.sole_consumer(last.outputs[0])):
+        further = affine(graph, after)
+        if further is None or max(further.scale.size, further.shift.size) > 1:
+            break
+        last, step = after, _composed(step, further)
+    return g.commit({last.outputs[0]: with_output_affine(g, layer, step.scale, step.shift)})
+
+
+def _composed(first: Affine, second: Affine) -> Affine:
+    return Affine(first.x, first.scale * second.scale, first.shift * second.scale + second.shift)
+
+
+@rule("Mul", "Div", "Neg", stage=Stage.FOLD)
+def fold_scale_upstream(g: Rewriter, node: Node) -> bool:
+    """Take one number back through Reshapes, biases and products, as in attention."""
+    step = line(g.graph, node)
+    if step is None or not 1 / MOST_MOVED <= abs(step.scale) <= MOST_MOVED:
+        return False
+    if abs(step.scale) > 1 and g.element(step.x) != FLOAT:
+        return False
+    return g.replace(_absorbing(g, step.x, np.array(step.scale), MOST_STEPS))
+
+
+def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
+    """The value times the factor, by no more nodes than make it now."""
+    graph = g.graph
+    node = graph.sole_producer(name)
+    if node is None or not steps or any(node.inputs.count(x) > 1 for x in node.inputs if x):
+        raise NotExpressibleError("nothing takes the scale")
+    label, inputs, step = node.operation.label, list(node.inputs), affine(graph, node)
+    if label in LAYERS and graph.constant(inputs[1]):
+        return with_output_affine(g, node, factor, np.zeros(()))
+    if label in MOVES or (label == "Relu" and factor > 0):
+        return g.again(node, _absorbing(g, inputs[0], factor, steps - 1), *inputs[1:])
+    if step and label in ("Mul", "Div"):
+        return g.Mul(step.x, _constant(g, step.scale * factor, name))
+    if step and label == "Add":
+        inner = _absorbing(g, step.x, factor, steps - 1)
+        return g.Add(inner, _constant(g, step.shift * factor, name))
+    if label == "MatMul":
+        try:
+            return g.MatMul(_absorbing(g, inputs[0], factor, steps - 1), inputs[1])
+        except NotExpressibleError:
+            return g.MatMul(inputs[0], _absorbing(g, inputs[1], factor, steps - 1))
+    if label not in SCALED_INPUTS:
+        raise NotExpressibleError("nothing takes the scale")
+    for index in SCALED_INPUTS[label]:
+        if input_at(node, index):
+            found = values(graph, inputs[index])
+            if found is None:
+                raise NotExpressibleError("the scale or the bias is not constant")
+            inputs[index] = _constant(g, found * factor, name)
+    return g.again(node, *inputs)
+
+
+def _constant(g: Rewriter, exact: Array, like: str) -> str:
+    return g.like(checked(exact, g.element(like)), like)
+
+
+@rule(*LAYERS, stage=Stage.FOLD)
+def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    step = affine(graph, graph.sole_producer(node.inputs[0]))
+    if step is None or not graph.constant(node.inputs[1]):
+        return False
+    if earlier := affine(graph, graph.sole_producer(step.x, "Mul", "Div")):
+        step = _composed(earlier, step)
+    if not 1 / MOST_MOVED <= abs(step.scale).max(initial=0) <= MOST_MOVED:
+        return False
+    if takes_shift(node) or not step.shift.any():
+        return g.replace(with_input_affine(g, node, *step))
+    # The shift stays outside, where it does not meet the padding. The scale goes in.
+    if earlier is None or (abs(step.shift) >= MOST_CANCELLED * abs(step.scale)).any():
+        return False
+    shifted = g.Add(step.x, _constant(g, step.shift / step.scale, step.x))
+    return g.replace(with_input_affine(g, node, shifted, step.scale, np.zeros(())))
+
+
+@rule("Div", stage=Stage.LAY_OUT)
+def divide_by_multiplying(g: Rewriter, node: Node) -> bool:
+    step = affine(g.graph, node)
+    if step is None or g.element(step.x) != FLOAT or is_in_group(g.graph, node):
+        return False
+    # Only where the reciprocal is exact: a last bit can decide a later Floor or Cast.
+    if not (abs(np.frexp(step.scale)[0]) == 0.5).all():
+        return False
+    return g.replace(g.Mul(step.x, _constant(g, step.scale, step.x)))

@@ -1,0 +1,68 @@
+"""Store equal constants once."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from ort_convert.graph.model import Graph, Tensor
+from ort_convert.graph.walk import all_graphs
+from ort_convert.rewriting.editor import Editor
+from ort_convert.streams.payloads import FileRange, Payload, Stream, read_all
+
+SMALL = 1024
+HEAD = 256
+
+
+def share_payloads(root: Graph) -> set[Payload]:
+    """Give equal bytes one payload, which the file holds once. Return those that are shared."""
+    graphs = all_graphs(root)
+    payloads = dict.fromkeys(tensor.payload for graph in graphs for tensor in graph.initializers)
+    streams = [payload for payload in payloads if isinstance(payload, Stream)]
+    groups = [streams]
+    for tell_apart in (lambda stream: stream.length, _head, _digest):
+        groups = [part for group in groups for part in _split(group, tell_apart) if len(part) > 1]
+    first: dict[Payload, Payload] = {other: group[0] for group in groups for other in group[1:]}
+    for graph in graphs if first else ():
+        graph.initializers = [
+            t._replace(payload=first.get(t.payload, t.payload)) for t in graph.initializers
+        ]
+    uses = Counter(tensor.payload for graph in graphs for tensor in graph.initializers)
+    return {payload for payload, count in uses.items() if count > 1}
+
+
+def share_names(graph: Editor) -> None:
+    """Let one initializer serve for all that equal it."""
+    first: dict[Hashable, str] = {}
+    for name in list(graph.initializers):
+        tensor = graph.constant(name)
+        if tensor and graph.use_count(name) and not graph.is_output(name):
+            kept = first.setdefault(identity(tensor), name)
+            if kept != name and graph.can_redirect(name, kept):
+                graph.redirect(name, kept)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    payload = tensor.payload
+    if isinstance(payload, Stream) and payload.length <= SMALL:
+        payload = read_all(payload)
+    return tensor.element, tensor.dims, payload, tensor.strings
+
+
+def _split(streams: list[Stream], key: Callable[[Stream], Hashable]) -> Iterable[list[Stream]]:
+    parts = defaultdict(list)
+    for stream in streams:
+        parts[key(stream)].append(stream)
+    return parts.values()
+
+
+def _head(stream: Stream) -> bytes:
+    """Enough to tell most weights apart. Other streams than ranges of a file cost more to start."""
+    chunks = stream.chunks(HEAD) if isinstance(stream, FileRange) else stream.chunks()
+    return next(chunks, b"")[:HEAD]
+
+
+def _digest(stream: Stream) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in stream.chunks():
+        digest.update(chunk)
+    return digest.digest()

@@ -1,0 +1,44 @@
+"""Optimise a small model, and hold the file to its source in the real runtime."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+import ort_convert
+from ort_convert.graph.walk import all_graphs
+from ort_convert.roads.to_ort import Options, lower
+from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.streams.source import Source
+from tests.support import run, tables
+
+
+class Optimized(NamedTuple):
+    fired: dict[str, int]
+    operators: Counter[str]  # At any depth.
+    data: bytes
+
+
+def optimized(proto, /, *feeds, level="cpu", tolerance=1e-5, **options):
+    """The file is sound, restores, and matches its source on each dictionary of inputs."""
+    data = ort_convert.dumps(proto, optimize=level, **options)
+    assert ort_convert.validate(data).problems == ()
+    assert ort_convert.loads(data).SerializeToString() == proto.SerializeToString()
+    for feed in feeds:
+        for actual, expected in zip(run(data, **feed), run(proto, **feed), strict=True):
+            assert_close(actual, expected, tolerance)
+    settings = Options(optimize=level, **options)
+    source = read_onnx(Source.of_bytes(proto.SerializeToString()))[0]
+    fired = dict(lower(source, settings.target(), settings).optimizations)
+    graphs = all_graphs(tables(data).graph)
+    return Optimized(fired, Counter(n.operation.op_type for g in graphs for n in g.nodes), data)
+
+
+def assert_close(actual, expected, tolerance):
+    """Relative to the largest finite value. Other types than floats must be equal."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
