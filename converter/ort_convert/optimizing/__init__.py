@@ -53,6 +53,7 @@ class _Optimizer:
         ]
         self.simplifying = _by_label(r for r in self.rules if r.stage is Stage.SIMPLIFY)
         self.stages_done = 0
+        self.progress = 0.0
 
     def run_stages(self) -> None:
         self.run.tied = share_payloads(self.draft.model.graph)
@@ -123,7 +124,9 @@ class _Optimizer:
 
     def _report(self, share_of_stage: float) -> None:
         if on_progress := self.run.settings.on_progress:
-            on_progress((self.stages_done + share_of_stage) / len(ORDER))
+            # Simplifying may start over within a stage.
+            self.progress = max(self.progress, (self.stages_done + share_of_stage) / len(ORDER))
+            on_progress(self.progress)
 
 
 def _by_label(listed: Iterable[Rule]) -> dict[str, list[Rule]]:

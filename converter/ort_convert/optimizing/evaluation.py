@@ -42,7 +42,7 @@ def _divide(left: Array, right: Array) -> Any:
 
 
 def _modulo(node: Node, dims: Dims, left: Array, right: Array) -> Any:
-    if not right.all() or left.dtype.kind == "f" or (abs(left) >= 2**53).any():
+    if not right.all() or left.dtype.kind == "f" or (abs(left.astype(float)) >= 2**53).any():
         raise ValueError  # The kernel takes some integers through float64.
     return np.fmod(left, right) if node.operation.get("fmod") else np.mod(left, right)
 
@@ -77,17 +77,25 @@ def _reduction(function: Callable[..., Any]) -> Evaluate:
         axes = ints(node, "axes") if given is None else tuple(given.tolist())
         if not x.size or x.dtype == np.float64 or node.operation.get("noop_with_empty_axes"):
             raise ValueError
-        result = function(x.astype(np.float64), axis=axes or None)
-        if x.dtype.kind != "f" and (function is np.mean or not abs(result).max() < 2**31):
+        wide = x.astype(np.float64)
+        result = function(wide, axis=axes or None)
+        is_exact = function in (np.sum, np.prod) and abs(wide).max() < 2**31
+        if x.dtype.kind != "f" and not (is_exact and abs(result).max() < 2**31):
             raise ValueError
         return result.reshape(dims)
 
     return evaluate
 
 
+def _extreme(wins: Callable[[Array, Array], Any]) -> Evaluate:
+    """Of 0.0 and -0.0, numpy's maximum and minimum return one or the other, by the CPU."""
+    return _plain(lambda *parts: reduce(lambda a, b: np.where(wins(a, b) | (a != a), a, b), parts))
+
+
 def _triangle(node: Node, dims: Dims, x: Array, diagonal: Array | None = None) -> Any:
     keep = np.triu if node.operation.get("upper") else np.tril
-    return keep(x, 0 if diagonal is None else diagonal.item())
+    reach = max(x.shape)
+    return keep(x, 0 if diagonal is None else max(-reach, min(diagonal.item(), reach)))
 
 
 def _gather(node: Node, dims: Dims, x: Array, indices: Array) -> Any:
@@ -114,8 +122,8 @@ EVALUATORS: dict[str, Evaluate] = {
     "LessOrEqual": _plain(np.less_equal),
     "Log": _widened(np.log),
     "MatMul": _widened(np.matmul),
-    "Max": _plain(lambda *parts: reduce(np.maximum, parts)),
-    "Min": _plain(lambda *parts: reduce(np.minimum, parts)),
+    "Max": _extreme(np.greater),
+    "Min": _extreme(np.less),
     "Mod": _modulo,
     "Mul": _plain(np.multiply),
     "Neg": _plain(np.negative),

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from ort_convert.graph.elements import STRING, UINT64
 from ort_convert.graph.model import Tensor
 from ort_convert.rewriting.emitter import NotExpressibleError
 from ort_convert.streams.payloads import (
@@ -29,6 +30,11 @@ MOST_STEPS = 32  # Of derivation from the source's weights. Each reading repeats
 class Derived(Computed):
     __slots__ = ("steps",)
     steps: int
+
+
+def is_plain(element: int) -> bool:
+    """Whether numpy has the type."""
+    return 0 < element <= UINT64 and element != STRING
 
 
 @cache

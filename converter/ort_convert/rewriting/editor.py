@@ -65,7 +65,9 @@ class Editor(Links):
     def sole_producer(self, name: str, *labels: str) -> Node | None:
         """The value's producer, if one node reads the value and none its other outputs."""
         node = self.producer(name, *labels)
-        return node if node and sum(map(self.use_count, node.outputs)) == 1 else None
+        if node is None or self.use_count(name) != 1:
+            return None
+        return None if any(self.use_count(x) for x in node.outputs if x != name) else node
 
     def sole_consumer(self, name: str, *labels: str) -> Node | None:
         """The one node that reads the value, if the graph does not return it."""

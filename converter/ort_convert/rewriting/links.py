@@ -133,7 +133,11 @@ class Links:
         for inner in list(self._capturing(old)):
             inner.redirect(old, new)
         for node in self.consumers(old):
-            self.set_inputs(node, [new if name == old else name for name in node.inputs])
+            count = node.inputs.count(old)  # The other inputs, which may be many, stay linked.
+            self._read(node, [new] * count)
+            self._unread(node, [old] * count)
+            node.inputs = [new if name == old else name for name in node.inputs]
+            self.touched.append(node)
 
     def captures(self) -> list[str]:
         return list(self._captured)

@@ -3,7 +3,16 @@
 from importlib import import_module
 
 FAMILIES = (
-    *("folding", "redundant", "layout", "activations", "norms", "scales", "convolutions"),
+    *(
+        "folding",
+        "branches",
+        "redundant",
+        "layout",
+        "activations",
+        "norms",
+        "scales",
+        "convolutions",
+    ),
     "products",
 )
 

@@ -6,29 +6,32 @@ from math import prod
 import numpy as np
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16, STRING, UINT64
+from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.value_types import shape_of
-from ort_convert.graph.walk import all_graphs, defined_names, renamed
 from ort_convert.operators.inference import READS_CONSTANTS
 from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, MOVES_DATA
-from ort_convert.optimizing.matching import RESHAPES, fixed, known_ints, permutation, scalar
+from ort_convert.optimizing.matching import RESHAPES, fixed, known_ints, permutation
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import (
+    HELD,
     Array,
     array_of,
     derived,
     dtype_of,
+    is_plain,
     mapped,
     row_blocks,
     transposed,
 )
+from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 FREE_GROWTH = 512  # Bytes: about what a node and its types take.
 MOST_GROWTH = 1 << 16  # Of all other folds together.
 MOST_IN_MEMORY = 1 << 24  # Of the inputs and the result of one operator.
 MOST_PRODUCTS = 1 << 27
+MOST_READINGS = 64  # Of one large constant, since each takes time in proportion to all of it.
 FOLDABLE = (*EVALUATORS, *RESHAPES, "Cast", "Transpose")
 
 
@@ -55,15 +58,19 @@ def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
 @rule(*FOLDABLE, stage=Stage.SIMPLIFY)
 def fold_constants(g: Rewriter, node: Node) -> bool:
     graph, label = g.graph, node.operation.label
-    if not all(graph.constant(name) for name in node.inputs if name):
+    # From the back, since the inputs of a long Concat become constants from the front.
+    if not all(graph.constant(name) for name in reversed(node.inputs) if name):
         return False
     inputs = list(map(graph.constant, node.inputs))
     given, element = list(filter(None, inputs)), graph.element(node.outputs[0])
     dims = _output_dims(g, node, inputs)
     if label in RESHAPES:
-        is_sound = prod(dims) == given[0].element_count
-        return is_sound and g.replace(g.tensor(given[0]._replace(dims=dims)))
-    if not all(_is_plain(found) for found in (element, *(tensor.element for tensor in given))):
+        if prod(dims) != given[0].element_count:
+            return False
+        if _readers(graph, node.inputs[0]) > 1:
+            g.run.tied.add(given[0].payload)
+        return g.replace(g.tensor(given[0]._replace(dims=dims)))
+    if not all(is_plain(found) for found in (element, *(tensor.element for tensor in given))):
         return False
     growth = _growth(g, node, Tensor("", element, dims))
     if label == "Transpose":
@@ -71,7 +78,9 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     elif label == "Cast":
         result = _cast(g, given[0], element)
     else:
-        result = _evaluated(node, inputs, Tensor("", element, dims))
+        result = _evaluated(g, node, inputs, Tensor("", element, dims))
+    if label in ("Transpose", "Cast") and given[0].payload in g.run.tied:
+        g.run.tied.add(result.payload)
     g.run.growth += growth
     if any(
         reader.operation.op_type in READS_CONSTANTS for reader in graph.consumers(node.outputs[0])
@@ -80,9 +89,18 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     return g.replace(g.tensor(result))
 
 
-def _is_plain(element: int) -> bool:
-    """Whether numpy has the type."""
-    return element <= UINT64 and element != STRING
+def _readers(graph: Editor, name: str) -> int:
+    """In this graph, and in those around it up to the one that holds the value."""
+    further = _readers(graph.outer, name) - 1 if graph.outer and not graph.defines(name) else 0
+    return graph.use_count(name) + further
+
+
+def _count_reading(g: Rewriter, tensor: Tensor) -> None:
+    if tensor.expected_length > HELD:
+        key = ("readings", tensor.payload)
+        g.run.memo[key] = g.run.memo.get(key, 0) + 1
+        if g.run.memo[key] > MOST_READINGS:
+            raise NotExpressibleError("the constant has been read too often")
 
 
 def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tuple[int, ...]:
@@ -106,7 +124,11 @@ def _growth(g: Rewriter, node: Node, result: Tensor) -> int:
     if label == "Transpose" or (label == "Cast" and widens):
         return 0  # At each run these would cost more than the products that read them.
     given = {name: graph.constant(name) for name in node.inputs}
-    freed = sum(t.expected_length // graph.use_count(name) for name, t in given.items() if t)
+    freed = sum(
+        tensor.expected_length // _readers(graph, name)
+        for name, tensor in given.items()
+        if tensor and tensor.payload not in g.run.tied
+    )
     growth = max(0, result.expected_length - freed - FREE_GROWTH)
     if growth and g.run.growth + growth > MOST_GROWTH:
         raise NotExpressibleError("the result is much larger than its inputs")
@@ -127,6 +149,7 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
     if element == FLOAT16 and tensor.element != FLOAT:
         raise NotExpressibleError("the kernel may round twice")
     if before.kind == "f" and after.kind != "b" and not np.can_cast(before, after):
+        _count_reading(g, tensor)
         limits = np.finfo(after) if after.kind == "f" else np.iinfo(after)
         for _, block in row_blocks(tensor._replace(dims=(tensor.element_count,))):
             wide = block.astype(np.float64)
@@ -140,14 +163,17 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
     return result
 
 
-def _evaluated(node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Tensor:
+def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Tensor:
     label, given = node.operation.label, list(filter(None, inputs))
     depth = given[0].dims[-1] if label == "MatMul" and given[0].dims else 1
-    size = sum(tensor.expected_length for tensor in (*given, result))
+    # An empty tensor counts by its other axes, for which numpy may allocate.
+    size = sum(prod(filter(None, t.dims)) * dtype_of(t.element).itemsize for t in (*given, result))
     if size > MOST_IN_MEMORY or result.element_count * depth > MOST_PRODUCTS:
         raise NotExpressibleError("the constants are too large")
     if node.operation.get("broadcast"):
         raise NotExpressibleError("it broadcasts by an axis")
+    for tensor in given:
+        _count_reading(g, tensor)
 
     def compute() -> list[Array]:
         arrays = [array_of(tensor) if tensor else None for tensor in inputs]
@@ -169,28 +195,3 @@ def _evaluated(node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> T
 
 def _has_subnormals(array: Array) -> bool:
     return bool(((np.abs(array) < np.finfo(array.dtype).tiny) & (array != 0)).any())
-
-
-@rule("If", stage=Stage.SIMPLIFY)
-def inline_constant_branch(g: Rewriter, node: Node) -> bool:
-    graph, condition = g.graph, scalar(g.graph, node.inputs[0])
-    if condition is None or not all(graph.element(name) for name in node.outputs if name):
-        return False
-    chosen = node.operation.get("then_branch" if condition else "else_branch")
-    (editor,) = (inner for inner in graph.subgraphs(node) if inner.graph is chosen)
-    if chosen.sparse_initializers or chosen.inputs:
-        return False
-    editor.finish()
-    names = {name: graph.draft.fresh_name(name) for name in sorted(defined_names(chosen) - {""})}
-    if any(not names.keys().isdisjoint(inner.inputs) for inner in all_graphs(chosen)):
-        return False  # A kernel may go by that name.
-    branch = renamed(chosen, lambda name: names.get(name, name))
-    graph.types |= {name: branch.types[name] for name in names.values() if name in branch.types}
-    for tensor in branch.initializers:
-        graph.add_initializer(tensor)
-    for inner_node in branch.nodes:
-        inner_node.index = node.index
-    results = {old: new for old, new in zip(node.outputs, branch.outputs, strict=True) if old}
-    graph.splice(branch.nodes, results, node)
-    g.run.shapes_are_stale = True
-    return True

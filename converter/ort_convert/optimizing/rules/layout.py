@@ -6,28 +6,22 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Shape
 from ort_convert.optimizing.matching import (
     RESHAPES,
+    input_at,
     ints_given,
     is_in_group,
     known_ints,
     permutation,
 )
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
-from ort_convert.optimizing.weights import transposed
+from ort_convert.optimizing.weights import is_plain, transposed
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 ELEMENTWISE = (
     *("Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish"),
     *("LeakyRelu", "Log", "Max", "Min", "Mul", "Neg", "Pow", "PRelu", "Reciprocal", "Relu"),
-    *(
-        "Sigmoid",
-        "Softplus",
-        "Sqrt",
-        "Sub",
-        "Tanh",
-        "com.microsoft.Gelu",
-        "com.microsoft.QuickGelu",
-    ),
+    *("Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh"),
+    *("com.microsoft.Gelu", "com.microsoft.QuickGelu"),
 )
 MOST_NODES_CROSSED = 12
 MOST_SLICES = 64
@@ -63,7 +57,7 @@ def merge_reshapes(g: Rewriter, node: Node) -> bool:
     first = g.graph.producer(node.inputs[0], *RESHAPES)
     if first is None:
         return False
-    target = g.graph.integers(node.inputs[1]) if node.operation.label == "Reshape" else None
+    target = g.graph.integers(input_at(node, 1)) if node.operation.label == "Reshape" else None
     is_positive = g.graph.draft.shapes.is_positive
     if target and all(size == -1 or is_positive(size) for size in target):  # It copies no size.
         return g.replace(g.again(node, first.inputs[0], node.inputs[1]))
@@ -112,7 +106,9 @@ def _turned(g: Rewriter, name: str, order: Sequence[int], crossed: dict[Node, st
         return name
     if tensor := graph.constant(name):
         dims = (1,) * (len(order) - len(tensor.dims)) + tensor.dims
-        if tensor.strings or (graph.use_count(name) > 1 and tensor.element_count > max(dims)):
+        is_shared = graph.use_count(name) > 1 or name not in graph.initializers
+        is_shared = is_shared or tensor.payload in g.run.tied
+        if not is_plain(tensor.element) or (is_shared and tensor.element_count > max(dims)):
             raise NotExpressibleError("the constant would be stored twice")
         return g.tensor(transposed(tensor._replace(dims=dims), order))
     node = graph.producer(name, "Transpose", *ELEMENTWISE)
@@ -123,6 +119,8 @@ def _turned(g: Rewriter, name: str, order: Sequence[int], crossed: dict[Node, st
         if [inner[axis] for axis in order if inner] != sorted(order):
             raise NotExpressibleError("the Transposes do not cancel")
         return node.inputs[0]
+    if graph.use_count(name) > MOST_NODES_CROSSED:
+        raise NotExpressibleError("other nodes read the value")
     if node not in crossed:
         crossed[node] = ""
         crossed[node] = g.again(node, *(_turned(g, x, order, crossed) for x in node.inputs))
@@ -159,7 +157,7 @@ def _span(graph: Editor, node: Node) -> tuple[int, int, int] | None:
         return None
     given = [ints_given(graph, node, *at) for at in (("starts", 1), ("ends", 2), ("axes", 3))]
     starts, ends, axes = given
-    steps = known_ints(graph, node.inputs[4]) if node.inputs[4:] and node.inputs[4] else [1]
+    steps = known_ints(graph, node.inputs[4]) if input_at(node, 4) else [1]
     if not starts or not ends or axes is None or len(starts) != 1 or steps != [1]:
         return None
     axis, rank = (axes or [0])[0], graph.rank(node.inputs[0])

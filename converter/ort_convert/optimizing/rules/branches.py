@@ -1,0 +1,41 @@
+"""Put the branch that an If always takes in its place."""
+
+from ort_convert.errors import raise_error
+from ort_convert.graph.model import Graph, Node
+from ort_convert.graph.walk import all_graphs, defined_names, renamed, sorted_nodes
+from ort_convert.optimizing.matching import scalar
+from ort_convert.optimizing.rule import Rewriter, Stage, rule
+
+
+@rule("If", stage=Stage.SIMPLIFY)
+def inline_constant_branch(g: Rewriter, node: Node) -> bool:
+    graph, condition = g.graph, scalar(g.graph, node.inputs[0])
+    if condition is None or not all(graph.element(name) for name in node.outputs if name):
+        return False
+    chosen = node.operation.get("then_branch" if condition else "else_branch")
+    (editor,) = (inner for inner in graph.subgraphs(node) if inner.graph is chosen)
+    if chosen.sparse_initializers or chosen.inputs:
+        return False
+    editor.finish()
+    names = {name: graph.draft.fresh_name(name) for name in sorted(defined_names(chosen) - {""})}
+    if any(not names.keys().isdisjoint(inner.inputs) for inner in all_graphs(chosen)):
+        return False  # A kernel may go by that name.
+    chosen.nodes = sorted_nodes(chosen, editor.captures(), "", raise_error)
+    branch = _renamed(chosen, names)
+    graph.types |= {name: branch.types[name] for name in names.values() if name in branch.types}
+    for tensor in branch.initializers:
+        graph.add_initializer(tensor)
+    for inner_node in branch.nodes:
+        inner_node.index = node.index
+    results = {old: new for old, new in zip(node.outputs, branch.outputs, strict=True) if old}
+    graph.splice(branch.nodes, results, node)
+    g.run.shapes_are_stale = True
+    return True
+
+
+def _renamed(branch: Graph, names: dict[str, str]) -> Graph:
+    """With the proved types, lest rules take the sizes that a Loop body declares for proved."""
+    copy = renamed(branch, lambda name: names.get(name, name))
+    for old, new in zip(all_graphs(branch), all_graphs(copy), strict=True):
+        new.inner_types = {names.get(name, name): found for name, found in old.inner_types.items()}
+    return copy
