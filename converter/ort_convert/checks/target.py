@@ -11,5 +11,6 @@ from ort_convert.operators.releases import NEWEST_RELEASE, Releases
 class Target(NamedTuple):
     release: Releases = NEWEST_RELEASE
     allow_unsupported: bool = False
+    repacks: bool = False  # Whether the optimiser will get to four-bit weights before the format.
     # Loads a model of one custom operator with its library, and tells the output types.
     custom_output_types: Callable[[Model], list[ValueType]] | None = None

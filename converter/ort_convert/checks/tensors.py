@@ -11,6 +11,7 @@ from ort_convert.onnx_format.numbers import Varints, pack_floats, pack_ints
 from ort_convert.streams.payloads import Unavailable, chunks_of, even_chunks, length_of
 
 REMEDY = "Export the model again."
+FOUR_BIT_REMEDY = "If they are weights for DequantizeLinear, pass --optimize cpu to repack them"
 CONSTANT_KINDS = {
     *(Kind.TENSOR, Kind.SPARSE_TENSOR, Kind.FLOAT, Kind.FLOATS),
     *(Kind.INT, Kind.INTS, Kind.STRING, Kind.STRINGS),
@@ -44,7 +45,7 @@ def check_tensor(tensor: Tensor) -> None:
     check_payload(tensor)
     if tensor.element > LAST_STORABLE:
         is_four_bit = ELEMENTS[tensor.element].bits == 4
-        remedy = "Quantise to MatMulNBits, which packs them in uint8" if is_four_bit else ""
+        remedy = FOUR_BIT_REMEDY if is_four_bit else ""
         raise UnsupportedModelError(
             f"the ORT format cannot hold tensors of type {element_name(tensor.element)}. "
             f"{remedy or 'Store them in a wider type'}, or ship the .onnx file."

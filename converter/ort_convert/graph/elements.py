@@ -5,6 +5,7 @@ from typing import NamedTuple
 FLOAT, UINT8, INT8, UINT16, INT16, INT32, INT64, STRING, BOOL, FLOAT16, DOUBLE = range(1, 12)
 UINT32, UINT64, COMPLEX64, COMPLEX128, BFLOAT16 = range(12, 17)
 FIRST_FLOAT8 = 17
+UINT4, INT4 = 21, 22
 LAST_STORABLE = 20  # The format's enum ends with the four float8 types.
 
 
@@ -36,8 +37,8 @@ ELEMENTS = {
     18: Element("float8e4m3fnuz", 8, "int32_data"),
     19: Element("float8e5m2", 8, "int32_data"),
     20: Element("float8e5m2fnuz", 8, "int32_data"),
-    21: Element("uint4", 4, "int32_data"),
-    22: Element("int4", 4, "int32_data"),
+    UINT4: Element("uint4", 4, "int32_data"),
+    INT4: Element("int4", 4, "int32_data"),
     23: Element("float4e2m1", 4, "int32_data"),
     24: Element("float8e8m0", 8, "int32_data"),
     25: Element("uint2", 2, "int32_data"),

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from ort_convert.checks.target import Target
-from ort_convert.errors import Reporter, raise_error
-from ort_convert.graph.elements import FLOAT16
+from ort_convert.errors import Reporter, UnsupportedModelError, join_places, quote, raise_error
+from ort_convert.graph.elements import FLOAT16, INT4, UINT4, element_name
 from ort_convert.graph.model import OnnxModel
 from ort_convert.graph.value_types import TensorType
-from ort_convert.graph.walk import all_graphs, all_operations
+from ort_convert.graph.walk import all_graphs, all_operations, placed_graphs
 from ort_convert.lowering.casts import insert_float16_casts
 from ort_convert.lowering.dequantize import DEQUANTIZE, unshare_dequantize_nodes
 from ort_convert.lowering.plans import Planner
@@ -41,6 +41,8 @@ def widen(draft: Draft, target: Target) -> None:
 
 def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     """Do what the runtime does to every ONNX model, and to no ORT file. The order is its own."""
+    if target.repacks:
+        _refuse_four_bits(draft)
     passes: list[Pass] = []
     if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
         passes.append(unshare_dequantize_nodes)
@@ -49,6 +51,19 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     if passes:
         _run(draft, passes)
     lower_unused_opset(draft.model)
+
+
+def _refuse_four_bits(draft: Draft) -> None:
+    for graph, place, _ in placed_graphs(draft.model.graph):
+        for tensor in graph.initializers:
+            if tensor.element in (INT4, UINT4):
+                raise UnsupportedModelError(
+                    f"the ORT format cannot hold tensors of type {element_name(tensor.element)}, "
+                    "and only constant weights of DequantizeLinear, or at `cpu` of "
+                    "GatherBlockQuantized, can be repacked. Store it in a wider type, or ship the "
+                    ".onnx file.",
+                    join_places(place, f"initializer {quote(tensor.name)}"),
+                )
 
 
 def _needs_casts(draft: Draft, target: Target) -> bool:

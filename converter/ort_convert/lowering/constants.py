@@ -2,8 +2,9 @@
 
 from functools import cached_property
 
-from ort_convert.checks.tensors import check_any_tensor, constant_tensor
+from ort_convert.checks.tensors import check_any_tensor, check_payload, constant_tensor
 from ort_convert.errors import ConvertError, InvalidModelError, Reporter, UnsupportedModelError
+from ort_convert.graph.elements import INT4, UINT4
 from ort_convert.graph.model import (
     FIRST_IR_WITH_FREE_INITIALIZERS,
     Graph,
@@ -20,7 +21,8 @@ from ort_convert.operators.shapes.known import Known
 class Constants:
     """Adds the constants of `source` to `result`, and keeps their values for inference."""
 
-    def __init__(self, source: Graph, result: Graph, known: Known) -> None:
+    def __init__(self, source: Graph, result: Graph, known: Known, keeps_four_bits: bool) -> None:
+        self._keeps_four_bits = keeps_four_bits
         self._source = source
         self._result = result
         self._values = known.constants
@@ -47,7 +49,7 @@ class Constants:
         name, result = tensor.name, self._result
         if not name:
             raise InvalidModelError("the initializer has no name. Export the model again.")
-        check_any_tensor(tensor)
+        self._check(tensor, name)
         if isinstance(tensor, SparseTensor):
             result.sparse_initializers.append(tensor)
         else:
@@ -63,6 +65,18 @@ class Constants:
         if is_constant and isinstance(tensor, Tensor):
             self._values[name] = tensor
 
+    def _check(self, tensor: Tensor | SparseTensor, name: str) -> None:
+        is_four_bit = isinstance(tensor, Tensor) and tensor.element in (INT4, UINT4)
+        if (
+            isinstance(tensor, Tensor)
+            and is_four_bit
+            and self._keeps_four_bits
+            and name not in self._unused
+        ):
+            check_payload(tensor)
+        else:
+            check_any_tensor(tensor)
+
     def add_node(self, node: Node) -> None:
         if len(node.outputs) != 1 or node.inputs or not node.outputs[0]:
             raise InvalidModelError("Constant takes no input and one output. Export it again.")
@@ -71,7 +85,7 @@ class Constants:
         if known is None:
             value = constant_tensor(node.operation)
             try:
-                check_any_tensor(value)
+                self._check(value, name)
             except UnsupportedModelError:
                 if name in self._unused:
                     return

@@ -127,7 +127,7 @@ class Scope:
         self.types = self.result.types
         self.captured: Sequence[str] = ()
         self.known = Known(self.result.integers)
-        self.constants = Constants(source, self.result, self.known)
+        self.constants = Constants(source, self.result, self.known, planner.target.repacks)
 
     @cached_property
     def declared(self) -> dict[str, ValueType]:

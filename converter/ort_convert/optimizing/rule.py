@@ -40,6 +40,7 @@ class Run:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tied: set[Payload] = set()  # Payloads that several initializers have.
+        self.only_records = False  # Whether rules are rehearsed, for saved fusions.
         self.growth = 0  # The bytes by which folding has grown the constants.
         self.shapes_are_stale = False  # Whether inferring them again would find more.
         self.memo: dict[Hashable, Any] = {}  # Results on payloads, so tied weights stay tied.

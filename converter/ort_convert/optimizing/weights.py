@@ -28,8 +28,9 @@ MOST_STEPS = 32  # Of derivation from the source's weights. Each reading repeats
 
 
 class Derived(Computed):
-    __slots__ = ("steps",)
+    __slots__ = ("steps", "turned_from")
     steps: int
+    turned_from: Tensor | None  # The matrix that this is the transpose of.
 
 
 def is_plain(element: int) -> bool:
@@ -76,6 +77,7 @@ def derived(
     if tensor.expected_length <= HELD:
         return tensor._replace(payload=b"".join(chunks()))
     payload = Derived(tensor.expected_length, chunks)
+    payload.turned_from = None
     payload.steps = 1 + sum(_steps(source.payload) for source in sources)
     if payload.steps > MOST_STEPS:
         raise NotExpressibleError("the weights would take too long to derive")
@@ -94,6 +96,10 @@ def mapped(tensor: Tensor, element: int, change: Callable[[Array], Array]) -> Te
 
 def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
     dims = [tensor.dims[axis] for axis in order]
+    is_swap = list(order) == [1, 0]
+    origin = tensor.payload.turned_from if isinstance(tensor.payload, Derived) else None
+    if is_swap and origin and origin.dims == tuple(dims):
+        return origin
     rows = max(1, PASS_SIZE * dims[0] // max(1, tensor.expected_length)) if dims else 1
 
     def passes() -> Iterator[Array]:
@@ -110,7 +116,10 @@ def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
                     part[(*before, slice(start, start + len(block)))] = turned
                 yield part
 
-    return derived(tensor.element, dims, [tensor], passes)
+    result = derived(tensor.element, dims, [tensor], passes)
+    if is_swap and isinstance(result.payload, Derived):
+        result.payload.turned_from = tensor
+    return result
 
 
 def checked(exact: Array, element: int) -> Array:

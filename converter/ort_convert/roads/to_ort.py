@@ -145,12 +145,20 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
 
 def lower(source: OnnxModel, target: Target, options: Options | None = None) -> Lowered:
     level = options.optimize if options else None
+    target = target._replace(repacks=level in OWN_LEVELS)
     draft = resolve(source, target)
     if level == "cpu":
         widen(draft, target)
     counts = _optimize(draft, options) if options and level in OWN_LEVELS else {}
     legalize(draft, target, is_widened=level == "cpu")
-    return check_and_wire(draft.model, target, draft.warnings)._replace(optimizations=counts)
+    lowered = check_and_wire(draft.model, target, draft.warnings)._replace(optimizations=counts)
+    if options and level == "standard":
+        from ort_convert.optimizing import Settings
+        from ort_convert.optimizing.recording import with_saved_fusions
+
+        settings = Settings(level, options.skip_rules, options.target_platform)
+        lowered = with_saved_fusions(lowered, draft, settings)
+    return lowered
 
 
 def _optimize(draft: Draft, options: Options) -> dict[str, int]:

@@ -3,17 +3,8 @@
 from importlib import import_module
 
 FAMILIES = (
-    *(
-        "folding",
-        "branches",
-        "redundant",
-        "layout",
-        "activations",
-        "norms",
-        "scales",
-        "convolutions",
-    ),
-    "products",
+    *("tied", "folding", "branches", "redundant", "layout", "activations", "norms", "scales"),
+    *("convolutions", "products", "pairs", "groups", "blocks", "channels"),
 )
 
 for _family in FAMILIES:

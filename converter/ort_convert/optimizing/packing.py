@@ -1,0 +1,102 @@
+"""Quantised matrices in the layout that MatMulNBits and GatherBlockQuantized share.
+
+Each row is cut into blocks that have a scale and a zero point. The codes are unsigned, and of two
+in a byte the first is the low one.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ort_convert.graph.elements import INT4, INT8, UINT4, UINT8
+from ort_convert.graph.model import Tensor
+from ort_convert.optimizing.rule import Run
+from ort_convert.optimizing.weights import Array, array_of, derived, row_blocks
+from ort_convert.streams.payloads import CHUNK_SIZE, chunks_of, even_chunks, same_bytes
+
+WIDER = {INT4: INT8, UINT4: UINT8}
+
+
+class Packed(NamedTuple):
+    codes: Tensor  # Flat, like the other two.
+    scales: Tensor
+    zeros: Tensor | None  # None where each is half the range.
+    bits: int
+    block: int
+
+
+def remembered(run: Run, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    if key not in run.memo:
+        run.memo[key] = make()
+    found: Tensor = run.memo[key]
+    return found
+
+
+def widened(run: Run, tensor: Tensor) -> Tensor:
+    """Four-bit numbers with a byte each."""
+    if tensor.element not in WIDER:
+        return tensor
+
+    def numbers() -> Iterator[Array]:
+        left = tensor.element_count
+        for chunk in even_chunks(chunks_of(tensor.payload), CHUNK_SIZE // 2):
+            pairs = np.frombuffer(chunk, np.uint8).astype("<u2")
+            # Each half goes to the top of a byte, and the shift down extends its sign.
+            tops = ((pairs << 4 | pairs << 8) & 0xF0F0).view(
+                np.int8 if tensor.element == INT4 else np.uint8
+            )
+            yield tops[:left] >> 4
+            left -= len(tops)
+
+    key = ("widened", tensor.payload, tensor.type)
+    return remembered(
+        run, key, lambda: derived(WIDER[tensor.element], tensor.dims, [tensor], numbers)
+    )
+
+
+def needed_bits(*tensors: Tensor) -> int:
+    low = -8 if tensors[0].element == INT8 else 0
+    blocks = (block for tensor in tensors for _, block in row_blocks(tensor))
+    return 4 if all(low <= block.min() and block.max() < low + 16 for block in blocks) else 8
+
+
+def packed_rows(run: Run, rows: Tensor, bits: int, multiple: int) -> Tensor:
+    """A matrix of bytes as unsigned codes, each row padded to a multiple of so many."""
+    count, length = rows.dims
+    padding, offset = -length % multiple, 1 << bits - 1 if rows.element == INT8 else 0
+    size = count * (length + padding) * bits // 8
+    if (bits, padding, offset) == (8, 0, 0):
+        return rows._replace(dims=(size,))
+
+    def codes() -> Iterator[Array]:
+        for _, block in row_blocks(rows):
+            unsigned = block.view(np.uint8) + np.uint8(offset)
+            if padding:
+                unsigned = np.pad(unsigned, ((0, 0), (0, padding)))
+            yield unsigned if bits == 8 else unsigned[:, ::2] | unsigned[:, 1::2] << 4
+
+    key = ("packed", rows.payload, rows.type, bits, padding)
+    return remembered(run, key, lambda: derived(UINT8, (size,), [rows], codes))
+
+
+def per_block(run: Run, tensor: Tensor, count: int, repeats: int, blocks: int) -> Tensor:
+    """A matrix with one number per row and block, from one for more rows or for larger blocks."""
+    if tensor.dims == (count, blocks):
+        return tensor
+
+    def spread() -> list[Array]:
+        return [np.broadcast_to(array_of(tensor).repeat(repeats, 1)[:, :blocks], (count, blocks))]
+
+    key = ("per block", tensor.payload, tensor.type, count, repeats, blocks)
+    return remembered(run, key, lambda: derived(tensor.element, (count, blocks), [tensor], spread))
+
+
+def stored_once(run: Run, tensor: Tensor, is_table: bool) -> Tensor:
+    """An exporter may write an embedding table again, transposed, for the last product."""
+    key = ("packed as", tensor.element, tensor.element_count)
+    for other in run.memo.get((*key, not is_table), [])[:2]:
+        if other is tensor.payload or same_bytes(chunks_of(other), chunks_of(tensor.payload)):
+            return tensor._replace(payload=other)
+    run.memo.setdefault((*key, is_table), []).append(tensor.payload)
+    return tensor

@@ -1,0 +1,96 @@
+"""What the QuantizeLinear and DequantizeLinear nodes around an operator say."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ort_convert.graph.elements import FLOAT, INT8, INT16, INT32, UINT8, UINT16
+from ort_convert.graph.model import Node
+from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
+from ort_convert.optimizing.rule import Rewriter
+from ort_convert.optimizing.weights import Array, array_of, dtype_of
+from ort_convert.rewriting.editor import Editor
+
+BYTES = (INT8, UINT8)
+INTEGERS = (*BYTES, INT16, UINT16, INT32)
+SCALE_RANGE = (2.0**-60, 2.0**60)  # Products of two scales stay normal numbers.
+
+
+class Quantized(NamedTuple):
+    """Integers that stand for `(value - zero) * scale`, with constant float32 scales."""
+
+    node: Node
+    value: str
+    element: int
+    scales: Array
+    zeros: Array
+    axis: int | None  # None where one scale serves the whole tensor.
+
+    @property
+    def scale(self) -> float:
+        return float(self.scales.item())
+
+    @property
+    def zero(self) -> int:
+        return int(self.zeros.item())
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        found = np.iinfo(dtype_of(self.element))
+        return int(found.min), int(found.max)
+
+    def steps(self, real: Array | float) -> Array:
+        """As QuantizeLinear rounds, for a single scale."""
+        rounded = np.rint(np.asarray(real, np.float32) / np.float32(self.scale)) + self.zero
+        return np.asarray(np.clip(rounded, *self.limits))
+
+
+def described(graph: Editor, node: Node | None) -> Quantized | None:
+    if node is None or node.operation.get("block_size") or node.operation.get("precision"):
+        return None
+    is_quantize = node.operation.label in QUANTIZE
+    real, value = node.inputs[0], node.outputs[0]
+    if not is_quantize:
+        real, value = value, real
+    scale, zero = graph.constant(node.inputs[1]), graph.constant(input_at(node, 2))
+    element = graph.element(value)
+    if scale is None or (input_at(node, 2) and zero is None) or element not in INTEGERS:
+        return None
+    if {scale.element, graph.element(real)} != {FLOAT} or len(scale.dims) > 1:
+        return None
+    scales = array_of(scale).reshape(-1)
+    zeros = array_of(zero).reshape(-1) if zero else np.zeros(len(scales), dtype_of(element))
+    if len(zeros) != len(scales) or not len(scales):
+        return None
+    if not ((scales > SCALE_RANGE[0]) & (scales < SCALE_RANGE[1])).all():
+        return None
+    if len(scales) == 1:
+        return Quantized(node, value, element, scales, zeros, None)
+    axis, rank = node.operation.get("axis"), graph.rank(node.inputs[0])
+    if axis is None or not rank or graph.size(node.inputs[0], axis) != len(scales):
+        return None
+    return Quantized(node, value, element, scales, zeros, axis % rank)
+
+
+def dequantized(graph: Editor, name: str, axis: int | None = None) -> Quantized | None:
+    """The bytes that a value is made of: with one scale, or one per position on that axis."""
+    found = described(graph, graph.producer(name, *DEQUANTIZE))
+    return found if found and found.element in BYTES and found.axis in (None, axis) else None
+
+
+def quantized(graph: Editor, name: str) -> Quantized | None:
+    """The bytes with one scale that a value becomes, if nothing else reads it."""
+    found = described(graph, graph.sole_consumer(name, *QUANTIZE))
+    is_plain = found and found.element in BYTES and found.axis is None
+    return found if found and is_plain and found.node.inputs[0] == name else None
+
+
+def parameters(g: Rewriter, found: Quantized) -> tuple[str, str]:
+    """The scale and the zero point, as the integer kernels take them."""
+    zero = input_at(found.node, 2)
+    zeros = found.zeros if g.shape(found.node.inputs[1]) else found.zeros.reshape(())
+    return found.node.inputs[1], zero or g.constant(zeros, found.element)
+
+
+def operands(g: Rewriter, found: Quantized) -> tuple[str, str, str]:
+    return found.value, *parameters(g, found)

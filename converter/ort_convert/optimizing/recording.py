@@ -1,0 +1,135 @@
+"""Save fusions in a file of standard operators, for the CPU to replay on what accelerators leave.
+
+A fusion is recorded where the rule of level `cpu` would fire, and would write just the node that
+the runtime's action makes of the same inputs.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ort_convert.checks.support import record_releases
+from ort_convert.checks.verdict import Lowered
+from ort_convert.graph.model import Node, OrtGraph, OrtNode, SavedOptimization, Selection
+from ort_convert.graph.walk import all_graphs
+from ort_convert.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
+from ort_convert.operators.signatures import resolver_entry
+from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
+from ort_convert.optimizing.quantization import dequantized, quantized
+from ort_convert.optimizing.rule import CPU, RULES, Rewriter, Run, Settings
+from ort_convert.optimizing.rules.pairs import returns_same
+from ort_convert.rewriting.draft import Draft
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.emitter import NotExpressibleError
+
+ABSENT = 0xFFFFFFFF
+# Per rule, the runtime's action that does the same.
+ACTIONS = {
+    "fuse_quantized_conv": "Conv",
+    "fuse_quantized_matmul": "MatMul",
+    "fuse_quantized_gemm": "Gemm",
+    "fuse_quantized_arithmetic": "2DQ",
+    "fuse_quantized_concat": "*DQ",
+    "fuse_quantized_where": "Where",
+    "fuse_quantized_activation": "1DQ",
+    "fuse_quantized_pool": "1DQ",
+    "fuse_quantized_softmax": "1DQ",
+    "move_integers": "drop",
+    "fuse_activation_into_conv": "ConvAct",
+}
+
+
+class _Rehearsal(Rewriter):
+    """Keeps what a rule would write, and leaves the graph as it is."""
+
+    written: list[Node]
+    replaced: list[str]
+
+    def commit(self, results: Mapping[str, str]) -> bool:
+        self.written, self.replaced = self._nodes, list(results)
+        return not self.constants
+
+
+def with_saved_fusions(lowered: Lowered, source: Draft, settings: Settings) -> Lowered:
+    """Add records, and their resolver entries, to the wired form of a draft."""
+    model, releases = lowered.model, lowered.releases
+    draft = Draft(model, source.release, source.shapes, source.fresh_name)
+    run = Run(settings._replace(level=CPU))
+    run.only_records = True
+    rules = {
+        label: RULES[name]
+        for name in ACTIONS
+        if name not in settings.skip_rules
+        for label in RULES[name].labels
+        if (name, label) != ("fuse_activation_into_conv", "Mul")
+    }
+    counts = dict(lowered.optimizations)
+    for graph in Editor(draft).walk():
+        assert isinstance(graph.graph, OrtGraph)
+        taken: set[int] = set()
+        for node in graph.nodes():
+            rule = rules.get(node.operation.label)
+            g = _Rehearsal(graph, node, run)
+            try:
+                with np.errstate(all="ignore"):
+                    record = (
+                        _record(g, ACTIONS[rule.name]) if rule and rule.apply(g, node) else None
+                    )
+            except NotExpressibleError:
+                continue
+            if not (rule and record and replaying_releases(record) & draft.release):
+                continue
+            if taken.isdisjoint(record.node_indices):
+                taken.update(set(record.node_indices) - {ABSENT})
+                graph.graph.saved_optimizations.append(record)
+                counts[rule.name] = counts.get(rule.name, 0) + 1
+                operation = g.written[0].operation
+                if record.produced and (
+                    schema := draft.schema(operation.op_type, operation.domain)
+                ):
+                    model.resolver.setdefault(operation.identifier, resolver_entry(schema))
+    for inner in all_graphs(model.graph):
+        for _, replaying in record_releases(inner):
+            releases &= replaying
+    return lowered._replace(releases=releases, optimizations=dict(sorted(counts.items())))
+
+
+def _record(g: _Rehearsal, action: str) -> SavedOptimization | None:
+    graph, node = g.graph, g.node
+    produced = (g.written[0].operation.identifier,)
+    if action == "ConvAct":
+        conv = graph.producer(node.inputs[0], "Conv")
+        nodes = _numbers([conv, node])
+        record = SavedOptimization(CONV_ACTIVATION, nodes, action, _selection(0, 1), produced)
+        return record if conv else None
+    data = {"drop": node.inputs[:1], "Where": node.inputs[1:]}.get(action, node.inputs)
+    before = [graph.sole_producer(name, *DEQUANTIZE) for name in data if name]
+    after = graph.sole_consumer(node.outputs[0], *QUANTIZE)
+    if action == "drop":
+        x, y = dequantized(graph, node.inputs[0]), quantized(graph, node.outputs[0])
+        if not (x and y and returns_same(x, y)) or len(g.written) != 2 or len(node.outputs) > 1:
+            return None
+    elif g.replaced == [node.outputs[0]]:
+        after = None
+    # An action gives an absent zero point the wrong shape or sign.
+    if not all(pair and input_at(pair, 2) for pair in [*before, *filter(None, [after])]):
+        return None
+    if len(set(before)) < len(before):
+        return None
+    if action in ("Conv", "Gemm"):
+        before += [None] * (3 - len(before))
+    selection = _selection(len(before), int(after is not None))
+    if action == "*DQ":
+        selection = selection._replace(
+            num_inputs=1, has_variadic_input=1, num_variadic_inputs=len(before)
+        )
+    nodes = _numbers([*before, node, *filter(None, [after])])
+    return SavedOptimization(QDQ, nodes, action, selection, () if action == "drop" else produced)
+
+
+def _numbers(nodes: Iterable[Node | None]) -> tuple[int, ...]:
+    return tuple(node.number if isinstance(node, OrtNode) else ABSENT for node in nodes)
+
+
+def _selection(inputs: int, outputs: int) -> Selection:
+    return Selection(inputs, outputs, 0, 0, 0, 0)

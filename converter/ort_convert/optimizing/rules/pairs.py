@@ -1,0 +1,168 @@
+"""Tidy QuantizeLinear and DequantizeLinear nodes, so that more operators lie in a whole group."""
+
+import numpy as np
+
+from ort_convert.graph.elements import FLOAT, INT8, UINT8
+from ort_convert.graph.model import Node
+from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, RESHAPES, input_at, line
+from ort_convert.optimizing.quantization import (
+    BYTES,
+    SCALE_RANGE,
+    Quantized,
+    dequantized,
+    described,
+    parameters,
+    quantized,
+)
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.rules.activations import bounds
+from ort_convert.optimizing.weights import HELD, Array, derived, row_blocks
+
+REORDERS = (*RESHAPES, "Transpose", "DepthToSpace", "SpaceToDepth")
+SELECTS = ("Gather", "GatherElements", "MaxPool", "Slice", "Split")
+REPEATS = ("Expand", "Resize", "Tile")
+MOVES = (*REORDERS, *SELECTS, *REPEATS)
+
+
+@rule(*QUANTIZE, stage=Stage.SIMPLIFY)
+def quantize_weights(g: Rewriter, node: Node) -> bool:
+    """Training with fake quantisation leaves float weights before a QuantizeLinear."""
+    graph, weights = g.graph, g.graph.constant(node.inputs[0])
+    found = weights and described(graph, node)
+    if not (weights and found) or found.element not in BYTES:
+        return False
+    if graph.use_count(node.inputs[0]) > 1 and weights.expected_length > HELD:
+        return False
+    if not all(np.isfinite(block).all() for _, block in row_blocks(weights)):
+        return False
+    dims = weights.dims or (1,)
+    layout = [-1 if axis == found.axis else 1 for axis in range(len(dims))]
+    scales, zeros = (np.broadcast_to(x.reshape(layout), dims) for x in (found.scales, found.zeros))
+
+    def steps(start: int, block: Array) -> Array:
+        rows = slice(start, start + len(block))
+        return np.asarray(np.clip(np.rint(block / scales[rows]) + zeros[rows], *found.limits))
+
+    result = derived(
+        found.element, weights.dims, [weights], lambda: (steps(*b) for b in row_blocks(weights))
+    )
+    return g.replace(g.tensor(result))
+
+
+@rule(*QUANTIZE, stage=Stage.SIMPLIFY)
+def merge_quantization_pairs(g: Rewriter, node: Node) -> bool:
+    """Quantising gives back the integers that were just dequantised."""
+    graph = g.graph
+    before = described(graph, graph.producer(node.inputs[0], *DEQUANTIZE))
+    after = before and described(graph, node)
+    return bool(before and after and returns_same(before, after) and g.replace(before.value))
+
+
+def returns_same(before: Quantized, after: Quantized) -> bool:
+    if (before.element, before.axis) != (after.element, after.axis):
+        return False
+    low, high = before.limits
+    drift = abs(before.scales.astype(np.float64) / after.scales - 1) * (high - low)
+    return bool((before.zeros == after.zeros).all() and (drift < 0.25).all())
+
+
+@rule(*QUANTIZE, stage=Stage.RECOGNIZE)
+def fold_clip_into_range(g: Rewriter, node: Node) -> bool:
+    """QuantizeLinear saturates. At `cpu`, bounds within its range clip the integers instead."""
+    graph, found = g.graph, described(g.graph, node)
+    clip = graph.sole_producer(node.inputs[0])
+    clipped = bounds(graph, clip)
+    if not (found and clipped) or found.axis is not None:
+        return False
+    x, *real = clipped
+    low, high = (int(found.steps(bound)) for bound in real)
+    y = g.again(node, x, *node.inputs[1:])
+    if (low, high) == found.limits:
+        return g.replace(y)
+    source = graph.producer(x)
+    follows_group = source and (
+        source.operation.label in DEQUANTIZE or dequantized(graph, input_at(source, 0))
+    )
+    return (
+        g.is_for_cpu and bool(follows_group) and g.opset >= 12 and g.replace(g.clip(y, low, high))
+    )
+
+
+@rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU)
+def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
+    """x86 multiplies unsigned by signed bytes, and ARM is as fast with either."""
+    graph, found = g.graph, described(g.graph, node)
+    if not found or found.element != INT8 or g.run.settings.target_platform == "arm":
+        return False
+    if found.axis is not None or graph.constant(node.inputs[0]):
+        return False
+    results: dict[str, str] = {}
+    zero = g.constant(found.zero + 128, UINT8)
+    pending = [(found.value, g.again(node, *node.inputs[:2], zero, output_dtype=None))]
+    for signed, unsigned in pending:
+        if graph.is_output(signed):
+            return False
+        for reader in graph.consumers(signed):
+            if reader.inputs[0] != signed or signed in reader.inputs[1:] or len(reader.outputs) > 1:
+                return False
+            if reader.operation.label in (*REORDERS, "MaxPool"):
+                pending.append((reader.outputs[0], g.again(reader, unsigned, *reader.inputs[1:])))
+            elif back := dequantized(graph, reader.outputs[0]):
+                zero = g.constant(back.zero + 128, UINT8)
+                results[reader.outputs[0]] = g.again(reader, unsigned, reader.inputs[1], zero)
+            else:
+                return False
+    return bool(results) and g.commit(results)
+
+
+@rule("Mul", "Div", stage=Stage.QUANTIZE, level=CPU)
+def fold_scale_into_dequantize(g: Rewriter, node: Node) -> bool:
+    step = line(g.graph, node)
+    found = step and dequantized(g.graph, step.x)
+    if not (step and found) or not SCALE_RANGE[0] < found.scale * step.scale < SCALE_RANGE[1]:
+        return False
+    if g.graph.constant(found.value) and g.graph.use_count(step.x) > 1:
+        return False
+    dims = (1,) * g.rank(found.node.inputs[1])
+    scale = g.constant(np.full(dims, found.scale * step.scale), FLOAT)
+    return g.replace(g.again(found.node, found.value, scale, input_at(found.node, 2)))
+
+
+def moves_data(node: Node) -> bool:
+    """Whether each output is one of the first input's values, whatever rising scale those have."""
+    operation = node.operation
+    if operation.label == "Resize":
+        is_cropping = operation.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        return operation.get("mode") == "nearest" and not is_cropping
+    return operation.label == "Split" or len(node.outputs) == 1
+
+
+@rule(*MOVES, stage=Stage.QUANTIZE, level=CPU)
+def move_integers(g: Rewriter, node: Node) -> bool:
+    """Move the bytes, and dequantise afterwards, where a QuantizeLinear may then cancel it."""
+    graph, label = g.graph, node.operation.label
+    found = dequantized(graph, node.inputs[0])
+    if not found or not moves_data(node) or node.inputs[0] in node.inputs[1:]:
+        return False
+    if label in REPEATS and not quantized(graph, node.outputs[0]):
+        return False
+    attributes = {a.name: a for a in node.operation.attributes}
+    if label == "MaxPool" and g.opset < 12:  # Only the runtime's own form takes bytes.
+        rank = g.rank(found.value)
+        last = g.Transpose(found.value, perm=[0, *range(2, rank), 1])
+        pooled = g.again(node, last, label="com.microsoft.NhwcMaxPool", storage_order=None)
+        moved = [g.Transpose(pooled, perm=[0, rank - 1, *range(1, rank - 1)])]
+    else:
+        moved = g.emit(label, [found.value, *node.inputs[1:]], attributes, len(node.outputs))
+    return g.replace(*(g.again(found.node, x, *found.node.inputs[1:]) for x in moved))
+
+
+@rule(*QUANTIZE, stage=Stage.QUANTIZE, level=CPU)
+def quantize_before_moving(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    move = graph.sole_producer(node.inputs[0], *REORDERS)
+    found = move and quantized(graph, node.inputs[0])
+    if not (move and found):
+        return False
+    early = g.again(node, move.inputs[0], *parameters(g, found))
+    return g.replace(g.again(move, early, *move.inputs[1:]))
