@@ -26,7 +26,7 @@ from ort_convert.rewriting.emitter import NotExpressibleError
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 BLOCK_SIZES = (256, 128, 64, 32, 16)
-WHOLE_ROW_BLOCKS = (128, 64, 32, 16)
+ROW_BLOCK = 32  # The kernel rounds its input per block too, and an outlier coarsens all of one.
 INT8_PRODUCTS = 4  # The accuracy level of the official converter.
 LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
 
@@ -127,8 +127,7 @@ def _matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
 def _packed(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> Packed:
     rows, scales, zeros, block = matrix
     count, length = rows.dims
-    sizes = BLOCK_SIZES if block else WHOLE_ROW_BLOCKS
-    size = next((size for size in sizes if (block or length) % size == 0), 0 if block else 32)
+    size = next((size for size in BLOCK_SIZES if block % size == 0), 0) if block else ROW_BLOCK
     if not size or (is_table and length % size):
         raise NotExpressibleError("no kernel has blocks of this size")
     blocks = -(-length // size)

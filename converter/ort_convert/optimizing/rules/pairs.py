@@ -1,10 +1,19 @@
 """Tidy QuantizeLinear and DequantizeLinear nodes, so that more operators lie in a whole group."""
 
+from math import prod
+
 import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT8, UINT8
 from ort_convert.graph.model import Node
-from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, RESHAPES, input_at, line
+from ort_convert.optimizing.matching import (
+    DEQUANTIZE,
+    MOST_VALUES,
+    QUANTIZE,
+    RESHAPES,
+    input_at,
+    line,
+)
 from ort_convert.optimizing.quantization import (
     BYTES,
     SCALE_RANGE,
@@ -16,12 +25,14 @@ from ort_convert.optimizing.quantization import (
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.activations import bounds
-from ort_convert.optimizing.weights import HELD, Array, derived, row_blocks
+from ort_convert.optimizing.weights import HELD, Array, array_of, derived, row_blocks
 
 REORDERS = (*RESHAPES, "Transpose", "DepthToSpace", "SpaceToDepth")
 SELECTS = ("Gather", "GatherElements", "MaxPool", "Slice", "Split")
 REPEATS = ("Expand", "Resize", "Tile")
 MOVES = (*REORDERS, *SELECTS, *REPEATS)
+SHORT_SUM = 128
+RARE = 0.005  # The share of pairs of weights that may be able to saturate.
 
 
 @rule(*QUANTIZE, stage=Stage.SIMPLIFY)
@@ -166,3 +177,38 @@ def quantize_before_moving(g: Rewriter, node: Node) -> bool:
         return False
     early = g.again(node, move.inputs[0], *parameters(g, found))
     return g.replace(g.again(move, early, *move.inputs[1:]))
+
+
+@rule("Conv", "MatMul", "Gemm", stage=Stage.RECOGNIZE)
+def make_saturating_weights_unsigned(g: Rewriter, node: Node) -> bool:
+    """x86 without VNNI adds two products of unsigned and signed bytes in 16 bits, and saturates.
+
+    In a short sum that ruins the result, and the exact kernel for unsigned weights costs little.
+    """
+    graph, label = g.graph, node.operation.label
+    x, w = (
+        dequantized(graph, node.inputs[0]),
+        described(graph, graph.producer(node.inputs[1], *DEQUANTIZE)),
+    )
+    weights = w and graph.constant(w.value)
+    if not (x and w and weights) or w.element != INT8 or len(weights.dims) < 2:
+        return False
+    is_unsigned = x.element == UINT8 or (g.is_for_cpu and g.run.settings.target_platform != "arm")
+    is_by_row = label == "Conv" or node.operation.get("transB")
+    depth = prod(weights.dims[1:]) if is_by_row else weights.dims[-2]
+    is_depthwise = label == "Conv" and weights.dims[:2] == (node.operation.get("group"), 1)
+    if (
+        not is_unsigned
+        or is_depthwise
+        or not 1 < depth <= SHORT_SUM
+        or weights.element_count > MOST_VALUES
+    ):
+        return False
+    array = array_of(weights).astype(np.int16)
+    rows = np.moveaxis(array, 1 if is_by_row else -2, -1).reshape(-1, depth)
+    if (abs(rows[:, : depth - 1 : 2] + rows[:, 1::2]) > 128).sum() <= RARE * rows.size / 2:
+        return False
+    zeros = w.zeros.astype(np.int16) + 128
+    zero = g.constant(zeros if g.shape(w.node.inputs[1]) else zeros.reshape(()), UINT8)
+    unsigned = g.again(w.node, g.constant(array + 128, UINT8), w.node.inputs[1], zero)
+    return g.commit({node.inputs[1]: unsigned})
