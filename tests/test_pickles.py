@@ -87,3 +87,9 @@ def test_fields_added_since_read_as_their_defaults():
 
 def test_new_pickles_round_trip():
     assert_loads_alike(pickle.dumps((RESULTS, ERRORS, VERBS)))
+
+
+def test_an_old_report_has_no_optimizations():
+    (report, *_), _, _ = pickle.loads(zlib.decompress(base64.b64decode(RELEASED)))
+    assert (report.optimizations, report.supplement_bytes, report.nodes_after) == ({}, 0, 0)
+    assert hash(report) == hash(RESULTS[0])

@@ -1,6 +1,7 @@
 """What the verbs return. The commands' `--json` prints the same fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,17 @@ class Report:
     """Of the output. Only `convert_all` spends the time on it."""
     error: str | None = None
     """Why `convert_all` wrote nothing for this model. The other verbs raise instead."""
+    supplement_bytes: int = 0
+    """The part of `output_bytes` that only serves to restore the source."""
+    nodes_before: int = 0
+    """`to_ort`: the nodes of the source, those in subgraphs included."""
+    nodes_after: int = 0
+    optimizations: dict[str, int] = field(default_factory=dict, hash=False)
+    """How often each of our rules has fired."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An older pickle lacks the field, and a factory leaves no default on the class.
+        vars(self).update({"optimizations": {}} | state)
 
 
 @dataclass(frozen=True)

@@ -30,15 +30,15 @@ class Settings(NamedTuple):
     custom_op_library: StrPath | None = None
 
 
-def require() -> Any:
-    """Return the onnxruntime module."""
+def require(alternative: str = "") -> Any:
+    """Return the onnxruntime module. If it is missing, the error ends with `alternative`."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         import onnxruntime
     except ImportError:
         raise ConvertError(
             "this needs ONNX Runtime. Install ort-convert with its `runtime` extra, or run "
-            "`pip install onnxruntime`."
+            f"`pip install onnxruntime`. {alternative}".rstrip()
         ) from None
     return onnxruntime
 

@@ -60,6 +60,10 @@ def test_allow_unsupported_keeps_float16_from_the_runtimes_optimiser(style):
     report = ort_convert.to_ort(source, "m.ort", optimize=style, allow_unsupported=True)
     assert ort_convert.inspect("m.ort").op_type_counts == {"Add": 1, "Sigmoid": 1}
     assert "would cast float16" in report.warnings[0]
+    source.graph.node.add(op_type="Neg", input=["x"], output=["unused"])
+    data = ort_convert.dumps(source, optimize=style, allow_unsupported=True)
+    assert data == ort_convert.dumps(source, optimize="standard", allow_unsupported=True)
+    assert op_types(tables(data).graph) == ["Add", "Sigmoid"]
 
 
 def test_allow_unsupported_keeps_float16():

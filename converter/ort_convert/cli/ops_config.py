@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--types", action="store_true", help="limit operators to the element types in use")
     add("-o", "--output", metavar="OUT", help="default: print it")
     add("--check", metavar="CONFIG", help="list what a build made from this config lacks")
+    options.add_own_level(parser)
     options.add_target(parser)
 
 
@@ -32,6 +33,9 @@ def run(arguments: Namespace) -> int:
         runtime_version=arguments.runtime_version,
         allow_unsupported=arguments.allow_unsupported,
         custom_op_library=arguments.custom_op_library,
+        optimize=arguments.optimize,
+        target_platform=arguments.target_platform,
+        skip_rules=options.skipped_rules(arguments),
     )
     if arguments.output:
         # A config may be merged into itself.

@@ -1,6 +1,8 @@
 """Arguments that several commands take."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+OWN_LEVELS = ("cpu", "standard")
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -32,6 +34,38 @@ def add_target(parser: ArgumentParser) -> None:
         help="keep nodes that have no CPU kernel, and float16 as it is, for other providers",
     )
     add_custom_op_library(parser)
+
+
+def add_own_level(parser: ArgumentParser) -> None:
+    """For the commands that convert on their way."""
+    parser.add_argument("--optimize", choices=OWN_LEVELS, help="convert as to-ort does with this")
+    add_tuning(parser)
+
+
+def add_tuning(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--target-platform",
+        choices=["arm", "amd64"],
+        help="with --optimize: arm allows int8 QDQ fusions",
+    )
+    parser.add_argument(
+        "--skip-rule",
+        action="append",
+        default=[],
+        dest="skip_rules",
+        metavar="NAME",
+        help="with --optimize cpu or standard: leave this rewrite out; may be repeated",
+    )
+
+
+def skipped_rules(arguments: Namespace) -> frozenset[str]:
+    from ort_convert.roads.options import check_skipped
+
+    try:
+        check_skipped(arguments.skip_rules, arguments.optimize)
+    except ValueError as error:
+        arguments.usage_error(f"--skip-rule: {error}")
+    return frozenset(arguments.skip_rules)
 
 
 def positive(text: str) -> int:

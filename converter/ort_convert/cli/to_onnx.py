@@ -17,13 +17,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--portable", action="store_true", help="rewrite the runtime's operators into standard ones"
     )
+    add("--optimized", action="store_true", help="write what the runtime will run, not the source")
 
 
 def run(arguments: Namespace) -> int:
     from ort_convert.verbs.convert import to_onnx
 
     with naming(arguments.model):
-        report = to_onnx(arguments.model, arguments.output, portable=arguments.portable)
+        report = to_onnx(
+            arguments.model,
+            arguments.output,
+            portable=arguments.portable,
+            optimized=arguments.optimized,
+        )
     for warning in report.warnings:
         say(f"note: {warning}")
     way = "restored exactly" if report.exact else "lifted, not exact"

@@ -1,14 +1,14 @@
 """ort-convert to-ort"""
 
 import os
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
 from ort_convert.cli.output import counted, say, show, show_json, size
+from ort_convert.cli.progress import counting_models, following_stages
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from ort_convert.verbs.batch import Job
 
 HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
-STYLES = ("cpu", "standard", "fixed", "runtime")
+LEVELS = (*options.OWN_LEVELS, "fixed", "runtime")
+LARGE_SUPPLEMENT = 0.1  # Of the file.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,14 +30,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--optimize",
         nargs="?",
         const="fixed",
-        metavar="fixed|runtime",
-        help="optimise with onnxruntime first; `runtime` suits NNAPI and CoreML",
+        metavar="LEVEL",
+        help="`cpu` for release on the CPU; `standard` keeps standard operators, for other "
+        "providers; `fixed` (if no level is named) and `runtime` leave it to onnxruntime",
     )
-    add(
-        "--target-platform",
-        choices=["arm", "amd64"],
-        help="with --optimize: arm allows int8 QDQ fusions",
-    )
+    options.add_tuning(parser)
     options.add_target(parser)
     add(
         "--jobs", type=options.positive, metavar="N", help="models at a time (default: one per CPU)"
@@ -45,16 +43,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    if arguments.optimize not in (None, *STYLES):
+    if arguments.optimize not in (None, *LEVELS):
         # In `--optimize model.onnx`, the flag has taken the path for its value.
         if not os.path.exists(arguments.optimize):
-            arguments.usage_error(f"--optimize takes fixed or runtime, not {arguments.optimize!r}")
+            arguments.usage_error(
+                f"--optimize takes cpu, standard, fixed or runtime, not {arguments.optimize!r}"
+            )
         arguments.models.append(arguments.optimize)
         arguments.optimize = "fixed"
     if not arguments.models:
         arguments.usage_error("name a model or a folder")
 
-    from ort_convert.roads.to_ort import QDQ_WARNING, Options
+    from ort_convert.roads.options import Options
     from ort_convert.verbs.batch import run_jobs
 
     settings = Options(
@@ -64,11 +64,16 @@ def run(arguments: Namespace) -> int:
         allow_unsupported=arguments.allow_unsupported,
         custom_op_library=arguments.custom_op_library,
         target_platform=arguments.target_platform,
+        skip_rules=options.skipped_rules(arguments),
     )
     jobs = _plan(arguments.models, arguments.output)
     is_batch = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])
     workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1)
-    with _pool(workers) if workers > 1 else nullcontext() as pool, _progress(len(jobs)) as advance:
+    with ExitStack() as stack:
+        pool = stack.enter_context(_pool(workers)) if workers > 1 else None
+        advance = stack.enter_context(counting_models(len(jobs)))
+        if len(jobs) == 1:
+            settings = settings._replace(on_progress=stack.enter_context(following_stages()))
 
         def on_report(report: "Report") -> None:
             advance()
@@ -86,11 +91,29 @@ def run(arguments: Namespace) -> int:
         failed = len(reports) - len(done)
         show(f"{counted(len(done), 'model')} converted ({written}), {failed} failed")
     elif done:
-        show(_describe(done[0]))
-    from_onnx = [report for report in done if not str(report.source).lower().endswith(".ort")]
-    if not arguments.optimize and any(QDQ_WARNING not in report.warnings for report in from_onnx):
-        say("note: the runtime never optimises a .ort file at load; --optimize may make it faster")
+        show(_describe(done[0], is_optimized=bool(arguments.optimize)))
+    for note in _on_supplements(done) if arguments.optimize else _on_optimizing(done):
+        say(f"note: {note}")
     return int(len(done) < len(reports))
+
+
+def _on_optimizing(reports: list["Report"]) -> Iterator[str]:
+    from ort_convert.roads.encoding import QDQ_WARNING
+
+    from_onnx = (report for report in reports if not str(report.source).lower().endswith(".ort"))
+    if any(QDQ_WARNING not in report.warnings for report in from_onnx):
+        yield "the runtime never optimises a .ort file at load; --optimize cpu may make it faster"
+
+
+def _on_supplements(reports: list["Report"]) -> Iterator[str]:
+    large = [r for r in reports if r.supplement_bytes > r.output_bytes * LARGE_SUPPLEMENT]
+    if large:
+        spare, whole = sum(r.supplement_bytes for r in large), sum(r.output_bytes for r in large)
+        where = large[0].destination if len(large) == 1 else counted(len(large), "file")
+        yield (
+            f"{size(spare)} of {where} only serves to restore the source; ship with "
+            f"--no-supplement, at {size(whole - spare)}"
+        )
 
 
 def _plan(models: list[str], output: str | None) -> list["Job"]:
@@ -109,11 +132,12 @@ def _plan(models: list[str], output: str | None) -> list["Job"]:
     return plan_jobs(models, output)
 
 
-def _describe(report: "Report") -> str:
+def _describe(report: "Report", is_optimized: bool) -> str:
     oldest = report.oldest_runtime
     runs = f"ONNX Runtime {oldest} or later" if oldest else "not for the CPU alone"
     way_back = "restores exactly" if report.exact else "no supplement"
-    return f"{report.destination}: {size(report.output_bytes)}, {runs}, {way_back}"
+    nodes = f"{counted(report.nodes_before, 'node')} -> {report.nodes_after:,}, " * is_optimized
+    return f"{report.destination}: {size(report.output_bytes)}, {nodes}{runs}, {way_back}"
 
 
 @contextmanager
@@ -129,20 +153,3 @@ def _pool(workers: int) -> Iterator["Executor"]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[], None]]:
-    if total < 2 or not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # No refresh thread: the workers are forked while the bar is up.
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as bar:
-        task = bar.add_task("converting", total=total)
-        yield lambda: bar.update(task, advance=1, refresh=True)

@@ -31,11 +31,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="T",
         help="the largest absolute difference to allow (default: what rounding explains)",
     )
+    options.add_own_level(parser)
     options.add_custom_op_library(parser)
     options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.converted and (
+        arguments.optimize or arguments.target_platform or arguments.skip_rules
+    ):
+        arguments.usage_error(
+            "--optimize, --target-platform and --skip-rule say how to convert, so name no MODEL.ort"
+        )
+
     from ort_convert.verbs.verify import verify
 
     result = verify(
@@ -45,6 +53,9 @@ def run(arguments: Namespace) -> int:
         inputs=_read_arrays(arguments.inputs) if arguments.inputs else None,
         dims=dict(arguments.dim),
         custom_op_library=arguments.custom_op_library,
+        optimize=arguments.optimize,
+        target_platform=arguments.target_platform,
+        skip_rules=options.skipped_rules(arguments),
         tolerance=arguments.tolerance,
     )
     if arguments.json:

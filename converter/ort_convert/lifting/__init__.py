@@ -5,7 +5,14 @@ from typing import NamedTuple
 import onnx
 
 from ort_convert.errors import quote
-from ort_convert.graph.model import FALLBACK_OPSET, FIRST_IR_WITH_FREE_INITIALIZERS, Model, OrtModel
+from ort_convert.graph.model import (
+    FALLBACK_OPSET,
+    FIRST_IR_WITH_FREE_INITIALIZERS,
+    Graph,
+    Model,
+    OnnxModel,
+    OrtModel,
+)
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import FreshNames, all_graphs, all_operations
 from ort_convert.lifting.casts import settle_casts
@@ -58,9 +65,22 @@ def lift(source: OrtModel, portable: bool) -> Lifted:
     return Lifted(model, warnings)
 
 
-def is_portable(model: Model) -> bool:
-    opset = model.opsets.get("", FALLBACK_OPSET)
-    return not any(needs_rewrite(op, opset, portable=True) for op in all_operations(model.graph))
+def is_portable(model: OnnxModel) -> bool:
+    """Whether the graph, and each function that it calls, has standard operators only."""
+    pending: list[tuple[Graph, dict[str, int]]] = [(model.graph, model.opsets)]
+    called = set()
+    while pending:
+        graph, opsets = pending.pop()
+        for operation in all_operations(graph):
+            key = (operation.domain, operation.op_type, operation.overload)
+            function = model.functions.get(key)
+            if function is None:
+                if needs_rewrite(operation, opsets.get("", FALLBACK_OPSET), portable=True):
+                    return False
+            elif key not in called:
+                called.add(key)
+                pending.append((function.body, model.opsets | function.opsets))
+    return True
 
 
 def _settle_ir_version(model: Model) -> None:

@@ -1,14 +1,17 @@
 """The road from ORT to ONNX: restore the source if a supplement allows it, else lift the tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from ort_convert.errors import UnsupportedModelError
-from ort_convert.graph.model import Model
+from ort_convert.storage.atomic import staged
+from ort_convert.storage.external import stage_side_files
 from ort_convert.storage.formats import require_ort
 from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
 from ort_convert.streams.payloads import SIZE_LIMIT, Payload, length_of
-from ort_convert.streams.source import Source
+from ort_convert.streams.source import Source, open_source
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import StoredSideFile, Supplement
 
@@ -22,7 +25,7 @@ class Decoded(NamedTuple):
     warnings: list[str]
 
 
-def decode(source: Source, portable: bool) -> Decoded:
+def decode(source: Source, portable: bool, optimized: bool = False) -> Decoded:
     require_ort(source)
     footer = read_footer(source)
     if footer is None:
@@ -30,15 +33,34 @@ def decode(source: Source, portable: bool) -> Decoded:
         check_plain(source, file)
         return _lift(file, portable)
     supplement = Supplement(source, footer)
-    if portable and not _is_portable((file := read_ort(source)).model):
-        return _lift(file, portable)
+    if optimized or (portable and not _has_portable_source(source)):
+        return _lift(read_ort(source), portable)
     return Decoded(supplement.pieces(), supplement.side_files, True, [])
 
 
-def _is_portable(model: Model) -> bool:
-    from ort_convert.lifting import is_portable
+@contextmanager
+def restored(source: Source, with_side_files: bool = True) -> Iterator[Source]:
+    """The ONNX file that an ORT file was made from, in a temporary folder."""
+    from tempfile import TemporaryDirectory
 
-    return is_portable(model)
+    with TemporaryDirectory() as scratch:
+        path = Path(scratch, f"{Path(scratch).name}.onnx")  # No side file has such a name.
+        decoded = decode(source, portable=False)
+        with staged() as staging:
+            if with_side_files:
+                stage_side_files(staging, path, decoded.side_files)
+            staging.write(path, decoded.pieces)
+        with open_source(path) as original:
+            yield original
+
+
+def _has_portable_source(source: Source) -> bool:
+    """The tables cannot tell: optimising adds the runtime's operators, and removes some."""
+    from ort_convert.lifting import is_portable
+    from ort_convert.storage.onnx_file import read_onnx
+
+    with restored(source, with_side_files=False) as original:
+        return is_portable(read_onnx(original).model)
 
 
 def _lift(file: OrtFile, portable: bool) -> Decoded:

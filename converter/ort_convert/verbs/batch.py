@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ort_convert.errors import ConvertError, describe_error, quote
 from ort_convert.results import Report
-from ort_convert.roads.to_ort import Options, write_ort
+from ort_convert.roads.options import Options, rule_names
+from ort_convert.roads.to_ort import write_ort
 from ort_convert.storage.folders import find_models
 from ort_convert.streams.source import StrPath, open_source
 from ort_convert.verbs.convert import Optimization, Platform
@@ -31,6 +32,7 @@ def convert_all(
     allow_unsupported: bool = False,
     custom_op_library: StrPath | None = None,
     target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
 ) -> list[Report]:
     """Run `to_ort` on files, and on the `.onnx` files in folders. Return one report for each.
 
@@ -50,6 +52,7 @@ def convert_all(
         allow_unsupported=allow_unsupported,
         custom_op_library=custom_op_library,
         target_platform=target_platform,
+        skip_rules=rule_names(skip_rules),
     )
     jobs = plan_jobs([sources] if isinstance(sources, str | os.PathLike) else sources, output_dir)
     return run_jobs(jobs, options, executor, on_report, with_digests=True)

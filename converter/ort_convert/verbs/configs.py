@@ -10,12 +10,14 @@ from ort_convert.analysis.requirements import Need, config_for, merge, needs_of
 from ort_convert.analysis.shortfall import config_shortfall, model_shortfall
 from ort_convert.errors import InvalidModelError, join_places, naming, printable
 from ort_convert.results import RequiredOperators
-from ort_convert.roads.to_ort import Options, lower
+from ort_convert.roads.options import OWN_LEVELS, Options, check_skipped, rule_names
+from ort_convert.roads.stages import lower
 from ort_convert.storage.folders import find_models
 from ort_convert.storage.formats import MODEL_SUFFIXES, identify, is_model
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.source import StrPath, open_source
+from ort_convert.verbs.convert import OwnLevel, Platform
 
 
 def required_operators(
@@ -26,10 +28,14 @@ def required_operators(
     runtime_version: str | None = None,
     allow_unsupported: bool = False,
     custom_op_library: StrPath | None = None,
+    optimize: OwnLevel | None = None,
+    target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
 ) -> RequiredOperators:
     """Merge what models, folders of models and other configs need into one config.
 
-    An `.onnx` file needs what `to_ort` makes of it with the same last three options.
+    An `.onnx` file needs what `to_ort` makes of it with the same options; an `.ort` file, what it
+    holds.
 
     Args:
         types: Limit operators to the element types in use. Types that a config among `paths`
@@ -37,11 +43,20 @@ def required_operators(
         check: The config of an existing build, to hold the needs against, types included. It is
             read as the build reads it: a line at which the build stops is an error.
     """
+    if optimize not in (None, *OWN_LEVELS):
+        raise ValueError(
+            f"optimize is 'cpu', 'standard' or None, not {optimize!r}. For the other levels, "
+            "convert first and pass the .ort file"
+        )
     options = Options(
         runtime_version=runtime_version,
         allow_unsupported=allow_unsupported,
         custom_op_library=custom_op_library,
+        optimize=optimize,
+        target_platform=target_platform,
+        skip_rules=rule_names(skip_rules),
     )
+    check_skipped(options.skip_rules, optimize)
     inputs = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         files = find_models(Path(given), MODEL_SUFFIXES) if os.path.isdir(given) else [Path(given)]
@@ -88,4 +103,4 @@ def _read(path: Path, options: Options) -> OperatorConfig | set[Need]:
             return parse_config(source.read(0, source.size))
         if identify(source) == "ort":
             return needs_of(read_ort(source).model)
-        return needs_of(lower(read_onnx(source).model, options.target()).model)
+        return needs_of(lower(read_onnx(source).model, options.target(), options).model)

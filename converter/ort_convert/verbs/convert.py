@@ -4,6 +4,7 @@ What needs onnx is imported where it is used, since restoring does without it.
 """
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -20,7 +21,8 @@ from ort_convert.streams.source import Source, StrPath, open_source
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-Optimization = Literal["fixed", "runtime"]
+OwnLevel = Literal["cpu", "standard"]
+Optimization = Literal["cpu", "standard", "fixed", "runtime"]
 Platform = Literal["arm", "amd64"]
 
 
@@ -34,6 +36,7 @@ def to_ort(
     allow_unsupported: bool = False,
     custom_op_library: StrPath | None = None,
     target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
 ) -> Report:
     """Write a model as `.ort`: by default beside the source, replacing an older file.
 
@@ -41,13 +44,17 @@ def to_ort(
 
     Args:
         supplement: Append what `to_onnx` needs to restore the source exactly.
-        optimize: Let ONNX Runtime optimise the graph first. Needs the `runtime` extra.
+        optimize: `"cpu"` for the CPU provider, or `"standard"`, which keeps to standard operators,
+            for the others. `"fixed"` and `"runtime"` leave the work to ONNX Runtime: they need the
+            `runtime` extra, and the source cannot be restored.
         runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
         allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
         custom_op_library: A library of custom operators to ask for their types. Needs the extra.
         target_platform: The processors that `optimize` chooses quantised kernels for.
+        skip_rules: The names of rules that `"cpu"` and `"standard"` must not apply.
     """
-    from ort_convert.roads.to_ort import Options, write_ort
+    from ort_convert.roads.options import Options, rule_names
+    from ort_convert.roads.to_ort import write_ort
 
     options = Options(
         supplement=supplement,
@@ -56,6 +63,7 @@ def to_ort(
         allow_unsupported=allow_unsupported,
         custom_op_library=custom_op_library,
         target_platform=target_platform,
+        skip_rules=rule_names(skip_rules),
     )
     if destination is None:
         if not isinstance(source, str | os.PathLike):
@@ -74,9 +82,11 @@ def dumps(
     allow_unsupported: bool = False,
     custom_op_library: StrPath | None = None,
     target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
 ) -> bytes:
     """Return the bytes that `to_ort` would write. The model is not modified."""
-    from ort_convert.roads.to_ort import Options, encode
+    from ort_convert.roads.options import Options, rule_names
+    from ort_convert.roads.to_ort import encode
 
     options = Options(
         supplement=supplement,
@@ -85,13 +95,18 @@ def dumps(
         allow_unsupported=allow_unsupported,
         custom_op_library=custom_op_library,
         target_platform=target_platform,
+        skip_rules=rule_names(skip_rules),
     )
     with open_input(model) as opened, encode(opened, options) as encoded:
         return joined(encoded.pieces)
 
 
 def to_onnx(
-    source: StrPath, destination: StrPath | None = None, *, portable: bool = False
+    source: StrPath,
+    destination: StrPath | None = None,
+    *,
+    portable: bool = False,
+    optimized: bool = False,
 ) -> Report:
     """Write an `.ort` file as ONNX: its exact source if it has a supplement, else an equivalent.
 
@@ -100,11 +115,12 @@ def to_onnx(
 
     Args:
         portable: Rewrite ONNX Runtime's own operators into standard ones.
+        optimized: Write the graph that the runtime will run, even if there is a supplement.
     """
     with open_source(source) as opened, staged() as staging:
         target = Path(destination) if destination is not None else _unused_name(Path(source))
         check_distinct(target, [Path(source)])
-        decoded = decode(opened, portable)
+        decoded = decode(opened, portable, optimized)
         if decoded.side_files:
             target.parent.stat()  # Only folders inside the model's are ours to make.
             stage_side_files(staging, target, decoded.side_files)
@@ -120,15 +136,17 @@ def to_onnx(
     )
 
 
-def loads(data: bytes | bytearray | memoryview, *, portable: bool = False) -> "ModelProto":
+def loads(
+    data: bytes | bytearray | memoryview, *, portable: bool = False, optimized: bool = False
+) -> "ModelProto":
     """Return the model in the bytes of an `.ort` file, with any external data inlined."""
-    return _parse(Source.of_bytes(bytes(data)), portable)
+    return _parse(Source.of_bytes(bytes(data)), portable, optimized)
 
 
-def load(path: StrPath, *, portable: bool = False) -> "ModelProto":
+def load(path: StrPath, *, portable: bool = False, optimized: bool = False) -> "ModelProto":
     """Return the model in an `.ort` file, with any external data inlined."""
     with open_source(path) as opened:
-        return _parse(opened, portable)
+        return _parse(opened, portable, optimized)
 
 
 def strip(source: StrPath, destination: StrPath) -> Report:
@@ -148,10 +166,10 @@ def strip(source: StrPath, destination: StrPath) -> Report:
     )
 
 
-def _parse(source: Source, portable: bool) -> "ModelProto":
+def _parse(source: Source, portable: bool, optimized: bool) -> "ModelProto":
     from ort_convert.storage.onnx_file import parse_inlining
 
-    decoded = decode(source, portable)
+    decoded = decode(source, portable, optimized)
     model = parse_inlining(joined(decoded.pieces), decoded.side_files)
     source.check_unchanged()
     return model

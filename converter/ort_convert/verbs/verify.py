@@ -1,6 +1,6 @@
 """The verbs that prove a conversion: `verify` and `diff`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from ort_convert.storage.ort_file import check_plain, read_ort
 from ort_convert.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.streams.source import Source, StrPath, open_source
 from ort_convert.supplement.footer import read_footer
-from ort_convert.verbs.convert import to_onnx, to_ort
+from ort_convert.verbs.convert import Optimization, Platform, to_onnx, to_ort
 
 NO_SUPPLEMENT = Difference(
     "model",
@@ -34,6 +34,9 @@ def verify(
     dims: Mapping[str, int] | None = None,
     custom_op_library: StrPath | None = None,
     tolerance: float | None = None,
+    optimize: Optimization | None = None,
+    target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
 ) -> Verification:
     """Check that an `.ort` file restores to its source. Without one, convert to a temporary file.
 
@@ -45,7 +48,12 @@ def verify(
         custom_op_library: The library of the model's custom operators.
         tolerance: The largest absolute difference to allow in any output, in place of the
             automatic rule. Implies `run`.
+        optimize: With `target_platform` and `skip_rules`, as in `to_ort`. Only without `converted`.
     """
+    if converted is not None and (optimize or target_platform or skip_rules):
+        raise ValueError(
+            "optimize, target_platform and skip_rules say how to convert, so leave out `converted`"
+        )
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise ConvertError(f"the tolerance is {tolerance}. Give a finite number, 0 or more.")
     run = run or bool(inputs) or bool(dims) or tolerance is not None
@@ -55,7 +63,14 @@ def verify(
                 raise InvalidModelError("the file is ORT. Name the ONNX source first, then this.")
             if converted is None:
                 converted = Path(scratch, "converted.ort")
-                to_ort(source, converted, custom_op_library=custom_op_library)
+                to_ort(
+                    source,
+                    converted,
+                    custom_op_library=custom_op_library,
+                    optimize=optimize,
+                    target_platform=target_platform,
+                    skip_rules=skip_rules,
+                )
         with naming(converted), open_source(converted) as result:
             require_ort(result)
             restorable = read_footer(result) is not None

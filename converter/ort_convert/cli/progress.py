@@ -1,0 +1,55 @@
+"""Progress bars, on a terminal only."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, ProgressColumn
+
+QUIET_SECONDS = 0.5  # Shorter work gets no bar, and does not pay for importing rich.
+SECONDS_PER_FRAME = 0.1
+
+
+@contextmanager
+def counting_models(total: int) -> Iterator[Callable[[], None]]:
+    """A function to call after each model of a batch."""
+    if total < 2 or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.progress import MofNCompleteColumn
+
+    with _bar(MofNCompleteColumn()) as bar:
+        task = bar.add_task("converting", total=total)
+        yield lambda: bar.update(task, advance=1, refresh=True)
+
+
+@contextmanager
+def following_stages() -> Iterator[Callable[[str, float], None] | None]:
+    """A function to call with a stage of one conversion and the share of it that is done."""
+    due = time.monotonic() + QUIET_SECONDS
+    bar: Progress | None = None
+
+    def show(stage: str, share: float) -> None:
+        nonlocal bar, due
+        if time.monotonic() < due:
+            return
+        if bar is None:
+            bar = stack.enter_context(_bar())
+            bar.add_task(stage, total=1)
+        bar.update(bar.task_ids[0], description=stage, completed=share, refresh=True)
+        due = time.monotonic() + SECONDS_PER_FRAME
+
+    with ExitStack() as stack:
+        yield show if sys.stderr.isatty() else None
+
+
+def _bar(*more: "ProgressColumn") -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    columns = (*Progress.get_default_columns(), *more)
+    # No refresh thread: the workers are forked while the bar is up.
+    return Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)

@@ -1,0 +1,74 @@
+"""The levels `fixed` and `runtime`: ONNX Runtime optimises, and we write its result again."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ort_convert import runtime
+from ort_convert.checks.target import Target
+from ort_convert.errors import ConvertError
+from ort_convert.graph.model import Model
+from ort_convert.graph.walk import all_graphs, defined_names
+from ort_convert.roads.encoding import Encoded, from_onnx, node_count, rewritten
+from ort_convert.roads.growth import growth_warnings
+from ort_convert.roads.options import Options
+from ort_convert.roads.stages import lower
+from ort_convert.storage.atomic import staged
+from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.storage.ort_file import read_ort
+from ort_convert.streams.payloads import FileRange
+from ort_convert.streams.source import Source, open_source
+
+FLOAT16_WARNING = (
+    "The runtime's optimiser would cast float16 to float32, so the model is optimised with "
+    "--optimize standard instead."
+)
+MADE_BY_OPTIMISER = "the runtime's optimiser made this, and the model converts without --optimize."
+
+
+@contextmanager
+def optimized_by_runtime(source: Source, target: Target, options: Options) -> Iterator[Encoded]:
+    file = model, source_map = read_onnx(source)
+    source_map.check_external_data()
+    level = str(options.optimize)
+    with TemporaryDirectory() as scratch:
+        theirs, ours = Path(scratch, "theirs.ort"), Path(scratch, "ours.ort")
+        try:
+            mode = "save" if level == "runtime" else None
+            runtime.optimize(source, theirs, options.session_settings(), mode)
+            with open_source(theirs) as optimized, staged() as staging:
+                stored = read_ort(optimized).model
+                if falls_back := target.allow_unsupported and _widens_float16(model, stored):
+                    encoded = from_onnx(source, target, options._replace(optimize="standard"))
+                    warnings = [FLOAT16_WARNING]
+                else:
+                    encoded = rewritten(stored, target)
+                    result = encoded.lowered.model
+                    warnings = growth_warnings(file, source.size, result, encoded.size, level)
+                encoded.lowered.warnings.extend(warnings)
+                size = staging.write(ours, encoded.pieces)
+            if not falls_back:
+                runtime.check_loads(ours, options.custom_op_library)
+        except ConvertError as error:
+            # Our own refusal of the source, if there is one, names the place and the remedy.
+            lower(model, target)
+            if not error.place:
+                raise
+            raise type(error)(f"{MADE_BY_OPTIMISER} {error.cause}", error.place) from None
+        with open_source(ours) as checked:
+            yield encoded._replace(
+                pieces=[FileRange(checked, 0, size)],
+                nodes_before=node_count(model),
+                side_files=[side_file.path for side_file in source_map.external],
+            )
+
+
+def _widens_float16(source: Model, optimized: Model) -> bool:
+    """The runtime's casts cannot be switched off. It names the values that it widens."""
+
+    def widened(model: Model) -> set[str]:
+        names = (name for graph in all_graphs(model.graph) for name in defined_names(graph))
+        return {name for name in names if name.startswith("InsertedPrecisionFreeCast_")}
+
+    return bool(widened(optimized) - widened(source))
