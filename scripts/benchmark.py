@@ -5,6 +5,7 @@ with optimisations off. Exits 1 if a target is missed. Needs Linux and the dev d
 """
 
 import argparse
+import json
 import os
 import shutil
 import statistics
@@ -43,6 +44,7 @@ missed: list[str] = []
 class Cost(NamedTuple):
     seconds: float
     megabytes: float
+    cpu_seconds: float
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
@@ -70,14 +72,20 @@ def run_once(command: Command) -> Cost:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {command}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+    return Cost(
+        time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime
+    )
 
 
 def side_by_side(runs: int, *commands: Command) -> list[Cost]:
     """Take turns, so that a noisy moment hits all alike. The first round only warms the caches."""
     rounds = [[run_once(command) for command in commands] for _ in range(runs + 1)][1:]
     return [
-        Cost(statistics.median(c.seconds for c in costs), max(c.megabytes for c in costs))
+        Cost(
+            statistics.median(c.seconds for c in costs),
+            max(c.megabytes for c in costs),
+            statistics.median(c.cpu_seconds for c in costs),
+        )
         for costs in zip(*rounds, strict=True)
     ]
 
@@ -170,6 +178,43 @@ def scaling(runs: int) -> None:
         expect(ratio <= 12, f"{kind}: linear time")
 
 
+def optimizer_scaling(runs: int) -> None:
+    row("--optimize cpu, CPU time less start-up", "10,000 nodes", "100,000", "ratio", is_head=True)
+    for kind in ("convolutions", "activations"):
+        counts = (20, 10_000, 100_000)
+        for size in counts:
+            generate(kind, f"{size}.onnx", size)
+        commands = [optimizing(f"{size}.onnx") for size in counts]
+        expect_fused(commands[0], kind)
+        start, few, many = (cost.cpu_seconds for cost in side_by_side(min(runs, 3), *commands))
+        ratio = (many - start) / (few - start)
+        row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
+        expect(ratio <= 12, f"{kind}: linear time at cpu")
+
+
+def optimizer_memory(_: int) -> None:
+    row("--optimize cpu, Conv and BatchNorm", "CPU time", "peak memory", is_head=True)
+    peaks = []
+    for megabytes in (100, 1000):
+        generate("megabytes", "large.onnx", megabytes)
+        cost = run_once(optimizing("large.onnx"))
+        row(f"{megabytes:,} MB", f"{cost.cpu_seconds:.2f} s", f"{cost.megabytes:.0f} MB")
+        # A weight that was folded lies in the file twice: the supplement keeps the source's.
+        expect(os.path.getsize("out.ort") > 1.9e6 * megabytes, f"{megabytes} MB: weights folded")
+        peaks.append(cost.megabytes)
+    expect(peaks[1] <= 1.1 * peaks[0] and peaks[1] < MEMORY_LIMIT, "flat memory at cpu")
+    Path("large.onnx").unlink()
+
+
+def optimizing(path: str) -> Command:
+    return [OURS, "to-ort", path, "-o", "out.ort", "--optimize", "cpu"]
+
+
+def expect_fused(command: Command, kind: str) -> None:
+    (report,) = json.loads(output_of([*command, "--json"]))
+    expect(4 * report["nodes_after"] <= report["nodes_before"], f"{kind}: the rules fire")
+
+
 def startup(runs: int) -> None:
     (cost,) = side_by_side(3 * runs, [OURS, "--help"])
     print(f"\n--help: {cost.seconds * 1000:.0f} ms")
@@ -226,6 +271,8 @@ PARTS: list[Callable[[int], None]] = [
     sizes,
     memory,
     scaling,
+    optimizer_scaling,
+    optimizer_memory,
     startup,
     batch,
     device,

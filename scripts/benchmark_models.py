@@ -61,6 +61,46 @@ def quantized_convolutions() -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def fusable_blocks(count: int, width: int) -> onnx.ModelProto:
+    """Blocks of Conv, BatchNormalization, Identity and Relu. At `cpu` each becomes one node."""
+    nodes = []
+    weights: list[TensorProto] = []
+    for number in range(count):
+        x, y = f"value_{number}", f"value_{number + 1}"
+        names = [f"{kind}_{number}" for kind in ("weight", "gain", "bias", "mean", "variance")]
+        for name, shape in zip(names, [(width, width, 1, 1), *[(width,)] * 4], strict=True):
+            array = np.full(shape, 1 + len(weights) / 2**20, np.float32)  # No two are equal.
+            weights.append(numpy_helper.from_array(array, name))
+        nodes += [
+            helper.make_node("Conv", [x, names[0]], [f"{y}_conv"]),
+            helper.make_node("BatchNormalization", [f"{y}_conv", *names[1:]], [f"{y}_norm"]),
+            helper.make_node("Identity", [f"{y}_norm"], [f"{y}_same"]),
+            helper.make_node("Relu", [f"{y}_same"], [y]),
+        ]
+    first, last = (
+        helper.make_tensor_value_info(f"value_{end}", TensorProto.FLOAT, ["batch", width, 4, 4])
+        for end in (0, count)
+    )
+    graph = helper.make_graph(nodes, "blocks", [first], [last], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def spelled_activations(count: int) -> onnx.ModelProto:
+    """Blocks of five nodes, without weights: a Transpose, its inverse, a Cast and SiLU."""
+    nodes = []
+    for number in range(count):
+        x, y = f"value_{number}", f"value_{number + 1}"
+        nodes += [
+            helper.make_node("Transpose", [x], [f"{y}_turned"], perm=[1, 0]),
+            helper.make_node("Transpose", [f"{y}_turned"], [f"{y}_back"], perm=[1, 0]),
+            helper.make_node("Cast", [f"{y}_back"], [f"{y}_cast"], to=TensorProto.FLOAT),
+            helper.make_node("Sigmoid", [f"{y}_cast"], [f"{y}_gate"]),
+            helper.make_node("Mul", [f"{y}_cast", f"{y}_gate"], [y]),
+        ]
+    graph = helper.make_graph(nodes, "silu", [vector("value_0", 8)], [vector(f"value_{count}", 8)])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
 def main(kind: str, path: str, count: str = "0") -> None:
     if kind == "zoo":
         Path(path).mkdir()
@@ -68,6 +108,12 @@ def main(kind: str, path: str, count: str = "0") -> None:
             onnx.save(chain("initializers", 5 + number % 10, 32), Path(path, f"{number}.onnx"))
     elif kind == "qdq":
         onnx.save(quantized_convolutions(), path)
+    elif kind == "convolutions":
+        onnx.save(fusable_blocks(int(count) // 4, 2), path)
+    elif kind == "activations":
+        onnx.save(spelled_activations(int(count) // 5), path)
+    elif kind == "megabytes":
+        onnx.save(fusable_blocks(int(count) // 4, 1000), path)  # 4 MB in each block.
     elif kind in ("inline", "external"):
         model = chain("initializers", LAYERS, WIDTH)
         onnx.save(model, path, save_as_external_data=kind == "external", location=f"{path}.data")

@@ -1,4 +1,4 @@
-"""Install the built wheel, or the git URL, into a fresh environment, and convert a model there."""
+"""Install the built wheel, or the git URL, into a fresh environment, and optimise a model there."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+IS_FUSED = "import ort_convert as c; assert 'FusedConv' in c.required_operators('tiny.ort').config"
 NO_RUNTIME = "import importlib.util as u; assert not u.find_spec('onnxruntime')"
 
 
@@ -30,7 +31,8 @@ def main() -> None:
         run("uv", "pip", "install", "--quiet", "--python", "env", package)
         run(programs / "python", "-c", NO_RUNTIME)
         run(programs / "python", ROOT / "examples/make_model.py")
-        run(programs / "ort-convert", "to-ort", "tiny.onnx")
+        run(programs / "ort-convert", "to-ort", "tiny.onnx", "--optimize", "cpu")
+        run(programs / "python", "-c", IS_FUSED)
         run(programs / "ort-convert", "verify", "tiny.onnx", "tiny.ort")
 
 

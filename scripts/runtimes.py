@@ -1,8 +1,9 @@
 """Run our files in several releases of ONNX Runtime, and in onnxruntime-web under node.
 
-Each runtime gets the models that convert with its --runtime-version. In a default session, our file
-must give what the source gives there or in the newest release, unless that runtime gets the source
-wrong too. Needs uv and npm, which fetch the runtimes. Exits 1 on a failure.
+Each runtime gets the models that convert with its --runtime-version, plain and at both of our
+levels. In a default session, our file must give what the source gives there or in the newest
+release, unless that runtime gets the source wrong too. Small models of the main fusions are always
+among them. Needs uv and npm, which fetch the runtimes. Exits 1 on a failure.
 """
 
 import argparse
@@ -15,17 +16,21 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 import ort_convert
 from cases import Case, Outputs, computes_alike, folder_cases, operator_cases, run
+from runtimes_models import fusion_cases
 from wheels import RELEASES, wheel_python
 
 WEB_VERSION = "1.31.1"
 SCRIPTS = Path(__file__).resolve().parent
 WEB_TOOLS = SCRIPTS.parent / ".tools/web"
 Runnable = tuple[Case, Outputs]  # With what the newest release computes from the source.
+Level = Literal["standard", "cpu"] | None
+LEVELS: tuple[Level, ...] = (None, "standard", "cpu")
 
 
 def is_plain_array(value: object) -> bool:
@@ -41,8 +46,8 @@ def runnable(cases: list[Case]) -> Iterator[Runnable]:
                 yield case, expected
 
 
-def write_case(case: Case, folder: Path, release: str) -> None:
-    data = ort_convert.dumps(case.model, runtime_version=release)
+def write_case(case: Case, folder: Path, release: str, level: Level) -> None:
+    data = ort_convert.dumps(case.model, runtime_version=release, optimize=level)
     folder.mkdir()
     (folder / "model.ort").write_bytes(data)
     (folder / "model.onnx").write_bytes(case.model.SerializeToString())
@@ -86,20 +91,26 @@ def judge(case: Case, newest: Outputs, folder: Path) -> str:
     return "fail"
 
 
-def try_runtime(runtime: str, cases: list[Runnable]) -> Counter[str]:
-    tally: Counter[str] = Counter()
+def try_runtime(runtime: str, cases: list[Runnable]) -> dict[Level, Counter[str]]:
+    tallies: dict[Level, Counter[str]] = {level: Counter() for level in LEVELS}
     with tempfile.TemporaryDirectory() as scratch:
         written = []
         for number, (case, newest) in enumerate(cases):
-            folder = Path(scratch, str(number))
-            try:
-                write_case(case, folder, WEB_VERSION if runtime == "web" else runtime)
-                written.append((case, newest, folder))
-            except ort_convert.UnsupportedModelError:
-                tally["refused"] += 1
+            for level in LEVELS:
+                named = case._replace(name=f"{case.name} ({runtime}, {level or 'plain'})")
+                folder = Path(scratch, f"{number}-{level}")
+                try:
+                    write_case(case, folder, WEB_VERSION if runtime == "web" else runtime, level)
+                    written.append((level, named, newest, folder))
+                except ort_convert.UnsupportedModelError as error:
+                    converts_plain = Path(scratch, f"{number}-None").exists()
+                    if converts_plain:
+                        print(f"{named.name}: {error}", file=sys.stderr)
+                    tallies[level]["fail" if converts_plain else "refused"] += 1
         execute(runtime, Path(scratch))
-        tally.update(judge(*case) for case in written)
-    return tally
+        for level, case, newest, folder in written:
+            tallies[level][judge(case, newest, folder)] += 1
+    return tallies
 
 
 def main() -> int:
@@ -108,6 +119,9 @@ def main() -> int:
     parser.add_argument("folders", nargs="*", type=Path, help="default: onnx's operator cases")
     parser.add_argument("--sample", type=int, default=1, metavar="N", help="every Nth model")
     parser.add_argument(
+        "--also", nargs="+", type=Path, default=[], metavar="FOLDER", help="more models, unsampled"
+    )
+    parser.add_argument(
         "--runtimes",
         nargs="+",
         choices=[*RELEASES, "web"],
@@ -115,14 +129,17 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     found = folder_cases(arguments.folders) if arguments.folders else operator_cases()
-    cases = list(runnable(found[:: arguments.sample]))
+    cases = list(
+        runnable(found[:: arguments.sample] + fusion_cases() + folder_cases(arguments.also))
+    )
     columns = ("refused", "match", "fail in the source too", "fail")
-    print(f"| runtime | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
+    print(f"| runtime | level | {' | '.join(columns)} |\n{'|---' * (2 + len(columns))}|")
     is_ok = True
     for runtime in arguments.runtimes:
-        tally = try_runtime(runtime, cases)
-        print(f"| {runtime} | {' | '.join(f'{tally[c]:,}' for c in columns)} |", flush=True)
-        is_ok = is_ok and tally["match"] > 0 and not tally["fail"]
+        for level, tally in try_runtime(runtime, cases).items():
+            counts = " | ".join(f"{tally[column]:,}" for column in columns)
+            print(f"| {runtime} | {level or 'plain'} | {counts} |", flush=True)
+            is_ok = is_ok and tally["match"] > 0 and not tally["fail"]
     return int(not is_ok)
 
 

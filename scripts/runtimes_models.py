@@ -1,0 +1,84 @@
+"""Small models on which the optimiser's main fusions fire. See runtimes.py."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from cases import Case
+
+NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "six": 6, "zero": 0, "eps": 1e-5}
+NUMBERS |= {"root2": 2**0.5, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
+SHAPES = {"k": (8, 8, 3, 3), "w": (8, 8), "g": (8,), "b": (8,), "m": (8,)}
+IMAGE, TOKENS, ROWS = (1, 8, 6, 6), (2, 5, 8), (5, 8)
+CONV = "c = Conv<pads = [1, 1, 1, 1]>(x, k)"
+BIASED = "p = MatMul(x, w) h = Add(p, b)"
+NORM = """mean = ReduceMean<axes = [-1]>(s) d = Sub(s, mean) q = Pow(d, two)
+    v = ReduceMean<axes = [-1]>(q) e = Add(v, eps) r = Sqrt(e) n = Div(d, r)
+    scaled = Mul(n, g) y = Add(scaled, b)"""
+RMS_NORM = """q = Pow(s, two) v = ReduceMean<axes = [-1]>(q) e = Add(v, eps) r = Sqrt(e)
+    n = Div(s, r) y = Mul(n, g)"""
+GELU = "d = Div(h, root2) e = Erf(d) a = Add(e, one) t = Mul(h, a) y = Mul(t, half)"
+TANH_GELU = """c = Pow(h, three) d = Mul(c, cubic) s = Add(h, d) u = Mul(s, slope) e = Tanh(u)
+    a = Add(e, one) t = Mul(h, half) y = Mul(t, a)"""
+QUANTIZED = """q, step, point = DynamicQuantizeLinear(x) i = MatMulInteger(q, bytes, point)
+    f = Cast<to = 1>(i) both = Mul(step, cubic) p = Mul(f, both)"""
+# The input's shape, the nodes, and the runtime's operator that `cpu` makes of them.
+FUSIONS = {
+    "conv_norm_relu": (
+        IMAGE,
+        f"{CONV} v = Mul(g, g) n = BatchNormalization(c, g, b, m, v) y = Relu(n)",
+        "FusedConv",
+    ),
+    "residual_conv": (IMAGE, f"{CONV} s = Add(c, x) y = Relu(s)", "FusedConv"),
+    "hard_swish": (
+        IMAGE,
+        f"{CONV} a = Add(c, three) l = Clip(a, zero, six) t = Mul(c, l) y = Div(t, six)",
+        "FusedConv",
+    ),
+    "gemm_relu": (ROWS, f"{BIASED} y = Relu(h)", "FusedGemm"),
+    "scores": (
+        TOKENS,
+        "t = Transpose<perm = [0, 2, 1]>(x) p = MatMul(x, t) y = Mul(p, half)",
+        "FusedMatMul",
+    ),
+    "layer_norm": (TOKENS, f"s = Tanh(x) {NORM}", "LayerNormalization"),
+    "skip_layer_norm": (TOKENS, f"{BIASED} s = Add(h, x) {NORM}", "SkipLayerNormalization"),
+    "rms_norm": (TOKENS, f"s = Tanh(x) {RMS_NORM}", "SimplifiedLayerNormalization"),
+    "skip_rms_norm": (
+        TOKENS,
+        f"h = Tanh(x) s = Add(h, x) {RMS_NORM}",
+        "SkipSimplifiedLayerNormalization",
+    ),
+    "gelu": (TOKENS, f"h = Tanh(x) {GELU}", "Gelu"),
+    "bias_gelu": (TOKENS, f"{BIASED} {GELU}", "BiasGelu"),
+    "tanh_gelu": (TOKENS, f"{BIASED} {TANH_GELU}", "FastGelu"),
+    "silu": (TOKENS, "s = Sigmoid(x) y = Mul(x, s)", "QuickGelu"),
+    "dynamic_quantization": (TOKENS, f"{QUANTIZED} y = Add(p, b)", "DynamicQuantizeMatMul"),
+    "shared_quantization": (
+        TOKENS,
+        f"{QUANTIZED} back = DequantizeLinear(q, step, point) y = Max(p, back)",
+        "MatMulIntegerToFloat",
+    ),
+}
+
+
+def fusion_cases() -> list[Case]:
+    return [_case(name, shape, nodes) for name, (shape, nodes, _) in FUSIONS.items()]
+
+
+def _case(name: str, shape: tuple[int, ...], nodes: str) -> Case:
+    random = np.random.default_rng(0)
+    arrays: dict[str, Any] = {key: np.array(value, np.float32) for key, value in NUMBERS.items()}
+    arrays |= {key: random.standard_normal(dims, np.float32) for key, dims in SHAPES.items()}
+    arrays["bytes"] = random.integers(-60, 60, (8, 8), np.int8)  # Too small to saturate on x86.
+    unknown = ", ".join("?" * len(shape))
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": 13]> '
+        f"{name} (float{list(shape)} x) => (float[{unknown}] y) {{ {nodes} }}"
+    )
+    read = {value for node in model.graph.node for value in node.input}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(array, key) for key, array in arrays.items() if key in read
+    )
+    return Case(name, model, {"x": random.standard_normal(shape, np.float32)})

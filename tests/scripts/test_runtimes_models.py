@@ -1,0 +1,21 @@
+"""The models that try our fusions in other runtimes do fuse, and each fusion can be undone."""
+
+import numpy as np
+import onnx
+import pytest
+
+import ort_convert
+from runtimes_models import FUSIONS, fusion_cases
+from tests.support import op_types, run, tables
+
+
+@pytest.mark.parametrize("case", fusion_cases(), ids=lambda case: case.name)
+def test_the_fusion_fires_and_lifts_to_standard_operators(case):
+    data = ort_convert.dumps(case.model, optimize="cpu")
+    assert FUSIONS[case.name][2] in op_types(tables(data).graph)
+    assert ort_convert.loads(data, portable=True) == case.model
+    portable = ort_convert.loads(data, optimized=True, portable=True)
+    onnx.checker.check_model(portable, full_check=True)
+    assert {node.domain for node in portable.graph.node} == {""}
+    expected = run(case.model, **case.feeds)
+    np.testing.assert_allclose(run(portable, **case.feeds), expected, rtol=1e-4, atol=1e-4)
