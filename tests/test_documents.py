@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ort_convert
+from ort_convert.optimizing import RULES
 from tests.support import ROOT, floats, python, run
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -31,7 +32,10 @@ def test_the_readme_runs():
     assert result.returncode == 0, result.stderr
     assert "identical" in result.stdout.splitlines()
     image = floats(1, 3, 32, 32)
-    np.testing.assert_equal(run("tiny.ort", image=image), run("tiny.onnx", image=image))
+    assert "FusedConv" in ort_convert.required_operators("tiny.ort").config
+    np.testing.assert_allclose(
+        run("tiny.ort", image=image), run("tiny.onnx", image=image), rtol=1e-5, atol=1e-5
+    )
     (code,) = blocks("python")
     assert python(code, check=True).stdout.split("\n")[0] == "1.15"
 
@@ -48,6 +52,12 @@ def test_the_library_example():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_one_table_lists_the_rules():
+    page = (ROOT / "docs/optimizing.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)` \| (\w+) \| \S", page.partition("## Rules")[2], re.MULTILINE)
+    assert sorted(rows) == sorted((rule.name, rule.level) for rule in RULES.values())
 
 
 def test_public_names_change_only_on_purpose():
