@@ -39,7 +39,7 @@ def test_the_report_describes_the_file(level, left):
     report = ort_convert.to_ort(save(block()), optimize=level)
     assert op_types(tables(Path("model.ort").read_bytes()).graph) == left
     assert (report.exact, report.nodes_before, report.nodes_after) == (True, 3, len(left))
-    assert report.optimizations.get(FUSION) == (1 if level == "cpu" else None)
+    assert report.optimizations.get(FUSION) == 1  # At `standard`, as a saved fusion.
     assert report in {report}
     stripped = ort_convert.strip("model.ort", "bare.ort")
     assert stripped.output_bytes == report.output_bytes - report.supplement_bytes
