@@ -9,7 +9,7 @@ from ort_convert.graph.walk import all_graphs
 from ort_convert.rewriting.editor import Editor
 from ort_convert.streams.payloads import FileRange, Payload, Stream, read_all
 
-SMALL = 1024
+SMALL = 256
 HEAD = 256
 
 
@@ -18,11 +18,13 @@ def share_payloads(root: Graph) -> set[Payload]:
     graphs = all_graphs(root)
     payloads = dict.fromkeys(tensor.payload for graph in graphs for tensor in graph.initializers)
     streams = [payload for payload in payloads if isinstance(payload, Stream)]
-    groups = [streams]
+    groups = [[stream for stream in streams if stream.length > SMALL]]
     for tell_apart in (lambda stream: stream.length, _head, _digest):
         groups = [part for group in groups for part in _split(group, tell_apart) if len(part) > 1]
     first: dict[Payload, Payload] = {other: group[0] for group in groups for other in group[1:]}
-    for graph in graphs if first else ():
+    # Rules read scales, axes and the like over and over.
+    first |= {stream: read_all(stream) for stream in streams if stream.length <= SMALL}
+    for graph in graphs:
         graph.initializers = [
             t._replace(payload=first.get(t.payload, t.payload)) for t in graph.initializers
         ]
@@ -42,10 +44,7 @@ def share_names(graph: Editor) -> None:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    payload = tensor.payload
-    if isinstance(payload, Stream) and payload.length <= SMALL:
-        payload = read_all(payload)
-    return tensor.element, tensor.dims, payload, tensor.strings
+    return tensor.element, tensor.dims, tensor.payload, tensor.strings
 
 
 def _split(streams: list[Stream], key: Callable[[Stream], Hashable]) -> Iterable[list[Stream]]:

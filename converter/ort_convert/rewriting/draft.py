@@ -7,7 +7,7 @@ from ort_convert.operators.catalogue import Schema, find_schema
 from ort_convert.operators.inference import SMALL_CONSTANT, Types
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.shapes import Inferred, Shapes
-from ort_convert.operators.shapes.nodes import Contents
+from ort_convert.operators.shapes.nodes import READS_INTEGERS, Contents
 from ort_convert.operators.signatures import Signature, as_stored, kernel_releases, resolver_entry
 from ort_convert.streams.payloads import length_of, read_all
 
@@ -56,6 +56,8 @@ class Draft:
         integers: Contents,
         outputs: Sequence[str],
     ) -> Inferred:
+        if operation.op_type not in READS_INTEGERS:
+            return self.shapes.infer(operation, types, (), (), outputs)
         return self.shapes.infer(operation, types, list(map(_small, constants)), integers, outputs)
 
 

@@ -13,6 +13,7 @@ from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueTyp
 from ort_convert.onnx_format.numbers import pack_floats, pack_ints
 from ort_convert.operators.catalogue import Schema, find_schema, newest_opset
 from ort_convert.operators.releases import NEWEST_RELEASE
+from ort_convert.operators.shapes.nodes import READS_INTEGERS
 from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators
@@ -69,7 +70,8 @@ class Emitter(StandardOperators):
             raise NotExpressibleError(f"in opset {self.opset}, {op_type} {fault}")
         outputs = [draft.fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
         constants = [self.constants.get(name) or self.graph.constant(name) for name in inputs]
-        integers = [self._integers.get(name) or self.graph.integers(name) for name in inputs]
+        read = inputs if op_type in READS_INTEGERS else ()
+        integers = [self._integers.get(name) or self.graph.integers(name) for name in read]
         try:
             inferred = draft.infer(operation, types, constants, integers, outputs)
         except InvalidModelError as error:
