@@ -1,0 +1,9 @@
+"""Draw small graphs that are rich in what the optimiser's rules match, and in near misses of it.
+
+To add a family, write a module of `@pattern` functions and import it here.
+"""
+
+from drawing import activations, control_flow, layers, layout, norms  # noqa: F401
+from drawing.builder import Drawn, draw
+
+__all__ = ["Drawn", "draw"]
