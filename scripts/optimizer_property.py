@@ -29,7 +29,7 @@ from ort_convert.roads.to_ort import Options, encode
 from ort_convert.streams.payloads import joined
 from ort_convert.streams.source import Source
 
-TOLERANCES = {FLOAT: 1e-5, FLOAT16: 4e-3}
+TOLERANCES: dict[int, float] = {FLOAT: 1e-5, FLOAT16: 4e-3}
 NOISY_RUNS, MARGIN = 8, 2
 INVALID, COMPARED, REFUSED = "sources that do not load", "runs compared", "runs the source refuses"
 ABORTED, EXCUSED = "sources that abort the runtime", "ill-conditioned graphs"

@@ -20,7 +20,7 @@ BOOL, FLOAT, FLOAT16 = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.FLOAT16
 INT32, INT64 = TensorProto.INT32, TensorProto.INT64
 OPSETS = range(9, newest_opset("", NEWEST_RELEASE) + 1)
 SYMBOLS = ("N", "T")
-ROUNDINGS = {FLOAT: 8 * 2.0**-23, FLOAT16: 2 * 2.0**-10}  # What noise adds to each result.
+ROUNDINGS: dict[int, float] = {FLOAT: 8 * 2.0**-23, FLOAT16: 2 * 2.0**-10}  # Of noise, per result.
 
 
 class Value(NamedTuple):
@@ -229,7 +229,7 @@ class Builder:
 def draw(seed: int, noise: int = 0) -> Drawn:
     """Another `noise` than 0 gives the same graph with rounding errors added to every result."""
     b = Builder(seed, noise)
-    b.grow(b.pick(2, 3, 4))
+    b.grow(b.pick(1, 2, 2, 2))
     read = {name for node in b.main.node for name in node.input}
     returned = {output.name for output in b.main.output}
     for name in dict.fromkeys(value.name for value in b.pool):

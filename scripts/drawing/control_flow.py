@@ -38,7 +38,8 @@ def branches(b: Builder) -> Value:
     for branch in ("then_branch", "else_branch"):
         with b.subgraph() as graphs[branch]:
             b.output(_changed(b, x))
-            other = b.grow(1).name if b.chance(0.7) else b.op("Neg", b.weights(2))
+            is_free = b.opset >= 11 and b.chance(0.7)  # Before, both branches have the same shapes.
+            other = b.grow(1).name if is_free else b.op("Neg", b.weights(2))
             b.output(b.op("Identity", other) if other == b.graph.output[0].name else _own(b, other))
     first, second = b.node("If", [condition], 2, **graphs)
     _return_more(b, second)

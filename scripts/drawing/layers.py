@@ -100,8 +100,8 @@ def product(b: Builder) -> Value:
         weights = b.weights(*((width, depth) if turns else (depth, width)))
         bias = b.pick((width,), (1, width), (), (1,))
         given = [b.weights(*bias)] if b.opset < 11 or b.chance(0.7) else []
-        factors = {"alpha": b.pick(1.0, 0.5), "beta": b.pick(1.0, 2.0, 0.0)}
-        name = b.op("Gemm", x.name, weights, *given, transB=turns, **factors)
+        alpha, beta = b.pick(1.0, 0.5), b.pick(1.0, 2.0, 0.0)
+        name = b.op("Gemm", x.name, weights, *given, transB=turns, alpha=alpha, beta=beta)
     else:
         weights = b.op("Transpose", b.weights(width, depth)) if b.chance(0.2) else ""
         name = b.op("MatMul", x.name, weights or b.weights(depth, width))

@@ -9,6 +9,7 @@ from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import sorted_nodes
 from ort_convert.optimizing import rules  # noqa: F401  # Importing them lists them.
+from ort_convert.optimizing.fallback import copied, misfit
 from ort_convert.optimizing.rule import (
     ANY_OPERATOR,
     CPU,
@@ -36,8 +37,17 @@ CONTROL_FLOW = ("If", "Loop", "Scan")
 def optimize(draft: Draft, settings: Settings) -> dict[str, int]:
     """Rewrite the draft in place. Return how often each rule has fired."""
     optimizer = _Optimizer(draft, settings)
+    graph = draft.model.graph
+    original = copied(graph, {}) if any(node.operation.subgraphs for node in graph.nodes) else None
     with np.errstate(all="ignore"):  # Rules check their results.
-        optimizer.run_stages()
+        root = optimizer.run_stages()
+    if original and (node := next(filter(None, map(misfit, _editable(root)[1:])), None)):
+        draft.model.graph = original
+        draft.warnings.append(
+            f"the model is not optimised: a {node.operation.op_type} in a subgraph cannot run, and "
+            "the runtime would refuse a file that shows this. Export the model without that branch."
+        )
+        return {}
     return dict(sorted(optimizer.counts.items()))
 
 
@@ -55,7 +65,7 @@ class _Optimizer:
         self.stages_done = 0
         self.progress = 0.0
 
-    def run_stages(self) -> None:
+    def run_stages(self) -> Editor:
         self.run.tied = share_payloads(self.draft.model.graph)
         root = Editor(self.draft)
         for stage in ORDER:
@@ -71,6 +81,7 @@ class _Optimizer:
         for graph in _editable(root):
             share_names(graph)
         self._finish(root)
+        return root
 
     def _inferred_again(self, root: Editor) -> Editor:
         self.run.shapes_are_stale = False

@@ -1,8 +1,9 @@
 """Put the branch that an If always takes in its place."""
 
 from ort_convert.errors import raise_error
-from ort_convert.graph.model import Graph, Node
-from ort_convert.graph.walk import all_graphs, defined_names, renamed, sorted_nodes
+from ort_convert.graph.model import Node
+from ort_convert.graph.walk import all_graphs, defined_names, sorted_nodes
+from ort_convert.optimizing.fallback import copied
 from ort_convert.optimizing.matching import scalar
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 
@@ -21,7 +22,7 @@ def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     if any(not names.keys().isdisjoint(inner.inputs) for inner in all_graphs(chosen)):
         return False  # A kernel may go by that name.
     chosen.nodes = sorted_nodes(chosen, editor.captures(), "", raise_error)
-    branch = _renamed(chosen, names)
+    branch = copied(chosen, names)
     graph.types |= {name: branch.types[name] for name in names.values() if name in branch.types}
     for tensor in branch.initializers:
         graph.add_initializer(tensor)
@@ -31,11 +32,3 @@ def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     graph.splice(branch.nodes, results, node)
     g.run.shapes_are_stale = True
     return True
-
-
-def _renamed(branch: Graph, names: dict[str, str]) -> Graph:
-    """With the proved types, lest rules take the sizes that a Loop body declares for proved."""
-    copy = renamed(branch, lambda name: names.get(name, name))
-    for old, new in zip(all_graphs(branch), all_graphs(copy), strict=True):
-        new.inner_types = {names.get(name, name): found for name, found in old.inner_types.items()}
-    return copy

@@ -69,7 +69,7 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
             return False
         if _readers(graph, node.inputs[0]) > 1:
             g.run.tied.add(given[0].payload)
-        return g.replace(g.tensor(given[0]._replace(dims=dims)))
+        return _replace(g, node, given[0]._replace(dims=dims))
     if not all(is_plain(found) for found in (element, *(tensor.element for tensor in given))):
         return False
     growth = _growth(g, node, Tensor("", element, dims))
@@ -82,9 +82,22 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     if label in ("Transpose", "Cast") and given[0].payload in g.run.tied:
         g.run.tied.add(result.payload)
     g.run.growth += growth
-    if any(
-        reader.operation.op_type in READS_CONSTANTS for reader in graph.consumers(node.outputs[0])
-    ):
+    return _replace(g, node, result)
+
+
+@rule("Range", stage=Stage.SIMPLIFY)
+def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
+    """The kernel takes lists of one number, but once all are constant the file would not load."""
+    bounds = list(filter(None, map(g.graph.constant, node.inputs)))
+    if [bound.element_count for bound in bounds] != [1, 1, 1] or not any(b.dims for b in bounds):
+        return False
+    g.run.shapes_are_stale = True
+    return g.replace(g.again(node, *(g.tensor(bound._replace(dims=())) for bound in bounds)))
+
+
+def _replace(g: Rewriter, node: Node, result: Tensor) -> bool:
+    readers = g.graph.consumers(node.outputs[0])
+    if any(reader.operation.op_type in READS_CONSTANTS for reader in readers):
         g.run.shapes_are_stale = True
     return g.replace(g.tensor(result))
 
