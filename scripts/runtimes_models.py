@@ -23,6 +23,27 @@ TANH_GELU = """c = Pow(h, three) d = Mul(c, cubic) s = Add(h, d) u = Mul(s, slop
     a = Add(e, one) t = Mul(h, half) y = Mul(t, a)"""
 QUANTIZED = """q, step, point = DynamicQuantizeLinear(x) i = MatMulInteger(q, bytes, point)
     f = Cast<to = 1>(i) both = Mul(step, cubic) p = Mul(f, both)"""
+INPUT = "q = QuantizeLinear(x, cubic, middle) a = DequantizeLinear(q, cubic, middle)"
+OUTPUT = "r = QuantizeLinear(h, slope, middle) y = DequantizeLinear(r, slope, middle)"
+MATRIX = "u = DequantizeLinear(bytes, cubic, none)"
+FILTER = "u = DequantizeLinear(filter, cubic, none) c = Conv(a, u)"
+AGAIN = "s = QuantizeLinear(c, half, middle) d = DequantizeLinear(s, half, middle)"
+POOL = "<kernel_shape = [2, 2]>"
+# The nodes of a QDQ model, from `a` to `h`, by the operator that they become.
+GROUPS = {
+    "QLinearConv": (IMAGE, f"{FILTER} h = Relu(c)"),
+    "NhwcMaxPool": (IMAGE, f"{FILTER} {AGAIN} h = MaxPool{POOL}(d)"),
+    "QLinearAveragePool": (IMAGE, f"{FILTER} {AGAIN} h = AveragePool{POOL}(d)"),
+    "QLinearGlobalAveragePool": (IMAGE, f"{FILTER} {AGAIN} h = GlobalAveragePool(d)"),
+    "QLinearMatMul": (TOKENS, f"{MATRIX} h = MatMul(a, u)"),
+    "QGemm": (ROWS, f"{MATRIX} h = Gemm(a, u)"),
+    "QLinearAdd": (ROWS, f"c = Tanh(x) {AGAIN} h = Add(a, d)"),
+    "QLinearMul": (ROWS, f"c = Tanh(x) {AGAIN} h = Mul(a, d)"),
+    "QLinearConcat": (ROWS, f"c = Tanh(x) {AGAIN} h = Concat<axis = 0>(a, d)"),
+    "QLinearWhere": (ROWS, f"c = Tanh(x) {AGAIN} is = Less(x, half) h = Where(is, a, d)"),
+    "QLinearSigmoid": (ROWS, "h = Sigmoid(a)"),
+    "QLinearLeakyRelu": (ROWS, "h = LeakyRelu(a)"),
+}
 # The input's shape, the nodes, and the runtime's operator that `cpu` makes of them.
 FUSIONS = {
     "conv_norm_relu": (
@@ -60,6 +81,7 @@ FUSIONS = {
         f"{QUANTIZED} back = DequantizeLinear(q, step, point) y = Max(p, back)",
         "MatMulIntegerToFloat",
     ),
+    **{name: (shape, f"{INPUT} {nodes} {OUTPUT}", name) for name, (shape, nodes) in GROUPS.items()},
 }
 
 
@@ -72,6 +94,8 @@ def _case(name: str, shape: tuple[int, ...], nodes: str) -> Case:
     arrays: dict[str, Any] = {key: np.array(value, np.float32) for key, value in NUMBERS.items()}
     arrays |= {key: random.standard_normal(dims, np.float32) for key, dims in SHAPES.items()}
     arrays["bytes"] = random.integers(-60, 60, (8, 8), np.int8)  # Too small to saturate on x86.
+    arrays["filter"] = random.integers(-60, 60, SHAPES["k"], np.int8)
+    arrays |= {"middle": np.array(128, np.uint8), "none": np.array(0, np.int8)}
     unknown = ", ".join("?" * len(shape))
     model = onnx.parser.parse_model(
         f'<ir_version: 8, opset_import: ["": 13]> '
