@@ -67,6 +67,7 @@ class StandardOperators(Operators):
     NonZero: Emit
     Not: Emit
     Or: Emit
+    Pad: Emit
     QLinearConv: Emit
     QLinearMatMul: Emit
     QuantizeLinear: Emit

@@ -5,6 +5,7 @@ from importlib import import_module
 FAMILIES = (
     *("tied", "folding", "branches", "redundant", "layout", "activations", "norms", "scales"),
     *("convolutions", "products", "pairs", "groups", "blocks", "channels"),
+    *("equivalents", "filters"),
 )
 
 for _family in FAMILIES:

@@ -1,0 +1,48 @@
+"""Say the same with an operator, or an operand, that the kernels are faster at."""
+
+from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.model import Node
+from ort_convert.optimizing.matching import FLOATS, is_in_group, same_shape
+from ort_convert.optimizing.rule import Rewriter, Stage, rule
+from ort_convert.optimizing.rules.activations import exponent
+
+
+@rule("Pow", stage=Stage.LAY_OUT)
+def multiply_for_power(g: Rewriter, node: Node) -> bool:
+    x, power = node.inputs[0], exponent(g.graph, node)
+    # Each product rounds, which float16 cannot afford twice.
+    powers = (2, 3, 4) if g.element(x) == FLOAT else (2,)
+    if power not in powers or g.element(x) not in FLOATS or is_in_group(g.graph, node):
+        return False
+    square = g.Mul(x, x)
+    return g.replace(square if power == 2 else g.Mul(square, x if power == 3 else square))
+
+
+@rule("Add", "Sub", "Mul", "Div", stage=Stage.LAY_OUT)
+def make_operand_scalar(g: Rewriter, node: Node) -> bool:
+    """Against a last axis of size 1, the kernels take a vector of one number element by element."""
+    graph = g.graph
+    for index, (name, x) in enumerate((node.inputs, node.inputs[::-1])):
+        operand = graph.constant(name)
+        if operand and operand.dims and operand.element_count == 1 and graph.size(x, -1) == 1:
+            inputs = [x]
+            inputs.insert(index, g.tensor(operand._replace(dims=())))
+            return len(operand.dims) <= g.rank(x) and g.replace(g.again(node, *inputs))
+    return False
+
+
+@rule("Softmax", "LogSoftmax", stage=Stage.RECOGNIZE)
+def remove_flattening_around_softmax(g: Rewriter, node: Node) -> bool:
+    """onnx's version converter leaves these, also where the last axis alone is meant."""
+    graph = g.graph
+    flatten = graph.sole_producer(node.inputs[0], "Flatten")
+    back = graph.sole_consumer(node.outputs[0], "Reshape")
+    if not (flatten and back) or node.operation.get("axis") not in (-1, 1):
+        return False
+    x, rank = flatten.inputs[0], g.rank(flatten.inputs[0])
+    if not rank or flatten.operation.get("axis") not in (-1, rank - 1):
+        return False
+    # A size of 0 in the target would be copied from the matrix: that fails, or changes the shape.
+    if not same_shape(graph, x, back.outputs[0]):
+        return False
+    return g.commit({back.outputs[0]: g.again(node, x, axis=rank - 1)})
