@@ -42,9 +42,19 @@ def _nodes_to_widen(graph: Editor, halves: set[str], stays_wide: bool) -> set[No
         is_inner = any(map(graph.producer, node.inputs))
         is_inner = is_inner and not any(map(graph.is_output, node.outputs))
         follows = stays_wide and not marked.isdisjoint(map(graph.producer, read))
-        if follows or (made and is_inner and marked.issuperset(neighbours)):
+        if (follows and _can_stay_wide(graph, node)) or (
+            made and is_inner and marked.issuperset(neighbours)
+        ):
             marked.add(node)
     return marked
+
+
+def _can_stay_wide(graph: Editor, node: Node) -> bool:
+    """Not where the node reads bits, or a sequence or an attribute holds it to float16."""
+    operation = node.operation
+    if operation.label == "BitCast" or operation.get("output_dtype") == FLOAT16:
+        return False
+    return all(graph.element(name) for name in (*node.inputs, *node.outputs) if name)
 
 
 def _widen(graph: Editor, halves: set[str], marked: set[Node]) -> list[Node]:

@@ -2,15 +2,18 @@
 
 import numpy as np
 
+from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.matching import FLOATS, along, input_at, ints, values
 from ort_convert.optimizing.rule import Rewriter
 from ort_convert.optimizing.weights import HELD, Array, checked, row_blocks, scaled
+from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 LAYERS = (*CONVOLUTIONS, "MatMul", "Gemm")
 MOST_CANCELLED = 256  # A shift that is this much larger than its scale would cost too many bits.
+MOST_CANCELLED_IN_FLOAT16 = 4
 
 
 def with_output_affine(g: Rewriter, layer: Node, scale: Array, shift: Array) -> str:
@@ -43,7 +46,7 @@ def with_input_affine(g: Rewriter, layer: Node, x: str, scale: Array, shift: Arr
     axis, rank = (1, len(dims)) if label in CONVOLUTIONS else (-1, max(1, scale.ndim, shift.ndim))
     count = dims[1] * groups if is_by_row else dims[0]
     scale, shift = (_per_channel(part, axis, rank, count) for part in (scale, shift))
-    if (abs(shift) > MOST_CANCELLED * abs(scale)).any():
+    if cancels(scale, shift, weights.element):
         raise NotExpressibleError("the shift would cancel most of the product")
 
     def spread(part: Array) -> Array:
@@ -60,6 +63,11 @@ def with_input_affine(g: Rewriter, layer: Node, x: str, scale: Array, shift: Arr
         added = np.concatenate(sums) if is_by_row else np.sum(sums, 0)
         bias = bias + added * layer.operation.get("alpha", 1)
     return _rebuilt(g, layer, x, weights, spread(scale), bias)
+
+
+def cancels(scale: Array, shift: Array, element: int) -> bool:
+    most = MOST_CANCELLED if element == FLOAT else MOST_CANCELLED_IN_FLOAT16
+    return bool((abs(shift) > most * abs(scale)).any())
 
 
 def takes_shift(layer: Node) -> bool:
@@ -79,11 +87,22 @@ def _weights(g: Rewriter, layer: Node, scale: Array) -> Tensor:
         raise NotExpressibleError("the weights have an unusual shape")
     if weights.dims[0] % groups:
         raise NotExpressibleError("the groups do not fit the weights")
-    is_shared = graph.use_count(name) > 1 or name not in graph.initializers
-    is_shared = is_shared or weights.payload in g.run.tied
+    is_shared = _has_other_readers(graph, name) or weights.payload in g.run.tied
     if is_shared and weights.expected_length > HELD and (scale != 1).any():
         raise NotExpressibleError("the weights would be stored twice")
     return weights
+
+
+def _has_other_readers(graph: Editor, name: str) -> bool:
+    """Here, or in any graph out to the one that holds the constant."""
+    while graph.use_count(name) == 1:
+        outer, owner = graph.outer, graph.owner
+        if graph.defines(name) or outer is None or owner is None:
+            return False
+        if name in owner.inputs or sum(b.use_count(name) for b in outer.subgraphs(owner)) > 1:
+            return True
+        graph = outer
+    return True
 
 
 def _per_channel(array: Array, axis: int, rank: int, count: int) -> Array:

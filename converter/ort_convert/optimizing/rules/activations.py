@@ -9,13 +9,16 @@ from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
+from ort_convert.optimizing.layers import MOST_CANCELLED
 from ort_convert.optimizing.matching import (
     FLOATS,
     Line,
     broadcasts_into,
+    exponent,
     input_at,
     is_close,
     is_in_group,
+    last_bit_matters,
     line,
     other_input,
     scalar,
@@ -23,6 +26,7 @@ from ort_convert.optimizing.matching import (
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import Array, checked
 from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 MOST_STEPS = 6
 TANH_GELU = (math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715)
@@ -84,11 +88,6 @@ def _polynomial(graph: Editor, name: str, x: str, depth: int = MOST_STEPS) -> Ar
     return np.asarray(combine(first, second)) if combine and second is not None else None
 
 
-def exponent(graph: Editor, power: Node) -> float | None:
-    base, name = power.inputs
-    return scalar(graph, name) if broadcasts_into(graph.shape(name), graph.shape(base)) else None
-
-
 def _gating(graph: Editor, gate: Node, argument: str) -> Gating | None:
     if graph.element(argument) not in FLOATS:
         return None
@@ -120,12 +119,13 @@ def fuse_gelu(g: Rewriter, node: Node) -> bool:
     if not found or len(found.coefficients) != 2 or found.coefficients[0]:
         return False
     # A rounded √2, as float16 has, stays as it is: it becomes a scale on either side.
-    stretch = found.coefficients[1] * math.sqrt(2)
-    if not is_close(found.scale, found.shift) or not 0.5 < stretch < 2:
+    stretch = abs(found.coefficients[1]) * math.sqrt(2)
+    scale = found.scale if found.coefficients[1] > 0 else -found.scale  # As in erfc(-x).
+    if not is_close(scale, found.shift) or not 0.5 < stretch < 2:
         return False
     x = _times(g, found.x, stretch)
     y = g.Gelu(x) if g.opset >= 20 else g.ms.Gelu(x)
-    return g.commit({found.output: _times(g, y, 2 * found.scale / stretch)})
+    return g.commit({found.output: _times(g, y, 2 * scale / stretch)})
 
 
 @rule("Tanh", stage=Stage.RECOGNIZE)
@@ -135,6 +135,8 @@ def fuse_tanh_gelu(g: Rewriter, node: Node) -> bool:
         return False
     wanted = zip((*found.coefficients[1::2], found.scale), (*TANH_GELU, found.shift), strict=True)
     if not all(is_close(*pair) for pair in wanted):
+        return False
+    if g.opset < 20 and not g.rank(found.x):  # FastGelu refuses a scalar.
         return False
     y = g.Gelu(found.x, approximate="tanh") if g.opset >= 20 else g.ms.FastGelu(found.x)
     return g.commit({found.output: _times(g, y, 2 * found.scale)})
@@ -198,6 +200,8 @@ def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
     argument, _, top = found
 
     def gate(x: str, scale: float, shift: float) -> str:
+        if abs(shift) > MOST_CANCELLED * top:
+            raise NotExpressibleError("the rounding of the shift would move the ramp")
         return g.HardSigmoid(x, alpha=_attribute(scale / top), beta=_attribute(shift / top))
 
     gating = _gating(graph, node, argument)
@@ -213,7 +217,7 @@ def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
             )
     after = _downstream(graph, node.outputs[0], only_scales=True)
     is_shorter = after.x != node.outputs[0] or top == 1
-    if before.x == argument or not is_shorter:
+    if before.x == argument or not is_shorter or last_bit_matters(graph, after.x):
         return False
     return g.commit({after.x: _times(g, gate(*before), after.scale * top)})
 
@@ -226,12 +230,6 @@ def hard_swish_of(graph: Editor, product: Node) -> str:
             alpha, beta = gate.operation.get("alpha"), gate.operation.get("beta")
             return x if is_close(alpha, 1 / 6) and is_close(beta, 0.5) else ""
     return ""
-
-
-@rule("Mul", stage=Stage.LAY_OUT)
-def fuse_hard_swish(g: Rewriter, node: Node) -> bool:
-    x = hard_swish_of(g.graph, node)
-    return bool(x) and g.replace(g.HardSwish(x))
 
 
 @rule("com.microsoft.Gelu", "com.microsoft.FastGelu", "Gelu", stage=Stage.FUSE, level=CPU)

@@ -1,136 +1,63 @@
 """Recognise normalisations that exporters spell out, and give them their neighbours."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ort_convert.graph.model import Node
+from ort_convert.operators.releases import releases_from
 from ort_convert.optimizing.matching import (
     AFFINE,
-    FLOATS,
     MOST_VALUES,
     affine,
     broadcasts_into,
     fixed,
     input_at,
-    ints_given,
-    line,
-    other_input,
     same_shape,
-    scalar,
     values,
 )
+from ort_convert.optimizing.moments import MEANS, Norm, spelled_norm
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.rules.activations import exponent
 from ort_convert.optimizing.weights import checked
-from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
 
-MEANS = ("ReduceMean", "GlobalAveragePool")
 RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
-
-
-class Spread(NamedTuple):
-    """`value` is `sqrt(mean(d * d) + epsilon)`, or its reciprocal."""
-
-    value: str
-    is_inverse: bool
-    epsilon: float
-
-
-def _axes(graph: Editor, mean: Node) -> list[int] | None:
-    """Those that a mean spans and keeps, counted from the end."""
-    rank = graph.rank(mean.inputs[0])
-    if mean.operation.label == "GlobalAveragePool":
-        return list(range(2 - rank, 0)) if rank else None
-    axes = ints_given(graph, mean, "axes", 1)
-    if not axes or not mean.operation.get("keepdims") or (rank is None and max(axes) >= 0):
-        return None
-    return sorted({axis if axis < 0 else axis - (rank or 0) for axis in axes})
-
-
-def _squared(graph: Editor, name: str) -> str:
-    node = graph.producer(name, "Pow", "Mul")
-    if node is None:
-        return ""
-    is_pow = node.operation.label == "Pow"
-    is_square = exponent(graph, node) == 2 if is_pow else node.inputs[0] == node.inputs[1]
-    return node.inputs[0] if is_square else ""
-
-
-def _spread(graph: Editor, variance: str) -> Spread | None:
-    add = graph.sole_consumer(variance, "Add")
-    step = line(graph, add)
-    root = add and graph.sole_consumer(add.outputs[0], "Sqrt", "Pow")
-    if not (root and step) or step.shift < 0:
-        return None
-    power = 0.5 if root.operation.label == "Sqrt" else exponent(graph, root)
-    value = root.outputs[0]
-    inverse = graph.sole_consumer(value, "Reciprocal", "Div")
-    if power == 0.5 and inverse:
-        one = inverse.inputs[0]
-        is_one = scalar(graph, one) == 1 and broadcasts_into(graph.shape(one), graph.shape(value))
-        if inverse.operation.label == "Reciprocal" or is_one:
-            return Spread(inverse.outputs[0], True, step.shift)
-    return Spread(value, power == -0.5, step.shift) if power in (0.5, -0.5) else None
-
-
-def _normalized(g: Rewriter, x: str, axes: list[int], epsilon: float, is_centred: bool) -> str:
-    shape = g.shape(x) or ()
-    if axes != list(range(-len(axes), 0)) or len(axes) > len(shape):
-        raise NotExpressibleError("no kernel spans these axes")
-    sizes, channels = fixed(shape[axes[0] :]), shape[1] if len(shape) > 2 else None
-    is_spatial = len(axes) == len(shape) - 2 and (len(axes) > 1 or sizes is None)
-    if is_centred and is_spatial and isinstance(channels, int) and 0 < channels <= MOST_VALUES:
-        ones, zeros = g.like(np.ones(channels), x), g.like(np.zeros(channels), x)
-        return g.InstanceNormalization(x, ones, zeros, epsilon=epsilon)
-    if sizes is None or not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
-        raise NotExpressibleError("the kernel needs a scale of known size")
-    label = "LayerNormalization" if is_centred else RMS_NORMS[g.opset >= 23 and not g.is_for_cpu]
-    return g.emit(label, [x, g.like(np.ones(sizes), x)], {"axis": axes[0], "epsilon": epsilon})[0]
+# Earlier kernels take E[x²] - E[x]² for the variance, which a large mean makes wrong or negative.
+STABLE_NORM = releases_from("1.27")
+STABLE_SKIP_NORM = releases_from("1.30")
 
 
 @rule(*MEANS, stage=Stage.RECOGNIZE)
 def fuse_norm(g: Rewriter, node: Node) -> bool:
-    """From the mean of the squares: a layer, instance or RMS norm, still without its gain."""
-    graph = g.graph
-    axes, deviation = _axes(graph, node), _squared(graph, node.inputs[0])
-    spread = _spread(graph, node.outputs[0]) if axes and deviation else None
-    if not (axes and spread) or graph.element(deviation) not in FLOATS:
+    """A layer, instance or RMS norm. Its gain and bias are folded in afterwards."""
+    norm = spelled_norm(g.graph, node)
+    if norm is None:
         return False
-    centring = graph.producer(deviation, "Sub")
-    mean = centring and graph.producer(centring.inputs[1], *MEANS)
-    if mean and centring and mean.inputs[0] == centring.inputs[0] and _axes(graph, mean) == axes:
-        x, centre = centring.inputs
-    else:
-        x, centre = deviation, ""
-    last = graph.sole_consumer(spread.value, "Mul" if spread.is_inverse else "Div")
-    if (
-        last
-        and (other_input(last, spread.value) if spread.is_inverse else last.inputs[0]) == deviation
-    ):
-        y = _normalized(g, x, axes, spread.epsilon, bool(centre))
-        return g.commit({last.outputs[0]: y})
-    if not (centre and spread.is_inverse):
-        return False
-    output, gain, bias = _keras_ending(graph, x, centre, spread.value)
-    y = _normalized(g, x, axes, spread.epsilon, True)
-    return g.commit({output: g.plus(g.Mul(y, gain) if gain else y, bias)})
+    rank, count = g.rank(norm.x), len(norm.axes)
+    order = sorted(range(rank), key=lambda axis: axis - rank in norm.axes)
+    if order == sorted(order):
+        y = _normalized(g, norm.x, count, norm)
+    else:  # The kernels span the last axes.
+        y = _normalized(g, g.Transpose(norm.x, perm=order), count, norm)
+        y = g.Transpose(y, perm=[order.index(axis) for axis in range(rank)])
+    return g.commit({norm.output: g.plus(g.Mul(y, norm.gain) if norm.gain else y, norm.bias)})
 
 
-def _keras_ending(graph: Editor, x: str, mean: str, inverse: str) -> tuple[str, str, str]:
-    """The output, gain and bias of `x * s + (bias - mean * s)`, where s is `inverse * gain`."""
-    scaling = graph.sole_consumer(inverse, "Mul")
-    gain, scale = (other_input(scaling, inverse), scaling.outputs[0]) if scaling else ("", inverse)
-    readers = [node for node in graph.consumers(scale) if node.operation.label == "Mul"]
-    products = {other_input(node, scale): node.outputs[0] for node in readers}
-    shift = graph.sole_consumer(products.get(mean, ""), "Sub")
-    total = shift and graph.sole_consumer(shift.outputs[0], "Add")
-    if shift and total and shift.inputs[1] == products[mean]:
-        is_whole = other_input(total, shift.outputs[0]) == products.get(x)
-        if is_whole and all(graph.constant(name) for name in (gain, shift.inputs[0]) if name):
-            return total.outputs[0], gain, shift.inputs[0]
-    raise NotExpressibleError("it is no normalisation")
+def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
+    """Over the last `count` axes."""
+    shape = g.shape(x) or ()
+    sizes, channels = fixed(shape[-count:]), shape[1] if len(shape) == count + 2 else None
+    is_spatial = norm.mean and (count > 1 or sizes is None)
+    if is_spatial and isinstance(channels, int) and 0 < channels <= MOST_VALUES:
+        ones, zeros = g.like(np.ones(channels), x), g.like(np.zeros(channels), x)
+        return g.InstanceNormalization(x, ones, zeros, epsilon=norm.epsilon)
+    if sizes is None or not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
+        raise NotExpressibleError("the kernel needs a scale of known size")
+    label = RMS_NORMS[g.opset >= 23 and not g.is_for_cpu]
+    if norm.mean and g.graph.draft.release & STABLE_NORM:
+        label = "LayerNormalization"
+    elif norm.mean:
+        x = g.Sub(x, g.with_axes("ReduceMean", x, range(len(shape) - count, len(shape))))
+    attributes = {"axis": -count, "epsilon": norm.epsilon}
+    return g.emit(label, [x, g.like(np.ones(sizes), x)], attributes)[0]
 
 
 @rule(*AFFINE, stage=Stage.RECOGNIZE)
@@ -177,7 +104,9 @@ def fuse_skip_into_norm(g: Rewriter, node: Node) -> bool:
     if not isinstance(width, int) or any(n and graph.shape(n) != (width,) for n in parameters):
         return False
     x, skip = add.inputs
-    if not same_shape(graph, x, skip):
+    is_centred, release = node.operation.label == "LayerNormalization", graph.draft.release
+    loses_bits = is_centred and release & STABLE_NORM and not release & STABLE_SKIP_NORM
+    if loses_bits or not width or not same_shape(graph, x, skip):
         return False
     bias = ""
     for first, second in (add.inputs, add.inputs[::-1]):
@@ -185,7 +114,7 @@ def fuse_skip_into_norm(g: Rewriter, node: Node) -> bool:
         for product, addend in (inner.inputs, inner.inputs[::-1]) if inner else ():
             if graph.shape(addend) == (width,) and same_shape(graph, product, second):
                 x, skip, bias = product, second, addend
-    if node.operation.label == "LayerNormalization":
+    if is_centred:
         label, parameters = "SkipLayerNormalization", [parameters[0], input_at(node, 2)]
     else:
         label = "SkipSimplifiedLayerNormalization"

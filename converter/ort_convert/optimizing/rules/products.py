@@ -6,6 +6,7 @@ from ort_convert.optimizing.matching import (
     DEQUANTIZE,
     FLOATS,
     broadcasts_into,
+    fixed,
     input_at,
     line,
     other_input,
@@ -24,6 +25,12 @@ SINGLE = ((), (1,))
 
 def _is_quantized(graph: Editor, product: Node) -> bool:
     return any(graph.producer(name, *DEQUANTIZE) for name in product.inputs)
+
+
+def _is_matrix(graph: Editor, name: str) -> bool:
+    """Of known sizes, and not empty: the integer kernels skip their scales and bias on that."""
+    sizes = fixed(graph.shape(name)) or []
+    return len(sizes) == 2 and all(sizes)
 
 
 @rule("Add", stage=Stage.FOLD)
@@ -112,7 +119,11 @@ def fuse_scales_into_integer_matmul(g: Rewriter, node: Node) -> bool:
     cast = graph.sole_consumer(node.outputs[0], "Cast")
     scaling = cast and graph.sole_consumer(cast.outputs[0], "Mul")
     both = cast and scaling and graph.producer(other_input(scaling, cast.outputs[0]), "Mul")
-    if not (scaling and both) or graph.element(scaling.outputs[0]) != FLOAT or g.rank(b) != 2:
+    if (
+        not (scaling and both)
+        or graph.element(scaling.outputs[0]) != FLOAT
+        or not _is_matrix(graph, b)
+    ):
         return False
     a_zero, b_zero = input_at(node, 2), input_at(node, 3)
     per_column = (*SINGLE, (graph.size(b, 1),))
@@ -138,8 +149,8 @@ def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
         # The kernel applies scales of other shapes after the bias.
         *a_scale, b_scale = map(graph.shape, product.inputs[2 : 4 if at == 6 else 3])
         is_plain = b_scale in (*SINGLE, (columns,)) and all(shape in SINGLE for shape in a_scale)
-        fits = isinstance(columns, int) and graph.shape(bias) == (columns,) and name != bias
-        if is_plain and fits and graph.rank(product.inputs[1]) == 2:
+        fits = graph.shape(bias) == (columns,) and name != bias
+        if is_plain and fits and _is_matrix(graph, product.inputs[1]):
             return g.replace(g.again(product, *(input_at(product, n) for n in range(at)), bias))
     return False
 
@@ -150,7 +161,11 @@ def fuse_dynamic_quantization(g: Rewriter, node: Node) -> bool:
     graph = g.graph
     a, b, a_scale, b_scale, a_zero, b_zero, bias = (input_at(node, n) for n in range(7))
     quantize = graph.producer(a, "DynamicQuantizeLinear")
-    if quantize is None or list(quantize.outputs) != [a, a_scale, a_zero] or g.rank(b) != 2:
+    if (
+        quantize is None
+        or list(quantize.outputs) != [a, a_scale, a_zero]
+        or not _is_matrix(graph, b)
+    ):
         return False
     if any(graph.sole_consumer(name) is not node for name in quantize.outputs):
         return False

@@ -6,7 +6,7 @@ from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.optimizing.layers import (
     LAYERS,
-    MOST_CANCELLED,
+    cancels,
     takes_shift,
     with_input_affine,
     with_output_affine,
@@ -18,6 +18,7 @@ from ort_convert.optimizing.matching import (
     affine,
     input_at,
     is_in_group,
+    last_bit_matters,
     line,
     values,
 )
@@ -33,6 +34,7 @@ SCALED_INPUTS = {
 }
 MOST_STEPS = 8
 MOST_MOVED = 2.0**12  # A larger factor may take the values between out of their type's range.
+LEAST_MOVED_IN_FLOAT16 = 2.0**-4
 
 
 @rule(*AFFINE, "BatchNormalization", stage=Stage.FOLD)
@@ -42,6 +44,9 @@ def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
     layer = step and graph.sole_producer(step.x, *LAYERS)
     if not (step and layer):
         return False
+    if layer.operation.label == "MatMul" and node.operation.label == "BatchNormalization":
+        product = with_output_affine(g, layer, step.scale, np.zeros(()))
+        return g.replace(g.Add(product, _constant(g, step.shift, step.x)))
     # Take the whole run at once, so that the weights are rounded, and read, only once.
     last = node
     while layer.operation.label != "MatMul" and (after := graph.sole_consumer(last.outputs[0])):
@@ -62,7 +67,9 @@ def fold_scale_upstream(g: Rewriter, node: Node) -> bool:
     step = line(g.graph, node)
     if step is None or not 1 / MOST_MOVED <= abs(step.scale) <= MOST_MOVED:
         return False
-    if abs(step.scale) > 1 and g.element(step.x) != FLOAT:
+    if g.element(step.x) != FLOAT and not LEAST_MOVED_IN_FLOAT16 <= abs(step.scale) <= 1:
+        return False
+    if last_bit_matters(g.graph, node.outputs[0]):
         return False
     return g.replace(_absorbing(g, step.x, np.array(step.scale), MOST_STEPS))
 
@@ -116,7 +123,7 @@ def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
     if takes_shift(node) or not step.shift.any():
         return g.replace(with_input_affine(g, node, *step))
     # The shift stays outside, where it does not meet the padding. The scale goes in.
-    if earlier is None or (abs(step.shift) >= MOST_CANCELLED * abs(step.scale)).any():
+    if earlier is None or cancels(step.scale, step.shift, g.element(step.x)):
         return False
     shifted = g.Add(step.x, _constant(g, step.shift / step.scale, step.x))
     return g.replace(with_input_affine(g, node, shifted, step.scale, np.zeros(())))
