@@ -1,0 +1,143 @@
+"""Spelled normalisations become one node, and their near misses do not."""
+
+import numpy as np
+
+from tests.optimizing.fusion_cases import assert_fires, assert_stops, case, rows
+from tests.support import floats
+
+MEAN = "ReduceMean<axes = [-1]>"
+CENTRED = f"m = {MEAN}(x) d = Sub(x, m) q = Pow(d, $2) v = {MEAN}(q) e = Add(v, $1e-5) s = Sqrt(e) "
+BARE = case(CENTRED + "y = Div(d, s)", w=(8,), b=(8,))
+LAYER = BARE.but("y = Div(d, s)", "n = Div(d, s) k = Mul(n, w) y = Add(k, b)")
+KERAS = BARE.but(
+    *("Pow(d, $2)", "Mul(d, d)", "y = Div(d, s)"),
+    "r = Reciprocal(s) k = Mul(r, w) p = Mul(x, k) o = Mul(m, k) t = Sub(b, o) y = Add(p, t)",
+)
+KERAS_3 = KERAS.but("o = Mul(m, k) t = Sub(b, o)", "u = Neg(m) o = Mul(u, k) t = Add(o, b)")
+ONE_PASS = KERAS_3.but(
+    f"d = Sub(x, m) q = Mul(d, d) v = {MEAN}(q)",
+    f"q = Mul(x, x) h = {MEAN}(q) j = Mul(m, m) v = Sub(h, j)",
+)
+RMS = case(
+    f"""q = Pow(x, $2) v = {MEAN}(q) e = Add(v, $1e-6) s = Sqrt(e) r = Div($1, s)
+    n = Mul(x, r) y = Mul(w, n)""",
+    w=(8,),
+)
+DYNAMO = RMS.but(
+    f"{MEAN}(q)",
+    "ReduceMean(q, last)",
+    "Div($1, s)",
+    "Reciprocal(s)",
+    opset=18,
+    last=np.array([-1]),
+)
+IN_FLOAT = case(
+    f"""f = Cast<to = 1>(x) q = Pow(f, two) v = {MEAN}(q) e = Add(v, small) s = Sqrt(e)
+    r = Reciprocal(s) n = Mul(f, r) h = Cast<to = 10>(n) y = Mul(w, h)""",
+    element="float16",
+    w=(8,),
+    two=np.float32(2),
+    small=np.float32(1e-6),
+)
+IMAGE = "x[N,3,4,8]"
+INSTANCE = LAYER.but("[-1]", "[2, 3]", inputs=IMAGE, w=(3, 1, 1), b=(1, 3, 1, 1))
+FAR = {"values": lambda x: x + 3000, "tolerance": 1e-3}
+SCALED = case("n = LayerNormalization(x, w, b) y = Mul(n, c)", w=(8,), b=(8,), c=(8,))
+SKIP = case("z = Sin(x) t = Add(x, z) y = LayerNormalization(t, w, b)", w=(8,), b=(8,), c=(8,))
+LN, SIMPLIFIED = "LayerNormalization", "SimplifiedLayerNormalization"
+
+FIRES = {
+    "fuse_norm": {
+        "PyTorch": (LAYER, LN),
+        "opset 9": (LAYER.but(opset=9), LN),
+        "standard": (LAYER.but(level="standard"), LN),
+        "two Subs": (LAYER.but("n = Div(d,", "again = Sub(x, m) n = Div(again,"), LN),
+        "empty sequence": (LAYER.but("[-1]", "[2]", inputs="x[2,N,8]"), LN),
+        "tf2onnx": (KERAS, LN),
+        "Keras 3": (KERAS_3, LN),
+        "Keras without a bias": (KERAS_3.but("t = Add(o, b) y = Add(p, t)", "y = Add(p, o)"), LN),
+        "one-pass variance": (ONE_PASS, LN),
+        "gain on the inverse": (
+            BARE.but("y = Div(d, s)", "r = Reciprocal(s) k = Mul(r, w) y = Mul(d, k)"),
+            LN,
+        ),
+        "float16": (LAYER.but("1e-5", "1e-3", element="float16"), LN),
+        "branch": (LAYER.but(in_branch=True), LN),
+        "inner output": (LAYER.but(outputs="y d"), f"ReduceMean Sub {LN}"),
+        "large mean": (LAYER.but(**FAR), LN),
+        "one-pass kernel": (LAYER.but(release="1.26", **FAR), f"ReduceMean Sub {SIMPLIFIED} Add"),
+        "channels": (BARE.but("[-1]", "[1]", inputs=IMAGE), f"Transpose {LN} Transpose"),
+        "instance": (INSTANCE, "InstanceNormalization"),
+        "instance, pooled": (
+            INSTANCE.but("ReduceMean<axes = [2, 3]>", "GlobalAveragePool"),
+            "InstanceNormalization",
+        ),
+        "instance, channels last": (
+            BARE.but("[-1]", "[1, 2]", inputs=IMAGE),
+            "Transpose InstanceNormalization Transpose",
+        ),
+        "RMS": (RMS, SIMPLIFIED),
+        "RMS by dynamo": (DYNAMO, SIMPLIFIED),
+        "RMS by a power": (RMS.but("s = Sqrt(e) r = Div($1, s)", "r = Pow(e, $-0.5)"), SIMPLIFIED),
+        "RMS, 1 + weight": (RMS.but("y = Mul(w,", "k = Add($1, w) y = Mul(k,"), SIMPLIFIED),
+        "RMS between casts": (IN_FLOAT, SIMPLIFIED),
+        "RMS, standard": (DYNAMO.but(opset=23, level="standard"), "RMSNormalization"),
+    },
+    "fold_affine_into_norm": {
+        "gain": (SCALED, LN),
+        "new bias": (SCALED.but(", b)", ")", "Mul", "Sub"), LN),
+    },
+    "fuse_skip_into_norm": {
+        "plain": (SKIP, f"Sin Skip{LN}"),
+        "large mean": (SKIP.but(**FAR), f"Sin Skip{LN}"),
+        "bias": (SKIP.but("z = Sin(x)", "h = Sin(x) z = Add(c, h)"), f"Sin Skip{LN}"),
+        "RMS": (SKIP.but(f"{LN}(t, w, b)", f"{SIMPLIFIED}(t, w)"), f"Sin Skip{SIMPLIFIED}"),
+    },
+}
+STOPS = {
+    "fuse_norm": {
+        "fourth power": LAYER.but("$2", "$4"),
+        "cube root": LAYER.but("Sqrt(e)", "Pow(e, $0.3)"),
+        "negative epsilon": LAYER.but("$1e-5", "$-1e-5"),
+        "epsilon per row": LAYER.but("$1e-5", "rows", rows=abs(floats(3, 1))),
+        "dropped axis": LAYER.but("[-1]", "[-1], keepdims = 0", inputs="x[8,8]"),
+        "another numerator": LAYER.but("Div(d, s)", "Div(x, s)"),
+        "upside down": LAYER.but("Div(d, s)", "Div(s, d)"),
+        "twice the inverse": RMS.but("Div($1", "Div($2"),
+        "mean added": KERAS.but("Sub(b, o)", "Add(b, o)"),
+        "bias subtracted": KERAS.but("Sub(b, o)", "Sub(o, b)"),
+        "mean without the gain": KERAS.but("Mul(m, k)", "Mul(m, w)"),
+        "square of another mean": ONE_PASS.but("Mul(m, m)", "Mul(h, h)", "Sub(h, j)", "Sub(j, h)"),
+        "unknown width": BARE.but(inputs="x[2,N]", sizes=(1, 5)),
+        "variance is an output": LAYER.but(outputs="y v"),
+        "double": LAYER.but(element="double"),
+        "no standard operator": LAYER.but(opset=16, level="standard"),
+        "no standard RMS": RMS.but(level="standard"),
+        "one-pass kernel, standard": LAYER.but(level="standard", release="1.26"),
+    },
+    "fold_affine_into_norm": {
+        "another axis": SCALED.but(c=(3, 1)),
+        "shared": SCALED.but(outputs="y n"),
+        "overridable gain": SCALED.but(inputs="x[N,3,8] w[8]"),
+        "overflow": SCALED.but(w=np.full(8, 1e30, "f"), c=np.full(8, 1e30, "f")),
+        "RMS has no bias": SCALED.but(f"{LN}(x, w, b)", f"{SIMPLIFIED}(x, w)", "Mul", "Add"),
+    },
+    "fuse_skip_into_norm": {
+        "two axes": SKIP.but(LN, f"{LN}<axis = 1>", w=(3, 8), b=(3, 8)),
+        "rank 4": SKIP.but(inputs=IMAGE),
+        "may broadcast": SKIP.but("Sin(x)", "Sin(u)", inputs="x[N,3,8] u[N,3,8]"),
+        "shared sum": SKIP.but(outputs="y t"),
+        "mean is read": SKIP.but("y = ", "y, m = ", outputs="y m"),
+        "one-pass kernel": SKIP.but(release="1.29"),
+    },
+}
+
+
+@rows(FIRES)
+def test_fires(rule, row):
+    assert_fires(rule, row)
+
+
+@rows(STOPS)
+def test_stops(rule, row):
+    assert_stops(rule, row)

@@ -1,0 +1,27 @@
+"""At `cpu`, a float16 value that is float32 once stays so, where its reader allows that."""
+
+import pytest
+
+from tests.optimizing.fusion_cases import case
+
+READERS = {
+    "sequence": "s = SequenceConstruct(h, x) y = ConcatFromSequence<axis = 0>(s)",
+    "sequence insert": "e = SequenceEmpty<dtype = 10>() s = SequenceInsert(e, h) "
+    "y = ConcatFromSequence<axis = 0>(s)",
+    "split to a sequence": "s = SplitToSequence(h) y = ConcatFromSequence<axis = 0>(s)",
+    "bits": "b = BitCast<to = 5>(h) y = BitCast<to = 10>(b)",
+    "cast": "f = Cast<to = 11>(h) y = Cast<to = 10>(f)",
+    "quantised": "q = QuantizeLinear(h, $0.25) y = DequantizeLinear(q, $0.25)",
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_readers_of_a_widened_value(reader):
+    body, opset = f"h = Softplus(x) {READERS[reader]}", 26 if reader == "bits" else 21
+    result = case(body, element="float16", opset=opset, sizes=(2,)).optimized()
+    assert result.operators["Softplus"] == 1
+
+
+def test_no_casts_around_data_movement():
+    body = "h = Softplus(x) t = Transpose(h) u = Flatten(t) y = Softplus(u)"
+    assert case(body, element="float16").optimized().operators["Cast"] == 2
