@@ -77,6 +77,7 @@ STOPS = {
         "shared": PAD.but(outputs="y p"),
         "wider than the window": AVERAGE.but("[3, 3]", "[2, 2]"),
         "own padding is not counted": AVERAGE.but("<", "<pads = [1, 0, 0, 0], "),
+        "faulty kernel": AVERAGE.but(opset=19, release="1.18"),
         "ceil_mode": AVERAGE.but("<", "<ceil_mode = 1, strides = [2, 2], "),
         "maximum of negatives": MAXIMUM,
     },
@@ -94,7 +95,6 @@ STOPS = {
         "another slope": ACTIVE.but("y = Relu(h)", "s = HardSigmoid(h) y = Mul(h, s)"),
         "shared gate": GATED.but(outputs="y s"),
         "quantised": QUANTIZED,
-        "standard": ACTIVE.but(level="standard"),
     },
 }
 
@@ -102,6 +102,10 @@ STOPS = {
 @rows(FIRES)
 def test_fires(rule, row):
     assert_fires(rule, row)
+
+
+def test_standard_keeps_standard_operators():
+    assert ACTIVE.but(level="standard").optimized().operators == {"Conv": 1, "Relu": 1}
 
 
 @rows(STOPS)

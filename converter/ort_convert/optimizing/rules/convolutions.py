@@ -4,6 +4,7 @@ from typing import Any
 
 from ort_convert.graph.model import Node
 from ort_convert.operators.kernel_limits import activation_releases
+from ort_convert.operators.releases import releases_from
 from ort_convert.optimizing.matching import (
     DEQUANTIZE,
     input_at,
@@ -18,6 +19,8 @@ from ort_convert.optimizing.rules.activations import bounds, hard_swish_of
 from ort_convert.rewriting.editor import Editor
 
 FUSED_CONV = "com.microsoft.FusedConv"
+# Earlier kernels of AveragePool-19 miscount uneven padding.
+COUNTS_PADDING = releases_from("1.22")
 # The attributes of each activation, in the order of `activation_params`.
 PARAMETERS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "HardSwish"), ()),
@@ -38,25 +41,25 @@ def fold_pad_into_window(g: Rewriter, node: Node) -> bool:
         return False
     pads = [new + old for new, old in zip(added, own or [0] * len(added), strict=True)]
     changes: dict[str, Any] = {"pads": pads, "auto_pad": "NOTSET"}
-    if operation.label != "Conv":
-        window = ints(node, "kernel_shape") * 2
-        if (
-            operation.get("ceil_mode")
-            or set(ints(node, "dilations")) - {1}
-            or len(node.outputs) > 1
-        ):
-            return False
-        if len(window) != len(pads) or any(n >= size for n, size in zip(pads, window, strict=True)):
-            return False
+    if operation.label != "Conv" and not _pool_takes(graph, node, pad.inputs[0], pads):
+        return False
     if operation.label == "AveragePool":
         if any(own) and not operation.get("count_include_pad"):
             return False
         changes["count_include_pad"] = 1
-    if operation.label == "MaxPool":  # Its own padding never wins, and zeros do over negatives.
-        clipped = bounds(graph, graph.producer(pad.inputs[0]))
-        if clipped is None or clipped[1] < 0:
-            return False
     return g.replace(g.again(node, pad.inputs[0], *node.inputs[1:], **changes))
+
+
+def _pool_takes(graph: Editor, pool: Node, x: str, pads: list[int]) -> bool:
+    operation, window = pool.operation, ints(pool, "kernel_shape") * 2
+    if operation.get("ceil_mode") or set(ints(pool, "dilations")) - {1} or len(pool.outputs) > 1:
+        return False
+    if len(window) != len(pads) or any(n >= size for n, size in zip(pads, window, strict=True)):
+        return False
+    if operation.label == "AveragePool":
+        return operation.since_version < 19 or bool(graph.draft.release & COUNTS_PADDING)
+    clipped = bounds(graph, graph.producer(x))  # Its own padding never wins, and zeros may.
+    return clipped is not None and clipped[1] >= 0
 
 
 def _is_never_empty(g: Rewriter, x: str, added: list[int]) -> bool:
