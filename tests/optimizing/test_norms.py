@@ -66,7 +66,7 @@ FIRES = {
         "inner output": (LAYER.but(outputs="y d"), f"ReduceMean Sub {LN}"),
         "large mean": (LAYER.but(**FAR), LN),
         "one-pass kernel": (LAYER.but(release="1.26", **FAR), f"ReduceMean Sub {SIMPLIFIED} Add"),
-        "channels": (BARE.but("[-1]", "[1]", inputs=IMAGE), f"Transpose {LN} Transpose"),
+        "channels": (BARE.but("[-1]", "[1]", inputs="x[N,96,2,3]"), f"Transpose {LN} Transpose"),
         "instance": (INSTANCE, "InstanceNormalization"),
         "instance, pooled": (
             INSTANCE.but("ReduceMean<axes = [2, 3]>", "GlobalAveragePool"),
@@ -108,6 +108,8 @@ STOPS = {
         "bias subtracted": KERAS.but("Sub(b, o)", "Sub(o, b)"),
         "mean without the gain": KERAS.but("Mul(m, k)", "Mul(m, w)"),
         "square of another mean": ONE_PASS.but("Mul(m, m)", "Mul(h, h)", "Sub(h, j)", "Sub(j, h)"),
+        "few channels": BARE.but("[-1]", "[1]", inputs=IMAGE),
+        "image may be empty": INSTANCE.but(inputs="x[2,3,N,8]"),
         "unknown width": BARE.but(inputs="x[2,N]", sizes=(1, 5)),
         "variance is an output": LAYER.but(outputs="y v"),
         "double": LAYER.but(element="double"),

@@ -23,6 +23,7 @@ RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
 # Earlier kernels take E[x²] - E[x]² for the variance, which a large mean makes wrong or negative.
 STABLE_NORM = releases_from("1.27")
 STABLE_SKIP_NORM = releases_from("1.30")
+LEAST_TRANSPOSED = 96  # Over fewer channels, the spelled norm is the faster.
 
 
 @rule(*MEANS, stage=Stage.RECOGNIZE)
@@ -35,6 +36,8 @@ def fuse_norm(g: Rewriter, node: Node) -> bool:
     order = sorted(range(rank), key=lambda axis: axis - rank in norm.axes)
     if order == sorted(order):
         y = _normalized(g, norm.x, count, norm)
+    elif count == 1 and g.graph.size(norm.x, norm.axes[0]) in range(LEAST_TRANSPOSED):
+        return False
     else:  # The kernels span the last axes.
         y = _normalized(g, g.Transpose(norm.x, perm=order), count, norm)
         y = g.Transpose(y, perm=[order.index(axis) for axis in range(rank)])
@@ -46,7 +49,9 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
     shape = g.shape(x) or ()
     sizes, channels = fixed(shape[-count:]), shape[1] if len(shape) == count + 2 else None
     is_spatial = norm.mean and (count > 1 or sizes is None)
-    if is_spatial and isinstance(channels, int) and 0 < channels <= MOST_VALUES:
+    # An empty image crashes that kernel.
+    is_filled = all(map(g.graph.draft.shapes.is_positive, shape[-count:]))
+    if is_spatial and is_filled and isinstance(channels, int) and 0 < channels <= MOST_VALUES:
         ones, zeros = g.like(np.ones(channels), x), g.like(np.zeros(channels), x)
         return g.InstanceNormalization(x, ones, zeros, epsilon=norm.epsilon)
     if sizes is None or not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
