@@ -17,6 +17,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmark_chart import chart
+
 MODELS = {
     "minilm_q8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
@@ -34,6 +36,7 @@ options.optimized_model_filepath = sys.argv[2]
 options.add_session_config_entry("session.save_model_format", sys.argv[2].split(".")[-1].upper())
 ort.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])"""
 FETCH = "import huggingface_hub, sys; print(huggingface_hub.hf_hub_download(*sys.argv[1:]))"
+OFFICIAL = ("-m", "onnxruntime.tools.convert_onnx_models_to_ort")
 MEMORY_LIMIT = 150  # MB
 Command = Sequence[str | Path]
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
@@ -223,9 +226,7 @@ def startup(runs: int) -> None:
 
 def batch(runs: int) -> None:
     generate("zoo", "zoo", 500)
-    official = python(
-        "-m", "onnxruntime.tools.convert_onnx_models_to_ort", "zoo", "--output_dir", "out"
-    )
+    official = python(*OFFICIAL, "zoo", "--output_dir", "out")
     theirs, ours = side_by_side(min(runs, 3), official, [OURS, "to-ort", "zoo", "-o", "out"])
     print(f"\n500 small models: official {theirs.seconds:.2f} s, to-ort {ours.seconds:.2f} s")
     expect(3 * ours.seconds <= theirs.seconds, "500 models three times faster")
@@ -233,7 +234,7 @@ def batch(runs: int) -> None:
 
 def write_plain_and_optimized(source: Path) -> None:
     output_of([OURS, "to-ort", source, "-o", "ours.ort"])
-    output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize"])
+    output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize", "cpu"])
 
 
 def device(runs: int) -> None:
@@ -266,6 +267,28 @@ def inference(_: int) -> None:
         row(name, *(f"{float(seconds) * 1e3:.1f} ms" for seconds in line.split()))
 
 
+def race(_: int) -> None:
+    """Our `cpu` file against the official converter's. It draws the chart of the docs anew."""
+    row("model", "official", "ours to that", "size", "conversion, official", "ours", is_head=True)
+    shares = {}
+    for name in output_of(python(SCRIPTS / "benchmark_zoo.py")).split():
+        source = f"{name}.onnx"
+        official = python(*OFFICIAL, source, "--optimization_style", "Fixed")
+        ours = [OURS, "to-ort", source, "-o", "ours.ort", "--optimize", "cpu", "--no-supplement"]
+        floor, theirs, cost = map(run_once, (python("-c", "import onnx"), official, ours))
+        line = output_of(python(SESSION, "race", f"{name}.npz", "ours.ort", f"{name}.ort"))
+        seconds, shares[name] = map(float, line.split())
+        size = os.path.getsize("ours.ort") / os.path.getsize(f"{name}.ort")
+        row(name, f"{seconds * 1e3:.1f} ms", f"{shares[name]:.2f}", f"{size:.2f}", theirs, cost)
+        expect(shares[name] <= 1.03 and size <= 1.02, f"{name}: no slower or larger than official")
+        is_cheap = cost.cpu_seconds - floor.cpu_seconds <= theirs.cpu_seconds / 2
+        expect(is_cheap and cost.megabytes <= 200, f"{name}: cost of optimising")
+    mean = statistics.geometric_mean(shares.values())
+    print(f"\nGeometric mean: {mean:.2f}")
+    expect(mean <= 0.9, "a mean of 0.90 in the race")
+    (SCRIPTS.parent / "docs" / "race.svg").write_text(chart(shares))
+
+
 PARTS: list[Callable[[int], None]] = [
     models,
     sizes,
@@ -277,6 +300,7 @@ PARTS: list[Callable[[int], None]] = [
     batch,
     device,
     inference,
+    race,
 ]
 
 

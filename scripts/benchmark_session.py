@@ -1,10 +1,13 @@
-"""Measure sessions for benchmark.py: `start PATH copy|map`, or `inference NAME PATH...`."""
+"""Measure sessions for benchmark.py: `start PATH copy|map`, `inference NAME PATH...`, or
+`race INPUTS OURS THEIRS`.
+"""
 
 import os
 import re
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ import numpy as np
 import onnxruntime
 
 INFERENCE_SECONDS = 20
+RACE_SECONDS, RACE_SESSIONS = 6, 3
 
 
 def private_megabytes() -> float:
@@ -62,8 +66,25 @@ def inference(name: str, *paths: str) -> None:
     print(*map(statistics.median, durations.values()))
 
 
+def race(saved_inputs: str, ours: str, theirs: str) -> None:
+    """Their CPU time, and the median share of it that we take in the run beside it."""
+    inputs = dict(np.load(saved_inputs))
+    pairs: list[tuple[float, float]] = []
+    for _ in range(RACE_SESSIONS):  # Where a session's memory lies changes its speed by a little.
+        sessions = {path: open_session(path) for path in (ours, theirs)}
+        for session in sessions.values():
+            session.run(None, inputs)
+        deadline = time.thread_time() + RACE_SECONDS / RACE_SESSIONS
+        while time.thread_time() < deadline:
+            seconds = {}
+            for path in (ours, theirs)[:: (-1) ** len(pairs)]:
+                began = time.thread_time()
+                sessions[path].run(None, inputs)
+                seconds[path] = time.thread_time() - began
+            pairs.append((seconds[theirs], seconds[ours] / seconds[theirs]))
+    print(*map(statistics.median, zip(*pairs, strict=True)))
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "start":
-        start(*sys.argv[2:])
-    else:
-        inference(*sys.argv[2:])
+    modes: dict[str, Callable[..., None]] = {"start": start, "inference": inference, "race": race}
+    modes[sys.argv[1]](*sys.argv[2:])
