@@ -82,6 +82,13 @@ def test_equal_branches_that_draw_numbers_stay_apart():
     assert optimized(model(text)).operators["RandomNormalLike"] == 2
 
 
+def test_long_concat_keeps_its_order():
+    body = " ".join(f"a{n} = {('Identity', 'Neg', 'Abs')[n % 3]}(x)" for n in range(90))
+    parts = ", ".join(f"a{n % 90}" for n in range(0, 700, 7))
+    proto = model(f"g (float[2] x) => (float[] y) {{ {body} y = Concat<axis=0>({parts}) }}")
+    assert optimized(proto, X).operators == {"Neg": 1, "Abs": 1, "Concat": 1}
+
+
 def test_sequences_pass_through():
     text = """g (float[2] x) => (float[] y) { s = SequenceConstruct(x, x) t = Identity(s)
         u = SequenceConstruct(x, x) a = SequenceInsert(t, w) b = SequenceErase(u)

@@ -6,6 +6,8 @@ from typing import Any, Self
 from ort_convert.graph.model import Graph, Node, Operation, Tensor
 from ort_convert.graph.value_types import ValueType
 
+FEW_INPUTS = 64
+
 
 class Links:
     """Changes a graph in place, whose lists are current again after `finish`.
@@ -25,6 +27,7 @@ class Links:
         self._producers = {name: node for node in graph.nodes for name in node.outputs if name}
         self._consumers: dict[str, dict[Node, int]] = {}
         self._captured: dict[str, None] = {}
+        self._places: dict[Node, tuple[list[str], dict[str, list[int]]]] = {}
         self._inner: dict[Node, list[Any]] = {}  # Editors of the same class.
         self._head = Node(Operation(""), (), ())  # The nodes form a ring with it.
         ring = [self._head, *graph.nodes]
@@ -133,10 +136,9 @@ class Links:
         for inner in list(self._capturing(old)):
             inner.redirect(old, new)
         for node in self.consumers(old):
-            count = node.inputs.count(old)  # The other inputs, which may be many, stay linked.
+            count = self._rename_input(node, old, new)
             self._read(node, [new] * count)
             self._unread(node, [old] * count)
-            node.inputs = [new if name == old else name for name in node.inputs]
             self.touched.append(node)
 
     def captures(self) -> list[str]:
@@ -159,6 +161,22 @@ class Links:
         self._read(node, node.inputs)
         if node.operation.subgraphs:
             self._inner[node] = self._open(node)
+
+    def _rename_input(self, node: Node, old: str, new: str) -> int:
+        """Return in how many places. The time does not grow with the inputs of a long Concat."""
+        inputs, places = self._places.get(node, ([], {}))
+        if inputs is not node.inputs:
+            node.inputs = inputs = list(node.inputs)
+            places = {}
+            for place, name in enumerate(inputs):
+                places.setdefault(name, []).append(place)
+            if len(inputs) > FEW_INPUTS:
+                self._places[node] = inputs, places
+        moved = places.pop(old, [])
+        for place in moved:
+            inputs[place] = new
+        places.setdefault(new, []).extend(moved)
+        return len(moved)
 
     def _capturing(self, name: str) -> Iterator[Self]:
         for node in self._consumers.get(name, ()) if self._inner else ():
