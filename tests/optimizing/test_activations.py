@@ -16,7 +16,7 @@ SILU = case("s = Sigmoid(x) y = Mul(x, s)")
 CLIPS = case("r = Relu(x) y = Min(r, $6)", values=with_extremes)
 RAMP = case("a = Add(x, $3) c = Clip(a, $0, $6) y = Div(c, $6)")
 SWISH = RAMP.but("y = Div(c,", "m = Mul(x, c) y = Div(m,", opset=13)
-BIASED = case("a = Add(x, b) y = Gelu(a)", b=(8,), opset=20)
+BIASED = case('a = Add(x, b) y = Gelu<approximate = "tanh">(a)', b=(8,), opset=20)
 TWO = "x[N,3,8] z[N,3,8]"
 
 FIRES = {
@@ -58,8 +58,7 @@ FIRES = {
         "float16": (SWISH.but(element="float16", level="standard"), "HardSigmoid Mul"),
     },
     "fuse_bias_into_gelu": {
-        "erf": (BIASED, "BiasGelu"),
-        "tanh": (BIASED.but("Gelu", 'Gelu<approximate = "tanh">'), "FastGelu"),
+        "tanh": (BIASED, "FastGelu"),
     },
 }
 STOPS = {
@@ -100,6 +99,7 @@ STOPS = {
         "nothing to save": RAMP.but("Div(c, $6)", "Abs(c)"),
     },
     "fuse_bias_into_gelu": {
+        "erf": BIASED.but("tanh", "none"),
         "bias broadcasts": BIASED.but(b=(1,)),
         "input broadcasts": BIASED.but(inputs="x[N,1]"),
         "matrix": BIASED.but(b=(3, 8)),

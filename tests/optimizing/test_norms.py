@@ -43,7 +43,6 @@ IMAGE = "x[N,3,4,8]"
 INSTANCE = LAYER.but("[-1]", "[2, 3]", inputs=IMAGE, w=(3, 1, 1), b=(1, 3, 1, 1))
 FAR = {"values": lambda x: x + 3000, "tolerance": 1e-3}
 SCALED = case("n = LayerNormalization(x, w, b) y = Mul(n, c)", w=(8,), b=(8,), c=(8,))
-SKIP = case("z = Sin(x) t = Add(x, z) y = LayerNormalization(t, w, b)", w=(8,), b=(8,), c=(8,))
 LN, SIMPLIFIED = "LayerNormalization", "SimplifiedLayerNormalization"
 
 FIRES = {
@@ -87,12 +86,6 @@ FIRES = {
         "gain": (SCALED, LN),
         "new bias": (SCALED.but(", b)", ")", "Mul", "Sub"), LN),
     },
-    "fuse_skip_into_norm": {
-        "plain": (SKIP, f"Sin Skip{LN}"),
-        "large mean": (SKIP.but(**FAR), f"Sin Skip{LN}"),
-        "bias": (SKIP.but("z = Sin(x)", "h = Sin(x) z = Add(c, h)"), f"Sin Skip{LN}"),
-        "RMS": (SKIP.but(f"{LN}(t, w, b)", f"{SIMPLIFIED}(t, w)"), f"Sin Skip{SIMPLIFIED}"),
-    },
 }
 STOPS = {
     "fuse_norm": {
@@ -123,14 +116,6 @@ STOPS = {
         "overridable gain": SCALED.but(inputs="x[N,3,8] w[8]"),
         "overflow": SCALED.but(w=np.full(8, 1e30, "f"), c=np.full(8, 1e30, "f")),
         "RMS has no bias": SCALED.but(f"{LN}(x, w, b)", f"{SIMPLIFIED}(x, w)", "Mul", "Add"),
-    },
-    "fuse_skip_into_norm": {
-        "two axes": SKIP.but(LN, f"{LN}<axis = 1>", w=(3, 8), b=(3, 8)),
-        "rank 4": SKIP.but(inputs=IMAGE),
-        "may broadcast": SKIP.but("Sin(x)", "Sin(u)", inputs="x[N,3,8] u[N,3,8]"),
-        "shared sum": SKIP.but(outputs="y t"),
-        "mean is read": SKIP.but("y = ", "y, m = ", outputs="y m"),
-        "one-pass kernel": SKIP.but(release="1.29"),
     },
 }
 

@@ -93,7 +93,6 @@ class StandardOperators(Operators):
 class RuntimeOperators(Operators):
     domain = "com.microsoft"
 
-    BiasGelu: Emit
     DynamicQuantizeMatMul: Emit
     FastGelu: Emit
     FusedConv: Emit

@@ -234,15 +234,15 @@ def hard_swish_of(graph: Editor, product: Node) -> str:
     return ""
 
 
-@rule("com.microsoft.Gelu", "com.microsoft.FastGelu", "Gelu", stage=Stage.FUSE, level=CPU)
+@rule("com.microsoft.FastGelu", "Gelu", stage=Stage.FUSE, level=CPU)
 def fuse_bias_into_gelu(g: Rewriter, node: Node) -> bool:
-    graph, operation = g.graph, node.operation
+    """For the tanh form only: BiasGelu is slower than the Add and the Gelu that it replaces."""
+    graph = g.graph
     add = graph.sole_producer(node.inputs[0], "Add")
-    if add is None or input_at(node, 1):
+    if add is None or input_at(node, 1) or node.operation.get("approximate", "tanh") != "tanh":
         return False
-    is_tanh = operation.op_type == "FastGelu" or operation.get("approximate") == "tanh"
     for x, bias in (add.inputs, add.inputs[::-1]):
         width = graph.size(x, -1)
         if isinstance(width, int) and width and graph.shape(bias) == (width,):
-            return g.replace((g.ms.FastGelu if is_tanh else g.ms.BiasGelu)(x, bias))
+            return g.replace(g.ms.FastGelu(x, bias))
     return False

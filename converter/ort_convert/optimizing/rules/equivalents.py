@@ -2,9 +2,8 @@
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
-from ort_convert.optimizing.matching import FLOATS, is_in_group, same_shape
+from ort_convert.optimizing.matching import FLOATS, exponent, is_in_group, same_shape
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
-from ort_convert.optimizing.rules.activations import exponent
 
 
 @rule("Pow", stage=Stage.LAY_OUT)

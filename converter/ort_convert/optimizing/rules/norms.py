@@ -11,18 +11,16 @@ from ort_convert.optimizing.matching import (
     broadcasts_into,
     fixed,
     input_at,
-    same_shape,
     values,
 )
 from ort_convert.optimizing.moments import MEANS, Norm, spelled_norm
-from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.weights import checked
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
 # Earlier kernels take E[x²] - E[x]² for the variance, which a large mean makes wrong or negative.
 STABLE_NORM = releases_from("1.27")
-STABLE_SKIP_NORM = releases_from("1.30")
 LEAST_TRANSPOSED = 96  # Over fewer channels, the spelled norm is the faster.
 
 
@@ -95,33 +93,3 @@ def fold_affine_into_norm(g: Rewriter, node: Node) -> bool:
     )
     has_bias = input_at(norm, 2) or step.shift.any()
     return g.replace(g.again(norm, x, new_gain, new_bias if has_bias else ""))
-
-
-@rule("LayerNormalization", "SimplifiedLayerNormalization", stage=Stage.FUSE, level=CPU)
-def fuse_skip_into_norm(g: Rewriter, node: Node) -> bool:
-    """The residual Add before a norm, and the bias of the product before that."""
-    graph, (total, *parameters) = g.graph, node.inputs
-    add, width = graph.producer(total, "Add"), graph.size(total, -1)
-    if add is None or g.rank(total) != 3 or node.operation.get("axis") not in (-1, 2):
-        return False
-    if any(map(graph.use_count, node.outputs[1:])) or graph.use_count(total) > 1:
-        return False
-    if not isinstance(width, int) or any(n and graph.shape(n) != (width,) for n in parameters):
-        return False
-    x, skip = add.inputs
-    is_centred, release = node.operation.label == "LayerNormalization", graph.draft.release
-    loses_bits = is_centred and release & STABLE_NORM and not release & STABLE_SKIP_NORM
-    if loses_bits or not width or not same_shape(graph, x, skip):
-        return False
-    bias = ""
-    for first, second in (add.inputs, add.inputs[::-1]):
-        inner = graph.sole_producer(first, "Add")
-        for product, addend in (inner.inputs, inner.inputs[::-1]) if inner else ():
-            if graph.shape(addend) == (width,) and same_shape(graph, product, second):
-                x, skip, bias = product, second, addend
-    if is_centred:
-        label, parameters = "SkipLayerNormalization", [parameters[0], input_at(node, 2)]
-    else:
-        label = "SkipSimplifiedLayerNormalization"
-    attributes = {"epsilon": node.operation.get("epsilon")}
-    return g.replace(*g.emit(f"com.microsoft.{label}", [x, skip, *parameters, bias], attributes))
