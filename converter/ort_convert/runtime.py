@@ -1,7 +1,7 @@
 """All that needs ONNX Runtime itself: optimising, running, and asking a custom operator's types."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Timer
@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     level: str = "disable"
     target_platform: str | None = None
     custom_op_library: StrPath | None = None
+    dims: Mapping[str, int] = {}
 
 
 def require(alternative: str = "") -> Any:
@@ -66,6 +67,8 @@ def _session(
     options.graph_optimization_level = level
     if settings.custom_op_library is not None:
         options.register_custom_ops_library(str(Path(settings.custom_op_library).resolve(True)))
+    for name, size in settings.dims.items():
+        options.add_free_dimension_override_by_name(name, size)
     if save_to:
         options.optimized_model_filepath = str(save_to)
     for key, value in entries.items():

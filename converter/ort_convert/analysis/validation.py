@@ -16,6 +16,7 @@ from ort_convert.graph.model import Model, OnnxModel
 from ort_convert.graph.value_types import types_agree
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.lowering import legalize, resolve
+from ort_convert.lowering.sizing import NO_SIZING, Sizing
 from ort_convert.onnx_format.protos import declared_types
 from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, parse_release
@@ -41,16 +42,20 @@ class Findings:
         return None if self.errors else self.releases.oldest
 
 
-def validate_source(source: Source, runtime_version: str | None) -> Validation:
+def validate_source(
+    source: Source, runtime_version: str | None, sizing: Sizing = NO_SIZING
+) -> Validation:
     target = Target(release=parse_release(runtime_version) if runtime_version else NEWEST_RELEASE)
     findings = Findings()
     try:
         kind = identify(source)
         findings.errors += _name_faults(source, kind)
         if kind == "ort":
+            if sizing:
+                raise ConvertError("the sizes of an ORT file are set. Give them for its source.")
             check_ort(source, read_ort(source), target, findings, bool(runtime_version))
         else:
-            check_onnx(*read_onnx(source), target, findings)
+            check_onnx(*read_onnx(source), target, findings, sizing)
     except ConvertError as error:
         findings.errors.append(error)
     problems = dict.fromkeys(
@@ -72,8 +77,14 @@ def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
         )
 
 
-def check_onnx(model: OnnxModel, source_map: SourceMap, target: Target, findings: Findings) -> None:
-    draft = resolve(model, target, findings.errors.append)
+def check_onnx(
+    model: OnnxModel,
+    source_map: SourceMap,
+    target: Target,
+    findings: Findings,
+    sizing: Sizing = NO_SIZING,
+) -> None:
+    draft = resolve(model, target, findings.errors.append, sizing)
     legalize(draft, target)
     lowered = check_and_wire(draft.model, target, draft.warnings, findings.errors.append)
     reported = {error.cause for error in findings.errors}

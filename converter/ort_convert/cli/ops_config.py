@@ -16,6 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", metavar="OUT", help="default: print it")
     add("--check", metavar="CONFIG", help="list what a build made from this config lacks")
     options.add_own_level(parser)
+    options.add_sizes(parser)
     options.add_target(parser)
 
 
@@ -36,6 +37,8 @@ def run(arguments: Namespace) -> int:
         optimize=arguments.optimize,
         target_platform=arguments.target_platform,
         skip_rules=options.skipped_rules(arguments),
+        dims=arguments.dims,
+        shapes=arguments.shapes,
     )
     if arguments.output:
         # A config may be merged into itself.

@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
 
 OWN_LEVELS = ("cpu", "standard")
 
@@ -56,6 +57,53 @@ def add_tuning(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="with --optimize cpu or standard: leave this rewrite out; may be repeated",
     )
+
+
+def add_sizes(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--dim",
+        action=_AddPair,
+        default={},
+        dest="dims",
+        type=_dimension,
+        metavar="NAME=N",
+        help="fix the inputs' dimensions of this name; may be repeated",
+    )
+    parser.add_argument(
+        "--shape",
+        action=_AddPair,
+        default={},
+        dest="shapes",
+        type=_shape,
+        metavar="INPUT=N,N,...",
+        help="fix the whole shape of an input; may be repeated",
+    )
+
+
+class _AddPair(Action):
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, pair: Any, _: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest) | dict([pair]))
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, number = text.rpartition("=")
+    if not name or not _is_size(number):
+        raise ArgumentTypeError(f"expected NAME=N, not {text!r}")
+    return name, int(number)
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, listed = text.rpartition("=")
+    numbers = listed.split(",") if listed else []
+    if not name or not all(map(_is_size, numbers)):
+        raise ArgumentTypeError(f"expected INPUT=N,N,..., not {text!r}")
+    return name, list(map(int, numbers))
+
+
+def _is_size(text: str) -> bool:
+    return text.strip().isdecimal() and int(text) < 2**31
 
 
 def skipped_rules(arguments: Namespace) -> frozenset[str]:

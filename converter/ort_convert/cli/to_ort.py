@@ -35,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "providers; `fixed` (if no level is named) and `runtime` leave it to onnxruntime",
     )
     options.add_tuning(parser)
+    options.add_sizes(parser)
     options.add_target(parser)
     add(
         "--jobs", type=options.positive, metavar="N", help="models at a time (default: one per CPU)"
@@ -54,7 +55,7 @@ def run(arguments: Namespace) -> int:
     if not arguments.models:
         arguments.usage_error("name a model or a folder")
 
-    from ort_convert.roads.options import Options
+    from ort_convert.roads.options import Options, sizing
     from ort_convert.verbs.batch import run_jobs
 
     settings = Options(
@@ -65,6 +66,7 @@ def run(arguments: Namespace) -> int:
         custom_op_library=arguments.custom_op_library,
         target_platform=arguments.target_platform,
         skip_rules=options.skipped_rules(arguments),
+        sizing=sizing(arguments.dims, arguments.shapes),
     )
     jobs = _plan(arguments.models, arguments.output)
     is_batch = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])

@@ -11,13 +11,19 @@ HELP = "list every reason why a model would be refused, or would not load"
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
     options.add_runtime_version(parser)
+    options.add_sizes(parser)
     options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
     from ort_convert.verbs.examine import validate
 
-    result = validate(arguments.model, runtime_version=arguments.runtime_version)
+    result = validate(
+        arguments.model,
+        runtime_version=arguments.runtime_version,
+        dims=arguments.dims,
+        shapes=arguments.shapes,
+    )
     if arguments.json:
         show_json(result)
         return int(not result.ok)

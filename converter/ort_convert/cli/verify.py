@@ -17,14 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("converted", nargs="?", metavar="MODEL.ort", help="default: convert to a temporary file")
     add("--run", action="store_true", help="run both and compare the outputs (needs onnxruntime)")
     add("--inputs", metavar="FILE.npz", help="run on these arrays; other inputs are made up")
-    add(
-        "--dim",
-        action="append",
-        default=[],
-        type=_dimension,
-        metavar="NAME=N",
-        help="the size of a symbolic dimension in made-up inputs (default: several)",
-    )
+    options.add_sizes(parser)
     add(
         "--tolerance",
         type=_tolerance,
@@ -51,7 +44,8 @@ def run(arguments: Namespace) -> int:
         arguments.converted,
         run=arguments.run,
         inputs=_read_arrays(arguments.inputs) if arguments.inputs else None,
-        dims=dict(arguments.dim),
+        dims=arguments.dims,
+        shapes=arguments.shapes,
         custom_op_library=arguments.custom_op_library,
         optimize=arguments.optimize,
         target_platform=arguments.target_platform,
@@ -73,13 +67,6 @@ def run(arguments: Namespace) -> int:
         "DIFFERENT" if not result.ok else "ok: restores byte for byte" if result.identical else "ok"
     )
     return int(not result.ok)
-
-
-def _dimension(text: str) -> tuple[str, int]:
-    name, _, number = text.rpartition("=")
-    if not name or not number.isdecimal():
-        raise ArgumentTypeError(f"expected NAME=N, not {text!r}")
-    return name, int(number)
 
 
 def _tolerance(text: str) -> float:

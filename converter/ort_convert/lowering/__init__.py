@@ -14,6 +14,7 @@ from ort_convert.lowering.dequantize import DEQUANTIZE, unshare_dequantize_nodes
 from ort_convert.lowering.plans import Planner
 from ort_convert.lowering.repairs import lower_unused_opset
 from ort_convert.lowering.resolve import resolve_graph
+from ort_convert.lowering.sizing import NO_SIZING, Sizing, check_reshapes, fix_sizes
 from ort_convert.lowering.unused import drop_unloadable_constants
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
@@ -21,10 +22,16 @@ from ort_convert.rewriting.editor import Editor
 Pass = Callable[[Editor], None]
 
 
-def resolve(source: OnnxModel, target: Target, report: Reporter = raise_error) -> Draft:
+def resolve(
+    source: OnnxModel, target: Target, report: Reporter = raise_error, sizing: Sizing = NO_SIZING
+) -> Draft:
     """Inline functions, lift constants, sort and type a copy. If `report` returns, so does this."""
+    if sizing:
+        fix_sizes(source.graph, sizing)
     planner = Planner(source, target)
-    root = resolve_graph(source.graph, planner, report)
+    root = resolve_graph(source.graph, planner, report, is_sized=bool(sizing))
+    if sizing:
+        check_reshapes(root, report)
     for graph in all_graphs(root):
         drop_unloadable_constants(graph, target)
     model = source.with_graph(root, planner.used_opsets())

@@ -31,6 +31,7 @@ from ort_convert.graph.value_types import (
     ValueType,
     element_types,
     innermost,
+    refined,
     type_name,
     types_agree,
     with_shape,
@@ -46,29 +47,32 @@ from ort_convert.graph.walk import (
 from ort_convert.lowering.constants import Constants
 from ort_convert.lowering.functions import IDENTITY, inline
 from ort_convert.lowering.plans import Planner
+from ort_convert.lowering.sizing import contradiction
 from ort_convert.onnx_format.protos import declared_types
-from ort_convert.operators.inference import Types
+from ort_convert.operators.inference import MISFIT, Types
 from ort_convert.operators.shapes.control_flow import UntypedError, resolve_subgraphs
 from ort_convert.operators.shapes.known import Known
 from ort_convert.operators.shapes.nodes import contents
-from ort_convert.operators.shapes.symbols import declared_symbols, keeping
+from ort_convert.operators.shapes.symbols import declared_symbols, erased, keeping
 
 MAX_CALL_DEPTH = 64
 
 
-def resolve_graph(source: Graph, planner: Planner, report: Reporter) -> Graph:
+def resolve_graph(source: Graph, planner: Planner, report: Reporter, is_sized: bool) -> Graph:
     planner.shapes.sizes.reserved |= declared_symbols(source)
     try:
-        return _resolve_main(source, planner, raise_error)
-    except ConvertError:
+        return _resolve_main(source, planner, raise_error, is_sized)
+    except ConvertError as error:
+        if is_sized and MISFIT in error.cause and " › " not in error.place:
+            report(contradiction(error.cause.partition(". Fix")[0], error.place))
         # Computed shapes can show that a node cannot run, as in a branch that is never taken. The
         # runtime would see that in our file and refuse it, though it loads the source.
         planner.shapes.give_up_rules()
         planner.inlined_nodes = 0
-    return _resolve_main(source, planner, report)
+    return _resolve_main(source, planner, report, is_sized)
 
 
-def _resolve_main(source: Graph, planner: Planner, report: Reporter) -> Graph:
+def _resolve_main(source: Graph, planner: Planner, report: Reporter, is_sized: bool) -> Graph:
     scope = Scope(source, planner, report)
     for index, name in enumerate(source.inputs):
         declared = source.types.get(name)
@@ -91,6 +95,8 @@ def _resolve_main(source: Graph, planner: Planner, report: Reporter) -> Graph:
             declared = source.types.get(name)
             if not (declared and types_agree(declared, inferred)):
                 declared = keeping(inferred, planner.shapes.sizes.reserved)
+            elif is_sized:
+                declared = refined(erased(inferred), declared)
             graph.inner_types[name], graph.types[name] = inferred, declared
     return graph
 

@@ -24,6 +24,7 @@ from ort_convert.operators.signatures import parameter_at
 from ort_convert.streams.payloads import joined, length_of
 
 Types = Sequence[ValueType | None]  # None for an omitted value.
+MISFIT = "does not fit its inputs"
 SMALL_CONSTANT = 1024  # Inference reads axes and sizes, never weights.
 
 # The operators whose output shapes follow from the values of constant inputs. Leaving one out
@@ -142,7 +143,7 @@ def _infer_standard(
         return onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
     except Exception as error:  # onnx's C++ raises half a dozen types for a node that is wrong.
         raise InvalidModelError(
-            f"{operation.label} does not fit its inputs: {one_line(error)}. Fix the node, or "
+            f"{operation.label} {MISFIT}: {one_line(error)}. Fix the node, or "
             "export the model again."
         ) from None
 

@@ -7,9 +7,12 @@ from tempfile import TemporaryDirectory
 
 from ort_convert import runtime
 from ort_convert.checks.target import Target
-from ort_convert.errors import ConvertError
-from ort_convert.graph.model import Model
+from ort_convert.errors import ConvertError, UnsupportedModelError, quote
+from ort_convert.graph.model import Model, OnnxModel
+from ort_convert.graph.value_types import shape_of
 from ort_convert.graph.walk import all_graphs, defined_names
+from ort_convert.lowering import resolve
+from ort_convert.lowering.sizing import fix_sizes
 from ort_convert.roads.encoding import Encoded, from_onnx, node_count, rewritten
 from ort_convert.roads.growth import growth_warnings
 from ort_convert.roads.options import Options
@@ -32,11 +35,12 @@ def optimized_by_runtime(source: Source, target: Target, options: Options) -> It
     file = model, source_map = read_onnx(source)
     source_map.check_external_data()
     level = str(options.optimize)
+    settings = options.session_settings()._replace(dims=_named_sizes(model, target, options))
     with TemporaryDirectory() as scratch:
         theirs, ours = Path(scratch, "theirs.ort"), Path(scratch, "ours.ort")
         try:
             mode = "save" if level == "runtime" else None
-            runtime.optimize(source, theirs, options.session_settings(), mode)
+            runtime.optimize(source, theirs, settings, mode)
             with open_source(theirs) as optimized, staged() as staging:
                 stored = read_ort(optimized).model
                 if falls_back := target.allow_unsupported and _widens_float16(model, stored):
@@ -62,6 +66,24 @@ def optimized_by_runtime(source: Source, target: Target, options: Options) -> It
                 nodes_before=node_count(model),
                 side_files=[side_file.path for side_file in source_map.external],
             )
+
+
+def _named_sizes(model: OnnxModel, target: Target, options: Options) -> dict[str, int]:
+    """The runtime fixes a size by its name only."""
+    if not options.sizing:
+        return {}
+    graph = model.graph
+    declared = {name: shape_of(graph.types.get(name)) for name in graph.inputs}
+    sizes = fix_sizes(graph, options.sizing)
+    for name, shape in declared.items():
+        by_name = shape and tuple(sizes.get(n, n) if isinstance(n, str) else n for n in shape)
+        if by_name != shape_of(graph.types.get(name)):
+            raise UnsupportedModelError(
+                f"the runtime's optimiser fixes sizes by name, and the names of {quote(name)} do "
+                "not give that shape. Use --optimize cpu or standard."
+            )
+    resolve(model, target._replace(repacks=True), sizing=options.sizing._replace(is_shared=True))
+    return sizes
 
 
 def _widens_float16(source: Model, optimized: Model) -> bool:

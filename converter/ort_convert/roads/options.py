@@ -1,14 +1,17 @@
 """The options of the road to ORT, and what they mean to its stages."""
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ort_convert import runtime
 from ort_convert.checks.target import Target
+from ort_convert.lowering.sizing import NO_SIZING, Sizing
 from ort_convert.operators.releases import NEWEST_RELEASE, parse_release
 from ort_convert.streams.source import StrPath
 
 OWN_LEVELS, RUNTIME_LEVELS = ("cpu", "standard"), ("fixed", "runtime")
+LARGEST_SIZE = 2**31 - 1
 WITHOUT_RUNTIME = "`to-ort --optimize cpu` optimises without it."
 Progress = Callable[[str, float], None]  # Gets a stage's name, and the share of it that is done.
 
@@ -25,6 +28,7 @@ class Options(NamedTuple):
     optimization_level: str = "all"
     skip_rules: frozenset[str] = frozenset()
     on_progress: Progress | None = None
+    sizing: Sizing = NO_SIZING
 
     def session_settings(self) -> runtime.Settings:
         return runtime.Settings(
@@ -52,6 +56,19 @@ class Options(NamedTuple):
         return Target(
             release=release, allow_unsupported=self.allow_unsupported, custom_output_types=probe
         )
+
+
+def sizing(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | None) -> Sizing:
+    return Sizing(
+        {name: _size(size) for name, size in (dims or {}).items()},
+        {name: tuple(map(_size, shape)) for name, shape in (shapes or {}).items()},
+    )
+
+
+def _size(given: int) -> int:
+    if not 0 <= (size := operator.index(given)) <= LARGEST_SIZE:
+        raise ValueError(f"a size is from 0 to {LARGEST_SIZE:,}, not {given}")
+    return size
 
 
 def rule_names(given: str | Iterable[str] | None) -> frozenset[str]:

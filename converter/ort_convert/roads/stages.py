@@ -18,7 +18,7 @@ def lower(source: OnnxModel, target: Target, options: Options | None = None) -> 
     options = options or Options()
     level = options.optimize
     target = target._replace(repacks=level in OWN_LEVELS)
-    draft = resolve(source, target)
+    draft = resolve(source, target, sizing=options.sizing)
     counts = _optimize(draft, target, options) if level in OWN_LEVELS else {}
     legalize(draft, target, is_widened=level == "cpu")
     lowered = check_and_wire(draft.model, target, draft.warnings)._replace(optimizations=counts)

@@ -67,9 +67,9 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
     target = options.target()
     if identify(source) == "ort":
-        if options.optimize:
+        if needs_source := bool(options.optimize or options.sizing):
             _check_optimizable(source, options.optimize)
-        if options.optimize or _is_outdated(source, target):
+        if needs_source or _is_outdated(source, target):
             with restored(source) as original:
                 yield from_onnx(original, target, options)._replace(side_files=[])
         else:
@@ -92,7 +92,7 @@ def _reporting(encoded: Encoded, on_progress: Progress) -> Iterator[Payload]:
         written += length_of(piece)
 
 
-def _check_optimizable(source: Source, level: str) -> None:
+def _check_optimizable(source: Source, level: str | None) -> None:
     if level in RUNTIME_LEVELS:
         raise UnsupportedModelError(
             "the runtime optimises ONNX models only. Run `to-onnx` on this file first."
@@ -100,8 +100,8 @@ def _check_optimizable(source: Source, level: str) -> None:
     if read_footer(source) is None:
         check_plain(source, read_ort(source))
         raise UnsupportedModelError(
-            "the file is ORT and has no supplement, so there is no source to optimise. Run "
-            "`to-onnx` on it first, and optimise the result."
+            "the file is ORT and has no supplement, so there is no source to optimise or to fix "
+            "sizes in. Run `to-onnx` on it first, and convert the result."
         )
 
 

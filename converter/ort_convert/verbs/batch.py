@@ -1,14 +1,15 @@
 """Convert many models, going on past those that fail."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ort_convert.errors import ConvertError, describe_error, quote
 from ort_convert.results import Report
-from ort_convert.roads.options import Options, rule_names
+from ort_convert.roads.options import Options, rule_names, sizing
+from ort_convert.roads.shared_sizes import for_all
 from ort_convert.roads.to_ort import write_ort
 from ort_convert.storage.folders import find_models
 from ort_convert.streams.source import StrPath, open_source
@@ -33,6 +34,8 @@ def convert_all(
     custom_op_library: StrPath | None = None,
     target_platform: Platform | None = None,
     skip_rules: str | Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> list[Report]:
     """Run `to_ort` on files, and on the `.onnx` files in folders. Return one report for each.
 
@@ -53,6 +56,7 @@ def convert_all(
         custom_op_library=custom_op_library,
         target_platform=target_platform,
         skip_rules=rule_names(skip_rules),
+        sizing=sizing(dims, shapes),
     )
     jobs = plan_jobs([sources] if isinstance(sources, str | os.PathLike) else sources, output_dir)
     return run_jobs(jobs, options, executor, on_report, with_digests=True)
@@ -88,6 +92,7 @@ def run_jobs(
     with_digests: bool,
 ) -> list[Report]:
     options.target()  # A wrong option is the caller's mistake, not each model's.
+    options = for_all(options, [source for source, _ in jobs])
     if executor is None:
         results: Iterable[Report] = (convert_one(job, options, with_digests) for job in jobs)
     else:

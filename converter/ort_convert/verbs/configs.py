@@ -1,7 +1,7 @@
 """The verb behind `ops-config`: the operators that a reduced build of the runtime must keep."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ort_convert.analysis.build_reading import read_as_build
@@ -10,7 +10,8 @@ from ort_convert.analysis.requirements import Need, config_for, merge, needs_of
 from ort_convert.analysis.shortfall import config_shortfall, model_shortfall
 from ort_convert.errors import InvalidModelError, join_places, naming, printable
 from ort_convert.results import RequiredOperators
-from ort_convert.roads.options import OWN_LEVELS, Options, check_skipped, rule_names
+from ort_convert.roads.options import OWN_LEVELS, Options, check_skipped, rule_names, sizing
+from ort_convert.roads.shared_sizes import for_all
 from ort_convert.roads.stages import lower
 from ort_convert.storage.folders import find_models
 from ort_convert.storage.formats import MODEL_SUFFIXES, identify, is_model
@@ -31,6 +32,8 @@ def required_operators(
     optimize: OwnLevel | None = None,
     target_platform: Platform | None = None,
     skip_rules: str | Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> RequiredOperators:
     """Merge what models, folders of models and other configs need into one config.
 
@@ -55,12 +58,14 @@ def required_operators(
         optimize=optimize,
         target_platform=target_platform,
         skip_rules=rule_names(skip_rules),
+        sizing=sizing(dims, shapes),
     )
     check_skipped(options.skip_rules, optimize)
-    inputs = []
+    files: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        files = find_models(Path(given), MODEL_SUFFIXES) if os.path.isdir(given) else [Path(given)]
-        inputs += [_read(path, options) for path in files]
+        files += find_models(Path(given), MODEL_SUFFIXES) if os.path.isdir(given) else [Path(given)]
+    options = for_all(options, files)
+    inputs = [_read(path, options) for path in files]
     missing, warnings = ((), ()) if check is None else _check(check, inputs)
     merged = merge([one if isinstance(one, OperatorConfig) else config_for(one) for one in inputs])
     if not types and not any(isinstance(one, OperatorConfig) and one.types for one in inputs):

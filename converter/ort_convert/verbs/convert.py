@@ -4,7 +4,7 @@ What needs onnx is imported where it is used, since restoring does without it.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -37,6 +37,8 @@ def to_ort(
     custom_op_library: StrPath | None = None,
     target_platform: Platform | None = None,
     skip_rules: str | Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Report:
     """Write a model as `.ort`: by default beside the source, replacing an older file.
 
@@ -52,8 +54,10 @@ def to_ort(
         custom_op_library: A library of custom operators to ask for their types. Needs the extra.
         target_platform: The processors that `optimize` chooses quantised kernels for.
         skip_rules: The names of rules that `"cpu"` and `"standard"` must not apply.
+        dims: Sizes for the named dimensions of the inputs, such as `{"batch": 1}`.
+        shapes: Whole shapes for inputs. They also fix their named dimensions in other inputs.
     """
-    from ort_convert.roads.options import Options, rule_names
+    from ort_convert.roads.options import Options, rule_names, sizing
     from ort_convert.roads.to_ort import write_ort
 
     options = Options(
@@ -64,6 +68,7 @@ def to_ort(
         custom_op_library=custom_op_library,
         target_platform=target_platform,
         skip_rules=rule_names(skip_rules),
+        sizing=sizing(dims, shapes),
     )
     if destination is None:
         if not isinstance(source, str | os.PathLike):
@@ -83,9 +88,11 @@ def dumps(
     custom_op_library: StrPath | None = None,
     target_platform: Platform | None = None,
     skip_rules: str | Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> bytes:
     """Return the bytes that `to_ort` would write. The model is not modified."""
-    from ort_convert.roads.options import Options, rule_names
+    from ort_convert.roads.options import Options, rule_names, sizing
     from ort_convert.roads.to_ort import encode
 
     options = Options(
@@ -96,6 +103,7 @@ def dumps(
         custom_op_library=custom_op_library,
         target_platform=target_platform,
         skip_rules=rule_names(skip_rules),
+        sizing=sizing(dims, shapes),
     )
     with open_input(model) as opened, encode(opened, options) as encoded:
         return joined(encoded.pieces)

@@ -1,6 +1,6 @@
 """The verbs that look at a model of either format: `inspect`, `validate` and `weights`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ort_convert.analysis.arrays import Array, Weights, mapped
@@ -9,6 +9,7 @@ from ort_convert.analysis.summary import Summary, summarize
 from ort_convert.analysis.validation import validate_source
 from ort_convert.graph.model import Model
 from ort_convert.results import Validation
+from ort_convert.roads.options import sizing
 from ort_convert.storage.formats import identify
 from ort_convert.storage.inputs import ModelInput, open_input
 from ort_convert.storage.onnx_file import read_onnx
@@ -25,10 +26,16 @@ def inspect(model: ModelInput) -> Summary:
         return summarize(source)
 
 
-def validate(model: ModelInput, *, runtime_version: str | None = None) -> Validation:
+def validate(
+    model: ModelInput,
+    *,
+    runtime_version: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Validation:
     """List all that `to_ort` would refuse in an ONNX model, or that is wrong with an ORT file."""
     with open_input(model) as source:
-        return validate_source(source, runtime_version)
+        return validate_source(source, runtime_version, sizing(dims, shapes))
 
 
 def weights(path: StrPath) -> Mapping[str, Array]:

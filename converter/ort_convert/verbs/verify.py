@@ -1,13 +1,15 @@
 """The verbs that prove a conversion: `verify` and `diff`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ort_convert.errors import ConvertError, InvalidModelError, naming
+from ort_convert.graph.model import Graph
+from ort_convert.graph.value_types import shape_of
 from ort_convert.results import Difference, OutputComparison, Verification
 from ort_convert.roads.to_onnx import decode
 from ort_convert.storage.external import SideFiles, holds_ranges
@@ -17,6 +19,9 @@ from ort_convert.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.streams.source import Source, StrPath, open_source
 from ort_convert.supplement.footer import read_footer
 from ort_convert.verbs.convert import Optimization, Platform, to_onnx, to_ort
+
+if TYPE_CHECKING:
+    from ort_convert.lowering.sizing import Sizing
 
 NO_SUPPLEMENT = Difference(
     "model",
@@ -37,6 +42,7 @@ def verify(
     optimize: Optimization | None = None,
     target_platform: Platform | None = None,
     skip_rules: str | Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Verification:
     """Check that an `.ort` file restores to its source. Without one, convert to a temporary file.
 
@@ -44,7 +50,9 @@ def verify(
         run: Also run both in ONNX Runtime and compare their outputs. Needs the `runtime` extra.
             A file without a supplement is then judged by its outputs alone.
         inputs: Values to run on. The other inputs are made up. Implies `run`.
-        dims: Sizes for symbolic dimensions of made-up inputs; varied otherwise. Implies `run`.
+        dims: Sizes for symbolic dimensions of made-up inputs; varied otherwise, unless the `.ort`
+            file has fixed them. Without `converted`, it is converted with them. Implies `run`.
+        shapes: Whole shapes for inputs, likewise.
         custom_op_library: The library of the model's custom operators.
         tolerance: The largest absolute difference to allow in any output, in place of the
             automatic rule. Implies `run`.
@@ -56,7 +64,7 @@ def verify(
         )
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise ConvertError(f"the tolerance is {tolerance}. Give a finite number, 0 or more.")
-    run = run or bool(inputs) or bool(dims) or tolerance is not None
+    run = run or bool(inputs) or bool(dims or shapes) or tolerance is not None
     with open_source(source) as original, TemporaryDirectory() as scratch:
         with naming(source):
             if identify(original) == "ort":
@@ -70,6 +78,8 @@ def verify(
                     optimize=optimize,
                     target_platform=target_platform,
                     skip_rules=skip_rules,
+                    dims=dims,
+                    shapes=shapes,
                 )
         with naming(converted), open_source(converted) as result:
             require_ort(result)
@@ -87,8 +97,15 @@ def verify(
         outputs: list[OutputComparison] = []
         input_sets: list[str] = []
         if run:
+            from ort_convert.roads.options import sizing
+
             outputs, input_sets, remarks = _run_both(
-                original, Path(converted), inputs or {}, dims or {}, custom_op_library, tolerance
+                original,
+                Path(converted),
+                inputs or {},
+                sizing(dims, shapes),
+                custom_op_library,
+                tolerance,
             )
             notes += remarks
     ok = not differences and all(output.matches for output in outputs)
@@ -137,7 +154,7 @@ def _run_both(
     original: Source,
     converted: Path,
     inputs: Mapping[str, Any],
-    dims: Mapping[str, int],
+    sizes: "Sizing",
     library: StrPath | None,
     tolerance: float | None,
 ) -> tuple[list[OutputComparison], list[str], list[str]]:
@@ -157,6 +174,8 @@ def _run_both(
     path = original.path
     assert path
     model = read_onnx(original).model
+    with open_source(converted) as file:
+        _narrow_inputs(model.graph, sizes, read_ort(file).model.graph)
     source = partial(load, path, load_model_format="ONNX")
     references = References(
         plain=cache(lambda: source("disable")),
@@ -164,7 +183,7 @@ def _run_both(
         fused=cache(lambda: source("all")),
         fused_without_overflow=cache(lambda: source("all", x64quantprecision="1")),
     )
-    trials, notes = find_trials(model, inputs, dims, references.plain())
+    trials, notes = find_trials(model, inputs, {}, references.plain())
     steps = output_steps(model.graph, Weights(model.graph, original, mapped(path)))
     judge = Judge(references, steps, is_random(model), tolerance)
     result = partial(load, converted, load_model_format="ORT")
@@ -173,3 +192,16 @@ def _run_both(
         replaying = result("all", enable_saved_runtime_optimizations="1")
     judge.hear(replaying, trials, " with its saved fusions replayed")
     return [*judge.outputs.values()], [trial.label for trial in trials], [*notes, *judge.notes]
+
+
+def _narrow_inputs(source: Graph, sizes: "Sizing", converted: Graph) -> None:
+    """Make up inputs of the sizes that were asked for, and of those that the file has fixed."""
+    from ort_convert.graph.value_types import refined
+    from ort_convert.lowering.sizing import fix_sizes
+    from ort_convert.operators.shapes.symbols import erased
+
+    fix_sizes(source, sizes)
+    for name in source.inputs:
+        declared, stored = source.types.get(name), converted.types.get(name)
+        if declared and stored and shape_of(stored) != shape_of(declared):
+            source.types[name] = refined(refined(erased(declared), erased(stored)), declared)

@@ -1,0 +1,108 @@
+"""Fix the open sizes of a model's inputs, as accelerators want them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from ort_convert.errors import ConvertError, Reporter, item_place, quote
+from ort_convert.graph.model import Graph
+from ort_convert.graph.value_types import Shape, TensorType, describe_shape, shape_of
+from ort_convert.graph.walk import all_graphs, node_place
+
+MOST_LISTED = 20
+
+
+class Sizing(NamedTuple):
+    dims: Mapping[str, int] = {}
+    shapes: Mapping[str, Sequence[int]] = {}
+    is_shared: bool = False  # By several models, so that each may lack some of the names.
+
+    def __bool__(self) -> bool:
+        return bool(self.dims or self.shapes)
+
+
+NO_SIZING = Sizing()
+
+
+def dimension_names(graph: Graph) -> list[str]:
+    shapes = (shape_of(graph.types.get(name)) or () for name in graph.inputs)
+    return list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
+
+
+def check_names(
+    sizing: Sizing, dimensions: Collection[str], inputs: Collection[str], owner: str
+) -> None:
+    kinds = (("dimension", sizing.dims, dimensions), ("input", sizing.shapes, inputs))
+    for kind, given, known in kinds:
+        for name in sorted(set(given) - set(known)):
+            listing = f"There are {_listed(known)}" if known else "None has a name: use --shape"
+            raise ConvertError(f"{owner} no {kind} {quote(name)}. {listing}.")
+
+
+def _listed(names: Iterable[str]) -> str:
+    quoted = list(map(quote, names))
+    more = len(quoted) - MOST_LISTED
+    return ", ".join(quoted[:MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+
+
+def fix_sizes(graph: Graph, sizing: Sizing) -> dict[str, int]:
+    """Write the sizes into what the graph declares. Return that of each name that now has one.
+
+    Outputs get theirs from inference: an exporter may have given an input's name to another size.
+    """
+    if not sizing.is_shared:
+        check_names(sizing, dimension_names(graph), graph.inputs, "the model has")
+    named: dict[str, set[int]] = defaultdict(set)
+    for index, name in enumerate(graph.inputs):
+        if name in sizing.shapes:
+            declared, shape = graph.types.get(name), tuple(sizing.shapes[name])
+            if not isinstance(declared, TensorType) or not _fits(declared, shape):
+                is_tensor = isinstance(declared, TensorType)
+                has = describe_shape(shape_of(declared)) if is_tensor else "no shape"
+                cause = f"it has {has}, which {list(shape)} contradicts. Correct the --shape."
+                raise ConvertError(cause, item_place("graph.input", index, name))
+            for symbol, size in zip(declared.shape or (), shape, strict=False):
+                if isinstance(symbol, str):
+                    named[symbol].add(size)
+            graph.types[name] = declared._replace(shape=shape)
+    sizes = {name: min(found) for name, found in named.items() if len(found) == 1} | {**sizing.dims}
+    # What a subgraph declares is a claim, which inference tests before it believes it.
+    for inner in all_graphs(graph):
+        for name in inner.inputs:
+            found = inner.types.get(name)
+            if isinstance(found, TensorType) and found.shape:
+                fixed = (
+                    sizes.get(size, size) if isinstance(size, str) else size for size in found.shape
+                )
+                inner.types[name] = found._replace(shape=tuple(fixed))
+    return sizes
+
+
+def _fits(declared: TensorType, shape: tuple[int, ...]) -> bool:
+    if declared.shape is None:
+        return True
+    pairs = zip(declared.shape, shape, strict=False)
+    return len(declared.shape) == len(shape) and all(
+        not isinstance(a, int) or a == b for a, b in pairs
+    )
+
+
+def check_reshapes(graph: Graph, report: Reporter) -> None:
+    """Inference takes a Reshape's target at its word, and the kernel does not."""
+    for node in graph.nodes:
+        if node.operation.label == "Reshape":
+            before, after = (shape_of(graph.types.get(n[0])) for n in (node.inputs, node.outputs))
+            counts = {_element_count(before), _element_count(after)}
+            if len(counts) == 2 and None not in counts:
+                change = f"{describe_shape(before)} into {describe_shape(after)}"
+                report(contradiction(f"Reshape cannot turn {change}", node_place("", node)))
+
+
+def contradiction(cause: str, place: str) -> ConvertError:
+    return ConvertError(f"with the sizes given, {cause}. Give others.", place)
+
+
+def _element_count(shape: Shape) -> int | None:
+    sizes = [size for size in shape or () if isinstance(size, int)]
+    return prod(sizes) if shape is not None and len(sizes) == len(shape) else None
