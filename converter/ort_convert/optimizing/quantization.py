@@ -86,10 +86,14 @@ def quantized(graph: Editor, name: str) -> Quantized | None:
 
 
 def parameters(g: Rewriter, found: Quantized) -> tuple[str, str]:
-    """The scale and the zero point, as the integer kernels take them."""
-    zero = input_at(found.node, 2)
-    zeros = found.zeros if g.shape(found.node.inputs[1]) else found.zeros.reshape(())
-    return found.node.inputs[1], zero or g.constant(zeros, found.element)
+    """The scale and the zero point. The runtime refuses a vector of one where it wants a scalar."""
+    dims = () if found.axis is None else found.scales.shape
+    scale, zero = found.node.inputs[1], input_at(found.node, 2)
+    if g.shape(scale) != dims:
+        scale = g.constant(found.scales.reshape(dims))
+    if not zero or g.shape(zero) != dims:
+        zero = g.constant(found.zeros.reshape(dims), found.element)
+    return scale, zero
 
 
 def operands(g: Rewriter, found: Quantized) -> tuple[str, str, str]:

@@ -111,8 +111,9 @@ def _record(g: _Rehearsal, action: str) -> SavedOptimization | None:
             return None
     elif g.replaced == [node.outputs[0]]:
         after = None
-    # An action gives an absent zero point the wrong shape or sign.
-    if not all(pair and input_at(pair, 2) for pair in [*before, *filter(None, [after])]):
+    # An action gives an absent zero point the wrong shape or sign. That of a bias is not read.
+    pairs = [*(before[:2] if action in ("Conv", "Gemm") else before), *filter(None, [after])]
+    if not all(before) or not all(pair and input_at(pair, 2) for pair in pairs):
         return None
     if len(set(before)) < len(before):
         return None

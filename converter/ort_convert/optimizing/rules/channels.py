@@ -10,6 +10,7 @@ from ort_convert.graph.model import Node
 from ort_convert.optimizing.matching import QUANTIZE, input_at, permutation
 from ort_convert.optimizing.quantization import BYTES, dequantized, quantized
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.rules.pairs import moves_data
 from ort_convert.optimizing.weights import array_of, transposed
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
@@ -83,7 +84,8 @@ def sink_channel_transpose(g: Rewriter, node: Node) -> bool:
     if len(others) > len(turned) or not turned:
         return False
     rank = g.rank(node.outputs[0])
-    if any(g.rank(name) != rank for name in turned):
+    # At rank 3 both Transposes are alike, so one put before another input would sink in turn.
+    if any(g.rank(name) != rank for name in turned) or (others and rank == 3):
         return False
     inputs[data] = [_last(g, name, rank) for name in inputs[data]]
     attributes: dict[str, object] = {a.name: a for a in node.operation.attributes}
@@ -111,11 +113,12 @@ def sink_transpose_through_float(g: Rewriter, node: Node) -> bool:
 @rule("Resize", stage=Stage.LAY_OUT, level=CPU)
 def resize_channels_last(g: Rewriter, node: Node) -> bool:
     graph, operation, x = g.graph, node.operation, node.inputs[0]
-    source, scales = _untransposed(graph, x), graph.constant(input_at(node, 2))
-    is_cropping = operation.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if not (source and scales) or scales.dims != (g.rank(x),) or input_at(node, 3):
+    index = 3 if input_at(node, 3) else 1 if operation.since_version < 11 else 2
+    source, per_axis = _untransposed(graph, x), graph.constant(input_at(node, index))
+    if not (source and per_axis and moves_data(node)) or operation.get("axes"):
         return False
-    if operation.get("mode") != "nearest" or is_cropping or operation.get("axes"):
+    rank, inputs = g.rank(x), [source, *node.inputs[1:]]
+    if per_axis.dims != (rank,):
         return False
-    factors = g.constant(array_of(scales)[_to_last(g.rank(x))])
-    return _replace_with_first(g, [g.again(node, source, node.inputs[1], factors)], g.rank(x))
+    inputs[index] = g.constant(array_of(per_axis)[_to_last(rank)], per_axis.element)
+    return _replace_with_first(g, [g.again(node, *inputs)], rank)

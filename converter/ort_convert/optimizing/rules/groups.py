@@ -24,6 +24,9 @@ LARGEST_BIAS = 2**30  # It leaves the sums of the product room in 32 bits.
 MOST_STEPS = 2.0**22
 # From this many elements on, the float kernel and its two conversions beat QLinearSoftmax.
 LARGE_SOFTMAX = 1 << 16
+# QLinearSoftmax overflows where 1 / scale is over e ** 5 times the count of what it sums.
+SOFTMAX_HEADROOM = 148
+LARGEST_WINDOW = 1 << 23  # A pool sums its bytes in 32 bits.
 
 
 def _inputs(g: Rewriter, *names: str) -> list[Quantized]:
@@ -47,7 +50,8 @@ def _like(g: Rewriter, found: Quantized, result: Quantized) -> tuple[str, str, s
         return operands(g, found)
     offset = 128 if result.element == UINT8 else -128
     flipped = mapped(constant, result.element, lambda block: block.astype(np.int16) + offset)
-    return g.tensor(flipped), found.node.inputs[1], g.constant(found.zero + offset, result.element)
+    zero = g.constant(found.zero + offset, result.element)
+    return g.tensor(flipped), parameters(g, found)[0], zero
 
 
 def _bias(g: Rewriter, name: str, x: Quantized, w: Quantized, y: Quantized | None) -> str:
@@ -183,16 +187,21 @@ def fuse_quantized_activation(g: Rewriter, node: Node) -> bool:
 @rule("AveragePool", "GlobalAveragePool", stage=Stage.QUANTIZE, level=CPU)
 def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     (x,), y, operation = _inputs(g, node.inputs[0]), _output(g, node), node.operation
-    if not 2**-7 < x.scale / y.scale < 2**7 or not 3 <= g.rank(x.value) <= 5:
+    window = ints(node, "kernel_shape") or (g.shape(x.value) or ())[2:]
+    # The kernel raises an error beyond these ratios of scales.
+    if not 2**-8 < x.scale / y.scale < 255 or not 3 <= g.rank(x.value) <= 5:
+        return False
+    if not 0 < prod(size for size in window if isinstance(size, int)) < LARGEST_WINDOW:
         return False
     if operation.label == "GlobalAveragePool":
         return _fuse_unary(g, node)
-    # The kernel counts a last window's overhang, has no dilations, and pads in a way of its own.
-    if (operation.get("ceil_mode") and operation.get("count_include_pad")) or ints(
-        node, "dilations"
-    ):
+    # The kernel counts a last window's overhang, and has no dilations.
+    if operation.get("ceil_mode") and operation.get("count_include_pad"):
         return False
-    return operation.get("auto_pad") in ("NOTSET", "VALID") and _fuse_unary(g, node)
+    dilations = ints(node, "dilations")
+    if dilations and (max(dilations) > 1 or g.run.only_records):  # An action copies attributes.
+        return False
+    return _fuse_unary(g, node, dilations=None)
 
 
 @rule("Softmax", stage=Stage.QUANTIZE, level=CPU)
@@ -201,11 +210,12 @@ def fuse_quantized_softmax(g: Rewriter, node: Node) -> bool:
     shape, axis = g.shape(x.value) or (), node.operation.get("axis")
     if not shape or prod(size for size in shape if isinstance(size, int)) >= LARGE_SOFTMAX:
         return False
-    # The kernel needs the length at load, cuts 1 / scale to a whole number, and wraps below zero.
-    spanned = shape[axis:] if node.operation.since_version < 13 else [shape[axis]]
-    if not all(isinstance(size, int) and size for size in spanned):
+    if not all(map(g.graph.draft.shapes.is_positive, shape)):  # It gives no empty output.
         return False
-    is_whole = 1 / y.scale % 1 < 0.01 or 1 / y.scale % 1 > 0.99
-    if not is_whole or y.zero != y.limits[0] or x.scale > 0.3 or not 1 <= 1 / y.scale <= 257:
+    spanned = shape[axis:] if node.operation.since_version < 13 else [shape[axis]]
+    length = prod(size for size in spanned if isinstance(size, int))
+    steps = np.floor(np.float32(1) / np.float32(y.scale))
+    # Signed results wrap around where they should saturate.
+    if steps > SOFTMAX_HEADROOM * length or (y.element == INT8 and y.zero + steps > y.limits[1]):
         return False
     return _fuse_unary(g, node, opset=node.operation.since_version)

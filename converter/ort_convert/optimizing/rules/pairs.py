@@ -12,6 +12,7 @@ from ort_convert.optimizing.matching import (
     QUANTIZE,
     RESHAPES,
     input_at,
+    ints,
     line,
 )
 from ort_convert.optimizing.quantization import (
@@ -31,6 +32,7 @@ REORDERS = (*RESHAPES, "Transpose", "DepthToSpace", "SpaceToDepth")
 SELECTS = ("Gather", "GatherElements", "MaxPool", "Slice", "Split")
 REPEATS = ("Expand", "Resize", "Tile")
 MOVES = (*REORDERS, *SELECTS, *REPEATS)
+COARSEST = 1.5  # The steps of a pair that is skipped, in those of the next.
 SHORT_SUM = 128
 RARE = 0.005  # The share of pairs of weights that may be able to saturate.
 
@@ -100,6 +102,21 @@ def fold_clip_into_range(g: Rewriter, node: Node) -> bool:
 
 
 @rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU)
+def skip_wider_quantization(g: Rewriter, node: Node) -> bool:
+    """A pair before it that clips no more, and rounds by under a step, changes one at most."""
+    graph, last = g.graph, quantized(g.graph, node.inputs[0])
+    middle = last and dequantized(graph, node.inputs[0])
+    first = middle and described(graph, graph.sole_producer(middle.value, *QUANTIZE))
+    if not (last and middle and first) or first.element != last.element:
+        return False
+    if not returns_same(middle, first) or first.scale > COARSEST * last.scale:
+        return False
+    ends = (np.array(first.limits) - first.zero) * first.scale
+    is_wider = tuple(last.steps(ends)) == last.limits
+    return is_wider and g.replace(g.again(node, first.node.inputs[0], *node.inputs[1:]))
+
+
+@rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU)
 def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
     """x86 multiplies unsigned by signed bytes, and ARM is as fast with either."""
     graph, found = g.graph, described(g.graph, node)
@@ -155,7 +172,9 @@ def move_integers(g: Rewriter, node: Node) -> bool:
     found = dequantized(graph, node.inputs[0])
     if not found or not moves_data(node) or node.inputs[0] in node.inputs[1:]:
         return False
-    if label in REPEATS and not quantized(graph, node.outputs[0]):
+    # A dilated window may hold only padding, and then gives the lowest number of its type.
+    may_be_empty = max(ints(node, "dilations"), default=1) > 1
+    if (label in REPEATS or may_be_empty) and not quantized(graph, node.outputs[0]):
         return False
     attributes = {a.name: a for a in node.operation.attributes}
     if label == "MaxPool" and g.opset < 12:  # Only the runtime's own form takes bytes.
