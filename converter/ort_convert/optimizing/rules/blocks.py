@@ -1,66 +1,40 @@
 """Weights that are quantised on their own: in blocks, per channel or whole, in 4 or 8 bits."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
-
-from ort_convert.graph.elements import FLOAT, FLOAT16, INT8
-from ort_convert.graph.model import Node, Tensor
+from ort_convert.graph.model import Node
+from ort_convert.operators.kernel_limits import FIRST_WITH_BITS
 from ort_convert.operators.releases import releases_from
 from ort_convert.optimizing.matching import DEQUANTIZE, FLOATS, input_at, permutation
+from ort_convert.optimizing.matrices import Matrix, packed_matrix, quantized_matrix, turned
 from ort_convert.optimizing.packing import (
     WIDER,
-    Packed,
     needed_bits,
-    packed_rows,
-    per_block,
-    remembered,
-    stored_once,
     widened,
 )
 from ort_convert.optimizing.quantization import BYTES
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.weights import array_of, mapped, transposed
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
-BLOCK_SIZES = (256, 128, 64, 32, 16)
-ROW_BLOCK = 32  # The kernel rounds its input per block too, and an outlier coarsens all of one.
 INT8_PRODUCTS = 4  # The accuracy level of the official converter.
 LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
-
-
-class Matrix(NamedTuple):
-    """Bytes with scales and zero points of rank 2: for the whole, per row or per block."""
-
-    rows: Tensor
-    scales: Tensor
-    zeros: Tensor | None
-    block: int  # 0 where a row has one scale.
-
-
-def _turned(g: Rewriter, tensor: Tensor, order: Sequence[int] = (1, 0)) -> Tensor:
-    key = ("transposed", tensor.payload, tensor.type, *order)
-    return remembered(g.run, key, lambda: transposed(tensor, order))
 
 
 @rule("DequantizeLinear", stage=Stage.SIMPLIFY)
 def widen_four_bit_weights(g: Rewriter, node: Node) -> bool:
     """The format holds no four-bit tensor. At `cpu`, later rules pack them again."""
-    graph, (x, scale, *_) = g.graph, node.inputs
-    if graph.element(x) not in WIDER:
+    x, scale, *zero = node.inputs
+    if g.graph.element(x) not in WIDER:
         return False
-    transpose = graph.producer(x, "Transpose")
-    weights, zero = (
-        graph.constant(transpose.inputs[0] if transpose else x),
-        graph.constant(input_at(node, 2)),
-    )
-    if weights is None or (input_at(node, 2) and zero is None):
-        return False
-    x = g.tensor(widened(g.run, weights))
-    x = g.again(transpose, x) if transpose else x
-    return g.replace(g.again(node, x, scale, g.tensor(widened(g.run, zero)) if zero else ""))
+    return g.replace(g.again(node, _wide(g, x), scale, *(name and _wide(g, name) for name in zero)))
+
+
+def _wide(g: Rewriter, name: str) -> str:
+    transpose = g.graph.producer(name, "Transpose")
+    weights = g.graph.constant(transpose.inputs[0] if transpose else name)
+    if weights is None:
+        raise NotExpressibleError("the four-bit numbers are not constant")
+    wide = g.tensor(widened(g.run, weights))
+    return g.again(transpose, wide) if transpose else wide
 
 
 @rule("Transpose", stage=Stage.RECOGNIZE)
@@ -75,83 +49,15 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
     if is_tied or len(tensors[0].dims) != len(order):
         return False
     count = len(tensors) if source.operation.get("block_size") else 1
-    inputs = [g.tensor(_turned(g, tensor, order)) for tensor in tensors[:count]]
+    inputs = [g.tensor(turned(g, tensor, order)) for tensor in tensors[:count]]
     if axis is not None and -len(order) <= axis < len(order):
         axis = list(order).index(axis % len(order))
     return g.replace(g.again(source, *inputs, *source.inputs[count:], axis=axis))
 
 
-def _matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
-    """The constant behind a dequantised matrix, with its columns as rows if asked."""
-    graph = g.graph
-    for _ in range(3):
-        node = graph.producer(name, "Transpose", "Cast")
-        if node and node.operation.label == "Transpose" and graph.rank(name) == 2:
-            name, is_by_column = (
-                node.inputs[0],
-                is_by_column == (permutation(graph, node) == (0, 1)),
-            )
-        elif node and (graph.element(node.inputs[0]), graph.element(name)) == (FLOAT16, FLOAT):
-            name = node.inputs[0]
-    node, owner = graph.producer(name, *DEQUANTIZE), graph
-    while node is None and owner.outer and not owner.defines(name):
-        owner = owner.outer
-        node = owner.producer(name, *DEQUANTIZE)
-    if node is None:
-        raise NotExpressibleError("the weights are not quantised")
-    rows, scales, zeros = (owner.constant(input_at(node, index)) for index in range(3))
-    if not (rows and scales) or (input_at(node, 2) and not zeros) or len(rows.dims) != 2:
-        raise NotExpressibleError("the weights are no constant matrix")
-    if rows.element not in BYTES or scales.element not in FLOATS or not rows.element_count:
-        raise NotExpressibleError("the weights have an unusual type")
-    block, along = node.operation.get("block_size", 0), 0 if is_by_column else 1
-    axis, count = (node.operation.get("axis", 1) or 0) % 2, rows.dims[1 - along]
-    if block:
-        blocks = -(-rows.dims[along] // block)
-        fits = axis == along and scales.dims == (
-            (blocks, count) if is_by_column else (count, blocks)
-        )
-    else:
-        fits = scales.element_count == 1 or (axis != along and scales.dims == (count,))
-    if not fits or (zeros and zeros.element_count != scales.element_count):
-        raise NotExpressibleError("the scales run along the other axis")
-
-    def by_row(tensor: Tensor) -> Tensor:
-        if tensor is rows or block:
-            return _turned(g, tensor) if is_by_column else tensor
-        return tensor._replace(dims=(tensor.element_count, 1))
-
-    return Matrix(by_row(rows), by_row(scales), zeros and by_row(zeros), block)
-
-
-def _packed(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> Packed:
-    rows, scales, zeros, block = matrix
-    count, length = rows.dims
-    size = next((size for size in BLOCK_SIZES if block % size == 0), 0) if block else ROW_BLOCK
-    if not size or (is_table and length % size):
-        raise NotExpressibleError("no kernel has blocks of this size")
-    blocks = -(-length // size)
-    repeats = block // size or blocks
-    key = ("bits", rows.payload, zeros and zeros.payload)
-    if key not in g.run.memo:
-        g.run.memo[key] = needed_bits(rows, *([zeros] if zeros else []))
-    bits = g.run.memo[key]
-    if scales.element != element:
-        narrow = scales
-        scales = remembered(
-            g.run,
-            ("cast", narrow.payload, narrow.type, element),
-            lambda: mapped(narrow, element, np.asarray),
-        )
-    zeros = zeros or Tensor("", rows.element, (1, 1), bytes(1))
-    middle = 0 if rows.element == INT8 else 1 << bits - 1
-    packed_zeros = None
-    if (array_of(zeros) != middle).any():
-        each = per_block(g.run, zeros, count, repeats if zeros.dims[1] > 1 else blocks, blocks)
-        packed_zeros = packed_rows(g.run, each, bits, 8 // bits)
-    codes = stored_once(g.run, packed_rows(g.run, rows, bits, size), is_table)
-    scales = stored_once(g.run, per_block(g.run, scales, count, repeats, blocks), is_table)
-    return Packed(codes, scales, packed_zeros, bits, size)
+def _require_release(g: Rewriter, first: str) -> None:
+    if not g.graph.draft.release & releases_from(first):
+        raise NotExpressibleError(f"the kernel can do this from release {first} on")
 
 
 @rule("MatMul", "Gemm", stage=Stage.FOLD, level=CPU)
@@ -159,13 +65,15 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     graph, operation, x = g.graph, node.operation, node.inputs[0]
     if graph.constant(node.inputs[1]) or graph.producer(x, *DEQUANTIZE):
         return False
-    matrix = _matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
+    matrix = quantized_matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
     if operation.get("transA") or (operation.get("alpha", 1), operation.get("beta", 1)) != (1, 1):
         return False
     if not matrix.block and matrix.rows.element_count < LARGE_MATRIX:
         return False
     columns, depth = matrix.rows.dims
-    codes, scales, zeros, bits, block = _packed(g, matrix, g.element(x), is_table=False)
+    codes, scales, zeros, bits, block = packed_matrix(g, matrix, g.element(x), is_table=False)
+    if bits == 8:
+        _require_release(g, FIRST_WITH_BITS[MATMUL][bits])
     blocks = -(-depth // block)
     inputs = [
         g.tensor(codes._replace(dims=(columns, blocks, block * bits // 8))),
@@ -180,6 +88,7 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
 @rule("Add", stage=Stage.FUSE, level=CPU)
 def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
     graph = g.graph
+    _require_release(g, "1.18")
     for name, bias in (node.inputs, node.inputs[::-1]):
         product = graph.sole_producer(name, MATMUL)
         if product and not input_at(product, 5) and graph.constant(bias):
@@ -193,7 +102,7 @@ def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
 def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     if node.operation.get("axis") not in (0, -2) or g.element(node.inputs[0]) not in FLOATS:
         return False
-    matrix = _matrix(g, node.inputs[0], is_by_column=False)
+    matrix = quantized_matrix(g, node.inputs[0], is_by_column=False)
     if matrix.scales.element_count == 1 and needed_bits(matrix.rows) == 8:
         return False  # Gathering the bytes does as well, in every release.
     return _gather(g, matrix, node.inputs[1])
@@ -214,15 +123,28 @@ def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
 
 
 def _gather(g: Rewriter, matrix: Matrix, indices: str) -> bool:
+    try:
+        return _gather_packed(g, matrix, indices)
+    except NotExpressibleError:
+        # Without that kernel, dequantise only the rows that are asked for.
+        if not matrix.block or not g.rank(indices):
+            return False
+        tensors = filter(None, (matrix.rows, matrix.scales, matrix.zeros))
+        parts = [g.Gather(g.tensor(tensor), indices) for tensor in tensors]
+        return g.replace(
+            *g.emit("DequantizeLinear", parts, {"axis": -1, "block_size": matrix.block})
+        )
+
+
+def _gather_packed(g: Rewriter, matrix: Matrix, indices: str) -> bool:
     count, length = matrix.rows.dims
-    codes, scales, zeros, bits, block = _packed(g, matrix, g.element(g.node.outputs[0]), True)
+    codes, scales, zeros, bits, block = packed_matrix(g, matrix, g.element(g.node.outputs[0]), True)
     blocks = length // block
     # Zero points and eight bits came later, and the packing of an odd count of them changed.
     first = (
         "1.27" if zeros and bits == 4 and blocks % 2 else "1.23" if zeros or bits == 8 else "1.22"
     )
-    if not g.graph.draft.release & releases_from(first):
-        return False
+    _require_release(g, first)
     inputs = [
         g.tensor(codes._replace(dims=(count, length * bits // 8))),
         indices,
