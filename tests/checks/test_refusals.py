@@ -12,7 +12,17 @@ from ort_convert import InvalidModelError, UnsupportedModelError
 from ort_convert.checks import limits
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.source import Source
-from tests.support import branching, floats, linear, model, run, save, session, tables
+from tests.support import (
+    assert_converts,
+    branching,
+    floats,
+    linear,
+    model,
+    run,
+    save,
+    session,
+    tables,
+)
 
 RECURSIVE = '<domain: "local", opset_import: ["local": 1]> f (p) => (q) { q = local.f(p) }'
 PLAIN = "g (float[2] x) => (float[2] y)"
@@ -268,3 +278,20 @@ def test_custom_operators():
         assert {"Input0", "Output1", "T0"} <= tables(data).resolver[
             "ai.onnx.contrib:NegPos:1"
         ].keys()
+
+
+def test_an_old_if_with_unequal_branches_loads_or_is_refused():
+    def branches(other):
+        text = f"""g (bool c, float[2] x) => (float[] y) {{
+            s = Shape(x)
+            t = Concat<axis = 0>(s, one)
+            y = If(c) <
+                then_branch = p () => (float[] a) {{ a = Relu(x) }},
+                else_branch = q () => (float[] b) {{ b = {other} }}
+            >
+        }}"""
+        return model(text, 10, one=[1])
+
+    assert_converts(branches("Reshape(x, t)"), c=False, x=np.ones(2, "f"))
+    with pytest.raises(InvalidModelError, match="from opset 11"):
+        ort_convert.dumps(branches("Unsqueeze<axes = [0]>(x)"))

@@ -42,9 +42,9 @@ def _nodes_to_widen(graph: Editor, halves: set[str], stays_wide: bool) -> set[No
         is_inner = any(map(graph.producer, node.inputs))
         is_inner = is_inner and not any(map(graph.is_output, node.outputs))
         follows = stays_wide and not marked.isdisjoint(map(graph.producer, read))
-        if (follows and _can_stay_wide(graph, node)) or (
-            made and is_inner and marked.issuperset(neighbours)
-        ):
+        # An Identity is how an inlined norm asks for its input rounded.
+        follows = follows and node.operation.label != "Identity" and _can_stay_wide(graph, node)
+        if follows or (made and is_inner and marked.issuperset(neighbours)):
             marked.add(node)
     return marked
 

@@ -16,6 +16,7 @@ from ort_convert.graph.value_types import (
     ValueType,
     either,
     shape_of,
+    shapes_conflict,
     type_name,
     with_shape,
 )
@@ -126,6 +127,8 @@ def _if_outputs(operation: Operation, condition: Integers | None) -> list[ValueT
     first, second = (_output_types(operation.get(name)) for name in ("then_branch", "else_branch"))
     if list(map(type_name, first)) != list(map(type_name, second)):
         raise _mismatch("the two branches give outputs of different number or types")
+    if operation.since_version < 11 and any(map(shapes_conflict, first, second)):
+        raise _mismatch("the two branches give different shapes, which If allows from opset 11")
     if condition in ((0,), (1,)):
         return first if condition == (1,) else second
     return list(map(either, first, second))

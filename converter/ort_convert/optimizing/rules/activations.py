@@ -28,8 +28,6 @@ from ort_convert.optimizing.weights import Array, checked
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
 
-__all__ = ["bounds", "exponent", "hard_swish_of"]
-
 MOST_STEPS = 6
 TANH_GELU = (math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715)
 CLIPS = ("Relu", "Clip", "Min", "Max")
