@@ -40,7 +40,7 @@ OFFICIAL = ("-m", "onnxruntime.tools.convert_onnx_models_to_ort")
 MEMORY_LIMIT = 150  # MB
 Command = Sequence[str | Path]
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-ENVIRONMENT["ORT_DISABLE_TELEMETRY"] = "1"
+ENVIRONMENT.setdefault("ORT_DISABLE_TELEMETRY", "1")
 missed: list[str] = []
 
 

@@ -1,5 +1,5 @@
 // Run the cases in a folder under onnxruntime-web. See runtimes.py.
-process.env.ORT_DISABLE_TELEMETRY = "1";
+process.env.ORT_DISABLE_TELEMETRY ??= "1";
 const fs = require("node:fs");
 const path = require("node:path");
 const ort = require("onnxruntime-web");

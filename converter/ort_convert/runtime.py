@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
 def require(alternative: str = "") -> Any:
     """Return the onnxruntime module. If it is missing, the error ends with `alternative`."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
     except ImportError:

@@ -1,13 +1,18 @@
 """What a rewrite asks of a graph, and the changes that it makes to one."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import TYPE_CHECKING
 
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Graph, Node, Operation, Tensor
 from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
 from ort_convert.operators.shapes.known import integers_of
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.links import Links
+
+if TYPE_CHECKING:
+    from typing import Self
 
 
 class Editor(Links):

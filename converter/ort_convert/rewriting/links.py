@@ -1,12 +1,17 @@
 """Who makes and who reads each value of a graph, kept current while nodes come and go."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from ort_convert.graph.model import Graph, Node, Operation, Tensor
 from ort_convert.graph.value_types import ValueType
 
 FEW_INPUTS = 64
+
+if TYPE_CHECKING:
+    from typing import Self
 
 
 class Links:

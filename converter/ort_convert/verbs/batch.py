@@ -12,6 +12,7 @@ from ort_convert.roads.options import Options, rule_names, sizing
 from ort_convert.roads.shared_sizes import for_all
 from ort_convert.roads.to_ort import write_ort
 from ort_convert.storage.folders import find_models
+from ort_convert.streams.payloads import FileRange
 from ort_convert.streams.source import StrPath, open_source
 from ort_convert.verbs.convert import Optimization, Platform
 
@@ -142,5 +143,8 @@ def convert_one(job: Job, options: Options, with_digest: bool, _token: bytes = b
 def _digest(path: Path) -> str:
     import hashlib
 
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with open_source(path) as file:
+        for chunk in FileRange(file, 0, file.size).chunks():
+            digest.update(chunk)
+    return digest.hexdigest()
