@@ -8,7 +8,7 @@ import numpy as np
 from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import sorted_nodes
-from ort_convert.optimizing import rules  # noqa: F401  # Importing them lists them.
+from ort_convert.optimizing import rules as _families  # noqa: F401  # Importing them lists them.
 from ort_convert.optimizing.fallback import copied, misfit
 from ort_convert.optimizing.rule import (
     ANY_OPERATOR,
@@ -125,9 +125,13 @@ class _Optimizer:
                 self._apply(graph, node, table)
 
     def _apply(self, graph: Editor, node: Node, table: dict[str, list[Rule]]) -> None:
-        for rule in table.get(node.operation.label) or table[ANY_OPERATOR] if node in graph else ():
+        rules = table.get(node.operation.label) or table[ANY_OPERATOR]
+        if not rules or node not in graph:
+            return
+        g = Rewriter(graph, node, self.run)  # What a rule drafts in vain, the next leaves out.
+        for rule in rules:
             try:
-                if rule.apply(Rewriter(graph, node, self.run), node):
+                if rule.apply(g, node):
                     self.counts[rule.name] += 1
                     return
             except NotExpressibleError:

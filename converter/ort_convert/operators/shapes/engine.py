@@ -42,6 +42,7 @@ class Shapes(NodeInference):
         self._input_symbols: dict[tuple[str, int], str] = {}
         self._taken: set[str] = set()
         self._results: dict[tuple[object, ...], Inferred] = self.new_cache()
+        self._drafted: dict[tuple[object, ...], Inferred] = self.new_cache()
 
     def product(self, dims: Iterable[Dimension]) -> Dimension:
         return self.sizes.product(dims)
@@ -82,11 +83,15 @@ class Shapes(NodeInference):
         rows = list(zip_longest(inputs, constants, integers))
         integers = [integers_of(tensor) if known is None else known for _, tensor, known in rows]
         constants = [row[1] for row in rows] if operation.op_type in READS_CONSTANTS else ()
-        kept = len(self.sizes.learnt)
-        try:
-            types, found = self.derive(schema, operation, inputs, constants, integers, outputs)
-        finally:
-            self.sizes.forget(kept)  # The node may be meant for a branch, or never be used.
+        key = (operation, tuple(map(bool, outputs)), *inputs, *constants, *integers)
+        if key not in self._drafted:
+            kept = len(self.sizes.learnt)
+            try:
+                inferred = self.derive(schema, operation, inputs, constants, integers, outputs)
+            finally:
+                self.sizes.forget(kept)  # The node may be meant for a branch, or never be used.
+            self._drafted[key] = inferred
+        types, found = self._drafted[key]
         return Inferred([value_type and self.named(value_type) for value_type in types], found)
 
     def refresh(self, graph: Graph) -> None:
