@@ -1,18 +1,21 @@
 """The execution graph as Graphviz DOT: nodes in running order, subgraphs as clusters."""
 
 from collections import ChainMap
+from collections.abc import Mapping
 from itertools import count
 
 from ort_convert.errors import printable
-from ort_convert.graph.model import Graph
+from ort_convert.graph.model import Graph, Node
 from ort_convert.graph.value_types import ValueType, describe_type
 from ort_convert.graph.walk import outer_names, sorted_nodes
 
 LONGEST_LINE = 120
+COLOURS = ("lightblue", "palegreen", "gold", "plum", "lightsalmon", "aquamarine", "pink", "tan")
 
 
-def to_dot(graph: Graph) -> str:
-    drawing = _Drawing()
+def to_dot(graph: Graph, partitions: Mapping[Node, int] | None = None) -> str:
+    """A node that has the number of a partition is coloured by it."""
+    drawing = _Drawing(partitions or {})
     drawing.add(graph, ChainMap(), "  ")
     return "\n".join(
         ["digraph model {", "  node [shape=box];", *drawing.lines, *drawing.edges, "}"]
@@ -29,7 +32,8 @@ def _label(*lines: str) -> str:
 class _Drawing:
     """Identifiers are our own numbers, so names from the model appear in labels only."""
 
-    def __init__(self) -> None:
+    def __init__(self, partitions: Mapping[Node, int]) -> None:
+        self._partitions = partitions
         self.lines: list[str] = []
         self.edges: list[str] = []  # Kept for last: an edge inside a cluster pulls its ends in.
         self._numbers = count()
@@ -54,7 +58,7 @@ class _Drawing:
                 results += self.add(attribute.value, makers, indent + "  ")
                 self.lines.append(f"{indent}}}")
             identifier = f"node_{next(self._numbers)}"
-            self.lines.append(f"{indent}{identifier} [{_label(node.operation.label, node.name)}];")
+            self.lines.append(f"{indent}{identifier} [{self._look(node)}];")
             self.edges += [f"  {result} -> {identifier} [style=dashed];" for result in results]
             makers.update(dict.fromkeys(filter(None, node.outputs), identifier))
             drawn += [(name, identifier) for name in dict.fromkeys(node.inputs)]
@@ -65,6 +69,12 @@ class _Drawing:
             if makers.get(name):
                 self.edges.append(f"  {makers[name]} -> {reader} [{_label(name)}];")
         return outputs
+
+    def _look(self, node: Node) -> str:
+        if (number := self._partitions.get(node)) is None:
+            return _label(node.operation.label, node.name)
+        label = _label(node.operation.label, node.name, f"partition {number}")
+        return f"{label}, style=filled, fillcolor={COLOURS[(number - 1) % len(COLOURS)]}"
 
     def _end(self, indent: str, role: str, name: str, value_type: ValueType | None) -> str:
         identifier = f"{role}_{next(self._numbers)}"

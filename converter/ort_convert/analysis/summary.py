@@ -3,19 +3,24 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from ort_convert.analysis.validation import Findings, check_onnx, check_ort
+from ort_convert.analysis.multiply_adds import Work, count_work
+from ort_convert.analysis.providers.estimate import ProviderEstimate, as_written, estimate
+from ort_convert.analysis.stored_weights import Stored, stored_size, stored_weights
+from ort_convert.analysis.validation import Findings, check_ort
 from ort_convert.checks.target import Target
+from ort_convert.checks.verdict import check_and_wire
 from ort_convert.errors import ConvertError, InvalidModelError
-from ort_convert.graph.elements import STRING, element_name
-from ort_convert.graph.model import TEXT_ERRORS, Graph, OnnxModel, OrtModel, Tensor
+from ort_convert.graph.elements import element_name
+from ort_convert.graph.model import Graph, OnnxModel, OrtModel, Tensor
 from ort_convert.graph.value_types import Dimension, shape_of, type_name
-from ort_convert.graph.walk import all_graphs, attribute_tensors, placed_graphs
-from ort_convert.onnx_format.numbers import Varints
+from ort_convert.graph.walk import all_graphs, placed_graphs
+from ort_convert.lowering import legalize, resolve
+from ort_convert.lowering.sizing import NO_SIZING, Sizing
 from ort_convert.ort_format.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
-from ort_convert.streams.payloads import FileRange, Unavailable, length_of
+from ort_convert.streams.payloads import FileRange, Unavailable
 from ort_convert.streams.source import SideFile, Source
 
 LARGEST_TENSORS = 10
@@ -48,6 +53,13 @@ class Subgraph:
     """The node and the attribute that hold it."""
     depth: int
     node_count: int
+
+
+@dataclass(frozen=True)
+class OperatorCost:
+    op_type: str
+    byte_count: int
+    multiply_adds: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,44 +102,105 @@ class Summary:
     alignment: int | None = None
     subgraphs: tuple[Subgraph, ...] = ()
     oldest_runtime: str | None = None
+    multiply_adds: int = 0
+    multiply_adds_exact: bool = False
+    operator_costs: tuple[OperatorCost, ...] = ()
+    provider: ProviderEstimate | None = None
+    provider_error: str | None = None
 
 
-def summarize(source: Source) -> Summary:
+def summarize(source: Source, provider: str | None = None, sizing: Sizing = NO_SIZING) -> Summary:
     findings, kind = Findings(), None
+    model: OnnxModel | OrtModel
     try:
         kind = identify(source)
         if kind == "ort":
+            refuse_sizes(sizing)
             file = read_ort(source)
-            summary = _describe(file.model, source.size, source.size - file.plain_length)
+            model = file.model
+            summary, stored = _describe(model, source.size, source.size - file.plain_length)
             check_ort(source, file, Target(), findings)
+            work = count_work(model.graph)
         else:
             model, source_map = read_onnx(source)
-            summary = _describe(model, source.size, 0)
-            check_onnx(model, source_map, Target(), findings)
+            summary, stored = _describe(model, source.size, 0)
+            work = _lower(model, findings, sizing)
+            findings.errors += source_map.external_errors
     except ConvertError as error:
+        _raise_for_sizes([error], sizing)
         return Summary(byte_count=source.size, format=kind, proto_parse_error=str(error))
+    _raise_for_sizes(findings.errors, sizing)
     # What we cannot convert may still be sound.
     unsound = next(
         (error for error in findings.errors if isinstance(error, InvalidModelError)), None
     )
-    return replace(
+    summary = replace(
         summary,
         format=kind,
         parse_ok=unsound is None,
         parse_error=str(unsound) if unsound else None,
         oldest_runtime=findings.oldest_runtime,
+        multiply_adds=sum(work.by_node.values()),
+        multiply_adds_exact=work.is_exact and unsound is None,
+        operator_costs=_costs(stored, work),
     )
+    if provider is None:
+        return summary
+    if unsound:
+        return replace(summary, provider_error=str(unsound))
+    try:  # The names in the sizing are gone from the model by now.
+        written = as_written(model, sizing._replace(is_shared=True))
+        return replace(summary, provider=estimate(written, provider))
+    except ConvertError as error:
+        return replace(summary, provider_error=str(error))
 
 
-def _describe(model: OnnxModel | OrtModel, size: int, supplement_size: int) -> Summary:
+def refuse_sizes(sizing: Sizing) -> None:
+    if sizing:
+        raise ConvertError("the sizes of an ORT file are set. Give them for its source.")
+
+
+def _raise_for_sizes(errors: list[ConvertError], sizing: Sizing) -> None:
+    """A fault of the model has a subclass. The rest is the caller's."""
+    for error in errors:
+        if sizing and type(error) is ConvertError:
+            raise error
+
+
+def _lower(model: OnnxModel, findings: Findings, sizing: Sizing) -> Work:
+    """Go the way of `to-ort`, and count on the graph as soon as it is typed."""
+    target, report = Target(), findings.errors.append
+    draft = resolve(model, target, report, sizing)
+    work = count_work(draft.model.graph)
+    is_whole = not findings.errors  # A node that cannot be typed is left out.
+    legalize(draft, target)
+    findings.releases = check_and_wire(draft.model, target, draft.warnings, report).releases
+    return Work(work.by_node, work.is_exact and is_whole)
+
+
+def _costs(stored: list[Stored], work: Work) -> tuple[OperatorCost, ...]:
+    weights: Counter[str] = Counter()
+    products: Counter[str] = Counter()
+    for tensor, op_type in stored:
+        weights[op_type] += stored_size(tensor)
+    for node, count in work.by_node.items():
+        products[node.operation.op_type] += count
+    names = sorted(weights + products, key=lambda name: (-products[name], -weights[name], name))
+    return tuple(OperatorCost(name, weights[name], products[name]) for name in names)
+
+
+def _describe(
+    model: OnnxModel | OrtModel, size: int, supplement_size: int
+) -> tuple[Summary, list[Stored]]:
     graph = model.graph
     graphs = all_graphs(graph)
     functions = model.functions if isinstance(model, OnnxModel) else {}
-    tensors = _stored_tensors([*graphs, *(function.body for function in functions.values())])
+    stored = stored_weights([*graphs, *(function.body for function in functions.values())])
+    tensors = [tensor for tensor, _ in stored]
     weights: Counter[str] = Counter()
     for tensor in tensors:
-        weights[element_name(tensor.element)] += _size(tensor)
-    external = sum(_size(tensor) for tensor in tensors if _is_external(tensor))
+        weights[element_name(tensor.element)] += stored_size(tensor)
+    external = sum(stored_size(tensor) for tensor in tensors if _is_external(tensor))
     operators = Counter(node.operation.op_type for inner in graphs for node in inner.nodes)
     summary = Summary(
         byte_count=size,
@@ -155,8 +228,8 @@ def _describe(model: OnnxModel | OrtModel, size: int, supplement_size: int) -> S
         graph_bytes=max(0, size - supplement_size - weights.total() + external),
         supplement_bytes=supplement_size,
         largest_tensors=tuple(
-            TensorSize(tensor.name, element_name(tensor.element), tensor.dims, _size(tensor))
-            for tensor in sorted(tensors, key=lambda t: (-_size(t), t.name))[:LARGEST_TENSORS]
+            TensorSize(tensor.name, element_name(tensor.element), tensor.dims, stored_size(tensor))
+            for tensor in sorted(tensors, key=lambda t: (-stored_size(t), t.name))[:LARGEST_TENSORS]
         ),
         subgraphs=tuple(
             Subgraph(place, depth, len(inner.nodes))
@@ -165,43 +238,20 @@ def _describe(model: OnnxModel | OrtModel, size: int, supplement_size: int) -> S
         ),
     )
     if isinstance(model, OrtModel):
-        return replace(summary, format_version=model.format_version, alignment=_alignment(tensors))
+        alignment = _alignment(tensors)
+        return replace(summary, format_version=model.format_version, alignment=alignment), stored
     return replace(
         summary,
         training_info_count=model.training_info_count,
         functions_count=len(functions),
         graph_name=graph.name,
         value_info_count=summary.value_info_count + len(model.graph.annotations),
-    )
+    ), stored
 
 
 def _value(graph: Graph, name: str) -> Value:
     found = graph.types.get(name)
     return Value(name, found and type_name(found), shape_of(found))
-
-
-def _stored_tensors(graphs: list[Graph]) -> list[Tensor]:
-    """Every tensor that takes room in the file: those that share their bytes count once."""
-    found: list[Tensor] = []
-    for graph in graphs:
-        found += graph.initializers
-        found += [
-            part for sparse in graph.sparse_initializers for part in (sparse.values, sparse.indices)
-        ]
-        for node in graph.nodes:
-            name = node.outputs[0] if node.outputs else ""
-            found += [t._replace(name=t.name or name) for t in attribute_tensors(node.operation)]
-    shared: dict[object, Tensor] = {
-        t.payload: t for t in reversed(found) if isinstance(t.payload, FileRange)
-    }
-    return [t for t in found if shared.get(t.payload, t) is t]
-
-
-def _size(tensor: Tensor) -> int:
-    if tensor.element == STRING:
-        return sum(len(text.encode("utf-8", TEXT_ERRORS)) for text in tensor.strings)
-    payload = tensor.payload
-    return payload.encoded.length if isinstance(payload, Varints) else length_of(payload)
 
 
 def _is_external(tensor: Tensor) -> bool:

@@ -5,13 +5,16 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ort_convert.cli.output import say, show, show_json, size, write
+from ort_convert.cli.options import add_sizes
+from ort_convert.cli.output import counted, say, show, show_json, size, write
 from ort_convert.errors import naming, printable
 
 if TYPE_CHECKING:
+    from ort_convert.analysis.providers.estimate import ProviderEstimate
     from ort_convert.analysis.summary import Summary
 
-HELP = "describe a model: inputs, outputs, operators and where its bytes go"
+HELP = "describe a model: inputs, outputs, operators and where its bytes and its work go"
+PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
 MOST_ROWS, LONGEST_TEXT = 20, 160
 Section = tuple[str, list[Sequence[str]]]
 
@@ -21,23 +24,31 @@ def add_arguments(parser: ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the result as JSON")
     form.add_argument("--graph", action="store_true", help="print the graph as Graphviz DOT")
+    parser.add_argument(
+        "--provider",
+        choices=PROVIDERS,
+        help="estimate which nodes this execution provider takes; --graph colours its partitions",
+    )
+    add_sizes(parser)
 
 
 def run(arguments: Namespace) -> int:
     from ort_convert.verbs.examine import draw, inspect
 
-    if arguments.graph:
-        with naming(arguments.model):
-            write(draw(arguments.model), sys.stdout)
-        return 0
-    summary = inspect(arguments.model)
+    options = {"provider": arguments.provider, "dims": arguments.dims, "shapes": arguments.shapes}
+    with naming(arguments.model):
+        if arguments.graph:
+            write(draw(arguments.model, **options), sys.stdout)
+            return 0
+        summary = inspect(arguments.model, **options)
     if arguments.json:
         show_json(summary)
     elif not summary.proto_parse_error:
         _print(list(_sections(arguments.model, summary)))
-    if not summary.parse_ok:
-        say(f"error: {arguments.model}: {summary.proto_parse_error or summary.parse_error}")
-    return int(not summary.parse_ok)
+    error = summary.proto_parse_error or summary.parse_error or summary.provider_error
+    if error:
+        say(f"error: {arguments.model}: {error}")
+    return int(bool(error))
 
 
 def _sections(name: str, s: "Summary") -> Iterator[Section]:
@@ -69,17 +80,63 @@ def _sections(name: str, s: "Summary") -> Iterator[Section]:
     external = f", {size(s.external_bytes)} of it in side files" if s.external_bytes else ""
     rows: list[Sequence[str]] = [(k, size(n), f"{n / total:.1%}") for k, n in parts.items() if n]
     yield f"Size: {size(total)}{external}", rows
-    largest = s.largest_tensors[:5]
     yield (
         "Largest tensors",
-        [(t.name, t.type + describe_shape(t.shape), size(t.byte_count)) for t in largest],
+        [(t.name, t.type + describe_shape(t.shape), size(t.byte_count)) for t in s.largest_tensors],
     )
+    yield _costs(s)
     yield "Operators", [(operator, f"{count:,}") for operator, count in s.op_type_counts.items()]
     yield (
         "Subgraphs",
         [(g.owner, f"depth {g.depth}", f"{g.node_count:,} nodes") for g in s.subgraphs],
     )
     yield "Metadata", list(s.model_metadata_props.items())
+    if s.provider:
+        yield from _provider_sections(s.provider, s.multiply_adds_exact)
+
+
+def _costs(s: "Summary") -> Section:
+    weights = sum(s.weight_bytes.values())
+    rows: list[Sequence[str]] = [
+        (
+            cost.op_type,
+            size(cost.byte_count),
+            _share(cost.byte_count, weights),
+            f"{cost.multiply_adds:,}" if cost.multiply_adds else "",
+            _share(cost.multiply_adds, s.multiply_adds) if cost.multiply_adds else "",
+        )
+        for cost in s.operator_costs
+    ]
+    rough = "" if s.multiply_adds_exact else ", with each open size as 1"
+    return f"Weights and multiply-adds by operator: {s.multiply_adds:,} in all{rough}", rows
+
+
+def _provider_sections(p: "ProviderEstimate", is_exact: bool) -> Iterator[Section]:
+    taken = p.supported_node_count
+    sizes = ", ".join(str(n) for n in sorted((q.node_count for q in p.partitions), reverse=True))
+    rows: list[Sequence[str]] = [
+        ("nodes", f"{taken:,} of {p.node_count:,} ({_share(taken, p.node_count)})"),
+        ("partitions", f"{len(p.partitions):,}" + f" (nodes: {sizes})" * bool(sizes)),
+    ]
+    if p.multiply_add_share is not None:
+        rough = "" if is_exact else ", with each open size as 1"
+        rows.append(("multiply-adds", f"{p.multiply_add_share:.1%}{rough}"))
+    yield f"Taken by {p.name} (an estimate: no device is asked)", rows
+    yield (
+        "Left to the CPU",
+        [
+            (
+                r.op_type,
+                counted(r.node_count, "node"),
+                r.reason + f"; try {r.remedy}" * bool(r.remedy),
+            )
+            for r in p.refusals
+        ],
+    )
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / (whole or 1):.1%}"
 
 
 def _print(sections: list[Section]) -> None:

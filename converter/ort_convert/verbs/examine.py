@@ -5,9 +5,11 @@ from pathlib import Path
 
 from ort_convert.analysis.arrays import Array, Weights, mapped
 from ort_convert.analysis.dot import to_dot
-from ort_convert.analysis.summary import Summary, summarize
+from ort_convert.analysis.providers.estimate import as_written, partition_numbers
+from ort_convert.analysis.providers.placement import provider_named
+from ort_convert.analysis.summary import Summary, refuse_sizes, summarize
 from ort_convert.analysis.validation import validate_source
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import Model, OrtModel
 from ort_convert.results import Validation
 from ort_convert.roads.options import sizing
 from ort_convert.storage.formats import identify
@@ -17,13 +19,23 @@ from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.source import Source, StrPath, open_source
 
 
-def inspect(model: ModelInput) -> Summary:
+def inspect(
+    model: ModelInput,
+    *,
+    provider: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Summary:
     """Describe a model, given as a path, bytes or a `ModelProto`, without reading its weights.
 
     A damaged model does not raise: `parse_ok` is false, and one of the two errors says why.
+    `provider` adds an estimate of what "coreml", "coreml-neuralnetwork" or "nnapi" takes. `dims`
+    and `shapes` fix an ONNX model's sizes for it and for the multiply-adds; wrong ones raise.
     """
+    if provider is not None:
+        provider_named(provider)
     with open_input(model) as source:
-        return summarize(source)
+        return summarize(source, provider, sizing(dims, shapes))
 
 
 def validate(
@@ -51,10 +63,22 @@ def weights(path: StrPath) -> Mapping[str, Array]:
     return Weights(graph, source, data)
 
 
-def draw(path: StrPath) -> str:
-    """The execution graph as Graphviz DOT."""
+def draw(
+    path: StrPath,
+    *,
+    provider: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> str:
+    """The execution graph as Graphviz DOT. With a provider or sizes, as `to-ort` writes it."""
+    sizes = sizing(dims, shapes)
     with open_source(path) as source:
-        return to_dot(read_either(source).graph)
+        model = read_either(source)
+        if isinstance(model, OrtModel):
+            refuse_sizes(sizes)
+        elif provider or sizes:
+            model = as_written(model, sizes)
+        return to_dot(model.graph, partition_numbers(model, provider) if provider else None)
 
 
 def read_either(source: Source) -> Model:

@@ -1,0 +1,1 @@
+"""What an execution provider would take of a model, estimated without a device."""
