@@ -1,6 +1,7 @@
 """ort-convert to-ort"""
 
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ort_convert.verbs.batch import Job
 
 HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
+MOST_WORKERS = 61 if sys.platform == "win32" else sys.maxsize  # Windows waits for no more.
 LEVELS = (*options.OWN_LEVELS, "fixed", "runtime")
 LARGE_SUPPLEMENT = 0.1  # Of the file.
 
@@ -70,7 +72,7 @@ def run(arguments: Namespace) -> int:
     )
     jobs = _plan(arguments.models, arguments.output)
     is_batch = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])
-    workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1)
+    workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1, MOST_WORKERS)
     with ExitStack() as stack:
         pool = stack.enter_context(_pool(workers)) if workers > 1 else None
         advance = stack.enter_context(counting_models(len(jobs)))

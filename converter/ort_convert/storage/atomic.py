@@ -54,7 +54,7 @@ def staged() -> Iterator[Staging]:
     try:
         yield staging
         for temporary, destination in staging.files:
-            os.replace(temporary, destination)
+            _replace(temporary, destination)
     except BaseException:
         for temporary, _ in staging.files:
             with suppress(OSError):
@@ -63,6 +63,17 @@ def staged() -> Iterator[Staging]:
             with suppress(OSError):
                 folder.rmdir()
         raise
+
+
+def _replace(temporary: Path, destination: Path) -> None:
+    try:
+        os.replace(temporary, destination)
+    except PermissionError as error:
+        cause = (
+            f"{error.strerror}. On Windows a file that is open or mapped cannot be replaced: close "
+            "its session, and drop the arrays from `weights()`"
+        )
+        raise PermissionError(error.errno, cause, str(destination)) from None
 
 
 def check_distinct(destination: Path, inputs: Iterable[Path]) -> None:

@@ -72,11 +72,20 @@ def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideF
         path = _inside([folder], folder, side_file.location)
         earlier = by_path[path].ranges if path in by_path else []
         by_path[path] = side_file._replace(ranges=earlier + side_file.ranges)
+    # Folded, because macOS and Windows take Data.bin and data.bin for one file.
+    folded: dict[str, Path] = {}
     for path, side_file in by_path.items():
-        if path == folder / model.name:
+        if str(path).casefold() == str(folder / model.name).casefold():
             raise ConvertError(
-                f"the model's external data is called {quote(model.name)}. Name another output."
+                f"the model's external data is called {quote(path.name)}. Name another output."
             )
+        if (other := folded.setdefault(str(path).casefold(), path)) != path:
+            raise UnsupportedModelError(
+                f"the side files {quote(by_path[other].location)} and {quote(side_file.location)} "
+                "differ only by case, and are one file on macOS and Windows. Get the model with "
+                "its data inlined from `ort_convert.load`."
+            )
+    for path, side_file in by_path.items():
         if not os.path.lexists(path):
             staging.make_folder(path.parent)
             with staging.create(path) as file:

@@ -6,8 +6,10 @@ from ort_convert.errors import ConvertError
 
 
 def has_model_name(path: Path, suffixes: tuple[str, ...]) -> bool:
-    """The official tool's `*.optimized.onnx` are only for viewing."""
-    return path.suffix.lower() in suffixes and not path.name.lower().endswith(".optimized.onnx")
+    """The official tool's `*.optimized.onnx` are for viewing, and macOS keeps notes in `._*`."""
+    name = path.name.lower()
+    is_other = name.endswith(".optimized.onnx") or name.startswith("._")
+    return path.suffix.lower() in suffixes and not is_other
 
 
 def find_models(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
