@@ -199,6 +199,17 @@ def test_a_tied_table_is_stored_once(build, zeros):
     assert len(ort_convert.dumps(net.model(), optimize="cpu", supplement=False)) < 1.15 * once
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_table_of_bytes_with_one_scale_is_packed_only_for_a_product(is_tied):
+    net = Blocks(INT8, rows=512, depth=256)
+    weights = net.op("DequantizeLinear", net.stored(net.arrays[0]), net.constant(0.01, "f"))
+    net.output(net.op("Gather", weights, net.indices()))
+    if is_tied:
+        net.output(net.op("MatMul", net.x(2), net.op("Transpose", weights)))
+    assert (TABLE in operators(converted(net))) == is_tied
+    assert len(ort_convert.dumps(net.model(), optimize="cpu", supplement=False)) < 1.2 * 512 * 256
+
+
 @pytest.mark.parametrize("level", ["cpu", "standard"])
 @pytest.mark.parametrize("shape", [(), (2,), (2, 0), (2, 3)])
 def test_tied_floats_are_read_transposed(level, shape):

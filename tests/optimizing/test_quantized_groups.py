@@ -239,6 +239,7 @@ def test_a_group_becomes_its_kernel_or_stays(build, present, absent, platform, c
     assert set(absent).isdisjoint(found)
 
 
+PADS = [0, 0, 1, 2, 0, 0, 3, 0]
 TWICE = np.array([1, 1, 2, 2], "f")
 PAIRS_LEFT = {
     "same": (doubled(SAME, SAME), 1),
@@ -249,6 +250,9 @@ PAIRS_LEFT = {
     "gather": (moved("Gather", [1, 0], axis=1), 1),
     "max pool": (moved("MaxPool", **WINDOW), 1),
     "resize": (moved("Resize", TWICE[:0], TWICE), 1),
+    "pad": (moved("Pad", PADS), 1),
+    "pad, reflecting": (moved("Pad", PADS, mode="reflect"), 1),
+    "pad, other value": (moved("Pad", PADS, np.float32(0.5)), 2),
     "resize, linear": (moved("Resize", TWICE[:0], TWICE, mode="linear"), 2),
 }
 
@@ -301,6 +305,8 @@ TRANSPOSES_LEFT = {
     "max pool": (lambda n, x: n.pair(n.op("MaxPool", x, **WINDOW)), 2),
     "average pool": (lambda n, x: n.pair(n.op("AveragePool", x, **WINDOW)), 2),
     "float activation": (lambda n, x: n.pair(n.op("Tanh", x)), 2),
+    "pad": (lambda n, x: n.pair(n.op("Pad", x, n.ints(*PADS))), 2),
+    "pad, fed": (lambda n, x: n.pair(n.op("Pad", x, n.feed(np.array(PADS)))), 4),
     "resize": (resize, 2),
     "resize, linear": (lambda n, x: resize(n, x, "linear"), 4),
     "operand of lower rank": (lambda n, x: n.pair(n.op("Add", x, n.input(5))), 4),

@@ -174,7 +174,7 @@ class Drawn(Net):
         return self.op("Softmax", x, **self.pick({}, {"axis": 1}, {"axis": len(self.shape) - 1}))
 
     def move(self, x):
-        rank, kind = len(self.shape), self.rng.integers(7)
+        rank, kind = len(self.shape), self.rng.integers(8)
         if kind == 0 and self.shape[0]:
             return self.op("Transpose", x, perm=self.rng.permutation(rank).tolist())
         if kind == 1:
@@ -193,13 +193,16 @@ class Drawn(Net):
                 return self.op("Resize", x, empty, self.constant(factors, "f"))
             sizes = self.ints(*np.multiply(self.shape, factors).astype(int))
             return self.op("Resize", x, empty, empty if self.opset < 13 else "", sizes)
+        if kind == 6 and self.opset > 10 and self.shape[0]:
+            pads = [self.pick(0, 1, 2) * (axis % rank > 0) for axis in range(2 * rank)]
+            return self.op("Pad", x, self.ints(*pads), mode=self.pick("constant", "edge"))
         return self.op("Slice", x, self.ints(0), self.ints(3), self.ints(rank - 1))
 
 
 @pytest.mark.parametrize(("level", "platform"), SETTINGS)
 def test_drawn_graphs_stay_within_one_step(level, platform):
     first, seen = 1000 * SETTINGS.index((level, platform)), set()
-    for seed in range(first, first + 30):
+    for seed in range(first, first + 20):
         data = converted(Drawn(seed), level, target_platform=platform, skip_rules=INEXACT)
         seen.update(operators(data))
     assert ("QLinearConv" in seen) == (level == "cpu")

@@ -103,7 +103,10 @@ def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     if node.operation.get("axis") not in (0, -2) or g.element(node.inputs[0]) not in FLOATS:
         return False
     matrix = quantized_matrix(g, node.inputs[0], is_by_column=False)
-    if matrix.scales.element_count == 1 and needed_bits(matrix.rows) == 8:
+    is_tied = g.graph.use_count(node.inputs[0]) > 1 and any(
+        reader.operation.label != "Gather" for reader in g.graph.consumers(node.inputs[0])
+    )
+    if matrix.scales.element_count == 1 and not is_tied and needed_bits(matrix.rows) == 8:
         return False  # Gathering the bytes does as well, in every release.
     return _gather(g, matrix, node.inputs[1])
 

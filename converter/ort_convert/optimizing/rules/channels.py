@@ -7,7 +7,7 @@ follow, until it meets the one before the next convolution.
 from collections.abc import Sequence
 
 from ort_convert.graph.model import Node
-from ort_convert.optimizing.matching import QUANTIZE, input_at, permutation
+from ort_convert.optimizing.matching import QUANTIZE, input_at, known_ints, permutation
 from ort_convert.optimizing.quantization import BYTES, dequantized, quantized
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.pairs import moves_data
@@ -108,6 +108,16 @@ def sink_transpose_through_float(g: Rewriter, node: Node) -> bool:
     if activation:
         y = g.again(activation, y, *activation.inputs[1:])
     return _replace_with_first(g, [g.again(node, y, *node.inputs[1:])], g.rank(source))
+
+
+@rule("Pad", stage=Stage.LAY_OUT, level=CPU)
+def pad_channels_last(g: Rewriter, node: Node) -> bool:
+    source, pads = _untransposed(g.graph, node.inputs[0]), known_ints(g.graph, input_at(node, 1))
+    if not (source and pads) or input_at(node, 3) or len(pads) != 2 * g.rank(source):
+        return False
+    rank = g.rank(source)
+    turned = g.ints(*(pads[side + axis] for side in (0, rank) for axis in _to_last(rank)))
+    return _replace_with_first(g, [g.again(node, source, turned, input_at(node, 2))], rank)
 
 
 @rule("Resize", stage=Stage.LAY_OUT, level=CPU)

@@ -14,6 +14,7 @@ from ort_convert.optimizing.matching import (
     input_at,
     ints,
     line,
+    scalar,
 )
 from ort_convert.optimizing.quantization import (
     BYTES,
@@ -185,6 +186,17 @@ def move_integers(g: Rewriter, node: Node) -> bool:
     else:
         moved = g.emit(label, [found.value, *node.inputs[1:]], attributes, len(node.outputs))
     return g.replace(*(g.again(found.node, x, *found.node.inputs[1:]) for x in moved))
+
+
+@rule("Pad", stage=Stage.QUANTIZE, level=CPU)
+def pad_integers(g: Rewriter, node: Node) -> bool:
+    """The zero point stands for exactly zero."""
+    graph, filler = g.graph, input_at(node, 2)
+    found = dequantized(graph, node.inputs[0])
+    if not found or len(node.inputs) < 2 or (filler and scalar(graph, filler) != 0):
+        return False
+    padded = g.again(node, found.value, node.inputs[1], parameters(g, found)[1], *node.inputs[3:])
+    return g.replace(g.again(found.node, padded, *found.node.inputs[1:]))
 
 
 @rule(*QUANTIZE, stage=Stage.QUANTIZE, level=CPU)
