@@ -219,3 +219,21 @@ def test_tied_floats_are_read_transposed(level, shape):
     net.output(net.op("MatMul", net.x(*shape), net.op("Transpose", weights)))
     assert "Transpose" not in operators(converted(net, level))
     assert len(ort_convert.dumps(net.model(), optimize=level, supplement=False)) < 1.1 * 256 * 512
+
+
+@pytest.mark.parametrize("reader", ["Neg", "left of MatMul"])
+def test_tied_floats_stay_transposed_for_other_readers(reader):
+    net = Blocks()
+    weights = net.constant(net.rng.random((256, 128)), "f")
+    net.output(net.op("Gather", weights, net.indices()))
+    turned = net.op("Transpose", weights)
+    net.output(
+        net.op("Neg", turned) if reader == "Neg" else net.op("MatMul", turned, net.floats(256, 2))
+    )
+    assert "Gemm" not in operators(converted(net, "standard"))
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_quantized_weights_are_transposed_unless_tied(is_tied):
+    data = converted(built(shared if is_tied else turned_after, rows=512), "standard")
+    assert ("Transpose" in operators(data)) == is_tied

@@ -1,114 +1,30 @@
 """Each rule on QDQ groups: where it fires, and each condition that stops it."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
 
-import ort_convert
-from tests.optimizing.quantized import S8, U8, Net, actions, converted, element, operators
-from tests.support import tables
-
-IMAGE = (2, 4, 5, 5)
-WINDOW = {"kernel_shape": [2, 2]}
-
-
-def unary(op_type, shape=IMAGE, x=None, y=None, **attributes):
-    return lambda n: n.pair(n.op(op_type, n.input(*shape, **x or {}), **attributes), **y or {})
-
-
-def binary(op_type, other=lambda n: n.input(4, 1, 5), y=None, **attributes):
-    return lambda n: n.pair(n.op(op_type, n.input(*IMAGE), other(n), **attributes), **y or {})
-
-
-def conv(bias=lambda n, x, w: n.bias(x, w, 3), y=None, **choices):
-    def build(n):
-        x, w = n.input(*IMAGE), n.weights(3, 4, 3, 3, **choices)
-        return n.pair(n.op("Conv", x, w, bias(n, x, w)), **y or {})
-
-    return build
-
-
-def product(op_type, depth=6, is_quantized=True, bias=None, axis=1, **attributes):
-    def build(n):
-        x, w = n.input(2, depth), n.weights(depth, 6, axis=axis)
-        y = n.op(op_type, x, w, *([bias(n, x, w)] if bias else []), **attributes)
-        return n.pair(y) if is_quantized else y
-
-    return build
-
-
-def where(other):
-    return lambda n: n.pair(n.op("Where", n.feed(np.eye(5) > 0), n.input(*IMAGE), other(n)))
-
-
-def softmax(shape=(2, 6), scale=1 / 256, **x):
-    return unary("Softmax", shape, x, {"scale": scale, "zero": 0})
-
-
-def moved(op_type, *constants, is_quantized=True, **attributes):
-    def build(n):
-        parameters = n.parameters()
-        x = n.pair(n.floats(*IMAGE), parameters)
-        y = n.op(op_type, x, *(n.constant(c) for c in constants), **attributes)
-        return n.pair(y, parameters) if is_quantized else y
-
-    return build
-
-
-def doubled(first, last):
-    return lambda n: n.pair(n.input(*IMAGE, **first), **last)
-
-
-def between_convs(middle, shape=IMAGE):
-    def build(n):
-        kernel = [1] * (len(shape) - 2)
-        x = n.pair(n.conv(n.input(*shape), 4, 4, *kernel))
-        return n.pair(n.conv(middle(n, x), 4, 4, *kernel))
-
-    return build
-
-
-def resize(n, x, mode="nearest"):
-    return n.pair(n.op("Resize", x, "", "", n.ints(2, 4, 10, 7), mode=mode))
-
-
-def also_returned(n):
-    y = n.conv(n.input(*IMAGE), 3, 4, 1, 1)
-    n.output(y)
-    return n.pair(y)
-
-
-def overridable_scale(n):
-    scale = n.feed(np.array(0.03, "f"))
-    return n.pair(n.op("Sigmoid", n.pair(n.floats(4), [scale])))
-
-
-def fake_quantized(value):
-    def build(n):
-        weights = n.constant(np.append(n.rng.standard_normal(5), value), "f")
-        return n.op("Add", n.floats(6), n.pair(weights))
-
-    return build
-
-
-def returned_bytes(n):
-    parameters = n.parameters()
-    codes = n.quantize(n.floats(4), parameters)
-    n.output(codes, dtype=S8)
-    return n.dequantize(codes, parameters)
-
-
-def float8(n):
-    zero = helper.make_tensor(n.name(), TensorProto.FLOAT8E4M3FN, [], [0])
-    n.constants.append(zero)
-    parameters = [n.constant(0.1, "f"), zero.name]
-    return n.pair(n.op("Sigmoid", n.pair(n.floats(4), parameters)), parameters)
-
-
-def scaled(factor):
-    return lambda n: n.op("Mul", n.input(2, 3), n.constant(factor, "f"))
+from tests.optimizing.groups import (
+    IMAGE,
+    SAME,
+    WINDOW,
+    also_returned,
+    between_convs,
+    binary,
+    built,
+    conv,
+    fake_quantized,
+    float8,
+    float_bias,
+    moved,
+    overridable_scale,
+    product,
+    scaled,
+    softmax,
+    unary,
+    vector,
+    where,
+)
+from tests.optimizing.quantized import S8, U8, converted, operators
 
 
 def case(name, build, present="", absent="", platform=None, **net):
@@ -118,16 +34,8 @@ def case(name, build, present="", absent="", platform=None, **net):
 fuses = stays = case
 
 
-def vector(n, x, w):
-    return n.bias(x, w, 6)
-
-
-def float_bias(n, x, w):
-    return n.constant([0.3, -1, 2], "f")
-
-
 ARM = {"sign": S8, "platform": "arm"}
-SAME, FINE = {"scale": 0.02, "zero": 128}, {"scale": 1e-8}
+FINE = {"scale": 1e-8}
 RELU = {"scale": 0.02, "zero": 0}
 AT_CPU = [
     fuses("conv", conv(), "QLinearConv"),
@@ -227,134 +135,8 @@ AT_CPU = [
 ]
 
 
-def built(build, **choices):
-    net = Net(**choices)
-    return net.output(build(net))
-
-
 @pytest.mark.parametrize(("build", "present", "absent", "platform", "choices"), AT_CPU)
 def test_a_group_becomes_its_kernel_or_stays(build, present, absent, platform, choices):
     found = operators(converted(built(build, **choices), target_platform=platform))
     assert set(present) <= set(found)
     assert set(absent).isdisjoint(found)
-
-
-PADS = [0, 0, 1, 2, 0, 0, 3, 0]
-TWICE = np.array([1, 1, 2, 2], "f")
-PAIRS_LEFT = {
-    "same": (doubled(SAME, SAME), 1),
-    "first a little wider": (doubled({"scale": 0.025, "zero": 120}, SAME), 1),
-    "first clips": (doubled({"scale": 0.02, "zero": 60}, SAME), 2),
-    "first coarse": (doubled({"scale": 0.1, "zero": 128}, SAME), 2),
-    "transpose": (moved("Transpose", perm=[0, 2, 1, 3]), 1),
-    "gather": (moved("Gather", [1, 0], axis=1), 1),
-    "max pool": (moved("MaxPool", **WINDOW), 1),
-    "resize": (moved("Resize", TWICE[:0], TWICE), 1),
-    "pad": (moved("Pad", PADS), 1),
-    "pad, reflecting": (moved("Pad", PADS, mode="reflect"), 1),
-    "pad, other value": (moved("Pad", PADS, np.float32(0.5)), 2),
-    "resize, linear": (moved("Resize", TWICE[:0], TWICE, mode="linear"), 2),
-}
-
-
-@pytest.mark.parametrize(("build", "count"), PAIRS_LEFT.values(), ids=PAIRS_LEFT)
-def test_pairs_cancel(build, count):
-    assert operators(converted(built(build)))["QuantizeLinear"] == count
-
-
-LAST_NODES = {
-    "selection": (moved("Gather", [1], is_quantized=False), "DequantizeLinear"),
-    "repetition": (moved("Tile", [1, 1, 2, 2], is_quantized=False), "Tile"),
-    "dilated window": (moved("MaxPool", is_quantized=False, dilations=[2, 2], **WINDOW), "MaxPool"),
-}
-
-
-@pytest.mark.parametrize(("build", "last"), LAST_NODES.values(), ids=LAST_NODES)
-def test_bytes_move_before_they_are_dequantized(build, last):
-    assert tables(converted(built(build))).graph.nodes[-1].operation.op_type == last
-
-
-@pytest.mark.parametrize(("op_type", "first"), [("Transpose", "QuantizeLinear"), ("Neg", "Neg")])
-def test_floats_are_quantized_before_they_move(op_type, first):
-    data = converted(built(lambda n: n.pair(n.op(op_type, n.floats(2, 3)))))
-    assert tables(data).graph.nodes[0].operation.op_type == first
-
-
-@pytest.mark.parametrize(
-    ("build", "platform", "sign"),
-    [(conv(), None, U8), (conv(), "arm", S8), (returned_bytes, None, S8)],
-)
-def test_activations_become_unsigned(build, platform, sign):
-    graph = tables(converted(built(build, sign=S8), target_platform=platform)).graph
-    codes = [n.outputs[0] for n in graph.nodes if n.operation.op_type == "QuantizeLinear"]
-    assert {graph.types[name].element for name in codes} == {element(sign)}
-
-
-@pytest.mark.parametrize("level", ["cpu", "standard"])
-@pytest.mark.parametrize(("largest", "sign"), [(127, U8), (63, S8)])
-def test_weights_that_would_saturate_become_unsigned(level, largest, sign):
-    graph = tables(converted(built(conv(largest=largest)), level)).graph
-    assert [t.element for t in graph.initializers if len(t.dims) == 4] == [element(sign)]
-
-
-TRANSPOSES_LEFT = {
-    "nothing": (lambda n, x: x, 2),
-    "residual": (lambda n, x: n.pair(n.op("Add", x, n.pair(n.op("Sigmoid", x)))), 2),
-    "constant": (lambda n, x: n.pair(n.op("Mul", x, n.weights(4, 1, 5))), 2),
-    "concat": (lambda n, x: n.pair(n.op("Concat", x, x, axis=-1)), 2),
-    "max pool": (lambda n, x: n.pair(n.op("MaxPool", x, **WINDOW)), 2),
-    "average pool": (lambda n, x: n.pair(n.op("AveragePool", x, **WINDOW)), 2),
-    "float activation": (lambda n, x: n.pair(n.op("Tanh", x)), 2),
-    "pad": (lambda n, x: n.pair(n.op("Pad", x, n.ints(*PADS))), 2),
-    "pad, fed": (lambda n, x: n.pair(n.op("Pad", x, n.feed(np.array(PADS)))), 4),
-    "resize": (resize, 2),
-    "resize, linear": (lambda n, x: resize(n, x, "linear"), 4),
-    "operand of lower rank": (lambda n, x: n.pair(n.op("Add", x, n.input(5))), 4),
-}
-
-
-@pytest.mark.parametrize(("middle", "count"), TRANSPOSES_LEFT.values(), ids=TRANSPOSES_LEFT)
-def test_channels_stay_last_between_convolutions(middle, count):
-    data = converted(built(between_convs(middle)), skip_rules="skip_wider_quantization")
-    assert operators(data)["Transpose"] == count
-
-
-def conv_relu(n):
-    return n.op("Relu", n.op("Conv", n.floats(*IMAGE), n.constant(np.ones((2, 4, 1, 1), "f"))))
-
-
-SAVED = {
-    "conv": (conv(axis=0), "Conv", "QLinearConv"),
-    "matmul": (product("MatMul"), "MatMul", "QLinearMatMul"),
-    "matmul, float": (product("MatMul", is_quantized=False), "MatMul", "MatMulIntegerToFloat"),
-    "gemm": (product("Gemm", bias=vector), "Gemm", "QGemm"),
-    "add": (binary("Add"), "2DQ", "QLinearAdd"),
-    "concat": (binary("Concat", lambda n: n.input(*IMAGE), axis=1), "*DQ", "QLinearConcat"),
-    "where": (where(lambda n: n.input(5)), "Where", "QLinearWhere"),
-    "softmax": (softmax(), "1DQ", "QLinearSoftmax"),
-    "max pool": (moved("MaxPool", **WINDOW), "drop", "MaxPool"),
-    "activation": (conv_relu, "ConvAct", "FusedConv"),
-}
-NOT_SAVED = {
-    "float bias": (conv(float_bias), {}),
-    "no zero point": (conv(axis=0, zeros=None), {}),
-    "signed, not for ARM": (conv(), {"sign": S8}),
-    "scales of shape [1]": (binary("Add"), {"scale_shape": (1,)}),
-    "constant of the other sign": (binary("Add", lambda n: n.weights(5)), {}),
-    "dilations": (unary("AveragePool", dilations=[1, 1], **WINDOW), {"opset": 19}),
-    "move to another scale": (unary("MaxPool", **WINDOW), {}),
-}
-
-
-@pytest.mark.parametrize(("build", "action", "kernel"), SAVED.values(), ids=SAVED)
-def test_standard_saves_the_fusion_and_counts_its_kernel(build, action, kernel):
-    data = converted(built(build), "standard")
-    assert actions(data) == [action]
-    assert operators(data).keys() == {node.op_type for node in built(build).nodes}
-    Path("model.ort").write_bytes(data)
-    assert kernel in str(ort_convert.required_operators("model.ort"))
-
-
-@pytest.mark.parametrize(("build", "choices"), NOT_SAVED.values(), ids=NOT_SAVED)
-def test_standard_saves_no_fusion_that_the_action_would_get_wrong(build, choices):
-    assert actions(converted(built(build, **choices), "standard")) == []
