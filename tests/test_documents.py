@@ -17,20 +17,31 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 RUN_BY_CI = ("pip install ", "pytest")  # A test can neither install itself nor run itself.
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def blocks(language, text=README):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def test_the_readme_runs():
+def printed_by(text):
     Path("examples").symlink_to(ROOT / "examples")
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    commands = [part for line in "".join(blocks("sh")).splitlines() for part in line.split(" && ")]
+    lines = "".join(blocks("sh", text)).splitlines()
+    commands = [part for line in lines for part in line.split(" && ")]
     script = "\n".join(command for command in commands if not command.startswith(RUN_BY_CI))
     result = subprocess.run(
         ["sh", "-ec", script], env=os.environ | {"PATH": search}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert "identical" in result.stdout.splitlines()
+    return result.stdout
+
+
+def test_the_walk_to_coreml_runs():
+    page = (ROOT / "docs/pipeline.md").read_text(encoding="utf-8")
+    printed_by(page.partition("## From an export to CoreML")[2].partition("\n## ")[0])
+    assert ort_convert.inspect("tiny.ort").graph_outputs[0].shape == (1, 10)
+
+
+def test_the_readme_runs():
+    assert "identical" in printed_by(README).splitlines()
     image = floats(1, 3, 32, 32)
     assert "FusedConv" in ort_convert.required_operators("tiny.ort").config
     np.testing.assert_allclose(

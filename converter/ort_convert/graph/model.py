@@ -131,7 +131,10 @@ class Operation:
         return f"{self.domain}:{self.op_type}:{self.since_version}"
 
     def get(self, name: str, default: Any = None) -> Any:
-        return next((a.value for a in self.attributes if a.name == name), default)
+        for attribute in self.attributes:
+            if attribute.name == name:
+                return attribute.value
+        return default
 
     def with_attributes(self, attributes: Sequence[Attribute]) -> "Operation":
         return Operation(self.op_type, attributes, self.domain, self.since_version, self.overload)

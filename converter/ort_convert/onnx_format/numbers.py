@@ -15,6 +15,7 @@ from ort_convert.streams.payloads import (
     Stream,
     chunks_of,
     even_chunks,
+    read_all,
     same_bytes,
 )
 
@@ -55,6 +56,14 @@ class Varints(Stream):
         return sum(len(chunk.translate(None, CONTINUING)) for chunk in self.encoded.chunks())
 
     def chunks(self) -> Iterator[bytes]:
+        width = self.spelling.width
+        if self.length == width and 0 < self.encoded.length <= 2 and not self.is_bool:
+            # A zero point, of which a model has hundreds. numpy's setup would cost far more.
+            *leading, last = read_all(self.encoded)
+            if last < 128 and all(byte >= 128 for byte in leading):
+                value = leading[0] & 127 | last << 7 if leading else last
+                yield value.to_bytes(8, "little")[:width]
+                return
         pending = b""
         for chunk in self.encoded.chunks(CHUNK_SIZE):
             data = np.frombuffer(pending + chunk, np.uint8)

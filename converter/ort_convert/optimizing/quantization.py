@@ -1,11 +1,12 @@
 """What the QuantizeLinear and DequantizeLinear nodes around an operator say."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT8, INT16, INT32, UINT8, UINT16
-from ort_convert.graph.model import Node
+from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.optimizing.rule import Rewriter
 from ort_convert.optimizing.weights import Array, array_of, dtype_of
@@ -58,18 +59,27 @@ def described(graph: Editor, node: Node | None) -> Quantized | None:
         return None
     if {scale.element, graph.element(real)} != {FLOAT} or len(scale.dims) > 1:
         return None
-    scales = array_of(scale).reshape(-1)
-    zeros = array_of(zero).reshape(-1) if zero else np.zeros(len(scales), dtype_of(element))
-    if len(zeros) != len(scales) or not len(scales):
+    is_small = all(isinstance(tensor.payload, bytes) for tensor in (scale, zero) if tensor)
+    numbers = (_remembered_numbers if is_small else _numbers)(scale, zero, element)
+    if numbers is None:
         return None
-    if not ((scales > SCALE_RANGE[0]) & (scales < SCALE_RANGE[1])).all():
-        return None
+    scales, zeros = numbers
     if len(scales) == 1:
         return Quantized(node, value, element, scales, zeros, None)
     axis, rank = node.operation.get("axis"), graph.rank(node.inputs[0])
     if axis is None or not rank or graph.size(node.inputs[0], axis) != len(scales):
         return None
     return Quantized(node, value, element, scales, zeros, axis % rank)
+
+
+def _numbers(scale: Tensor, zero: Tensor | None, element: int) -> tuple[Array, Array] | None:
+    scales = array_of(scale).reshape(-1)
+    zeros = array_of(zero).reshape(-1) if zero else np.zeros(len(scales), dtype_of(element))
+    is_normal = ((scales > SCALE_RANGE[0]) & (scales < SCALE_RANGE[1])).all()
+    return (scales, zeros) if is_normal and 0 < len(scales) == len(zeros) else None
+
+
+_remembered_numbers = lru_cache(1024)(_numbers)  # A dozen rules ask about each node.
 
 
 def dequantized(graph: Editor, name: str, axis: int | None = None) -> Quantized | None:

@@ -1,6 +1,5 @@
 """Store equal constants once."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
@@ -61,6 +60,8 @@ def _head(stream: Stream) -> bytes:
 
 
 def _digest(stream: Stream) -> bytes:
+    import hashlib
+
     digest = hashlib.sha256()
     for chunk in stream.chunks():
         digest.update(chunk)

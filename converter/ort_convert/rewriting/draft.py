@@ -23,6 +23,7 @@ class Draft:
         self.shapes = shapes
         self.fresh_name = fresh_name
         self.warnings: list[str] = []
+        self.checked: dict[Hashable, tuple[Schema, Operation]] = {}  # What emitters have passed.
         self._kernels: dict[tuple[Operation, Signature], bool] = {}
         self._operations: dict[Hashable, Operation] = {}
 

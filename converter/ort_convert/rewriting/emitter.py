@@ -15,6 +15,7 @@ from ort_convert.operators.catalogue import Schema, find_schema, newest_opset
 from ort_convert.operators.releases import NEWEST_RELEASE
 from ort_convert.operators.shapes.nodes import READS_INTEGERS
 from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
+from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators
 
@@ -52,36 +53,45 @@ class Emitter(StandardOperators):
         draft, inputs = self.graph.draft, list(inputs)
         while inputs and not inputs[-1]:
             inputs.pop()
-        domain, _, op_type = label.rpartition(".")
-        schema = draft.schema(op_type, domain)
-        if schema is None:
-            raise NotExpressibleError(f"opset {self.opset} has no {op_type}")
-        if "broadcast" in schema.attributes:
-            raise NotExpressibleError(f"{op_type} does not broadcast in opset {self.opset}")
-        given = [attribute(name, value) for name, value in attributes.items() if value is not None]
-        # An attribute that the opset lacks, such as ceil_mode, is no loss at its default.
-        newest = find_schema(domain, op_type, newest_opset(domain, NEWEST_RELEASE)) or schema
-        kept = [a for a in given if a.name in schema.attributes or not is_default(a, newest)]
-        operation = draft.complete(Operation(op_type, kept, domain))
         types = [self._type(name) if name else None for name in inputs]
-        for fault in schema_faults(
-            schema, operation, Signature(type_names(types), (UNTYPED,) * count)
-        ):
-            raise NotExpressibleError(f"in opset {self.opset}, {op_type} {fault}")
+        signature = Signature(type_names(types), (UNTYPED,) * count)
+        given = [attribute(name, value) for name, value in attributes.items() if value is not None]
+        domain, _, op_type = label.rpartition(".")
+        schema, operation = self._checked(Operation(op_type, given, domain), signature)
         outputs = [draft.fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
-        constants = [self.constants.get(name) or self.graph.constant(name) for name in inputs]
         read = inputs if op_type in READS_INTEGERS else ()
+        constants = [self.constants.get(name) or self.graph.constant(name) for name in read]
         integers = [self._integers.get(name) or self.graph.integers(name) for name in read]
         try:
             inferred = draft.infer(operation, types, constants, integers, outputs)
         except InvalidModelError as error:
             raise NotExpressibleError(error.cause.partition(". Fix")[0]) from None
-        self.admit(schema, operation, Signature(type_names(types), type_names(inferred.types)))
+        self.admit(schema, operation, Signature(signature.inputs, type_names(inferred.types)))
         self._types |= {name: t for name, t in zip(outputs, inferred.types, strict=True) if t}
         if inferred.integers[0] is not None:
             self._integers[outputs[0]] = inferred.integers[0]
         self._nodes.append(Node(operation, inputs, outputs, index=self.node.index))
         return outputs
+
+    def _checked(self, bare: Operation, signature: Signature) -> tuple[Schema, Operation]:
+        draft, op_type, domain = self.graph.draft, bare.op_type, bare.domain
+        key = (operation_key(bare), signature)
+        if key in draft.checked:
+            return draft.checked[key]
+        schema = draft.schema(op_type, domain)
+        if schema is None:
+            raise NotExpressibleError(f"opset {self.opset} has no {op_type}")
+        if "broadcast" in schema.attributes:
+            raise NotExpressibleError(f"{op_type} does not broadcast in opset {self.opset}")
+        # An attribute that the opset lacks, such as ceil_mode, is no loss at its default.
+        newest = find_schema(domain, op_type, newest_opset(domain, NEWEST_RELEASE)) or schema
+        kept = [
+            a for a in bare.attributes if a.name in schema.attributes or not is_default(a, newest)
+        ]
+        operation = draft.complete(bare.with_attributes(kept))
+        for fault in schema_faults(schema, operation, signature):
+            raise NotExpressibleError(f"in opset {self.opset}, {op_type} {fault}")
+        return draft.checked.setdefault(key, (schema, operation))
 
     def admit(self, schema: Schema, operation: Operation, signature: Signature) -> None:
         """Raise for an operator that the user of this emitter may not write."""

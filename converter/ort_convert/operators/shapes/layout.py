@@ -81,6 +81,8 @@ def _transpose(site: Site) -> Shape:
     order = site.ints("perm")
     if not order:
         return site.shape(0)[::-1]
+    if sorted(order) != list(range(len(order))):
+        raise LookupError  # onnx says what is wrong.
     shape = site.shape(0, rank=len(order))
     return tuple(shape[axis] for axis in order)
 

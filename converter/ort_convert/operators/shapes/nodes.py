@@ -20,6 +20,7 @@ from ort_convert.operators.shapes.sizes import MisfitError, Sizes
 from ort_convert.operators.shapes.symbols import erased
 
 RULES = arithmetic.RULES | layout.RULES | windows.RULES | runtime_operators.RULES
+JUDGED_BY_RULE = {*arithmetic.ELEMENTWISE, "Transpose"}  # onnx only tells their element types.
 READS_INTEGERS = {*READS_CONSTANTS, *INTEGER_RULES, "ExpandDims", "GroupQueryAttention"}
 
 Constants = Sequence[Tensor | None]
@@ -114,7 +115,7 @@ class NodeInference:
             types = self._ask_onnx(schema, operation, inputs, constants, outputs)
         else:
             # Without symbols, far more nodes look the same to onnx, which is slow.
-            simplify = _without_shape if label in arithmetic.ELEMENTWISE else erased
+            simplify = _without_shape if label in JUDGED_BY_RULE else erased
             plain = [given and simplify(given) for given in inputs]
             verdict = self._ask_onnx(schema, operation, plain, constants, outputs)
             shapes = found if isinstance(found, list) else [found]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
@@ -75,6 +74,8 @@ def _polynomial(graph: Editor, name: str, x: str, depth: int = MOST_STEPS) -> Ar
     if node is None or not depth:
         return None
     label, step = node.operation.label, line(graph, node)
+    from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub  # Slow to load.
+
     first = _polynomial(graph, step.x if step else node.inputs[0], x, depth - 1)
     if first is None or len(first) > 4:
         return None

@@ -217,23 +217,20 @@ def make_saturating_weights_unsigned(g: Rewriter, node: Node) -> bool:
     In a short sum that ruins the result, and the exact kernel for unsigned weights costs little.
     """
     graph, label = g.graph, node.operation.label
-    x, w = (
-        dequantized(graph, node.inputs[0]),
-        described(graph, graph.producer(node.inputs[1], *DEQUANTIZE)),
-    )
-    weights = w and graph.constant(w.value)
-    if not (x and w and weights) or w.element != INT8 or len(weights.dims) < 2:
+    source = graph.producer(node.inputs[1], *DEQUANTIZE)
+    weights = source and graph.constant(source.inputs[0])
+    if not weights or weights.element != INT8 or len(weights.dims) < 2:
         return False
-    is_unsigned = x.element == UINT8 or (g.is_for_cpu and g.run.settings.target_platform != "arm")
     is_by_row = label == "Conv" or node.operation.get("transB")
     depth = prod(weights.dims[1:]) if is_by_row else weights.dims[-2]
     is_depthwise = label == "Conv" and weights.dims[:2] == (node.operation.get("group"), 1)
-    if (
-        not is_unsigned
-        or is_depthwise
-        or not 1 < depth <= SHORT_SUM
-        or weights.element_count > MOST_VALUES
-    ):
+    if is_depthwise or not 1 < depth <= SHORT_SUM or weights.element_count > MOST_VALUES:
+        return False
+    x, w = dequantized(graph, node.inputs[0]), described(graph, source)
+    # Accelerators take scales per channel for signed weights only.
+    if not (x and w) or (w.axis is not None and not g.is_for_cpu):
+        return False
+    if x.element == INT8 and (not g.is_for_cpu or g.run.settings.target_platform == "arm"):
         return False
     array = array_of(weights).astype(np.int16)
     rows = np.moveaxis(array, 1 if is_by_row else -2, -1).reshape(-1, depth)
