@@ -144,11 +144,14 @@ def test_allow_unsupported_writes_no_opset_or_type_that_does_not_exist():
         ort_convert.dumps(source, allow_unsupported=True)
 
 
-def test_four_bit_initializers_point_to_matmul_nbits():
+def test_four_bit_initializers_point_to_the_optimiser():
     source = model("g (float s) => (float[2] y) { y = DequantizeLinear(w, s) }", 21, 10)
     source.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.INT4, [2], [1, -2]))
-    with pytest.raises(UnsupportedModelError, match=r'initializer\[0\] "w": .* int4.*MatMulNBits'):
+    with pytest.raises(
+        UnsupportedModelError, match=r'initializer\[0\] "w": .* int4.*--optimize cpu'
+    ):
         ort_convert.dumps(source, allow_unsupported=True)
+    assert run(ort_convert.dumps(source, optimize="cpu"), s=np.float32(2))[0].tolist() == [2, -4]
     unused = linear()
     unused.graph.initializer.append(
         helper.make_tensor("spare", onnx.TensorProto.INT4, [2], [1, -2])

@@ -18,7 +18,7 @@ class Claims:
         self.proto = proto
         source, _ = read_model(Source.of_bytes(proto.SerializeToString()), None)
         planner = Planner(source, Target())
-        self.graph = resolve_graph(source.graph, planner, raise_error)
+        self.graph = resolve_graph(source.graph, planner, raise_error, is_sized=False)
         self.shapes = planner.shapes
 
     def __getitem__(self, name):
