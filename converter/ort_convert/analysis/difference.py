@@ -16,7 +16,7 @@ from ort_convert.onnx_format.fields import (
     Span,
     malformed,
 )
-from ort_convert.onnx_format.raw_message import UNKNOWN, RawMessage
+from ort_convert.onnx_format.raw_message import UNKNOWN, RawMessage, is_repeated
 from ort_convert.onnx_format.read_tensors import TensorReader
 from ort_convert.results import Difference
 from ort_convert.storage.external import SideFiles
@@ -70,7 +70,7 @@ class _Comparison:
                 # An attribute's value needs no name beyond the attribute's.
                 is_value = left.descriptor.name == "AttributeProto" and 2 <= number <= 9
                 yield from _scalars(*values, field, here if is_value else join_places(place, name))
-            elif field.is_repeated:
+            elif is_repeated(field):
                 lists = (
                     [m.child([s], field) for s in spans]
                     for m, spans in ((left, first), (right, second))
@@ -132,11 +132,11 @@ def _only_in(is_first: bool, path: str) -> Difference:
 
 
 def _scalars(left: list[Any], right: list[Any], field: Any, path: str) -> Iterator[Difference]:
-    if not field.is_repeated:
+    if not is_repeated(field):
         left, right = left[-1:], right[-1:]
     if left == right:
         return
-    if not field.is_repeated:
+    if not is_repeated(field):
         ours, theirs = [_show(side[0]) if side else "absent" for side in (left, right)]
         yield Difference(path, f"{ours} against {theirs}")
     elif max(len(left), len(right)) <= 8:

@@ -19,7 +19,7 @@ from ort_convert.lifting.casts import settle_casts
 from ort_convert.lifting.graphs import GraphLifter, in_number_order
 from ort_convert.lifting.outputs import infer_missing_shapes
 from ort_convert.lifting.rewrite import needs_rewrite, rewrite_nodes
-from ort_convert.operators.catalogue import STANDARD_DOMAINS
+from ort_convert.operators.catalogue import STANDARD_DOMAINS, check_onnx_knows
 from ort_convert.operators.releases import NEWEST_RELEASE
 from ort_convert.operators.shapes import Shapes
 from ort_convert.rewriting.draft import Draft
@@ -34,6 +34,8 @@ class Lifted(NamedTuple):
 
 def lift(source: OrtModel, portable: bool) -> Lifted:
     opsets = {"": FALLBACK_OPSET} | source.opsets
+    for domain in {operation.domain for operation in all_operations(source.graph)} & opsets.keys():
+        check_onnx_knows(domain, opsets[domain])
     fresh_name = FreshNames(source.graph)
     graph = GraphLifter(opsets[""], fresh_name).lift(in_number_order(source.graph), "main")
     shapes = Shapes(opsets, NEWEST_RELEASE)

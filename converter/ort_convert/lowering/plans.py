@@ -27,6 +27,7 @@ from ort_convert.lowering.functions import operator_body, runtime_inlines
 from ort_convert.operators.catalogue import (
     RUNTIME_DOMAINS,
     Schema,
+    check_onnx_knows,
     find_schema,
     newest_opset,
     operator_version,
@@ -89,6 +90,7 @@ class Planner:
             raise InvalidModelError(
                 f"opset {self._opsets[domain]} does not exist. Export the model again."
             )
+        check_onnx_knows(domain, self._opsets[domain])
         return self._opsets[domain]
 
     def used_opsets(self) -> dict[str, int]:

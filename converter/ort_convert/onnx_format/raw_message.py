@@ -51,7 +51,7 @@ class RawMessage:
         found = defaultdict(list)
         for tag, whole, start, end in fields(self.source, self.spans):
             field = self.descriptor.fields_by_number.get(tag >> 3)
-            is_packed = field and field.is_repeated and tag & 7 == DELIMITED
+            is_packed = field and is_repeated(field) and tag & 7 == DELIMITED
             if is_packed or (field and tag & 7 == WIRE_TYPES.get(field.type, VARINT)):
                 found[tag >> 3].append(Span(start, end))
             else:
@@ -83,3 +83,10 @@ class RawMessage:
             number, at = read_varint(data, at)
             numbers.append((number + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1))
         return numbers
+
+
+def is_repeated(field: Any) -> bool:
+    """protobuf 6 renamed the question, and 7 dropped the old name."""
+    if hasattr(field, "is_repeated"):
+        return bool(field.is_repeated)
+    return bool(field.label == field.LABEL_REPEATED)

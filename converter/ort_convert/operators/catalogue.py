@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from ort_convert.errors import UnsupportedModelError
 from ort_convert.graph.model import Argument, Attribute, TypeArguments
 from ort_convert.onnx_format.read_model import read_attribute
 from ort_convert.operators.releases import (
@@ -168,6 +169,16 @@ def find_schema(
     schemas = operator_version(domain, name, since).schemas
     newest = max(schemas, key=lambda schema: schema.releases.mask, default=None)
     return next((schema for schema in schemas if schema.releases & release), newest)
+
+
+def check_onnx_knows(domain: str, opset: int) -> None:
+    """Types, shapes and function bodies of standard operators come from the installed onnx."""
+    known = onnx.defs.onnx_ml_opset_version() if domain else onnx.defs.onnx_opset_version()
+    if domain in STANDARD_DOMAINS and known < opset <= newest_opset(domain, NEWEST_RELEASE):
+        raise UnsupportedModelError(
+            f"the model uses opset {opset} of {domain or 'ai.onnx'}, and the installed onnx "
+            f"{onnx.__version__} ends at {known}. Upgrade it: `pip install --upgrade onnx`."
+        )
 
 
 def kernel_span(domain: str, name: str, since_version: int) -> tuple[int, int]:
