@@ -237,3 +237,18 @@ def test_tied_floats_stay_transposed_for_other_readers(reader):
 def test_quantized_weights_are_transposed_unless_tied(is_tied):
     data = converted(built(shared if is_tied else turned_after, rows=512), "standard")
     assert ("Transpose" in operators(data)) == is_tied
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (0,), (2, 0)])
+@pytest.mark.parametrize(
+    "choices", [{"opset": 13}, {"opset": 21, "depth": 80}, {"opset": 21, "real": np.float16}]
+)
+def test_a_tied_table_without_blocks_keeps_the_precision_of_its_input(shape, choices):
+    net = Blocks(**{"kind": UINT8, "zeros": True, "block": 0, "rows": 1024, "depth": 128} | choices)
+    x = net.rng.standard_normal((*shape, net.depth)).astype(net.real)
+    x[..., 5] = 40  # Rounded to bytes, the others would lose most of their bits.
+    x[..., 64:] *= len(shape) == 1
+    weights = net.matrix()
+    net.output(net.op("Gather", weights, net.indices()))
+    net.output(net.op("MatMul", net.feed(x), net.op("Transpose", weights)), step=2e-2)
+    assert operators(converted(net))[NBITS] == 1

@@ -32,6 +32,7 @@ class Matrix(NamedTuple):
     scales: Tensor
     zeros: Tensor | None
     block: int  # 0 where a row has one scale.
+    row_block: int = ROW_BLOCK  # What such a row is cut into.
 
 
 def turned(g: Rewriter, tensor: Tensor, order: Sequence[int] = (1, 0)) -> Tensor:
@@ -83,9 +84,9 @@ def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
 
 
 def packed_matrix(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> Packed:
-    rows, scales, zeros, block = matrix
+    rows, scales, zeros, block, row_block = matrix
     count, length = rows.dims
-    size = next((size for size in BLOCK_SIZES if block % size == 0), 0) if block else ROW_BLOCK
+    size = next((size for size in BLOCK_SIZES if block % size == 0), 0) if block else row_block
     if not size or (is_table and length % size):
         raise NotExpressibleError("no kernel has blocks of this size")
     blocks = -(-length // size)

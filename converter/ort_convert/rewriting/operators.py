@@ -29,6 +29,7 @@ class Operators:
 class StandardOperators(Operators):
     domain = ""
 
+    Abs: Emit
     Add: Emit
     And: Emit
     AveragePool: Emit

@@ -1,5 +1,6 @@
 """Weights that are quantised on their own: in blocks, per channel or whole, in 4 or 8 bits."""
 
+from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.operators.kernel_limits import FIRST_WITH_BITS
 from ort_convert.operators.releases import releases_from
@@ -16,6 +17,9 @@ from ort_convert.rewriting.emitter import NotExpressibleError
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 INT8_PRODUCTS = 4  # The accuracy level of the official converter.
+SPLIT_BLOCKS = (128, 64, 32, 16)  # Larger ones are faster.
+LEAST_RANGE = 1e-30  # Keeps the step of a block of zeros positive.
+WIDE_MATRIX = 8
 LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
 
 
@@ -71,7 +75,17 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     if not matrix.block and matrix.rows.element_count < LARGE_MATRIX:
         return False
     columns, depth = matrix.rows.dims
-    codes, scales, zeros, bits, block = packed_matrix(g, matrix, g.element(x), is_table=False)
+    element = g.element(x)
+    # The kernel rounds its input. We accept that only where the official converter does, and
+    # not for a vocabulary: what all of its rows have in common magnifies the error.
+    is_direct = graph.producer(node.inputs[1], *DEQUANTIZE) and not operation.get("transB")
+    is_vocabulary = columns >= WIDE_MATRIX * depth
+    if is_split := not matrix.block and bool(graph.outer or not is_direct or is_vocabulary):
+        matrix = matrix._replace(row_block=next((n for n in SPLIT_BLOCKS if depth % n == 0), 0))
+    packed = packed_matrix(g, matrix, FLOAT if is_split else element, is_table=False)
+    codes, scales, zeros, bits, block = packed
+    if is_split:
+        x = _rounded_and_rest(g, g.cast(x, FLOAT), depth, block)
     if bits == 8:
         _require_release(g, FIRST_WITH_BITS[MATMUL][bits])
     blocks = -(-depth // block)
@@ -82,7 +96,20 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     ]
     attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
     (y,) = g.emit(MATMUL, [x, *inputs], attributes | {"accuracy_level": INT8_PRODUCTS})
+    if is_split:
+        y = g.cast(g.with_axes("ReduceSum", y, [0], keepdims=0), element)
     return g.replace(g.plus(y, input_at(node, 2)))
+
+
+def _rounded_and_rest(g: Rewriter, x: str, depth: int, block: int) -> str:
+    """Two terms of `x`, stacked. The kernel's rounding spares the first, so 15 bits remain."""
+    kept = [0] * (g.rank(x) - 1)
+    blocks = g.Reshape(x, g.ints(*kept, depth // block, block))
+    largest = g.with_axes("ReduceMax", g.Abs(blocks), [len(kept) + 1])
+    step = g.Mul(g.Add(largest, g.constant(LEAST_RANGE)), g.constant(1 / 127))
+    rounded = g.Reshape(g.Mul(g.Round(g.Div(blocks, step)), step), g.ints(*kept, depth))
+    terms = (rounded, g.Sub(x, rounded))
+    return g.Concat(*(g.with_axes("Unsqueeze", term, [0]) for term in terms), axis=0)
 
 
 @rule("Add", stage=Stage.FUSE, level=CPU)
