@@ -3,6 +3,8 @@
 import pytest
 
 from tests.optimizing.fusion_cases import case
+from tests.optimizing.support import optimized
+from tests.support import floats, model
 
 READERS = {
     "sequence": "s = SequenceConstruct(h, x) y = ConcatFromSequence<axis = 0>(s)",
@@ -25,3 +27,11 @@ def test_readers_of_a_widened_value(reader):
 def test_no_casts_around_data_movement():
     body = "h = Softplus(x) t = Transpose(h) u = Flatten(t) y = Softplus(u)"
     assert case(body, element="float16").optimized().operators["Cast"] == 2
+
+
+@pytest.mark.parametrize("level", ["standard", "cpu"])
+def test_a_norm_of_mixed_types_sees_its_input_rounded(level):
+    text = """g (float16[8, 4] a, float16[8, 4] b) => (float[8, 4] y) {
+        s = Add(a, b) y = LayerNormalization(s, gain) }"""
+    a, b = (floats(8, 4, seed=seed).astype("f2") for seed in (1, 2))
+    optimized(model(text, 12, gain=floats(4)), {"a": a, "b": b}, level=level)

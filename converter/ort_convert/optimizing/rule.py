@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     level: str
     skip_rules: frozenset[str] = frozenset()
     target_platform: str | None = None
+    casts_follow: bool = False  # Whether float16 gets its casts after the optimiser.
     on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
 
 

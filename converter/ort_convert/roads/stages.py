@@ -46,5 +46,6 @@ def _settings(options: Options) -> "Settings":
         level=str(options.optimize),
         skip_rules=options.skip_rules,
         target_platform=options.target_platform,
+        casts_follow=options.optimize == "standard" and not options.allow_unsupported,
         on_progress=partial(options.on_progress, "optimising") if options.on_progress else None,
     )

@@ -73,10 +73,19 @@ RETURNS_FIRST_INPUT: dict[str, Callable[[Editor, Node], bool]] = {
 
 @rule(*RETURNS_FIRST_INPUT, stage=Stage.SIMPLIFY)
 def remove_no_op(g: Rewriter, node: Node) -> bool:
-    if any(map(g.graph.use_count, node.outputs[1:])):
+    if any(map(g.graph.use_count, node.outputs[1:])) or _holds_rounding(g, node):
         return False
     is_no_op = RETURNS_FIRST_INPUT[node.operation.label](g.graph, node)
     return is_no_op and _pass_on(g, node, node.inputs[0])
+
+
+def _holds_rounding(g: Rewriter, node: Node) -> bool:
+    """Without this Identity, the Cast after it would cancel the one that rounds to float16."""
+    graph, (x, *_), (y, *_) = g.graph, node.inputs, node.outputs
+    if not (g.run.settings.casts_follow and node.operation.label == "Identity"):
+        return False
+    is_computed = graph.element(x) == FLOAT16 and graph.producer(x) is not None
+    return is_computed and any(reader.operation.label == "Cast" for reader in graph.consumers(y))
 
 
 def _pass_on(g: Rewriter, node: Node, source: str) -> bool:
