@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from ort_convert.onnx_format.raw_message import is_repeated
 from ort_convert.supplement.footer import CHECKED_FIELDS, FOOTER, HEADER
 
 NUMBERS = (0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 16, 22, 64, 255, 2**15, 2**31 - 1, -1, -2, -(2**31))
@@ -64,13 +65,13 @@ def spoil_fields(data: bytes, random: Random) -> bytes:
         values = getattr(part, field.name)
         if random.random() < 0.15:
             part.ClearField(field.name)
-        elif field.is_repeated and values and random.random() < 0.3:
+        elif is_repeated(field) and values and random.random() < 0.3:
             del values[random.randrange(len(values))]
         elif field.message_type:
             alike = [other for other in parts if other.DESCRIPTOR is field.message_type]
             donor = random.choice(alike).SerializeToString() if alike else b""
-            (values.add() if field.is_repeated else values).ParseFromString(donor)
-        elif not field.is_repeated:
+            (values.add() if is_repeated(field) else values).ParseFromString(donor)
+        elif not is_repeated(field):
             setattr(part, field.name, _scalar(field, parts, random))
         else:
             at = random.randint(0, len(values))
@@ -85,7 +86,7 @@ def _messages(message: Message) -> Iterator[Message]:
     field: Any
     for field, value in message.ListFields():
         if field.message_type:
-            for child in value if field.is_repeated else [value]:
+            for child in value if is_repeated(field) else [value]:
                 yield from _messages(child)
 
 

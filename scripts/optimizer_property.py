@@ -26,6 +26,7 @@ from drawing import Drawn, draw
 from drawing.builder import FLOAT, FLOAT16, Array
 from ort_convert.optimizing import RULES
 from ort_convert.roads.to_ort import Options, encode
+from ort_convert.runtime import installed_release
 from ort_convert.streams.payloads import joined
 from ort_convert.streams.source import Source
 
@@ -47,7 +48,9 @@ def check(seed: int) -> Outcome:
     except Exception:
         return Outcome(Counter([INVALID]))
     try:
-        options = Options(optimize=drawn.level, supplement=False)
+        options = Options(
+            optimize=drawn.level, supplement=False, runtime_version=installed_release()
+        )
         with encode(Source.of_bytes(drawn.model.SerializeToString()), options) as encoded:
             counts.update(encoded.lowered.optimizations)
             ours = _session(joined(encoded.pieces))

@@ -287,7 +287,8 @@ def model_protos(draw):
     if draw(st.booleans()):
         model.model_version, model.producer_name = 0, ""
         model.training_info.add().initialization.initializer.append(draw(tensor_protos("state")))
-        model.configuration.add(name="pair", num_devices=2)
-        model.graph.node[0].device_configurations.add(configuration_id="pair", pipeline_stage=1)
+        if hasattr(model, "configuration"):  # From onnx 1.18 on.
+            model.configuration.add(name="pair", num_devices=2)
+            model.graph.node[0].device_configurations.add(configuration_id="pair", pipeline_stage=1)
     data = decorate(draw, model).SerializeToString()
     return onnx.ModelProto.FromString(data.replace(NOT_UTF8.encode(), b"\xff\xfe\xfd"))

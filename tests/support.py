@@ -7,24 +7,80 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import numpy_helper
 
 import ort_convert
+from ort_convert.graph.elements import BFLOAT16, ELEMENTS
+from ort_convert.onnx_format.dtypes import dtype_of
+from ort_convert.operators.catalogue import releases_with_opset
+from ort_convert.operators.releases import RELEASES
 from ort_convert.ort_format.models import build_file
+from ort_convert.runtime import installed_release
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.payloads import joined
 from ort_convert.streams.source import Source
+from tests.parsing import parse_model
 
 ROOT = Path(__file__).resolve().parents[1]
+RELEASE = installed_release()  # A file that a test runs is converted for it.
+
+
+def _numbers(version):
+    return [int(part) for part in version.split(".")[:2]]
+
+
+def has(**lowest):
+    """Whether at least these versions are installed: `has(onnx="1.18", onnxruntime="1.21")`."""
+    installed = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+    return all(_numbers(installed[name]) >= _numbers(lowest[name]) for name in lowest)
+
+
+def needs(what, **lowest):
+    """Skip the test on older versions than `lowest`, which lack `what`."""
+    if not has(**lowest):
+        versions = " and ".join(f"{name} {version}" for name, version in lowest.items())
+        pytest.skip(f"needs {versions} for {what}")
+
+
+def needs_opset(opset):
+    """To convert a model, and to run it."""
+    if opset > onnx.defs.onnx_opset_version():
+        pytest.skip(f"needs a newer onnx for opset {opset}")
+    needs(f"opset {opset}", onnxruntime=releases_with_opset("", opset).oldest)
+
+
+def runnable(proto, data, **options):
+    """`data` as it would be converted for the installed runtime, which may be an old one."""
+    if release := options.get("runtime_version"):
+        needs("a file of that release", onnxruntime=release)
+    if release or RELEASE in (None, RELEASES[-1]):
+        return data
+    return ort_convert.dumps(proto, runtime_version=RELEASE, **options)
+
+
+def posix(what):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"needs {what}, as POSIX has")
 
 
 def model(text, opset=17, ir=8, **weights):
     """A model from ONNX's text form, with arrays as its initializers."""
     imports = f'"": {opset}, "com.microsoft": 1, "ai.onnx.ml": 3, "local": 1'
-    result = onnx.parser.parse_model(f"<ir_version: {ir}, opset_import: [{imports}]> {text}")
+    result = parse_model(f"<ir_version: {ir}, opset_import: [{imports}]> {text}")
     for name, array in weights.items():
-        result.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+        result.graph.initializer.append(tensor(np.asarray(array), name))
     return result
+
+
+def tensor(array, name):
+    """`numpy_helper.from_array`, which in onnx 1.17 does not take the types of ml_dtypes."""
+    element = next((n for n in ELEMENTS if n >= BFLOAT16 and dtype_of(n) == array.dtype), None)
+    if element is None or has(onnx="1.19"):
+        return numpy_helper.from_array(array, name)
+    octets = np.unpackbits(np.frombuffer(array.tobytes(), np.uint8), bitorder="little")
+    bits = octets.reshape(-1, 8 * array.itemsize)[:, : ELEMENTS[element].bits]
+    data = np.packbits(bits, bitorder="little").tobytes()
+    return onnx.TensorProto(name=name, data_type=element, dims=array.shape, raw_data=data)
 
 
 def floats(*shape, seed=0):
@@ -94,7 +150,7 @@ def op_types(graph):
 
 def assert_converts(proto, /, **feeds):
     """The file is sound, computes exactly what its source does, and restores. Return its tables."""
-    data = ort_convert.dumps(proto)
+    data = ort_convert.dumps(proto, runtime_version=RELEASE)
     assert ort_convert.validate(data).problems == ()
     np.testing.assert_equal(run(data, **feeds), run(proto, **feeds))
     assert ort_convert.loads(data).SerializeToString() == proto.SerializeToString()

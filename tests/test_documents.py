@@ -11,7 +11,7 @@ import pytest
 
 import ort_convert
 from ort_convert.optimizing import RULES
-from tests.support import ROOT, floats, python, run
+from tests.support import ROOT, floats, posix, python, run
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 RUN_BY_CI = ("pip install ", "pytest")  # A test can neither install itself nor run itself.
@@ -34,12 +34,14 @@ def printed_by(text):
     return result.stdout
 
 
+@posix("sh")
 def test_the_walk_to_coreml_runs():
     page = (ROOT / "docs/pipeline.md").read_text(encoding="utf-8")
     printed_by(page.partition("## From an export to CoreML")[2].partition("\n## ")[0])
     assert ort_convert.inspect("tiny.ort").graph_outputs[0].shape == (1, 10)
 
 
+@posix("sh")
 def test_the_readme_runs():
     assert "identical" in printed_by(README).splitlines()
     image = floats(1, 3, 32, 32)

@@ -11,6 +11,7 @@ from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
 from ort_convert.graph.model import Model
 from ort_convert.graph.value_types import ValueType, parse_type
 from ort_convert.onnx_format.write_model import write_model
+from ort_convert.operators.releases import RELEASES
 from ort_convert.streams.payloads import joined
 from ort_convert.streams.source import Source, StrPath
 
@@ -44,6 +45,12 @@ def require(alternative: str = "") -> Any:
     return onnxruntime
 
 
+def installed_release() -> str | None:
+    """As `runtime_version` takes it. None for a release that the catalogue does not describe."""
+    release = ".".join(require().__version__.split(".")[:2])
+    return release if release in RELEASES else None
+
+
 @contextmanager
 def _refusing(action: str, remedy: str) -> Iterator[None]:
     try:
@@ -63,7 +70,9 @@ def _session(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads = 1
-    level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[settings.level])
+    levels = onnxruntime.GraphOptimizationLevel
+    # Older releases lack `layout`, and their `all` ends with the layout passes.
+    level = getattr(levels, LEVELS[settings.level], levels.ORT_ENABLE_ALL)
     options.graph_optimization_level = level
     if settings.custom_op_library is not None:
         options.register_custom_ops_library(str(Path(settings.custom_op_library).resolve(True)))

@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from ort_convert.operators.catalogue import newest_opset
-from ort_convert.operators.releases import NEWEST_RELEASE
+from ort_convert.operators.releases import NEWEST_RELEASE, parse_release
+from ort_convert.runtime import installed_release
 
 T = TypeVar("T")
 Array = NDArray[Any]
 Shape = tuple[int | str, ...]  # Equal symbols are equal sizes.
 BOOL, FLOAT, FLOAT16 = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.FLOAT16
 INT32, INT64 = TensorProto.INT32, TensorProto.INT64
-OPSETS = range(9, newest_opset("", NEWEST_RELEASE) + 1)
+RELEASE = parse_release(found) if (found := installed_release()) else NEWEST_RELEASE
+OPSETS = range(9, min(newest_opset("", RELEASE), onnx.defs.onnx_opset_version()) + 1)
 SYMBOLS = ("N", "T")
 ROUNDINGS: dict[int, float] = {FLOAT: 8 * 2.0**-23, FLOAT16: 2 * 2.0**-10}  # Of noise, per result.
 

@@ -390,7 +390,8 @@ def test_the_official_config_serves_its_saved_fusions_at_the_default_level(eleme
     )
     result = checked(path, theirs)
     assert result.missing == checked(after_replay(path, "ORT_ENABLE_ALL"), theirs).missing == ()
-    assert checked(after_replay(path, "ORT_ENABLE_LAYOUT"), theirs).missing == ()
+    if hasattr(onnxruntime.GraphOptimizationLevel, "ORT_ENABLE_LAYOUT"):
+        assert checked(after_replay(path, "ORT_ENABLE_LAYOUT"), theirs).missing == ()
     below = checked(after_replay(path, "ORT_ENABLE_EXTENDED"), theirs).missing
     assert "operator ai.onnx;10;QLinearConv" in below
     assert [w.removeprefix("the build lacks ").partition(",")[0] for w in result.warnings] == [

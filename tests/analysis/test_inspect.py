@@ -5,12 +5,11 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 from onnx import helper
 
 import ort_convert
-from tests.support import branching, floats, linear, model, save
+from tests.support import branching, floats, has, linear, model, save
 
 KEYS = """byte_count ir_version producer_name producer_version domain model_version model_doc_string
 opset_import model_metadata_props training_info_count functions_count graph_name raw_node_count
@@ -161,7 +160,13 @@ def test_packed_weights_are_decoded(dtype):
         getattr(ml_dtypes, dtype)
     )
     source = model("g (float x) => (float y) { y = Neg(x) }", raw=array)
-    element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    source.graph.initializer.append(helper.make_tensor("typed", element, [5], array))
+    raw = source.graph.initializer[0]
+    if has(onnx="1.24"):
+        source.graph.initializer.append(helper.make_tensor("typed", raw.data_type, [5], array))
+    else:  # It may not know the type. Those of six bits take a number each, and others a byte.
+        numbers = array.view(np.uint8).tolist() if "6" in dtype else list(raw.raw_data)
+        source.graph.initializer.add(
+            name="typed", data_type=raw.data_type, dims=[5], int32_data=numbers
+        )
     found = ort_convert.weights(save(source))
     assert found["raw"].tolist() == found["typed"].tolist() == array.tolist()

@@ -11,7 +11,7 @@ from onnxruntime.tools.mobile_helpers import usability_checker
 import ort_convert
 from ort_convert.analysis.providers.placement import listed
 from scripts.generate_provider_operators import TABLES, gather
-from tests.support import branching, floats, linear, model, rebuilt, save, tables
+from tests.support import branching, floats, linear, model, needs, rebuilt, save, tables
 
 PROGRAM, NETWORK, NNAPI = PROVIDERS = tuple(TABLES)
 WEIGHTS = {
@@ -85,11 +85,13 @@ def test_conditions(case):
 
 
 def test_the_lists_are_those_of_the_wheel():
+    needs("the lists that we ship", onnxruntime=listed()["release"])
     assert listed() == gather()
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_partitions_equal_those_of_the_official_checker(seed):
+    needs("the lists that we ship", onnxruntime=listed()["release"])
     draw, names, lines = random.Random(seed), ["x"], []
     for number in range(40):
         op_type = draw.choice(["Add", "Mul", "Relu", "Tanh", "Erf", "Abs", "Sign"])

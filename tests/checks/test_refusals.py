@@ -18,6 +18,7 @@ from tests.support import (
     floats,
     linear,
     model,
+    needs,
     run,
     save,
     session,
@@ -240,6 +241,8 @@ def test_two_gibibytes_are_refused_before_any_copy(monkeypatch):
     ],
 )
 def test_oldest_release_and_format_label(text, opset, oldest, version):
+    if opset == 23:
+        needs("opset 23", onnx="1.18")
     report = ort_convert.to_ort(model(text, opset), "m.ort", runtime_version=oldest)
     assert (report.oldest_runtime, report.format_version) == (oldest, version)
     assert ort_convert.to_ort(model(text, opset), "m.ort").oldest_runtime == oldest

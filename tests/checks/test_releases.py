@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert import UnsupportedModelError, compat
-from tests.support import assert_converts, floats, model, rebuilt, run, save, tables
+from tests.support import assert_converts, floats, has, model, needs, rebuilt, run, save, tables
 
 QUANTIZATION = {"s": np.float32(0.1), "t": np.float32(1 / 256), "z": np.uint8(0)}
 
@@ -87,6 +87,7 @@ def test_operators_that_a_minimal_build_lacks():
 
 
 def test_the_inverse_of_a_one_sided_transform_came_late():
+    needs("the shapes of this transform", onnx="1.24")
     text = "g (float[1, 5, 2] x) => (float[?, ?, ?] y) { y = DFT<inverse = 1, onesided = 1>(x) }"
     assert ort_convert.to_ort(model(text), "m.ort").oldest_runtime == "1.27"
     with pytest.raises(UnsupportedModelError, match=r"inverse and onesided\. Target release 1.27"):
@@ -110,6 +111,8 @@ def packed_product(extra=""):
 @pytest.mark.parametrize("extra", ["", ", weight_prepacked = 0"])
 @pytest.mark.parametrize("options", [{}, {"optimize": "fixed", "runtime_version": "1.20"}])
 def test_a_default_that_came_later_is_left_out(extra, options):
+    if extra and options:
+        needs("the attribute in the source", onnxruntime="1.28")
     report = ort_convert.to_ort(packed_product(extra), "m.ort", **options)
     assert report.oldest_runtime == "1.17"
     assert "weight_prepacked" not in attribute_names(Path("m.ort").read_bytes())
@@ -132,12 +135,14 @@ def test_a_late_attribute_in_use_is_named():
 
 def test_an_unused_default_opset_keeps_no_release_out():
     text = "g (float[2] x) => (float[2] y) { y = ai.onnx.ml.Binarizer(x) }"
+    opset = 24 if has(onnxruntime="1.24") else 21
     for options in ({}, {"optimize": "fixed"}):
-        report = ort_convert.to_ort(model(text, 24), "m.ort", runtime_version="1.15", **options)
+        report = ort_convert.to_ort(model(text, opset), "m.ort", runtime_version="1.15", **options)
         assert report.oldest_runtime == "1.15"
 
 
 def test_a_refusal_says_that_the_optimiser_made_the_node():
+    needs("an optimiser that makes MatMulNBits of 8 bits", onnxruntime="1.25")
     text = """g (float[1, 32] x) => (float[1, 8] y) {
         d = DequantizeLinear<axis = 0, block_size = 32>(w, s) y = MatMul(x, d) }"""
     source = model(text, 21, w=np.ones((32, 8), np.int8), s=floats(1, 8))
@@ -148,6 +153,7 @@ def test_a_refusal_says_that_the_optimiser_made_the_node():
 
 
 def test_saved_fusions_count_towards_the_oldest_release():
+    needs("the fusion that it saves", onnxruntime="1.32")
     text = """g (uint8[1, 8] x) => (uint8[1, 8] y) {
         d = DequantizeLinear(x, s, z) p = Softmax(d) y = QuantizeLinear(p, t, z) }"""
     source = model(text, **QUANTIZATION)

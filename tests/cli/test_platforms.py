@@ -41,6 +41,9 @@ def test_workers_start_under_spawn():
 
 
 def test_side_files_that_differ_by_case_are_not_written():
+    Path("a").touch()
+    if Path("A").exists():
+        pytest.skip("needs a file system that tells cases apart, to hold the source")
     proto = model("g (float[4] x) => (float[4] y) { y = Sum(x, a, A) }", a=floats(4), A=floats(4))
     save(proto, save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
     ort_convert.to_ort("model.onnx")
@@ -68,3 +71,9 @@ def test_telemetry_is_off_unless_the_user_has_chosen(monkeypatch, given, kept):
         monkeypatch.setenv("ORT_DISABLE_TELEMETRY", given)
     runtime.require()
     assert os.environ["ORT_DISABLE_TELEMETRY"] == kept
+
+
+def test_an_opset_beyond_the_installed_onnx_asks_for_an_upgrade(monkeypatch):
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 16)
+    with pytest.raises(ort_convert.UnsupportedModelError, match=r"opset 17 .* --upgrade onnx"):
+        ort_convert.dumps(linear())

@@ -8,7 +8,7 @@ from ort_convert.lifting.rules import RULES
 from tests.lifting import packed_cases
 from tests.lifting.nodes import MS, NHWC, assert_rewritten, case, i8, single_node, u8
 from tests.support import floats as f
-from tests.support import model, run
+from tests.support import model, needs, run
 
 Q = (np.float32(0.05), np.uint8(120))
 Q_OUT = (np.float32(0.08), np.uint8(110))
@@ -259,8 +259,22 @@ CASES = [
 ]
 
 
+def needs_kernel(label, inputs, attributes):
+    """Older kernels lack these forms, or ignore a part of them."""
+    if label.endswith("MatMulNBits") and attributes["bits"] != 4:
+        needs("other widths than four bits", onnxruntime="1.24")
+    elif label.endswith("GatherBlockQuantized"):
+        needs("each width of bits", onnxruntime="1.31")
+    elif label.endswith("MultiHeadAttention"):
+        if attributes.keys() & {"mask_filter_value", "unidirectional"} or len(inputs) == 6:
+            needs("a kernel that applies the masks", onnxruntime="1.21")
+    elif label.endswith("SkipSimplifiedLayerNormalization") and len(inputs) == 4:
+        needs("a kernel that adds the bias", onnxruntime="1.21")
+
+
 @pytest.mark.parametrize(("label", "inputs", "mask", "attributes", "opset"), CASES)
 def test_rule_computes_what_the_kernel_does(label, inputs, mask, attributes, opset):
+    needs_kernel(label, inputs, attributes)
     untyped, feeds = single_node(label, inputs, mask, attributes, opset)
     expected = run(untyped, **feeds) if "Memcpy" not in label else list(inputs)
     assert_rewritten(*single_node(label, inputs, mask, attributes, opset, expected), expected)

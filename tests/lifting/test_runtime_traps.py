@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_convert
-from tests.support import floats, model, run, session, written_by_runtime
+from tests.support import floats, model, needs_opset, run, session, written_by_runtime
 
 HALF = floats(4, 4).astype(np.float16)
 WRITERS = [lambda source: ort_convert.dumps(source, supplement=False), written_by_runtime]
@@ -18,7 +18,8 @@ def assert_lifts(source, write, **feeds):
     onnx.checker.check_model(lifted, full_check=True)
     found = session(lifted, optimize=True).run(None, feeds)
     for ours, theirs in zip(found, run(source, **feeds), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=2e-3, strict=True)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(ours, theirs, atol=2e-3)
 
 
 @each_writer
@@ -39,6 +40,7 @@ def test_a_loop_reads_a_float16_value_from_behind_a_dropout(write):
 
 @each_writer
 def test_a_cast_has_a_name_that_the_runtime_would_give_again(write):
+    needs_opset(23)
     source = model(
         """g (float16[4, 4] x) => (float16[4, 4] y, float16[4, 4] z) {
             e = Identity(x) q = QuantizeLinear(e, s, o)

@@ -8,7 +8,7 @@ from onnx import helper
 
 import ort_convert
 import sweep
-from tests.support import assert_converts, floats, model, op_types, run, tables
+from tests.support import assert_converts, floats, has, model, op_types, run, tables
 
 HALF, SINGLE, DOUBLE = 10, 1, 11
 
@@ -91,6 +91,7 @@ def test_layer_normalization_of_mixed_types_sees_a_rounded_input():
     np.testing.assert_allclose(run(ort_convert.dumps(source), x=x), run(source, x=x), atol=1e-5)
 
 
+@pytest.mark.skipif(not has(onnxruntime="1.31"), reason="needs the newest order of casts")
 @settings(max_examples=250)
 @given(st.randoms(use_true_random=True))
 def test_random_graphs_match_bit_for_bit(random):

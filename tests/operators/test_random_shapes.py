@@ -8,7 +8,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import ort_convert
 from tests.operators.claims import Claims, all_values
-from tests.support import floats, model, session
+from tests.support import floats, has, model, session
 
 RUNTIME_ERRORS = (state.Fail, state.InvalidArgument, state.RuntimeException, state.InvalidGraph)
 STEPS = [*["reshape", "slice", "window"] * 3, "join", "join", "pad", "grow", "other", "other"]
@@ -152,6 +152,8 @@ def count_checked_runs(seed):
             continue
         if joins_unequal_shapes(proto, values):
             continue
+        if not has(onnxruntime="1.32") and not all(value.size for value in values.values()):
+            continue  # Older reductions and products give empty tensors a wrong shape.
         claims.assert_hold_for(values)
         refreshed.assert_hold_for(values)
         assert ours.run(None, feeds)[0].shape == expected.shape

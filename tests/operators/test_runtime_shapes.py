@@ -7,7 +7,7 @@ from ort_convert.operators.catalogue import find_schema, newest_opset
 from ort_convert.operators.releases import NEWEST_RELEASE
 from ort_convert.operators.shapes.nodes import RULES
 from tests.operators.claims import Claims
-from tests.support import floats, model
+from tests.support import floats, model, needs
 
 TYPES = {"float32": "float", "uint8": "uint8", "int8": "int8", "int32": "int32", "int64": "int64"}
 SCALARS = {"s": np.float32(0.5), "z": np.uint8(1)}
@@ -101,6 +101,8 @@ def one_node(node, feeds, is_fixed):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].split(" = ")[1].split("(")[0])
 def test_a_rule_agrees_with_its_kernel(case):
+    if "GatherBlockQuantized" in case[0]:
+        needs("a table of bytes", onnxruntime="1.23")
     node, *arrays = case
     feeds = dict(zip("abcde", arrays, strict=False))
     fixed, symbolic = (Claims(one_node(node, feeds, is_fixed)) for is_fixed in (True, False))

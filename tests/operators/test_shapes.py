@@ -9,7 +9,7 @@ from ort_convert.graph.model import Attribute, Kind, Node, Operation
 from ort_convert.graph.value_types import TensorType
 from ort_convert.operators.shapes.sizes import Sizes
 from tests.operators.claims import Claims
-from tests.support import assert_converts, floats, model, run, tables
+from tests.support import assert_converts, floats, model, needs, run, tables
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "rest": [-1], "end": [2**63 - 1]}
 
@@ -54,6 +54,8 @@ def test_a_target_that_may_be_zero_is_not_claimed():
 
 @pytest.mark.parametrize("batch", [0, 3])
 def test_the_rest_of_a_reshape_that_allows_zero(batch):
+    if batch == 0:
+        needs("a kernel that takes both 0 and -1", onnxruntime="1.29")
     claims = Claims(
         numbered(
             """g (float[B, 4, 3] x) => (float[?, ?, ?] y) {

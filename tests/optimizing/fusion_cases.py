@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from tests.optimizing.support import optimized
-from tests.support import floats, model
+from tests.support import floats, model, needs_opset
 
 NUMBER = re.compile(r"\$(-?(?:inf|[\d.]+(?:e-?\d+)?))")
 DTYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "int32": np.int32}
@@ -81,6 +81,7 @@ class Case(NamedTuple):
             yield feed
 
     def optimized(self):
+        needs_opset(self.opset)
         tolerance = max(self.tolerance, 4e-3) if self.element == "float16" else self.tolerance
         options = {"runtime_version": self.release} if self.release else {}
         return optimized(

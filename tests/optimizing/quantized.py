@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert.graph.walk import all_graphs
-from tests.support import run, tables
+from tests.support import run, runnable, tables
 
 U8, S8 = np.uint8, np.int8
 
@@ -149,8 +149,9 @@ def converted(net, level="cpu", **options):
     assert ort_convert.validate(data).problems == ()
     assert ort_convert.loads(data).SerializeToString() == proto.SerializeToString()
     wanted = run(proto, **net.feeds)
-    assert_within_steps(run(data, **net.feeds), wanted, net.steps)
-    assert_within_steps(replayed(data, net.feeds), wanted, net.steps)
+    here = runnable(proto, data, optimize=level, **options)
+    assert_within_steps(run(here, **net.feeds), wanted, net.steps)
+    assert_within_steps(replayed(here, net.feeds), wanted, net.steps)
     return data
 
 

@@ -10,7 +10,7 @@ from ort_convert.graph.walk import all_graphs
 from ort_convert.roads.to_ort import Options, lower
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.source import Source
-from tests.support import run, tables
+from tests.support import run, runnable, tables
 
 
 class Optimized(NamedTuple):
@@ -24,8 +24,9 @@ def optimized(proto, /, *feeds, level="cpu", tolerance=1e-5, **options):
     data = ort_convert.dumps(proto, optimize=level, **options)
     assert ort_convert.validate(data).problems == ()
     assert ort_convert.loads(data).SerializeToString() == proto.SerializeToString()
+    here = runnable(proto, data, optimize=level, **options)
     for feed in feeds:
-        for actual, expected in zip(run(data, **feed), run(proto, **feed), strict=True):
+        for actual, expected in zip(run(here, **feed), run(proto, **feed), strict=True):
             assert_close(actual, expected, tolerance)
     settings = Options(optimize=level, **options)
     source = read_onnx(Source.of_bytes(proto.SerializeToString()))[0]

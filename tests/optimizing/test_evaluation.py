@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert.optimizing.evaluation import EVALUATORS
-from tests.support import floats, run, tables
+from tests.support import floats, has, needs, run, tables
 
 F16, F32, F64, I8, I32, I64, U8 = (np.dtype(c) for c in ("f2", "f4", "f8", "i1", "i4", "i8", "u1"))
 END = 2**63 - 1
@@ -19,6 +19,8 @@ TRUTHS = [np.array([[True], [False]]), np.array([True, False])]
 GRID = np.arange(24).reshape(2, 3, 4)
 ULPS = dict.fromkeys(("Cos", "Exp", "Log", "Pow", "Sigmoid", "Sin", "Tanh"), 4)
 ULPS |= dict.fromkeys(("MatMul", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum"), 4)
+if not has(onnxruntime="1.21"):
+    ULPS["Sqrt"] = 1  # The older kernel does not round correctly.
 
 
 def typed(dtypes, *inputs, **attributes):
@@ -173,6 +175,8 @@ def test_folded_value_is_the_kernels(op_type):
 
 @pytest.mark.parametrize("op_type", LEFT_ALONE)
 def test_doubtful_value_is_left_to_the_kernel(op_type):
+    if op_type == "ReduceSum":
+        needs("noop_with_empty_axes without axes", onnxruntime="1.24")
     assert_matches(op_type, LEFT_ALONE[op_type], is_folded=False)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.optimizing.support import optimized
-from tests.support import floats, model
+from tests.support import floats, model, needs_opset
 
 RULE = "split_long_filter_into_phases"
 
@@ -27,6 +27,7 @@ def filtering(sizes, weights, attributes="", opset=17, has_bias=True):
     ],
 )
 def test_a_long_filter_is_split(sizes, weights, attributes, opset):
+    needs_opset(opset)
     assert RULE in filtering(sizes, weights, attributes, opset, has_bias=opset != 13).fired
 
 

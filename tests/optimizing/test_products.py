@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.optimizing.fusion_cases import assert_fires, assert_stops, case, rows
-from tests.support import floats
+from tests.support import floats, needs
 
 DENSE = case("h = MatMul(x, w) y = Add(h, b)", inputs="x[N,4]", w=(4, 6), b=(6,))
 TURNED = case("t = Transpose(x) y = Gemm(t, w)", inputs="x[4,N]", w=(4, 6))
@@ -122,6 +122,8 @@ STOPS = {
 
 @rows(FIRES)
 def test_fires(rule, row):
+    if row is FIRES["fuse_transpose_into_matmul"]["first, broadcast"]:
+        needs("a MatMul that gives zeros in every batch for a depth of 0", onnxruntime="1.32")
     assert_fires(rule, row)
 
 

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from tests.optimizing.quantized import S8, U8, Net, converted, operators
-from tests.support import run
+from tests.support import has, run
 
 SETTINGS = [(level, platform) for level in ("cpu", "standard") for platform in (None, "arm")]
 INEXACT = ["skip_wider_quantization"]  # Its step would grow in the groups behind it.
+
+NEWEST_OPSET = 24 if has(onnx="1.19", onnxruntime="1.24") else 21
 
 
 class Drawn(Net):
@@ -17,7 +19,7 @@ class Drawn(Net):
 
     def __init__(self, seed):
         super().__init__(seed=seed)
-        self.opset = self.pick(10, 11, 12, 13, 13, 17, 18, 19, 21, 23, 24)
+        self.opset = min(self.pick(10, 11, 12, 13, 13, 17, 18, 19, 21, 23, 24), NEWEST_OPSET)
         self.sign, self.scale_shape = self.pick(U8, S8), self.pick((), (), (), (1,))
         self.domain = "com.microsoft" if self.chance(0.1) else ""
         shape = [self.pick(1, 2, 2, 2, 0), self.pick(1, 2, 4, 6)]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.optimizing.fusion_cases import case
 from tests.optimizing.support import optimized
-from tests.support import floats, model
+from tests.support import floats, model, needs
 
 READERS = {
     "sequence": "s = SequenceConstruct(h, x) y = ConcatFromSequence<axis = 0>(s)",
@@ -19,6 +19,8 @@ READERS = {
 
 @pytest.mark.parametrize("reader", READERS)
 def test_readers_of_a_widened_value(reader):
+    if reader == "quantised":
+        needs("a float16 kernel that rounds to the nearest step", onnxruntime="1.30")
     body, opset = f"h = Softplus(x) {READERS[reader]}", 26 if reader == "bits" else 21
     result = case(body, element="float16", opset=opset, sizes=(2,)).optimized()
     assert result.operators["Softplus"] == 1

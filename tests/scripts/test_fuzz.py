@@ -2,15 +2,20 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
-import fuzz
 import ort_convert
 from tests.roads.test_by_runtime import conv
 from tests.support import ROOT, branching, linear, python, save, written_by_runtime
+
+if sys.platform != "linux":
+    pytest.skip("needs fork and a limit on the address space", allow_module_level=True)
+
+import fuzz
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 

@@ -9,7 +9,7 @@ import pytest
 
 import ort_convert
 from ort_convert import ConvertError, InvalidModelError
-from tests.support import floats, linear, run, save
+from tests.support import floats, linear, posix, run, save
 
 WEIGHTS = floats(16, 16).tobytes()
 
@@ -89,6 +89,7 @@ def test_data_that_the_runtime_does_not_need_comes_back_too():
         "a\0b",
     ],
 )
+@posix("symbolic links without a privilege")
 def test_reading_never_leaves_the_folder(location):
     put("w.bin", WEIGHTS)
     path = external(location.replace("ABSOLUTE", os.path.abspath("w.bin")))
@@ -98,6 +99,7 @@ def test_reading_never_leaves_the_folder(location):
         ort_convert.to_ort(path)
 
 
+@posix("symbolic links without a privilege")
 def test_restoring_never_follows_a_link_out_of_the_folder(converted):
     os.mkdir("elsewhere")
     os.symlink("../elsewhere", "out/data")
@@ -117,6 +119,7 @@ def test_restoring_refuses_a_stored_location_that_climbs_out(monkeypatch):
     assert os.listdir("out") == ["deep"]
 
 
+@posix("symbolic links without a privilege")
 def test_the_hugging_face_cache_is_ordinary_input():
     external("model.onnx_data", path="blobs/1111")
     put("blobs/2222", WEIGHTS)

@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -11,9 +10,7 @@ import pytest
 
 import ort_convert
 from ort_convert.storage import atomic
-from tests.support import floats, model, python, save
-
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits and modes")
+from tests.support import floats, model, posix, python, save
 
 
 def heavy(rows=300):
@@ -52,7 +49,7 @@ def failing(error):
     return fail
 
 
-@posix
+@posix("resource limits")
 def test_full_disk(command):
     code = (
         "import resource as r, sys; from ort_convert.cli import main; "
@@ -117,7 +114,7 @@ def test_output_equal_to_input(cli, verb):
         assert (status, "is also an input" in errors, source.read_bytes()) == (1, True, before)
 
 
-@posix
+@posix("modes and named pipes")
 def test_new_files_follow_the_umask_and_special_files_stay(cli, command):
     previous = os.umask(0o027)
     try:

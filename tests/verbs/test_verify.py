@@ -11,7 +11,7 @@ from ort_convert.analysis import trials
 from ort_convert.analysis.steering import dividing_values, steering_values
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.source import Source, open_source
-from tests.support import floats, model, save, session
+from tests.support import floats, model, needs, save, session
 
 ALL_SETS = ("safe", "signed", "large", "small", "positive", "unit")
 REPLAY = "with its saved fusions replayed"
@@ -79,6 +79,10 @@ WRONG_FUSIONS = {
 @pytest.mark.parametrize("style", ["fixed", "runtime"])
 @pytest.mark.parametrize("name", WRONG_FUSIONS)
 def test_wrong_fusions_are_caught(name, style):
+    if name == "norm over two axes":
+        needs("a scale that broadcasts", onnxruntime="1.24")
+    if name == "overhanging pool":
+        needs("a pool that differs from its fusion", onnxruntime="1.22")
     result = optimised(WRONG_FUSIONS[name], style)
     # The runtime style neither makes nor saves the fusion of Add with a norm.
     assert result.ok == ((name, style) == ("norm over two axes", "runtime"))

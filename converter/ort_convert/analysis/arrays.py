@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from ort_convert.checks.tensors import check_payload, constant_tensor
 from ort_convert.errors import ConvertError, InvalidModelError, quote
@@ -15,14 +14,11 @@ from ort_convert.graph.elements import ELEMENTS, STRING
 from ort_convert.graph.model import Graph, SparseTensor, Tensor
 from ort_convert.graph.walk import all_graphs
 from ort_convert.lifting.sparse import linear_indices
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.streams.payloads import FileRange, Payload, read_all
 from ort_convert.streams.source import SideFile, Source
 
 Array = np.ndarray[Any, Any]
-
-
-def dtype_of(element: int) -> np.dtype[Any]:
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
 
 
 def elements_of(data: Any, element: int, count: int) -> Array:

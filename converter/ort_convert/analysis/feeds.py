@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ort_convert.analysis.arrays import dtype_of
 from ort_convert.errors import ConvertError, quote
 from ort_convert.graph.elements import ELEMENTS, STRING
 from ort_convert.graph.model import Graph
 from ort_convert.graph.value_types import SequenceType, TensorType, ValueType, shape_of, type_name
+from ort_convert.onnx_format.dtypes import dtype_of
 
 Feeds = dict[str, Any]
 Sizes = Mapping[str, int]

@@ -19,7 +19,7 @@ from ort_convert.graph.value_types import (
 from ort_convert.onnx_format.protos import read_type
 from ort_convert.onnx_format.write_model import write_node, write_tensor, write_type
 from ort_convert.operators.catalogue import Schema
-from ort_convert.operators.shape_faults import shape_faults
+from ort_convert.operators.shape_faults import crashing_input, shape_faults
 from ort_convert.operators.signatures import parameter_at
 from ort_convert.streams.payloads import joined, length_of
 
@@ -133,6 +133,10 @@ def _infer_standard(
     constants: Sequence[Tensor | None],
     outputs: Sequence[str],
 ) -> dict[str, onnx.TypeProto]:
+    if fault := crashing_input(operation, inputs):
+        raise InvalidModelError(
+            f"{operation.label} {MISFIT}: {fault}. Fix the node, or export the model again."
+        )
     if any(attribute.kind == Kind.TENSOR for attribute in operation.attributes):
         operation = operation.with_attributes(list(map(_without_weights, operation.attributes)))
     node = stand_in_node(operation, inputs, outputs)

@@ -1,18 +1,28 @@
-"""Inputs that the runtime's own inference refuses, when it loads a file with its own operators."""
+"""Inputs that the runtime's inference refuses for its own operators, or that crash onnx's."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from ort_convert.graph.model import Operation
-from ort_convert.graph.value_types import Dimension, Shape
+from ort_convert.graph.value_types import Dimension, Shape, ValueType, shape_of
 from ort_convert.onnx_format.numbers import unpack_ints
 
 Check = Callable[[Operation, Sequence[Shape]], Iterator[str]]
+WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
 
 
 def shape_faults(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:
     """The node fits its schema; a shape is None where it is unknown."""
     if operation.domain == "com.microsoft" and operation.op_type in CHECKS:
         yield from CHECKS[operation.op_type](operation, shapes)
+
+
+def crashing_input(operation: Operation, inputs: Sequence[ValueType | None]) -> str:
+    """What the inference of an older onnx does not check before it reads beyond a shape."""
+    if (index := WEIGHTS_AT.get(operation.op_type, len(inputs))) < len(inputs):
+        x, weights = shape_of(inputs[0]), shape_of(inputs[index])
+        if x is not None and weights is not None and len(x) != len(weights):
+            return f"its input has rank {len(x)}, and its weights rank {len(weights)}"
+    return ""
 
 
 def _attention(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:

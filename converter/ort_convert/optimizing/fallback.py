@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.model import Graph, Node
 from ort_convert.graph.walk import all_graphs, renamed
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.optimizing.matching import MOST_VALUES
-from ort_convert.optimizing.weights import array_of, dtype_of, is_plain
+from ort_convert.optimizing.weights import array_of, is_plain
 from ort_convert.rewriting.editor import Editor
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT8, INT16, INT32, UINT8, UINT16
 from ort_convert.graph.model import Node, Tensor
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.optimizing.rule import Rewriter
-from ort_convert.optimizing.weights import Array, array_of, dtype_of
+from ort_convert.optimizing.weights import Array, array_of
 from ort_convert.rewriting.editor import Editor
 
 BYTES = (INT8, UINT8)

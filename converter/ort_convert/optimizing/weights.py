@@ -1,16 +1,15 @@
 """Read constants as arrays, and derive new ones that are computed while the file is written."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
 from ort_convert.graph.elements import STRING, UINT64
 from ort_convert.graph.model import Tensor
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.rewriting.emitter import NotExpressibleError
 from ort_convert.streams.payloads import (
     CHUNK_SIZE,
@@ -36,11 +35,6 @@ class Derived(Computed):
 def is_plain(element: int) -> bool:
     """Whether numpy has the type."""
     return 0 < element <= UINT64 and element != STRING
-
-
-@cache
-def dtype_of(element: int) -> np.dtype[Any]:
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
 
 
 def array_of(tensor: Tensor) -> Array:

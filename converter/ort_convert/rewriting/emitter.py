@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.elements import FLOAT, INT64
 from ort_convert.graph.model import Attribute, Kind, Node, Operation, Tensor
 from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.onnx_format.numbers import pack_floats, pack_ints
 from ort_convert.operators.catalogue import Schema, find_schema, newest_opset
 from ort_convert.operators.releases import NEWEST_RELEASE
@@ -151,7 +151,7 @@ class Emitter(StandardOperators):
 
     def constant(self, value: Any, element: int = FLOAT) -> str:
         with np.errstate(all="ignore"):
-            array = np.asarray(value).astype(onnx.helper.tensor_dtype_to_np_dtype(element))
+            array = np.asarray(value).astype(dtype_of(element))
         return self.tensor(Tensor("", element, array.shape, array.tobytes()))
 
     def like(self, value: Any, other: str) -> str:

@@ -12,6 +12,7 @@ from ort_convert.graph.model import Graph
 from ort_convert.graph.value_types import shape_of
 from ort_convert.results import Difference, OutputComparison, Verification
 from ort_convert.roads.to_onnx import decode
+from ort_convert.runtime import installed_release, runner
 from ort_convert.storage.external import SideFiles, holds_ranges
 from ort_convert.storage.formats import identify, require_ort
 from ort_convert.storage.ort_file import check_plain, read_ort
@@ -48,7 +49,8 @@ def verify(
 
     Args:
         run: Also run both in ONNX Runtime and compare their outputs. Needs the `runtime` extra.
-            A file without a supplement is then judged by its outputs alone.
+            A file without a supplement is then judged by its outputs alone. Without `converted`,
+            the model is converted for the installed release.
         inputs: Values to run on. The other inputs are made up. Implies `run`.
         dims: Sizes for symbolic dimensions of made-up inputs; varied otherwise, unless the `.ort`
             file has fixed them. Without `converted`, it is converted with them. Implies `run`.
@@ -74,6 +76,7 @@ def verify(
                 to_ort(
                     source,
                     converted,
+                    runtime_version=installed_release() if run else None,
                     custom_op_library=custom_op_library,
                     optimize=optimize,
                     target_platform=target_platform,
@@ -165,7 +168,6 @@ def _run_both(
     from ort_convert.analysis.running import Run, output_steps
     from ort_convert.analysis.steering import is_random
     from ort_convert.analysis.trials import find_trials
-    from ort_convert.runtime import runner
     from ort_convert.storage.onnx_file import read_onnx
 
     def load(path: Path, level: str, data: bytes | None = None, **entries: str) -> Run:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx
 
 from ort_convert.graph.elements import FLOAT, INT8, INT16, UINT8, UINT16, element_name
 from ort_convert.lifting.emitter import Lifter
 from ort_convert.lifting.rules.activations import softmax_of_opset
 from ort_convert.lifting.rules.layers import CONV, WINDOW, with_channels_first
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.onnx_format.numbers import unpack_ints
 from ort_convert.rewriting.emitter import NotExpressibleError
 
@@ -58,7 +58,7 @@ def to_integer(g: Lifter, x: str, scale: str, zero: str, axis: int | None = None
     steps = g.Round(g.Div(g.cast(x, FLOAT), _along(g, scale, x, axis)))
     if zero:
         steps = g.Add(steps, _along(g, zero, x, axis))
-    limits = np.iinfo(onnx.helper.tensor_dtype_to_np_dtype(element))
+    limits = np.iinfo(dtype_of(element))
     return g.cast(g.clip(steps, limits.min, limits.max), element)
 
 

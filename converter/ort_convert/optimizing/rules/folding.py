@@ -9,6 +9,7 @@ from ort_convert.errors import InvalidModelError
 from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.value_types import shape_of
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.operators.inference import READS_CONSTANTS
 from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, MOVES_DATA
 from ort_convert.optimizing.matching import RESHAPES, fixed, known_ints, permutation
@@ -18,7 +19,6 @@ from ort_convert.optimizing.weights import (
     Array,
     array_of,
     derived,
-    dtype_of,
     is_plain,
     mapped,
     row_blocks,
