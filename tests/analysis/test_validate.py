@@ -141,3 +141,13 @@ def test_a_map_whose_key_type_does_not_exist():
     source = model("g (float[2] x) => (map(int64, float[2]) y) { y = local.Mine(x) }")
     source.graph.output[0].type.map_type.key_type = -1
     assert "no operator local.Mine" in ort_convert.validate(source).problems[0].message
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset"),
+    [("h = Cast<to = 1>(x) h = Cast<to = 10>(h) y = Neg(h)", 17), ("y = com.microsoft.Gelu(x)", 0)],
+)
+def test_an_unsound_float16_model_gets_a_verdict(nodes, opset):
+    source = model(f"g (float16[2] x) => (float16[2] y) {{ {nodes} z = Neg(x) }}", opset)
+    assert not ort_convert.validate(source).ok
+    assert not ort_convert.inspect(source).parse_ok

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field, replace
 from ort_convert.analysis.multiply_adds import Work, count_work
 from ort_convert.analysis.providers.estimate import ProviderEstimate, as_written, estimate
 from ort_convert.analysis.stored_weights import Stored, stored_size, stored_weights
-from ort_convert.analysis.validation import Findings, check_ort
+from ort_convert.analysis.validation import Findings, check_draft, check_ort
 from ort_convert.checks.target import Target
-from ort_convert.checks.verdict import check_and_wire
 from ort_convert.errors import ConvertError, InvalidModelError
 from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Graph, OnnxModel, OrtModel, Tensor
 from ort_convert.graph.value_types import Dimension, shape_of, type_name
 from ort_convert.graph.walk import all_graphs, placed_graphs
-from ort_convert.lowering import legalize, resolve
+from ort_convert.lowering import resolve
 from ort_convert.lowering.sizing import NO_SIZING, Sizing
 from ort_convert.ort_format.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
 from ort_convert.storage.formats import identify
@@ -169,12 +168,10 @@ def _raise_for_sizes(errors: list[ConvertError], sizing: Sizing) -> None:
 
 def _lower(model: OnnxModel, findings: Findings, sizing: Sizing) -> Work:
     """Go the way of `to-ort`, and count on the graph as soon as it is typed."""
-    target, report = Target(), findings.errors.append
-    draft = resolve(model, target, report, sizing)
+    draft = resolve(model, Target(), findings.errors.append, sizing)
     work = count_work(draft.model.graph)
     is_whole = not findings.errors  # A node that cannot be typed is left out.
-    legalize(draft, target)
-    findings.releases = check_and_wire(draft.model, target, draft.warnings, report).releases
+    check_draft(draft, Target(), findings)
     return Work(work.by_node, work.is_exact and is_whole)
 
 

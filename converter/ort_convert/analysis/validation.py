@@ -8,20 +8,21 @@ from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.stored import check_graph
 from ort_convert.checks.support import supporting_releases
 from ort_convert.checks.target import Target
-from ort_convert.checks.verdict import check_and_wire
+from ort_convert.checks.verdict import Lowered, check_and_wire
 from ort_convert.checks.wiring import schema_of
 from ort_convert.checks.wiring_faults import wiring_faults
 from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
 from ort_convert.graph.model import Model, OnnxModel
 from ort_convert.graph.value_types import types_agree
 from ort_convert.graph.walk import all_graphs, all_operations
-from ort_convert.lowering import legalize, resolve
+from ort_convert.lowering import legalize, needs_casts, resolve
 from ort_convert.lowering.sizing import NO_SIZING, Sizing
 from ort_convert.onnx_format.protos import declared_types
 from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, parse_release
 from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
 from ort_convert.results import Problem, Validation
+from ort_convert.rewriting.draft import Draft
 from ort_convert.storage.formats import MODEL_SUFFIXES, identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
@@ -84,15 +85,23 @@ def check_onnx(
     findings: Findings,
     sizing: Sizing = NO_SIZING,
 ) -> None:
-    draft = resolve(model, target, findings.errors.append, sizing)
-    legalize(draft, target)
-    lowered = check_and_wire(draft.model, target, draft.warnings, findings.errors.append)
+    lowered = check_draft(resolve(model, target, findings.errors.append, sizing), target, findings)
     reported = {error.cause for error in findings.errors}
     findings.errors += [
         error for error in source_map.external_errors if error.cause not in reported
     ]
-    findings.releases = lowered.releases
     findings.warnings += [*lowered.warnings, *_tolerated(model, lowered.model)]
+
+
+def check_draft(draft: Draft, target: Target, findings: Findings) -> Lowered:
+    """Go the rest of the way of `to-ort`."""
+    is_unsound = any(isinstance(error, InvalidModelError) for error in findings.errors)
+    if is_unsound and needs_casts(draft, target):
+        target = target._replace(allow_unsupported=True)  # Casts need a sound graph.
+    legalize(draft, target)
+    lowered = check_and_wire(draft.model, target, draft.warnings, findings.errors.append)
+    findings.releases = lowered.releases
+    return lowered
 
 
 def _tolerated(source: Model, lowered: Model) -> Iterator[str]:

@@ -42,7 +42,7 @@ def resolve(
 
 def widen(draft: Draft, target: Target) -> None:
     """Cast float16 for the CPU ahead of the optimiser, whose rules then see float32."""
-    if _needs_casts(draft, target):
+    if needs_casts(draft, target):
         _run(draft, [partial(insert_float16_casts, stays_wide=True)])
 
 
@@ -53,7 +53,7 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     passes: list[Pass] = []
     if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
         passes.append(unshare_dequantize_nodes)
-    if not is_widened and _needs_casts(draft, target):
+    if not is_widened and needs_casts(draft, target):
         passes.append(insert_float16_casts)
     if passes:
         _run(draft, passes)
@@ -73,7 +73,7 @@ def _refuse_four_bits(draft: Draft) -> None:
                 )
 
 
-def _needs_casts(draft: Draft, target: Target) -> bool:
+def needs_casts(draft: Draft, target: Target) -> bool:
     types = {found for graph in all_graphs(draft.model.graph) for found in graph.types.values()}
     has_float16 = any(isinstance(t, TensorType) and t.element == FLOAT16 for t in types)
     return has_float16 and not target.allow_unsupported

@@ -1,7 +1,9 @@
 """Layer normalisations."""
 
 from ort_convert.graph.elements import FLOAT, INT32
+from ort_convert.graph.model import MAX_RANK
 from ort_convert.lifting.emitter import Lifter
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 DEFAULT_EPSILON = 1e-12  # Of the fused forms.
 
@@ -10,6 +12,8 @@ def normalize(
     g: Lifter, x: str, scale: str, bias: str, axis: int = -1, is_centred: bool = True
 ) -> tuple[str, str, str]:
     """Return the result, the mean and the inverse deviation, all in float32 at least."""
+    if axis < -MAX_RANK:
+        raise NotExpressibleError(f"its axis is {axis}")
     axes = list(range(axis if axis < 0 else axis - g.rank(x), 0))
     x, mean = g.widen(x), ""
     if is_centred:
