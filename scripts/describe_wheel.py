@@ -1,4 +1,4 @@
-"""Write what the installed onnxruntime wheel knows to a JSON file: OUT [SUCCESSOR].
+"""Write what the installed onnxruntime wheel knows to a JSON file: OUT [SUCCESSOR | --kernels].
 
 generate_catalogue.py runs this under each release, in an environment that has no onnx.
 The wheels of 1.15 list nothing: they take the next release's description as an argument.
@@ -56,6 +56,14 @@ def describe_schema(schema: Any) -> dict[str, Any]:
     }
 
 
+def list_kernels() -> list[list[Any]]:
+    return [
+        [kernel.domain, kernel.op_name, *kernel.version_range, kernel.type_constraints]
+        for kernel in native.get_all_opkernel_def()
+        if kernel.provider == "CPUExecutionProvider"
+    ]
+
+
 def describe() -> dict[str, Any]:
     onnxruntime.set_default_logger_severity(4)
     if not hasattr(native, "get_all_operator_schema"):
@@ -63,14 +71,10 @@ def describe() -> dict[str, Any]:
         opsets = {domain: newest_opset(domain) for domain in successor["opsets"]}
         return narrow_by_probing(successor, opsets)
     schemas = [describe_schema(schema) for schema in native.get_all_operator_schema()]
-    kernels = [
-        [kernel.domain, kernel.op_name, *kernel.version_range, kernel.type_constraints]
-        for kernel in native.get_all_opkernel_def()
-        if kernel.provider == "CPUExecutionProvider"
-    ]
     opsets = {domain: newest_opset(domain) for domain in {s["domain"] for s in schemas}}
-    return {"opsets": opsets, "schemas": schemas, "kernels": kernels}
+    return {"opsets": opsets, "schemas": schemas, "kernels": list_kernels()}
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(describe()))
+    description = {"kernels": list_kernels()} if "--kernels" in sys.argv else describe()
+    Path(sys.argv[1]).write_text(json.dumps(description))

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from ort_convert import runtime
 from ort_convert.cli.output import guarded, say
 from ort_convert.errors import ConvertError, describe_error, naming
+from ort_convert.roads.by_runtime import OFF_ARM_WARNING
 from ort_convert.roads.to_ort import Options, write_ort
 from ort_convert.storage.atomic import staged
 from ort_convert.storage.folders import has_model_name
@@ -21,6 +22,7 @@ from ort_convert.streams.payloads import FileRange
 from ort_convert.streams.source import StrPath, open_source
 from ort_convert.verbs.batch import plan_jobs
 from ort_convert.verbs.configs import required_operators
+from ort_convert.verbs.convert import to_onnx
 
 __all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
 
@@ -95,8 +97,13 @@ def _convert(
     settings = options.session_settings()
     mode = "apply" if options.optimize == "runtime" else None
     with naming(source), open_source(source) as opened:
-        for warning in write_ort(opened, destination, options, make_folder=True).warnings:
+        warnings = write_ort(opened, destination, options, make_folder=True).warnings
+        for warning in warnings:
             say(f"warning: {source}: {warning}")
+        if OFF_ARM_WARNING in warnings:  # What the runtime makes here is not what the file holds.
+            if save_onnx:
+                to_onnx(destination, destination.with_suffix(".optimized.onnx"))
+            return [destination]
         if mode:
             runtime.optimize(opened, replayed, settings, mode)
         if save_onnx:
@@ -123,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--custom_op_library", type=Path, help="a shared library of custom operators")
     add("--save_optimized_onnx_model", action="store_true", help="also save the graph as ONNX")
     add("--allow_conversion_failures", action="store_true", help="go on, and exit 0, after one")
-    add("--target_platform", choices=["arm", "amd64"], help="arm allows int8 QDQ fusions")
+    add("--target_platform", choices=["arm", "amd64"], help="arm allows int8 and ARM-only kernels")
     arguments = vars(parser.parse_args(argv))
     arguments["optimization_styles"] = [
         OptimizationStyle[s] for s in arguments.pop("optimization_style")

@@ -100,6 +100,7 @@ def optimize(source: Source, destination: Path, settings: Settings, mode: str | 
         "session.load_model_format": "ONNX",
         "session.save_model_format": destination.suffix[1:].upper(),
         "session.qdqisint8allowed": str(int(settings.target_platform == "arm")),
+        "mlas.disable_kleidiai": "1",  # On a CPU with SME it lays Conv out for that CPU alone.
     }
     if mode:
         entries["optimization.minimal_build_optimizations"] = mode

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 import ort_convert
+from ort_convert import compat, runtime
 from tests.support import (
     branching,
     floats,
@@ -15,6 +16,7 @@ from tests.support import (
     model,
     op_types,
     run,
+    save,
     tables,
     written_by_runtime,
 )
@@ -79,3 +81,38 @@ def test_rewriting_aligns_and_gives_one_result(cli):
 
 def test_rewriting_our_own_file_keeps_its_supplement():
     assert ort_convert.dumps(ort_convert.dumps(linear())) == ort_convert.dumps(linear())
+
+
+@pytest.fixture
+def on_arm(monkeypatch):
+    """A stand-in for the aarch64 runtime, which keeps a float16 Conv. The result is that model."""
+    text = "g (float16[1, 8, 6, 6] x) => (float16[1, 16, 4, 4] y) { y = Conv(x, w) }"
+    source = model(text, w=floats(16, 8, 3, 3).astype("f2"))
+    kept = ort_convert.dumps(source, allow_unsupported=True, supplement=False)
+    monkeypatch.setattr(runtime, "optimize", lambda _, path, *others: path.write_bytes(kept))
+    monkeypatch.setattr(runtime, "check_loads", lambda *_: None)
+    return source
+
+
+@pytest.mark.parametrize("style", ["fixed", "runtime"])
+def test_nodes_of_an_arm_host_stay_out_of_the_file(on_arm, style):
+    (warning, *_) = reversed(ort_convert.to_ort(on_arm, "m.ort", optimize=style).warnings)
+    assert "writes nodes that only ARM runs" in warning
+    assert ort_convert.validate("m.ort", runtime_version="1.32").ok
+    x = IMAGE.astype("f2")
+    np.testing.assert_allclose(run("m.ort", x=x), run(on_arm, x=x), atol=2e-2)
+
+
+def test_the_target_platform_arm_accepts_what_only_arm_has(on_arm):
+    report = ort_convert.to_ort(on_arm, "m.ort", optimize="fixed", target_platform="arm")
+    assert op_types(tables(Path("m.ort").read_bytes()).graph) == ["Conv"]
+    assert "only ARM runs" in report.warnings[0]
+    with pytest.raises(ort_convert.UnsupportedModelError, match="--target-platform arm"):
+        ort_convert.dumps("m.ort")
+    assert ort_convert.dumps("m.ort", target_platform="arm") == Path("m.ort").read_bytes()
+
+
+def test_the_drop_in_converts_on_an_arm_host(on_arm):
+    assert compat.main([str(save(on_arm)), "--save_optimized_onnx_model"]) == 0
+    assert "Cast" in Path("model.required_operators.config").read_text()
+    assert Path("model.optimized.onnx").exists()

@@ -6,9 +6,10 @@ from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.graph.elements import FIRST_FLOAT8, element_name
 from ort_convert.graph.model import Graph, Model, Node, OrtGraph, OrtModel, SavedOptimization
 from ort_convert.graph.value_types import TensorType, innermost
-from ort_convert.graph.walk import node_place, placed_graphs
+from ort_convert.graph.walk import all_graphs, node_place, placed_graphs
 from ort_convert.operators.catalogue import (
     RUNTIME_DOMAINS,
+    arm_kernels,
     newest_opset,
     operator_version,
     releases_with_element,
@@ -72,7 +73,7 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> Relea
             if releases & target.release:
                 runnable.add(key)
             else:
-                lack, remedy = _missing_kernel(node, signature, target)
+                lack, remedy = _missing_kernel(node, signature, model, target)
                 refuse(lack, releases, remedy, node_place(place, node))
         for record, releases in record_releases(graph):
             supported &= releases
@@ -87,6 +88,20 @@ def supporting_releases(model: Model, target: Target, report: Reporter) -> Relea
         if not releases & target.release:
             refuse(f"lacks the element type {name}", releases, "Export with another type")
     return supported
+
+
+def needs_arm(model: Model, target: Target) -> bool:
+    """Whether a node has a kernel on ARM, in some release, and none in the target on x86."""
+    on_x86, on_arm = target._replace(is_arm=False), target._replace(is_arm=True)
+    for graph in all_graphs(model.graph):
+        for node in graph.nodes:
+            if node.operation.identifier in arm_kernels():
+                signature = signature_of(node, graph.types)
+                everywhere = _releases(node, signature, model, on_x86)
+                added = _releases(node, signature, model, on_arm) - everywhere
+                if added and not everywhere & target.release:
+                    return True
+    return False
 
 
 def record_releases(graph: Graph) -> list[tuple[SavedOptimization, Releases]]:
@@ -112,14 +127,19 @@ def _releases(node: Node, signature: Signature, model: Model, target: Target) ->
     stored = model.resolver.get(operation.identifier) if isinstance(model, OrtModel) else None
     entry = stored or resolver_entry(schema)
     limit = value_limit(operation)
-    return kernel_releases(operation, signature, entry) & (
+    return kernel_releases(operation, signature, entry, target.is_arm) & (
         limit.releases if limit else ALL_RELEASES
     )
 
 
-def _missing_kernel(node: Node, signature: Signature, target: Target) -> tuple[str, str]:
+def _missing_kernel(
+    node: Node, signature: Signature, model: Model, target: Target
+) -> tuple[str, str]:
     operation = node.operation
     operator = f"{operation.label} (version {operation.since_version})"
+    if _releases(node, signature, model, target._replace(is_arm=True)) & target.release:
+        lack = f"has a CPU kernel for {operator} as {signature} only on ARM"
+        return lack, "Convert with --target-platform arm"
     kernels = operator_version(operation.domain, operation.op_type, operation.since_version).kernels
     if any(kernel.releases & target.release for kernel in kernels):
         schema, limit = schema_of(operation, target.release), value_limit(operation)

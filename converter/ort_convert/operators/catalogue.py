@@ -157,6 +157,17 @@ def operator_version(domain: str, name: str, since_version: int) -> OperatorVers
 
 
 @cache
+def arm_kernels() -> dict[str, list[Kernel]]:
+    """By operator identifier, the kernels that the aarch64 wheels have besides those of x86."""
+    kernels: dict[str, list[Kernel]] = {}
+    for line in CATALOGUE.with_name("arm_kernels.txt").read_text("ascii").splitlines():
+        identifier, mask, constraints = line.split("\t")
+        types = {name: frozenset(names.split()) for name, names in json.loads(constraints).items()}
+        kernels.setdefault(identifier, []).append(Kernel(Releases(int(mask)), types))
+    return kernels
+
+
+@cache
 def find_schema(
     domain: str, name: str, opset: int, release: Releases = NEWEST_RELEASE
 ) -> Schema | None:

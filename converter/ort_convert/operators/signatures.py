@@ -12,6 +12,7 @@ from ort_convert.operators.catalogue import (
     Kernel,
     Parameter,
     Schema,
+    arm_kernels,
     find_schema,
     operator_version,
 )
@@ -142,11 +143,14 @@ def resolver_entry(schema: Schema) -> TypeArguments:
     return (newest or schema).type_arguments | schema.type_arguments
 
 
-def kernel_releases(operation: Operation, signature: Signature, entry: TypeArguments) -> Releases:
+def kernel_releases(
+    operation: Operation, signature: Signature, entry: TypeArguments, on_arm: bool = False
+) -> Releases:
     """The releases that accept the node as it is written and have a CPU kernel for its types."""
     version = operator_version(operation.domain, operation.op_type, operation.since_version)
     matching = accepting = NO_RELEASES
-    for kernel in version.kernels:
+    added = arm_kernels().get(operation.identifier, []) if on_arm else []
+    for kernel in version.kernels + added:
         if _matches(kernel, signature, entry):
             matching |= kernel.releases
     for schema in version.schemas:

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ort_convert import runtime
+from ort_convert.checks.support import needs_arm
 from ort_convert.checks.target import Target
 from ort_convert.errors import ConvertError, UnsupportedModelError, quote
 from ort_convert.graph.model import Model, OnnxModel
@@ -27,6 +28,14 @@ FLOAT16_WARNING = (
     "The runtime's optimiser would cast float16 to float32, so the model is optimised with "
     "--optimize standard instead."
 )
+OFF_ARM_WARNING = (
+    "On this machine the runtime's optimiser writes nodes that only ARM runs, so ort-convert's own "
+    "optimiser is used instead. To keep those nodes, convert for the target platform arm."
+)
+ARM_ONLY_WARNING = (
+    "The file has nodes that only ARM runs, and those in float16 need a CPU and a build with "
+    "float16 arithmetic. `to-ort --optimize cpu` writes a file that runs everywhere."
+)
 MADE_BY_OPTIMISER = "the runtime's optimiser made this, and the model converts without --optimize."
 
 
@@ -43,13 +52,18 @@ def optimized_by_runtime(source: Source, target: Target, options: Options) -> It
             runtime.optimize(source, theirs, settings, mode)
             with open_source(theirs) as optimized, staged() as staging:
                 stored = read_ort(optimized).model
+                is_arm_only = needs_arm(stored, target)
                 if falls_back := target.allow_unsupported and _widens_float16(model, stored):
                     encoded = from_onnx(source, target, options._replace(optimize="standard"))
                     warnings = [FLOAT16_WARNING]
+                elif falls_back := is_arm_only and not target.is_arm:
+                    encoded = from_onnx(source, target, _with_own_optimizer(options))
+                    warnings = [OFF_ARM_WARNING]
                 else:
                     encoded = rewritten(stored, target)
                     result = encoded.lowered.model
                     warnings = growth_warnings(file, source.size, result, encoded.size, level)
+                    warnings += [ARM_ONLY_WARNING] * is_arm_only
                 encoded.lowered.warnings.extend(warnings)
                 size = staging.write(ours, encoded.pieces)
             if not falls_back:
@@ -66,6 +80,14 @@ def optimized_by_runtime(source: Source, target: Target, options: Options) -> It
                 nodes_before=node_count(model),
                 side_files=[side_file.path for side_file in source_map.external],
             )
+
+
+def _with_own_optimizer(options: Options) -> Options:
+    """Our level that is nearest to the runtime's. Its float16 kernels cannot be switched off."""
+    stays_standard = options.optimize == "runtime" or options.optimization_level == "basic"
+    level = "standard" if stays_standard or options.allow_unsupported else "cpu"
+    is_disabled = options.optimization_level == "disable"
+    return options._replace(optimize=None if is_disabled else level, supplement=False)
 
 
 def _named_sizes(model: OnnxModel, target: Target, options: Options) -> dict[str, int]:

@@ -54,7 +54,10 @@ class Options(NamedTuple):
             runtime.require(WITHOUT_RUNTIME)
         probe = runtime.custom_type_probe(library) if library else None
         return Target(
-            release=release, allow_unsupported=self.allow_unsupported, custom_output_types=probe
+            release=release,
+            allow_unsupported=self.allow_unsupported,
+            custom_output_types=probe,
+            is_arm=self.target_platform == "arm",
         )
 
 
