@@ -181,6 +181,28 @@ def scaling(runs: int) -> None:
         expect(ratio <= 12, f"{kind}: linear time")
 
 
+def width_scaling(runs: int) -> None:
+    row("to-ort, CPU time less start-up", "1,000", "10,000", "ratio", is_head=True)
+    for kind in ("carried", "float16"):
+        counts = (2, 1000, 10_000)
+        for size in counts:
+            generate(kind, f"{size}.onnx", size)
+        commands = ([OURS, "to-ort", f"{size}.onnx", "-o", "out.ort"] for size in counts)
+        start, few, many = (cost.cpu_seconds for cost in side_by_side(runs, *commands))
+        ratio = (many - start) / (few - start)
+        row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
+        expect(ratio <= 12, f"{kind}: linear time")
+
+
+def update(_: int) -> None:
+    generate("zoo", "sources", 500)
+    command = [OURS, "to-ort", "sources", "-o", "assets", "--optimize", "cpu", "--update"]
+    first = run_once(command).seconds
+    again = statistics.median(run_once(command).seconds for _ in range(5))
+    print(f"\n--update of 500 small models: {first:.2f} s, and then {again:.2f} s")
+    expect(5 * again < first, "a second update within a fifth of the first")
+
+
 def optimizer_scaling(runs: int) -> None:
     row("--optimize cpu, CPU time less start-up", "10,000 nodes", "100,000", "ratio", is_head=True)
     for kind in ("convolutions", "activations"):
@@ -294,10 +316,12 @@ PARTS: list[Callable[[int], None]] = [
     sizes,
     memory,
     scaling,
+    width_scaling,
     optimizer_scaling,
     optimizer_memory,
     startup,
     batch,
+    update,
     device,
     inference,
     race,

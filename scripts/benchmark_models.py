@@ -101,6 +101,30 @@ def spelled_activations(count: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def wide_loop(count: int) -> onnx.ModelProto:
+    before, after, results = ([f"{stem}{n}" for n in range(count)] for stem in ("v", "w", "y"))
+    nodes = [helper.make_node("Neg", [v], [w]) for v, w in zip(before, after, strict=True)]
+    step = helper.make_tensor_value_info("step", TensorProto.INT64, [])
+    going = helper.make_tensor_value_info("going", TensorProto.BOOL, [])
+    carried = [[vector(name, 8) for name in names] for names in (before, after, results)]
+    body = helper.make_graph(nodes, "body", [step, going, *carried[0]], [going, *carried[1]])
+    loop = helper.make_node("Loop", ["trips", "", *["x"] * count], results, body=body)
+    trips = helper.make_tensor_value_info("trips", TensorProto.INT64, [])
+    graph = helper.make_graph([loop], "loop", [vector("x", 8), trips], carried[2])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def wide_float16_nodes(count: int) -> onnx.ModelProto:
+    """One node has so many consumers, and another so many producers."""
+    parts = [f"part{number}" for number in range(count)]
+    nodes = [helper.make_node("Elu", ["x"], ["shared"])]
+    nodes += [helper.make_node("Elu", ["shared"], [part]) for part in parts]
+    nodes.append(helper.make_node("Sum", parts, ["y"]))
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT16, [8]) for name in "xy")
+    graph = helper.make_graph(nodes, "float16", [x], [y])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
 def main(kind: str, path: str, count: str = "0") -> None:
     if kind == "zoo":
         Path(path).mkdir()
@@ -112,6 +136,10 @@ def main(kind: str, path: str, count: str = "0") -> None:
         onnx.save(fusable_blocks(int(count) // 4, 2), path)
     elif kind == "activations":
         onnx.save(spelled_activations(int(count) // 5), path)
+    elif kind == "carried":
+        onnx.save(wide_loop(int(count)), path)
+    elif kind == "float16":
+        onnx.save(wide_float16_nodes(int(count)), path)
     elif kind == "megabytes":
         onnx.save(fusable_blocks(int(count) // 4, 1000), path)  # 4 MB in each block.
     elif kind in ("inline", "external"):

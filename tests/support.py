@@ -110,6 +110,18 @@ def save(proto, path="model.onnx", **options):
     return Path(path)
 
 
+def with_side_file(path, location):
+    """Save `linear`, with its weights in that file."""
+    proto = linear()
+    (weights,) = proto.graph.initializer
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).with_name(location).write_bytes(weights.raw_data)
+    onnx.external_data_helper.set_external_data(weights, location)
+    weights.ClearField("raw_data")
+    Path(path).write_bytes(proto.SerializeToString())
+    return Path(path)
+
+
 def session(source, save_to=None, optimize=False, library=None):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4

@@ -20,9 +20,9 @@ from ort_convert.storage.atomic import staged
 from ort_convert.storage.folders import has_model_name
 from ort_convert.streams.payloads import FileRange
 from ort_convert.streams.source import StrPath, open_source
-from ort_convert.verbs.batch import plan_jobs
 from ort_convert.verbs.configs import required_operators
 from ort_convert.verbs.convert import to_onnx
+from ort_convert.verbs.jobs import plan_jobs
 
 __all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
 

@@ -32,6 +32,10 @@ class UnsupportedModelError(ConvertError):
     """The model is sound, but the format or the runtime cannot take it."""
 
 
+class LimitError(UnsupportedModelError):
+    """The work on the model would run away, in the runtime as here."""
+
+
 # Checks hand what they find to one of these: conversion raises, validation collects.
 Reporter = Callable[[ConvertError], None]
 

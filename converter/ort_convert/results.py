@@ -31,6 +31,10 @@ class Report:
     nodes_after: int = 0
     optimizations: dict[str, int] = field(default_factory=dict, hash=False)
     """How often each of our rules has fired."""
+    side_files: tuple[str, ...] = ()
+    """`to_ort`: the files of external data that were read."""
+    unchanged: bool = False
+    """`to-ort --update` found the output current, and left it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older pickle lacks the field, and a factory leaves no default on the class.

@@ -4,11 +4,11 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.errors import InvalidModelError, UnsupportedModelError
+from ort_convert.errors import InvalidModelError, LimitError, UnsupportedModelError
 from ort_convert.graph.elements import ELEMENTS, FLOAT, INT64, LAST_STORABLE, STRING, element_name
 from ort_convert.graph.model import Kind, Operation, SparseTensor, Tensor
 from ort_convert.onnx_format.numbers import Varints, pack_floats, pack_ints
-from ort_convert.streams.payloads import Unavailable, chunks_of, even_chunks, length_of
+from ort_convert.streams.payloads import SIZE_LIMIT, Unavailable, chunks_of, even_chunks, length_of
 
 REMEDY = "Export the model again."
 FOUR_BIT_REMEDY = "If they are weights for DequantizeLinear, pass --optimize cpu to repack them"
@@ -55,6 +55,15 @@ def check_tensor(tensor: Tensor) -> None:
 def check_sparse_tensor(sparse: SparseTensor) -> None:
     check_tensor(sparse.values)
     check_sparse_indices(sparse)
+    if (size := dense_length(sparse)) > SIZE_LIMIT:
+        raise LimitError(
+            f"dense, the sparse tensor has {size:,} bytes, and the runtime refuses one beyond "
+            "2 GiB. Split it."
+        )
+
+
+def dense_length(sparse: SparseTensor) -> int:
+    return sparse.values._replace(dims=sparse.dims).expected_length
 
 
 def check_sparse_indices(sparse: SparseTensor) -> None:

@@ -3,6 +3,8 @@
 import argparse
 import gc
 import os
+import signal
+import sys
 from collections.abc import Sequence
 
 from ort_convert import __version__
@@ -35,6 +37,8 @@ def console() -> int:
     """`main`, in a process that does nothing else. Together this saves a fifth of a short run."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # We never multiply matrices.
     gc.set_threshold(GC_THRESHOLD)
+    # Unwinding stops the workers, and removes the temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return main()
     finally:

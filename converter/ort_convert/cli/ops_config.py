@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from ort_convert.cli import options
+from ort_convert.cli.destinations import destination
 from ort_convert.cli.output import say, show, write
 
 HELP = "write the operator config for a reduced runtime build, or check models against one"
@@ -24,8 +25,7 @@ def run(arguments: Namespace) -> int:
     from pathlib import Path
 
     from ort_convert.storage.atomic import check_distinct, staged
-    from ort_convert.storage.formats import is_model
-    from ort_convert.verbs.configs import required_operators
+    from ort_convert.verbs.configs import model_files, required_operators
 
     result = required_operators(
         arguments.paths,
@@ -41,11 +41,14 @@ def run(arguments: Namespace) -> int:
         shapes=arguments.shapes,
     )
     if arguments.output:
-        # A config may be merged into itself.
-        models = [path for path in map(Path, arguments.paths) if path.is_file() and is_model(path)]
-        check_distinct(Path(arguments.output), models)
-        with staged() as staging:
-            staging.write(Path(arguments.output), [result.config.encode()])
+        with (
+            destination(arguments.output, "required_operators.config") as path,
+            staged() as staging,
+        ):
+            if path.exists():  # A config may be merged into itself.
+                others = filter(None, (arguments.check, arguments.custom_op_library))
+                check_distinct(path, [*model_files(arguments.paths), *map(Path, others)])
+            staging.write(path, [result.config.encode()])
     elif not arguments.check:
         write(result.config.rstrip("\n"), sys.stdout)
     for warning in result.warnings:

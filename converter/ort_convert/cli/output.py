@@ -1,5 +1,6 @@
 """How commands print: results on stdout, messages on stderr, and a model's text as text."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -45,6 +46,9 @@ def counted(count: int, noun: str) -> str:
 
 def guarded(run: Callable[[], int]) -> int:
     """Turn what bad input or a troubled machine raises into one line and an exit status."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed before we started.
+            setattr(sys, name, io.StringIO())
     try:
         return run()
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.

@@ -1,7 +1,9 @@
 """ort-convert strip"""
 
+import os
 from argparse import ArgumentParser, Namespace
 
+from ort_convert.cli.destinations import destination
 from ort_convert.cli.output import show, size
 from ort_convert.errors import naming
 
@@ -16,8 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from ort_convert.verbs.convert import strip
 
-    with naming(arguments.model):
-        report = strip(arguments.model, arguments.output or arguments.model)
+    model = arguments.model
+    with naming(model), destination(arguments.output or model, os.path.basename(model)) as path:
+        report = strip(model, path)
     removed = report.source_bytes - report.output_bytes
     change = f"{size(removed)} removed" if removed else "it had no supplement"
     show(f"{report.destination}: {size(report.output_bytes)}, {change}")

@@ -1,7 +1,10 @@
 """ort-convert to-onnx"""
 
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from pathlib import Path
 
+from ort_convert.cli.destinations import destination
 from ort_convert.cli.output import say, show, size
 from ort_convert.errors import naming
 
@@ -21,15 +24,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.verbs.convert import to_onnx
+    from ort_convert.verbs.convert import to_onnx, unused_name
 
-    with naming(arguments.model):
-        report = to_onnx(
-            arguments.model,
-            arguments.output,
-            portable=arguments.portable,
-            optimized=arguments.optimized,
-        )
+    model, output = Path(arguments.model), arguments.output
+    with naming(arguments.model), ExitStack() as stack:
+        path = None
+        if output:
+            # Only a file that the user has named is replaced.
+            name = unused_name(Path(output, model.name or "model")).name
+            path = stack.enter_context(destination(output, name))
+        report = to_onnx(model, path, portable=arguments.portable, optimized=arguments.optimized)
     for warning in report.warnings:
         say(f"note: {warning}")
     way = "restored exactly" if report.exact else "lifted, not exact"

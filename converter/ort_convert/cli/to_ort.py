@@ -1,24 +1,23 @@
 """ort-convert to-ort"""
 
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
+from ort_convert.cli.destinations import names_folder
 from ort_convert.cli.output import counted, say, show, show_json, size
 from ort_convert.cli.progress import counting_models, following_stages
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     from ort_convert.results import Report
-    from ort_convert.verbs.batch import Job
+    from ort_convert.verbs.jobs import Job
+    from ort_convert.verbs.updating import Ledger
 
 HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
-MOST_WORKERS = 61 if sys.platform == "win32" else sys.maxsize  # Windows waits for no more.
 LEVELS = (*options.OWN_LEVELS, "fixed", "runtime")
 LARGE_SUPPLEMENT = 0.1  # Of the file.
 
@@ -42,6 +41,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--jobs", type=options.positive, metavar="N", help="models at a time (default: one per CPU)"
     )
+    add("--depfile", metavar="FILE", help="write what each output depends on, in Make's format")
+    add(
+        "--update",
+        action="store_true",
+        help="for a folder: skip what is unchanged, and remove outputs whose source is gone",
+    )
     options.add_json(parser)
 
 
@@ -57,7 +62,44 @@ def run(arguments: Namespace) -> int:
     if not arguments.models:
         arguments.usage_error("name a model or a folder")
 
+    from ort_convert.cli.depfile import check_depfile, write_depfile
+    from ort_convert.verbs.jobs import plan_jobs
+
+    models, output, ledger = arguments.models, arguments.output, None
+    if arguments.update:
+        from ort_convert.cli.update import open_ledger
+
+        ledger = open_ledger(arguments)
+    is_batch = len(models) > 1 or os.path.isdir(models[0])
+    if output is None or is_batch or names_folder(output):
+        jobs = plan_jobs(models, output, may_be_empty=arguments.update)
+    else:
+        jobs = [(Path(models[0]), Path(output))]
+    known = {job: report for job in jobs if ledger and (report := ledger.unchanged(job))}
+    pending = [job for job in jobs if job not in known]
+    if arguments.depfile:
+        check_depfile(Path(arguments.depfile), pending, arguments.custom_op_library)
+    try:
+        known |= _convert(pending, jobs, arguments, ledger)
+        removed = ledger.remove_orphans(list(map(Path, models))) if ledger else []
+    finally:
+        if ledger:
+            ledger.save()
+    reports = [known[job] for job in jobs]
+    done = [report for report in reports if not report.error]
+    if arguments.depfile and done:
+        write_depfile(Path(arguments.depfile), done, arguments.custom_op_library)
+    _print(reports, arguments, is_batch, removed)
+    return int(len(done) < len(reports))
+
+
+def _convert(
+    jobs: list["Job"], all_jobs: list["Job"], arguments: Namespace, ledger: "Ledger | None"
+) -> dict["Job", "Report"]:
+    if not jobs:
+        return {}
     from ort_convert.roads.options import Options, sizing
+    from ort_convert.roads.shared_sizes import for_all
     from ort_convert.verbs.batch import run_jobs
 
     settings = Options(
@@ -70,11 +112,9 @@ def run(arguments: Namespace) -> int:
         skip_rules=options.skipped_rules(arguments),
         sizing=sizing(arguments.dims, arguments.shapes),
     )
-    jobs = _plan(arguments.models, arguments.output)
-    is_batch = len(arguments.models) > 1 or os.path.isdir(arguments.models[0])
-    workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1, MOST_WORKERS)
+    settings = for_all(settings, [source for source, _ in all_jobs])
+    workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1)
     with ExitStack() as stack:
-        pool = stack.enter_context(_pool(workers)) if workers > 1 else None
         advance = stack.enter_context(counting_models(len(jobs)))
         if len(jobs) == 1:
             settings = settings._replace(on_progress=stack.enter_context(following_stages()))
@@ -85,20 +125,31 @@ def run(arguments: Namespace) -> int:
                 say(f"warning: {report.source}: {warning}")
             if report.error:
                 say(f"error: {report.source}: {report.error}")
+            elif ledger:
+                ledger.record(report)
 
-        reports = run_jobs(jobs, settings, pool, on_report, with_digests=arguments.json)
-    done = [report for report in reports if not report.error]
+        processes = workers if workers > 1 else None
+        reports = run_jobs(jobs, settings, processes, on_report, with_digests=arguments.json)
+    return dict(zip(jobs, reports, strict=True))
+
+
+def _print(
+    reports: list["Report"], arguments: Namespace, is_batch: bool, removed: list[Path]
+) -> None:
+    written = [report for report in reports if not (report.error or report.unchanged)]
     if arguments.json:
         show_json(reports)
     elif is_batch:
-        written = size(sum(report.output_bytes for report in done))
-        failed = len(reports) - len(done)
-        show(f"{counted(len(done), 'model')} converted ({written}), {failed} failed")
-    elif done:
-        show(_describe(done[0], is_optimized=bool(arguments.optimize)))
-    for note in _on_supplements(done) if arguments.optimize else _on_optimizing(done):
-        say(f"note: {note}")
-    return int(len(done) < len(reports))
+        total = size(sum(report.output_bytes for report in written))
+        unchanged = sum(report.unchanged for report in reports)
+        updated = f"{unchanged} unchanged, {len(removed)} removed, " * arguments.update
+        failed = len(reports) - len(written) - unchanged
+        show(f"{counted(len(written), 'model')} converted ({total}), {updated}{failed} failed")
+    elif written:
+        show(_describe(written[0], is_optimized=bool(arguments.optimize)))
+    if written:
+        for note in _on_supplements(written) if arguments.optimize else _on_optimizing(written):
+            say(f"note: {note}")
 
 
 def _on_optimizing(reports: list["Report"]) -> Iterator[str]:
@@ -120,40 +171,9 @@ def _on_supplements(reports: list["Report"]) -> Iterator[str]:
         )
 
 
-def _plan(models: list[str], output: str | None) -> list["Job"]:
-    from pathlib import Path
-
-    from ort_convert.verbs.batch import plan_jobs
-
-    names_folder = output is None or os.path.isdir(output) or output.endswith(("/", os.sep))
-    if (
-        output is not None
-        and not names_folder
-        and len(models) == 1
-        and not os.path.isdir(models[0])
-    ):
-        return [(Path(models[0]), Path(output))]
-    return plan_jobs(models, output)
-
-
 def _describe(report: "Report", is_optimized: bool) -> str:
     oldest = report.oldest_runtime
     runs = f"ONNX Runtime {oldest} or later" if oldest else "not for the CPU alone"
     way_back = "restores exactly" if report.exact else "no supplement"
     nodes = f"{counted(report.nodes_before, 'node')} -> {report.nodes_after:,}, " * is_optimized
     return f"{report.destination}: {size(report.output_bytes)}, {nodes}{runs}, {way_back}"
-
-
-@contextmanager
-def _pool(workers: int) -> Iterator["Executor"]:
-    import signal
-    from concurrent.futures import ProcessPoolExecutor
-
-    # On Ctrl-C the workers finish the model in hand, and the parent cancels the others.
-    pool = ProcessPoolExecutor(
-        workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
-    )
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -13,7 +13,7 @@ HELP = "check that an .ort file restores to its source, and with --run, computes
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="MODEL.onnx")
+    add("source", metavar="MODEL.onnx", help="or a folder of sources, before that of their outputs")
     add("converted", nargs="?", metavar="MODEL.ort", help="default: convert to a temporary file")
     add("--run", action="store_true", help="run both and compare the outputs (needs onnxruntime)")
     add("--inputs", metavar="FILE.npz", help="run on these arrays; other inputs are made up")

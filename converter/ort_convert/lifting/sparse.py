@@ -1,5 +1,7 @@
 """Sparse initializers, which the runtime treats as dense values and onnx's inference does not."""
 
+from collections.abc import Iterator
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -8,7 +10,7 @@ from ort_convert.checks.tensors import check_sparse_indices
 from ort_convert.graph.elements import ELEMENTS, INT64
 from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
 from ort_convert.operators.inference import SMALL_CONSTANT
-from ort_convert.streams.payloads import read_all
+from ort_convert.streams.payloads import CHUNK_SIZE, Computed, read_all
 
 FIRST_OPSET_WITH_SPARSE_CONSTANTS = 11
 MAX_DENSE_LENGTH = 1 << 28
@@ -42,11 +44,25 @@ def lift_sparse(sparse: SparseTensor, graph: Graph, opset: int) -> None:
         constant = Operation("Constant", [Attribute("sparse_value", Kind.SPARSE_TENSOR, wide)])
         graph.nodes.append(Node(constant, [], [sparse.name]))
     elif width and dense.expected_length <= MAX_DENSE_LENGTH:
-        elements = np.zeros((dense.element_count, width), np.uint8)
-        elements[positions] = np.frombuffer(read_all(values.payload), np.uint8).reshape(-1, width)
-        graph.initializers.append(dense._replace(payload=elements.tobytes()))
+        rows = np.frombuffer(read_all(values.payload), np.uint8).reshape(-1, width)
+        payload = Computed(
+            dense.expected_length, partial(_dense, rows, positions, dense.element_count)
+        )
+        graph.initializers.append(
+            dense._replace(payload=read_all(payload) if is_small else payload)
+        )
     else:
         graph.sparse_initializers.append(_canonical(sparse, positions))
+
+
+def _dense(rows: np.ndarray, positions: np.ndarray, count: int) -> Iterator[bytes]:
+    order = np.argsort(positions, kind="stable")
+    ascending, step = positions[order], CHUNK_SIZE // rows.shape[1]
+    for start in range(0, count, step):
+        elements = np.zeros((min(step, count - start), rows.shape[1]), np.uint8)
+        inside = slice(*np.searchsorted(ascending, [start, start + step]))
+        elements[ascending[inside] - start] = rows[order[inside]]
+        yield elements.tobytes()
 
 
 def _canonical(sparse: SparseTensor, positions: np.ndarray) -> SparseTensor:

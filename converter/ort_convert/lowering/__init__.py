@@ -11,6 +11,7 @@ from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, all_operations, placed_graphs
 from ort_convert.lowering.casts import insert_float16_casts
 from ort_convert.lowering.dequantize import DEQUANTIZE, unshare_dequantize_nodes
+from ort_convert.lowering.expansion import check_expansion
 from ort_convert.lowering.plans import Planner
 from ort_convert.lowering.repairs import lower_unused_opset
 from ort_convert.lowering.resolve import resolve_graph
@@ -28,6 +29,7 @@ def resolve(
     """Inline functions, lift constants, sort and type a copy. If `report` returns, so does this."""
     if sizing:
         fix_sizes(source.graph, sizing)
+    check_expansion(source)
     planner = Planner(source, target)
     root = resolve_graph(source.graph, planner, report, is_sized=bool(sizing))
     if sizing:

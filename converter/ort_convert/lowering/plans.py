@@ -69,7 +69,7 @@ class Planner:
         self.fresh_name = FreshNames(model.graph)
         self.shapes = Shapes(model.opsets, target.release, model.ir_version)
         self.plans: dict[tuple[object, ...], Plan] = self.shapes.new_cache()
-        self.inlined_nodes = 0
+        self.inlined_nodes = self.inlined_calls = 0
         self.warnings: list[str] = []
         self._opsets = dict(model.opsets)
         self._used_domains = {""}

@@ -7,10 +7,11 @@ runtime's memory planner would trust them.
 from collections.abc import Sequence
 from functools import cached_property
 
-from ort_convert.checks.limits import MAX_NESTING, MAX_NODES
+from ort_convert.checks.limits import MAX_NESTING
 from ort_convert.errors import (
     ConvertError,
     InvalidModelError,
+    LimitError,
     Reporter,
     UnsupportedModelError,
     item_place,
@@ -20,6 +21,7 @@ from ort_convert.errors import (
 )
 from ort_convert.graph.elements import ELEMENTS
 from ort_convert.graph.model import (
+    MAX_RANK,
     Attribute,
     Function,
     Graph,
@@ -32,11 +34,13 @@ from ort_convert.graph.value_types import (
     element_types,
     innermost,
     refined,
+    shape_of,
     type_name,
     types_agree,
     with_shape,
 )
 from ort_convert.graph.walk import (
+    all_graphs,
     defined_names,
     node_place,
     outer_names,
@@ -45,6 +49,7 @@ from ort_convert.graph.walk import (
     subgraph_place,
 )
 from ort_convert.lowering.constants import Constants
+from ort_convert.lowering.expansion import MAX_CALL_DEPTH, check_counts
 from ort_convert.lowering.functions import IDENTITY, inline
 from ort_convert.lowering.plans import Planner
 from ort_convert.lowering.sizing import contradiction
@@ -54,8 +59,6 @@ from ort_convert.operators.shapes.control_flow import UntypedError, resolve_subg
 from ort_convert.operators.shapes.known import Known
 from ort_convert.operators.shapes.nodes import contents
 from ort_convert.operators.shapes.symbols import declared_symbols, erased, keeping
-
-MAX_CALL_DEPTH = 64
 
 
 def resolve_graph(source: Graph, planner: Planner, report: Reporter, is_sized: bool) -> Graph:
@@ -68,7 +71,7 @@ def resolve_graph(source: Graph, planner: Planner, report: Reporter, is_sized: b
         # Computed shapes can show that a node cannot run, as in a branch that is never taken. The
         # runtime would see that in our file and refuse it, though it loads the source.
         planner.shapes.give_up_rules()
-        planner.inlined_nodes = 0
+        planner.inlined_nodes = planner.inlined_calls = 0
     return _resolve_main(source, planner, report, is_sized)
 
 
@@ -106,6 +109,10 @@ def storable(value_type: ValueType) -> ValueType:
         raise UnsupportedModelError(
             f"the ORT format has no {inner.name.partition('(')[0]} types, such as {inner.name}. "
             "Export the model with plain tensors."
+        )
+    if (rank := len(shape_of(inner) or ())) > MAX_RANK:
+        raise LimitError(
+            f"a value has {rank:,} dimensions, and the limit is {MAX_RANK}. Reshape it to fewer."
         )
     if not ELEMENTS.keys() >= {*element_types(value_type)}:
         raise InvalidModelError(f"{type_name(value_type)} is no type of ONNX. Export it again.")
@@ -216,19 +223,20 @@ class Scope:
 
     def _inline(self, call: Node, function: Function, call_depth: int) -> None:
         planner = self.planner
-        planner.inlined_nodes += len(function.body.nodes) + 1
+        planner.inlined_calls += 1
         if call_depth > MAX_CALL_DEPTH:
             raise InvalidModelError(
                 f"the function {quote(function.label)} calls itself, or calls nest more than "
                 f"{MAX_CALL_DEPTH} deep. Use a Loop node to iterate."
             )
-        if planner.inlined_nodes > MAX_NODES:
-            raise UnsupportedModelError(
-                f"the functions expand to more than {MAX_NODES:,} nodes, beyond what the runtime "
-                "loads. Split the model."
-            )
+        # Operators' own bodies, and graphs that are passed to a function, were not counted ahead.
+        check_counts(planner.inlined_nodes, planner.inlined_calls, "at least ")
         planner.import_opsets(function)
-        self._add_nodes(inline(call, function, planner.fresh_name), call_depth + 1)
+        nodes = inline(call, function, planner.fresh_name)
+        # The body takes the place of a call, which was counted if another body had brought it.
+        count = sum(len(graph.nodes) for graph in all_graphs(Graph(nodes)))
+        planner.inlined_nodes += count - bool(call_depth)
+        self._add_nodes(nodes, call_depth + 1)
 
     def _with_subgraphs(
         self, node: Node, operation: Operation, inputs: Types, outputs: Types
@@ -279,14 +287,15 @@ class Scope:
         return renamed(graph, lambda name: clashes.get(name, name)) if clashes else graph
 
     def _finish_outputs(self) -> None:
-        outputs = self.result.outputs
+        outputs, captured = self.result.outputs, set(self.captured)
+        sparse_names = {sparse.name for sparse in self.result.sparse_initializers}
         for index, name in enumerate(outputs):
             declared, inferred = self.source.types.get(name), self.types.get(name)
             if inferred is None:
                 continue
             try:
                 # A sparse constant may be declared sparse: the runtime returns it so in any case.
-                is_sparse = any(name == sparse.name for sparse in self.result.sparse_initializers)
+                is_sparse = name in sparse_names
                 if (
                     declared
                     and not is_sparse
@@ -296,7 +305,7 @@ class Scope:
                         f"it is declared as {type_name(declared)}, but is {type_name(inferred)}. "
                         "Correct the declaration."
                     )
-                if name in self.captured:
+                if name in captured:
                     # Returned directly, an outer value would come out as zeros.
                     outputs[index] = self.planner.fresh_name(name)
                     self._add_node(Node(IDENTITY, [name], [outputs[index]]), 0)

@@ -122,6 +122,11 @@ class TensorReader:
     def _external(self, proto: onnx.TensorProto, tensor: Tensor) -> Payload:
         entries = external_entries(proto)
         try:
+            if "basepath" in entries:
+                raise InvalidModelError(
+                    'the external data has the key "basepath", which the runtime rejects. Load the '
+                    "model with onnx, and save it again."
+                )
             file = self._find_side_file(entries.get("location", ""))
             offset = _checked_count(entries, "offset")
             length = _checked_count(entries, "length") or max(0, tensor.expected_length)

@@ -83,10 +83,14 @@ def infer_outputs(
     if schema.standard and not operation.subgraphs:
         inferred = _infer_standard(schema.standard, operation, inputs, constants, outputs)
     types: list[ValueType | None] = []
+    bound: dict[int, ValueType | None] = {}  # By parameter: a Loop can have thousands of values.
     for index, name in enumerate(outputs):
         proto = inferred.get(f"y{index}")
         found = None if proto is None else read_type(proto)
-        types.append((found or _bound_type(schema, operation, inputs, index)) if name else None)
+        parameter = min(index, len(schema.outputs) - 1)
+        if name and not found and parameter not in bound:
+            bound[parameter] = _bound_type(schema, operation, inputs, parameter)
+        types.append((found or bound[parameter]) if name else None)
     return types
 
 

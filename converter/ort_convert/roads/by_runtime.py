@@ -8,20 +8,21 @@ from tempfile import TemporaryDirectory
 from ort_convert import runtime
 from ort_convert.checks.support import needs_arm
 from ort_convert.checks.target import Target
-from ort_convert.errors import ConvertError, UnsupportedModelError, quote
+from ort_convert.checks.tensors import dense_length
+from ort_convert.errors import ConvertError, LimitError, UnsupportedModelError, quote
 from ort_convert.graph.model import Model, OnnxModel
 from ort_convert.graph.value_types import shape_of
 from ort_convert.graph.walk import all_graphs, defined_names
 from ort_convert.lowering import resolve
 from ort_convert.lowering.sizing import fix_sizes
-from ort_convert.roads.encoding import Encoded, from_onnx, node_count, rewritten
+from ort_convert.roads.encoding import Encoded, from_onnx, node_count, rewritten, side_paths
 from ort_convert.roads.growth import growth_warnings
 from ort_convert.roads.options import Options
 from ort_convert.roads.stages import lower
 from ort_convert.storage.atomic import staged
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
-from ort_convert.streams.payloads import FileRange
+from ort_convert.streams.payloads import SIZE_LIMIT, FileRange
 from ort_convert.streams.source import Source, open_source
 
 FLOAT16_WARNING = (
@@ -43,6 +44,7 @@ MADE_BY_OPTIMISER = "the runtime's optimiser made this, and the model converts w
 def optimized_by_runtime(source: Source, target: Target, options: Options) -> Iterator[Encoded]:
     file = model, source_map = read_onnx(source)
     source_map.check_external_data()
+    _check_limits(model, target)
     level = str(options.optimize)
     settings = options.session_settings()._replace(dims=_named_sizes(model, target, options))
     with TemporaryDirectory() as scratch:
@@ -78,8 +80,27 @@ def optimized_by_runtime(source: Source, target: Target, options: Options) -> It
             yield encoded._replace(
                 pieces=[FileRange(checked, 0, size)],
                 nodes_before=node_count(model),
-                side_files=[side_file.path for side_file in source_map.external],
+                side_files=side_paths(source, source_map),
             )
+
+
+def _check_limits(model: OnnxModel, target: Target) -> None:
+    """The runtime has none. It takes some models that we refuse for other causes."""
+
+    def stop_at_limit(error: ConvertError) -> None:
+        if isinstance(error, LimitError):
+            raise error
+
+    try:
+        graph = resolve(model, target._replace(repacks=True), stop_at_limit).model.graph
+    except ConvertError as error:
+        return stop_at_limit(error)
+    sparse = (tensor for inner in all_graphs(graph) for tensor in inner.sparse_initializers)
+    if (size := sum(map(dense_length, sparse))) > SIZE_LIMIT:
+        raise LimitError(
+            f"the runtime's optimiser would make the sparse tensors dense, with {size:,} bytes, "
+            "and the limit is 2 GiB. Use --optimize cpu or standard."
+        )
 
 
 def _with_own_optimizer(options: Options) -> Options:

@@ -9,6 +9,7 @@ from ort_convert.checks.verdict import Lowered, wire_and_check
 from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.walk import all_graphs
 from ort_convert.lowering.renewal import renew
+from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.ort_format.models import build_file
 from ort_convert.roads.growth import growth_warnings
 from ort_convert.roads.options import Options
@@ -57,8 +58,16 @@ def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
             raise too_large(plain.length + spare)
         pieces.append(make_supplement(source, source_map, plain))
     supplement_bytes = length_of(pieces[-1]) if options.supplement else 0
-    side_files = [side_file.path for side_file in source_map.external]
+    side_files = side_paths(source, source_map)
     return within_limit(Encoded(pieces, lowered, supplement_bytes, node_count(model), side_files))
+
+
+def side_paths(source: Source, source_map: SourceMap) -> list[Path]:
+    """With links kept, since a build has to notice when one comes to lead elsewhere."""
+    return [
+        source.path.parent / file.location if source.path else file.path
+        for file in source_map.external
+    ]
 
 
 def rewritten(model: OrtModel, target: Target) -> Encoded:

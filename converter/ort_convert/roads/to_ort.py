@@ -39,7 +39,8 @@ def write_ort(
             )
         check_distinct(destination, [source.path])
     with staged() as staging, encode(source, options) as encoded:
-        check_distinct(destination, encoded.side_files)
+        library = [Path(options.custom_op_library)] if options.custom_op_library else []
+        check_distinct(destination, encoded.side_files + library)
         if make_folder:
             destination.parent.mkdir(parents=True, exist_ok=True)
         on_progress = options.on_progress
@@ -59,6 +60,7 @@ def write_ort(
         nodes_before=encoded.nodes_before,
         nodes_after=node_count(lowered.model),
         optimizations=dict(lowered.optimizations),
+        side_files=tuple(dict.fromkeys(map(str, encoded.side_files))),
     )
 
 

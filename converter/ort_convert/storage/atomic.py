@@ -47,6 +47,10 @@ class Staging:
             write_pieces(file, pieces)
             return file.tell()
 
+    def keep_modes(self) -> None:
+        for temporary, destination in self.files:
+            temporary.chmod(destination.stat().st_mode & 0o7777)
+
 
 @contextmanager
 def staged() -> Iterator[Staging]:
@@ -78,9 +82,13 @@ def _replace(temporary: Path, destination: Path) -> None:
 
 def check_distinct(destination: Path, inputs: Iterable[Path]) -> None:
     if destination.exists() and any(destination.samefile(path) for path in inputs):
-        raise ConvertError(
-            f"the output {quote(str(destination))} is also an input. Name another output."
-        )
+        raise also_an_input(destination)
+
+
+def also_an_input(destination: Path) -> ConvertError:
+    return ConvertError(
+        f"the output {quote(str(destination))} is also an input. Name another output."
+    )
 
 
 def write_pieces(file: BinaryIO, pieces: Iterable[Payload]) -> None:

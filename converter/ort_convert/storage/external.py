@@ -5,6 +5,7 @@ from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, quote
 from ort_convert.storage.atomic import Staging, write_pieces
+from ort_convert.storage.formats import LFS_POINTER
 from ort_convert.streams.payloads import FileRange, same_bytes
 from ort_convert.streams.source import SideFile
 from ort_convert.supplement.restore import StoredSideFile
@@ -19,7 +20,14 @@ class SideFiles:
 
     def __call__(self, location: str) -> SideFile:
         if location not in self._found:
-            self._found[location] = SideFile(location, self._find(location))
+            path = self._find(location)
+            with open(path, "rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise InvalidModelError(
+                        f"the external data {quote(location)} is a Git LFS pointer. Fetch it with "
+                        "`git lfs pull`."
+                    )
+            self._found[location] = SideFile(location, path)
         return self._found[location]
 
     def _find(self, location: str) -> Path:
@@ -43,9 +51,7 @@ def _real(path: Path) -> Path:
 
 
 def _inside(allowed: list[Path], folder: Path, location: str) -> Path:
-    # A file made on one system is read on another, so both spellings of a path count.
-    spellings = (PurePosixPath(location), PureWindowsPath(location))
-    if location and "\0" not in location and not any(map(_climbs_out, spellings)):
+    if _is_relative(location):
         path = _real(folder / location)
         if any(parent in path.parents for parent in allowed):
             return path
@@ -55,13 +61,19 @@ def _inside(allowed: list[Path], folder: Path, location: str) -> Path:
     )
 
 
+def _is_relative(location: str) -> bool:
+    # A file made on one system is read on another, so both spellings of a path count.
+    spellings = (PurePosixPath(location), PureWindowsPath(location))
+    return bool(location) and "\0" not in location and not any(map(_climbs_out, spellings))
+
+
 def _climbs_out(path: PurePath) -> bool:
     depth = 0
     for part in path.parts:
         depth += -1 if part == ".." else 1
         if depth < 0:
             return True
-    return bool(path.anchor)
+    return bool(path.root)  # "x:0" is the name of a tensor from TensorFlow, not of a drive.
 
 
 def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideFile]) -> None:
@@ -69,7 +81,12 @@ def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideF
     folder = _real(model.parent)
     by_path: dict[Path, StoredSideFile] = {}
     for side_file in side_files:
-        path = _inside([folder], folder, side_file.location)
+        # In the Hugging Face cache it is there already, as a link to a blob outside.
+        path = folder / side_file.location
+        if not (
+            _is_relative(side_file.location) and path.is_symlink() and holds_ranges(path, side_file)
+        ):
+            path = _inside([folder], folder, side_file.location)
         earlier = by_path[path].ranges if path in by_path else []
         by_path[path] = side_file._replace(ranges=earlier + side_file.ranges)
     # Folded, because macOS and Windows take Data.bin and data.bin for one file.

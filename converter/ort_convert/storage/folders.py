@@ -1,5 +1,6 @@
 """Find the models in a folder."""
 
+import os
 from pathlib import Path
 
 from ort_convert.errors import ConvertError
@@ -12,12 +13,15 @@ def has_model_name(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.suffix.lower() in suffixes and not is_other
 
 
-def find_models(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """At every depth, sorted."""
-    found = sorted(
-        path for path in folder.rglob("*") if has_model_name(path, suffixes) and not path.is_dir()
-    )
-    if not found:
+def find_models(folder: Path, suffixes: tuple[str, ...], may_be_empty: bool = False) -> list[Path]:
+    """At every depth, sorted. A folder that cannot be read is listed, to fail as a model does."""
+    found: list[Path] = []
+    for parent, _, names in os.walk(
+        folder, onerror=lambda error: found.append(Path(error.filename))
+    ):
+        found += [path for name in names if has_model_name(path := Path(parent, name), suffixes)]
+    found.sort()
+    if not (found or may_be_empty):
         raise ConvertError(
             f"the folder holds no {' or '.join(suffixes)} file. Check the path.", str(folder)
         )

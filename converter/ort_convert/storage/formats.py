@@ -1,5 +1,6 @@
 """Tell the two formats apart by content, and name the usual files that are neither."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -12,10 +13,9 @@ MODEL_SUFFIXES = (".onnx", ".ort")
 IDENTIFIER_OFFSET = 4
 IR_VERSION_TAG, PRODUCER_TAG = b"\x08", b"\x12"  # Of the first two fields of a ModelProto.
 
+LFS_POINTER = b"version https://git-lfs"
 IMPOSTORS = {
-    (
-        b"version https://git-lfs",
-    ): "a Git LFS pointer, not the model. Fetch it with `git lfs pull`.",
+    (LFS_POINTER,): "a Git LFS pointer, not the model. Fetch it with `git lfs pull`.",
     (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--"): (
         "an HTML or XML page, not a model. Download the file itself, not the page about it."
     ),
@@ -50,6 +50,11 @@ def identify(source: Source) -> Format:
     if sniff(head) == "ort":
         return "ort"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if re.match(rb"(#.*\s+)*<\s*(ir_version|opset_import|producer_name|domain)\s*:", text):
+        raise InvalidModelError(
+            "the file is in ONNX's text syntax, not a binary model. Read it with "
+            "`onnx.parser.parse_model`, and save it with `onnx.save`."
+        )
     for starts, description in IMPOSTORS.items():
         if text.startswith(starts):
             raise InvalidModelError(f"the file is {description}")

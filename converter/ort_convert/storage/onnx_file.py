@@ -38,6 +38,7 @@ def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelP
     for side_file in side_files:
         for offset, stored in side_file.ranges:
             ranges.setdefault((side_file.location, offset), []).append(stored)
+    inlined = []
     for tensor in _external_tensors(model) if side_files else ():
         entries = external_entries(tensor)
         offset, length = (byte_count(entries, key) for key in ("offset", "length"))
@@ -51,7 +52,14 @@ def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelP
                 f"the supplement lacks the data of {quote(as_text(tensor.name))}. Run `strip`, "
                 "then `to-onnx`."
             )
-        tensor.raw_data = read_all(found[0])
+        inlined.append((tensor, found[0]))
+    if (size := len(data) + sum(stored.length for _, stored in inlined)) > SIZE_LIMIT:
+        raise UnsupportedModelError(
+            f"with its external data inlined the model has {size:,} bytes, and protobuf ends at "
+            "2 GiB. Use `to_onnx`, which keeps the side files."
+        )
+    for tensor, stored in inlined:
+        tensor.raw_data = read_all(stored)
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
     return model

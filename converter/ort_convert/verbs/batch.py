@@ -1,25 +1,25 @@
 """Convert many models, going on past those that fail."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ort_convert.errors import ConvertError, describe_error, quote
+from ort_convert.errors import ConvertError, describe_error
 from ort_convert.results import Report
 from ort_convert.roads.options import Options, rule_names, sizing
 from ort_convert.roads.shared_sizes import for_all
 from ort_convert.roads.to_ort import write_ort
-from ort_convert.storage.folders import find_models
 from ort_convert.streams.payloads import FileRange
 from ort_convert.streams.source import StrPath, open_source
 from ort_convert.verbs.convert import Optimization, Platform
+from ort_convert.verbs.jobs import Job, plan_jobs
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-Job = tuple[Path, Path]  # A source and its destination.
 
 
 def convert_all(
@@ -63,52 +63,41 @@ def convert_all(
     return run_jobs(jobs, options, executor, on_report, with_digests=True)
 
 
-def plan_jobs(
-    sources: Iterable[StrPath], output_dir: StrPath | None, suffix: str = ".ort"
-) -> list[Job]:
-    planned: dict[str, Job] = {}
-    for given in map(Path, sources):
-        root, files = (
-            (given, find_models(given, (".onnx",))) if given.is_dir() else (given.parent, [given])
-        )
-        for file in files:
-            folder = root if output_dir is None else Path(output_dir)
-            destination = (folder / file.relative_to(root)).with_suffix(suffix)
-            # Folded, because macOS and Windows take Model.ort and model.ort for one file.
-            key = os.path.join(os.path.realpath(destination.parent), destination.name).casefold()
-            earlier, _ = planned.setdefault(key, (file, destination))
-            if os.path.abspath(earlier) != os.path.abspath(file):
-                raise ConvertError(
-                    f"{quote(str(earlier))} and {quote(str(file))} would both be written to "
-                    f"{quote(str(destination))}. Rename one, or convert them apart."
-                )
-    return list(planned.values())
-
-
 def run_jobs(
     jobs: list[Job],
     options: Options,
-    executor: "Executor | None",
+    executor: "Executor | int | None",
     on_report: Callable[[Report], None] | None,
     with_digests: bool,
 ) -> list[Report]:
+    """In place of an executor, a number starts so many processes."""
     options.target()  # A wrong option is the caller's mistake, not each model's.
-    options = for_all(options, [source for source, _ in jobs])
+    if not options.sizing.is_shared:
+        options = for_all(options, [source for source, _ in jobs])
     if executor is None:
-        results: Iterable[Report] = (convert_one(job, options, with_digests) for job in jobs)
+        results: Generator[Report, None, None] = (
+            convert_one(job, options, with_digests) for job in jobs
+        )
+    elif isinstance(executor, int):
+        from ort_convert.verbs.workers import in_processes
+
+        results = in_processes(
+            partial(convert_one, options=options, with_digest=with_digests), jobs, executor
+        )
     else:
         results = _on_executor(executor, jobs, options, with_digests)
     reports = []
-    for report in results:
-        reports.append(report)
-        if on_report:
-            on_report(report)
+    with closing(results):
+        for report in results:
+            reports.append(report)
+            if on_report:
+                on_report(report)
     return reports
 
 
 def _on_executor(
     executor: "Executor", jobs: list[Job], options: Options, with_digests: bool
-) -> Iterator[Report]:
+) -> Generator[Report, None, None]:
     # Workers may have another working directory. And Dask takes equal calls for one task.
     token = os.urandom(8)
     if options.custom_op_library:

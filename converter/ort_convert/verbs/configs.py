@@ -1,7 +1,7 @@
 """The verb behind `ops-config`: the operators that a reduced build of the runtime must keep."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ort_convert.analysis.build_reading import read_as_build
@@ -10,6 +10,7 @@ from ort_convert.analysis.requirements import Need, config_for, merge, needs_of
 from ort_convert.analysis.shortfall import config_shortfall, model_shortfall
 from ort_convert.errors import InvalidModelError, join_places, naming, printable
 from ort_convert.results import RequiredOperators
+from ort_convert.roads.encoding import side_paths
 from ort_convert.roads.options import OWN_LEVELS, Options, check_skipped, rule_names, sizing
 from ort_convert.roads.shared_sizes import for_all
 from ort_convert.roads.stages import lower
@@ -61,9 +62,7 @@ def required_operators(
         sizing=sizing(dims, shapes),
     )
     check_skipped(options.skip_rules, optimize)
-    files: list[Path] = []
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        files += find_models(Path(given), MODEL_SUFFIXES) if os.path.isdir(given) else [Path(given)]
+    files = _files(paths)
     options = for_all(options, files)
     inputs = [_read(path, options) for path in files]
     missing, warnings = ((), ()) if check is None else _check(check, inputs)
@@ -74,6 +73,22 @@ def required_operators(
     if check is None and any(isinstance(one, OperatorConfig) for one in inputs):
         warnings = _inherited_faults(text)
     return RequiredOperators(text, missing, warnings)
+
+
+def model_files(paths: StrPath | Iterable[StrPath]) -> Iterator[Path]:
+    """The models among these files and in these folders, and their side files."""
+    for path in filter(is_model, _files(paths)):
+        yield path
+        with open_source(path) as source:
+            if identify(source) == "onnx":
+                yield from side_paths(source, read_onnx(source).source_map)
+
+
+def _files(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    files: list[Path] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        files += find_models(Path(given), MODEL_SUFFIXES) if os.path.isdir(given) else [Path(given)]
+    return files
 
 
 def _inherited_faults(text: str) -> tuple[str, ...]:

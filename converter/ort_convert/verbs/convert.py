@@ -126,7 +126,7 @@ def to_onnx(
         optimized: Write the graph that the runtime will run, even if there is a supplement.
     """
     with open_source(source) as opened, staged() as staging:
-        target = Path(destination) if destination is not None else _unused_name(Path(source))
+        target = Path(destination) if destination is not None else unused_name(Path(source))
         check_distinct(target, [Path(source)])
         decoded = decode(opened, portable, optimized)
         if decoded.side_files:
@@ -162,9 +162,12 @@ def strip(source: StrPath, destination: StrPath) -> Report:
     # The source closes first: Windows does not replace an open file.
     with staged() as staging, open_source(source) as opened:
         require_ort(opened)
-        size = staging.write(
-            Path(destination), [FileRange(opened, 0, read_ort(opened).plain_length)]
-        )
+        target = Path(destination)
+        is_in_place = target.exists() and target.samefile(source)
+        plain = FileRange(opened, 0, read_ort(opened).plain_length)
+        size = staging.write(target.resolve() if is_in_place else target, [plain])
+        if is_in_place:
+            staging.keep_modes()
         opened.check_unchanged()
     return Report(
         source=os.fspath(source),
@@ -183,7 +186,7 @@ def _parse(source: Source, portable: bool, optimized: bool) -> "ModelProto":
     return model
 
 
-def _unused_name(source: Path) -> Path:
+def unused_name(source: Path) -> Path:
     candidate, number = source.with_suffix(".onnx"), 1
     while os.path.lexists(candidate):
         candidate = source.with_suffix(".restored" + f".{number}" * (number > 1) + ".onnx")

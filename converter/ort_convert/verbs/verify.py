@@ -1,5 +1,6 @@
 """The verbs that prove a conversion: `verify` and `diff`."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -20,6 +21,7 @@ from ort_convert.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.streams.source import Source, StrPath, open_source
 from ort_convert.supplement.footer import read_footer
 from ort_convert.verbs.convert import Optimization, Platform, to_onnx, to_ort
+from ort_convert.verbs.folders import verify_folders
 
 if TYPE_CHECKING:
     from ort_convert.lowering.sizing import Sizing
@@ -47,6 +49,8 @@ def verify(
 ) -> Verification:
     """Check that an `.ort` file restores to its source. Without one, convert to a temporary file.
 
+    Given two folders, it checks each `.onnx` file against the output that `to-ort` gives it.
+
     Args:
         run: Also run both in ONNX Runtime and compare their outputs. Needs the `runtime` extra.
             A file without a supplement is then judged by its outputs alone. Without `converted`,
@@ -66,6 +70,15 @@ def verify(
         )
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise ConvertError(f"the tolerance is {tolerance}. Give a finite number, 0 or more.")
+    if os.path.isdir(source):
+        if converted is None or not os.path.isdir(converted) or inputs or dims or shapes:
+            raise ConvertError(
+                "a folder of sources needs the folder of their outputs, and takes no inputs or "
+                "sizes. Verify a single model with those.",
+                str(source),
+            )
+        each = partial(verify, run=run, custom_op_library=custom_op_library, tolerance=tolerance)
+        return verify_folders(Path(source), Path(converted), each)
     run = run or bool(inputs) or bool(dims or shapes) or tolerance is not None
     with open_source(source) as original, TemporaryDirectory() as scratch:
         with naming(source):

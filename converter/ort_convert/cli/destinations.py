@@ -1,0 +1,21 @@
+"""What -o means: a file, or a folder if it is one or ends as one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def names_folder(output: str) -> bool:
+    return os.path.isdir(output) or output.endswith(("/", os.sep))
+
+
+@contextmanager
+def destination(output: str, name: str) -> Iterator[Path]:
+    """In a folder, the file has this name. A new folder goes again if the command fails."""
+    from ort_convert.storage.atomic import staged
+
+    with staged() as staging:
+        if names_folder(output):
+            staging.make_folder(Path(output))
+        yield Path(output, name) if names_folder(output) else Path(output)

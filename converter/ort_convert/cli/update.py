@@ -1,0 +1,27 @@
+"""The --update of to-ort: what need not be converted again, and what may go."""
+
+import os
+from argparse import Namespace
+from importlib.metadata import version
+from pathlib import Path
+
+from ort_convert import __version__
+from ort_convert.verbs.updating import Ledger, stamp
+
+# The arguments that leave an output's bytes alone. --json does not: it asks for their digest.
+INCIDENTAL = {"command", "depfile", "jobs", "models", "output", "usage_error"}
+
+
+def open_ledger(arguments: Namespace) -> Ledger:
+    models, output = arguments.models, arguments.output
+    if not all(map(os.path.isdir, models)) or (output is None and len(models) > 1):
+        arguments.usage_error("--update takes a folder of models, or several with -o")
+    recipe = {name: value for name, value in vars(arguments).items() if name not in INCIDENTAL}
+    recipe |= {"ort-convert": __version__, "onnx": version("onnx")}
+    if library := arguments.custom_op_library:
+        recipe["custom_op_library"] = stamp(Path(library))
+    if library or arguments.optimize in ("fixed", "runtime"):
+        from ort_convert import runtime
+
+        recipe["onnxruntime"] = runtime.require().__version__
+    return Ledger(Path(output or models[0]), repr(sorted(recipe.items())))

@@ -1,0 +1,84 @@
+"""Workers that die or are stopped, and folders that cannot be read."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import linear, posix, python, save
+
+FORKING = """
+import multiprocessing, os, signal, sys, time
+from ort_convert.cli import console
+from ort_convert.storage import atomic
+multiprocessing.set_start_method("fork")
+write = atomic.write_pieces
+def replaced(file, pieces):
+    {}
+    write(file, pieces)
+atomic.write_pieces = replaced
+sys.exit(console())
+"""
+
+
+def fill(count):
+    for number in range(count):
+        save(linear(), f"models/{number:02}/m.onnx")
+
+
+@posix("fork")
+def test_a_worker_that_dies_fails_its_own_model_only():
+    fill(12)
+    code = FORKING.format(
+        "if os.path.dirname(file.name)[-2:] in ('01', '07'): os.kill(os.getpid(), signal.SIGKILL)"
+    )
+    result = python(code, "to-ort", "models", "-o", "out", "--jobs", "3")
+    assert (result.returncode, result.stdout.split()[-2:]) == (1, ["2", "failed"])
+    assert result.stderr.count("died") == 2
+    written = {path.parent.name for path in Path("out").rglob("*.ort")}
+    assert written == {f"{number:02}" for number in range(12)} - {"01", "07"}
+
+
+@posix("fork and signals")
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_the_workers_and_leaves_no_temporary_file(jobs, number):
+    fill(4)
+    code = FORKING.format("open(f'{os.getpid()}.pid', 'w').close(); time.sleep(60)")
+    command = [sys.executable, "-c", code, "to-ort", "models", "-o", "out", "--jobs", str(jobs)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while len(marks := list(Path().glob("*.pid"))) < jobs:
+            assert process.poll() is None
+            time.sleep(0.02)
+        assert len(list(Path("out").rglob("*.tmp"))) == jobs
+        process.send_signal(number)
+        errors = process.communicate(timeout=30)[1]
+    assert (process.returncode, "Traceback" in errors) == (128 + number, False)
+    assert [path for path in Path("out").rglob("*") if path.is_file()] == []
+    for mark in marks:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(mark.stem), 0)
+
+
+def test_an_unreadable_subfolder_is_a_failure(cli, monkeypatch):
+    fill(2)
+    command = ("to-ort", "models", "-o", "out", "--update", "--jobs", "1")
+    assert cli(*command)[0] == 0
+    scan = os.scandir
+
+    def refusing(path):  # Modes do not stop root.
+        if Path(path).name == "01":
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scan(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    status, printed, errors = cli(*command)
+    assert (status, printed.strip().endswith("0 removed, 1 failed")) == (1, True)
+    assert f"{Path('models/01')}: " in errors
+    assert "Permission denied" in errors
+    assert cli("ops-config", "models")[0] == cli("verify", "models", "out")[0] == 1
