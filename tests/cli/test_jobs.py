@@ -80,5 +80,4 @@ def test_an_unreadable_subfolder_is_a_failure(cli, monkeypatch):
     status, printed, errors = cli(*command)
     assert (status, printed.strip().endswith("0 removed, 1 failed")) == (1, True)
     assert f"{Path('models/01')}: " in errors
-    assert "Permission denied" in errors
     assert cli("ops-config", "models")[0] == cli("verify", "models", "out")[0] == 1

@@ -15,12 +15,11 @@ def has_model_name(path: Path, suffixes: tuple[str, ...]) -> bool:
 
 def find_models(folder: Path, suffixes: tuple[str, ...], may_be_empty: bool = False) -> list[Path]:
     """At every depth, sorted. A folder that cannot be read is listed, to fail as a model does."""
-    found: list[Path] = []
-    for parent, _, names in os.walk(
-        folder, onerror=lambda error: found.append(Path(error.filename))
-    ):
-        found += [path for name in names if has_model_name(path := Path(parent, name), suffixes)]
-    found.sort()
+    unreadable: list[OSError] = []
+    walk = os.walk(folder, onerror=unreadable.append)
+    files = [Path(parent, name) for parent, _, names in walk for name in names]
+    found = [path for path in files if has_model_name(path, suffixes)]
+    found = sorted(found + [Path(error.filename) for error in unreadable])
     if not (found or may_be_empty):
         raise ConvertError(
             f"the folder holds no {' or '.join(suffixes)} file. Check the path.", str(folder)

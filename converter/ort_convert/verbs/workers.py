@@ -58,7 +58,18 @@ def _pool(workers: int) -> Iterator[ProcessPoolExecutor]:
 
 def _set_signals() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and stops us.
-    signal.signal(signal.SIGTERM, _unwind)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """Only around a conversion: the pool's own code would swallow the exception, and hang."""
+    try:
+        signal.signal(signal.SIGTERM, _unwind)
+        yield
+    finally:
+        if signal.signal(signal.SIGTERM, signal.SIG_DFL) is not _unwind:
+            sys.exit(TERMINATED)
 
 
 def _unwind(*_: object) -> None:
@@ -68,7 +79,8 @@ def _unwind(*_: object) -> None:
 
 def _work(convert: Callable[[Job], Report], job: Job) -> Report:
     try:
-        return convert(job)
+        with _cleaning_up_on_sigterm():
+            return convert(job)
     except SystemExit:  # The temporary file is gone by now. The pool would go on to the next job.
         os._exit(TERMINATED)
     except Exception as error:  # A fault of ours: the other models go on.
