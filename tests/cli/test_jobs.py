@@ -72,7 +72,7 @@ def test_an_unreadable_subfolder_is_a_failure(cli, monkeypatch):
     scan = os.scandir
 
     def refusing(path):  # Modes do not stop root.
-        if Path(path).name == "01":
+        if str(path).endswith(f"{os.sep}01"):
             raise PermissionError(errno.EACCES, "Permission denied", path)
         return scan(path)
 
