@@ -47,7 +47,7 @@ def add_tuning(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--target-platform",
         choices=["arm", "amd64"],
-        help="with --optimize: arm allows int8 QDQ fusions",
+        help="with --optimize: arm allows int8 QDQ fusions, and kernels that only ARM has",
     )
     parser.add_argument(
         "--skip-rule",
