@@ -168,30 +168,27 @@ def memory(_: int) -> None:
             path.unlink()
 
 
+def growth(kind: str, counts: Sequence[int], runs: int, *flags: str, clock: str) -> None:
+    """A row for a tenfold size. The first count is tiny, and gives the start-up to subtract."""
+    for size in counts:
+        generate(kind, f"{size}.onnx", size)
+    commands = ([OURS, "to-ort", f"{size}.onnx", "-o", "out.ort", *flags] for size in counts)
+    start, few, many = (getattr(cost, clock) for cost in side_by_side(runs, *commands))
+    ratio = (many - start) / (few - start)
+    row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
+    expect(ratio <= 12, " ".join([f"{kind}: linear time", *flags]))
+
+
 def scaling(runs: int) -> None:
     row("to-ort, start-up subtracted", "5,000", "50,000", "ratio", is_head=True)
     for kind in ("nodes", "initializers", "subgraphs"):
-        counts = (2, 5000, 50_000)
-        for size in counts:
-            generate(kind, f"{size}.onnx", size)
-        commands = ([OURS, "to-ort", f"{size}.onnx", "-o", "out.ort"] for size in counts)
-        start, few, many = (cost.seconds for cost in side_by_side(runs, *commands))
-        ratio = (many - start) / (few - start)
-        row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
-        expect(ratio <= 12, f"{kind}: linear time")
+        growth(kind, (2, 5000, 50_000), runs, clock="seconds")
 
 
 def width_scaling(runs: int) -> None:
     row("to-ort, CPU time less start-up", "1,000", "10,000", "ratio", is_head=True)
     for kind in ("carried", "float16"):
-        counts = (2, 1000, 10_000)
-        for size in counts:
-            generate(kind, f"{size}.onnx", size)
-        commands = ([OURS, "to-ort", f"{size}.onnx", "-o", "out.ort"] for size in counts)
-        start, few, many = (cost.cpu_seconds for cost in side_by_side(runs, *commands))
-        ratio = (many - start) / (few - start)
-        row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
-        expect(ratio <= 12, f"{kind}: linear time")
+        growth(kind, (2, 1000, 10_000), runs, clock="cpu_seconds")
 
 
 def update(_: int) -> None:
@@ -206,15 +203,8 @@ def update(_: int) -> None:
 def optimizer_scaling(runs: int) -> None:
     row("--optimize cpu, CPU time less start-up", "10,000 nodes", "100,000", "ratio", is_head=True)
     for kind in ("convolutions", "activations"):
-        counts = (20, 10_000, 100_000)
-        for size in counts:
-            generate(kind, f"{size}.onnx", size)
-        commands = [optimizing(f"{size}.onnx") for size in counts]
-        expect_fused(commands[0], kind)
-        start, few, many = (cost.cpu_seconds for cost in side_by_side(min(runs, 3), *commands))
-        ratio = (many - start) / (few - start)
-        row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
-        expect(ratio <= 12, f"{kind}: linear time at cpu")
+        growth(kind, (20, 10_000, 100_000), min(runs, 3), "--optimize", "cpu", clock="cpu_seconds")
+        expect_fused(optimizing("20.onnx"), kind)
 
 
 def optimizer_memory(_: int) -> None:

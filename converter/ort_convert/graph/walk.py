@@ -116,14 +116,6 @@ def names_read(node: Node) -> Sequence[str]:
     return node.inputs
 
 
-def consumers_of(graph: Graph) -> dict[str, list[Node]]:
-    consumers = defaultdict(list)
-    for node in graph.nodes:
-        for name in dict.fromkeys(names_read(node)):
-            consumers[name].append(node)
-    return consumers
-
-
 def sorted_nodes(graph: Graph, outer: Collection[str], place: str, report: Reporter) -> list[Node]:
     """The nodes in an order that can run, as close to the given one as possible.
 
