@@ -198,3 +198,40 @@ def test_slices_of_old_opsets():
 
 def test_reshape_by_attribute():
     assert "merge_reshapes" not in fired("t = Flatten(x) y = Reshape<shape=[-1, 4]>(t)", opset=4)
+
+
+REVERSED = "t = Slice(x, back, k, two, back) y = Add(t, x)"
+DISPUTED = {
+    "backwards": (REVERSED, [END]),
+    "all axes": ("t = Squeeze(x, k) y = Neg(t)", np.array([], np.int64)),
+    "rounded size": ("t = Resize(x, , k) y = Add(t, seven)", np.float32([1, 1, 0.7])),
+    "pads in a matrix": ("y = Pad(x, k)", [[0, 0, 1, 0, 0, 1]]),
+    "captured": (
+        f"""y = If(c) <then_branch = a () => (float[] p) {{ {REVERSED.replace("y =", "p =")} }},
+            else_branch = b () => (float[] q) {{ q = Neg(x) }}>""",
+        [END],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DISPUTED)
+@pytest.mark.parametrize("source", ["Identity(given)", "Tile(given, once)"])
+def test_operand_stays_computed_where_onnx_and_the_kernel_disagree(case, source):
+    body, given = DISPUTED[case]
+    text = f"g (float[1, 1, 10] x, bool c) => (float[] y) {{ k = {source} {body} }}"
+    once = [1] * np.ndim(given)
+    proto = model(text, given=given, once=once, back=[-1], two=[2], seven=floats(7))
+    optimized(proto, {"x": floats(1, 1, 10), "c": True})
+
+
+def test_branch_stays_where_its_constant_would_mislead_onnx():
+    text = f"""g (float[1, 1, 10] x) => (float[] y) {{
+        k = If(yes) <then_branch = a () => (int64[1] p) <int64[1] p = {{{END}}}> {{}},
+            else_branch = b () => (int64[1] q) {{ q = Neg(two) }}>
+        {REVERSED} }}"""
+    optimized(model(text, yes=True, back=[-1], two=[2]), {"x": floats(1, 1, 10)})
+
+
+def test_output_that_contradicts_its_declaration_stays_computed():
+    text = "g () => (float[3] y) { k = Cast<to=7>(size) y = ConstantOfShape(k) }"
+    optimized(model(text, size=np.float32([4])), {})

@@ -6,6 +6,7 @@ from ort_convert.graph.walk import all_graphs, defined_names, sorted_nodes
 from ort_convert.optimizing.fallback import copied
 from ort_convert.optimizing.matching import scalar
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
+from ort_convert.optimizing.rules.folding import may_become
 
 
 @rule("If", stage=Stage.SIMPLIFY)
@@ -16,6 +17,9 @@ def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     chosen = node.operation.get("then_branch" if condition else "else_branch")
     (editor,) = (inner for inner in graph.subgraphs(node) if inner.graph is chosen)
     if chosen.sparse_initializers or chosen.inputs:
+        return False
+    returned = zip(node.outputs, map(editor.constant, chosen.outputs), strict=True)
+    if not all(may_become(g, name, tensor) for name, tensor in returned if tensor):
         return False
     editor.finish()
     names = {name: graph.draft.fresh_name(name) for name in sorted(defined_names(chosen) - {""})}

@@ -8,9 +8,11 @@ import numpy as np
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.graph.value_types import shape_of
+from ort_convert.graph.value_types import Dimension, shape_of
 from ort_convert.onnx_format.dtypes import dtype_of
-from ort_convert.operators.inference import READS_CONSTANTS
+from ort_convert.operators.inference import READS_CONSTANTS, infer_outputs
+from ort_convert.operators.shapes.known import Known
+from ort_convert.operators.shapes.symbols import erased
 from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, MOVES_DATA
 from ort_convert.optimizing.matching import RESHAPES, fixed, known_ints, permutation
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
@@ -52,7 +54,8 @@ def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     known, dims = known_ints(g.graph, output), fixed(g.graph.shape(output))
     if known is None or dims is None:
         return False
-    return g.replace(g.like(np.array(known, np.int64).reshape(dims), output))
+    result = g.like(np.array(known, np.int64).reshape(dims), output)
+    return may_become(g, output, g.constants[result]) and g.replace(result)
 
 
 @rule(*FOLDABLE, stage=Stage.SIMPLIFY)
@@ -81,8 +84,9 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
         result = _evaluated(g, node, inputs, Tensor("", element, dims))
     if label in ("Transpose", "Cast") and given[0].payload in g.run.tied:
         g.run.tied.add(result.payload)
-    g.run.growth += growth
-    return _replace(g, node, result)
+    is_folded = _replace(g, node, result)
+    g.run.growth += growth * is_folded
+    return is_folded
 
 
 @rule("Range", stage=Stage.SIMPLIFY)
@@ -95,7 +99,78 @@ def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(node, *(g.tensor(bound._replace(dims=())) for bound in bounds)))
 
 
+def may_become(g: Rewriter, name: str, tensor: Tensor) -> bool:
+    """Whether the file would still load with this constant in place of a computed value.
+
+    At load the runtime holds a constant to its declaration, and lets onnx infer sizes from it,
+    which are not always the kernel's.
+    """
+    graph = g.graph
+    declared = shape_of(graph.types.get(name)) if graph.is_output(name) else None
+    if declared is not None and not _allows(declared, tensor.dims):
+        return False
+    return not _misleads(g, graph, name, tensor)
+
+
+def _allows(claimed: Sequence[Dimension], shape: Sequence[Dimension]) -> bool:
+    return len(claimed) == len(shape) and all(
+        claim == size for claim, size in zip(claimed, shape, strict=True) if isinstance(claim, int)
+    )
+
+
+def _misleads(g: Rewriter, graph: Editor, name: str, tensor: Tensor) -> bool:
+    for reader in graph.consumers(name):
+        inner = (editor for editor in graph.subgraphs(reader) if not editor.defines(name))
+        if any(_misleads(g, editor, name, tensor) for editor in inner):
+            return True
+        if reader.operation.label in READS_CONSTANTS and _is_disputed(
+            g, graph, reader, name, tensor
+        ):
+            return True
+    return False
+
+
+def _is_disputed(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Tensor) -> bool:
+    operation, known = reader.operation, Known({})
+    if operation.label == "Squeeze" and name in reader.inputs[1:] and not tensor.element_count:
+        return True  # To the kernel this means all axes, and to onnx none.
+    for x in reader.inputs:
+        if found := tensor if x == name else graph.constant(x):
+            is_bound = operation.label == "Range" and found.element_count == 1
+            known.constants[x] = found._replace(dims=()) if is_bound else found
+    constants = list(map(known.small, reader.inputs))
+    given = (
+        known.constants[x].type if x in known.constants else graph.type(x) for x in reader.inputs
+    )
+    types = [found and erased(found) for found in given]
+    schema = graph.draft.schema(operation.op_type)
+    if not (schema and known.small(name)) or list(map(bool, types)) != list(
+        map(bool, reader.inputs)
+    ):
+        return False
+    key = (
+        "disputed",
+        not graph.outer,
+        operation,
+        tuple(map(bool, reader.outputs)),
+        *types,
+        *constants,
+    )
+    if key not in g.run.memo:
+        try:
+            claimed = infer_outputs(schema, operation, types, constants, reader.outputs)
+            proved = graph.draft.infer(operation, types, constants, (), reader.outputs).types
+        except InvalidModelError:
+            g.run.memo[key] = not graph.outer  # In a subgraph, the fallback sees to it.
+        else:
+            pairs = zip(map(shape_of, claimed), map(shape_of, proved), strict=True)
+            g.run.memo[key] = any(a and b and not _allows(a, b) for a, b in pairs)
+    return bool(g.run.memo[key])
+
+
 def _replace(g: Rewriter, node: Node, result: Tensor) -> bool:
+    if not may_become(g, node.outputs[0], result):
+        return False
     readers = g.graph.consumers(node.outputs[0])
     if any(reader.operation.op_type in READS_CONSTANTS for reader in readers):
         g.run.shapes_are_stale = True

@@ -17,6 +17,7 @@ from ort_convert.optimizing.matching import (
     scalar,
 )
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
+from ort_convert.optimizing.rules.folding import may_become
 from ort_convert.optimizing.sharing import identity
 from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
@@ -89,6 +90,8 @@ def _holds_rounding(g: Rewriter, node: Node) -> bool:
 
 
 def _pass_on(g: Rewriter, node: Node, source: str) -> bool:
+    if (tensor := g.graph.constant(source)) and not may_become(g, node.outputs[0], tensor):
+        return False
     if not g.graph.can_merge(node.outputs[0], source):
         source = g.Identity(source)
     return g.replace(source)
