@@ -9,7 +9,8 @@ from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert.optimizing.evaluation import EVALUATORS
-from tests.support import floats, has, needs, run, tables
+from tests.optimizing.support import optimized
+from tests.support import floats, has, model, needs, run, tables
 
 F16, F32, F64, I8, I32, I64, U8 = (np.dtype(c) for c in ("f2", "f4", "f8", "i1", "i4", "i8", "u1"))
 END = 2**63 - 1
@@ -131,6 +132,7 @@ LEFT_ALONE = {
     "Log": typed([F32], [-1]) + typed([F64], [2]),
     "Max": typed([F32], [np.nan], [1]) + typed([F32], [1], [np.nan]),
     "Mod": typed([F32], [5.5], [2], fmod=1) + typed([I64], [-END - 1], [7], fmod=1),
+    "Mul": typed([F16], [1e-4], [1e-4]),
     "Pow": typed([I64], [3], [35]),
     "Range": typed([F32], 0, 1, 0.1) + typed([F32], 2**24, 2**24 + 8, 1),
     "ReduceL2": typed([I32], [3, 5]),
@@ -217,3 +219,17 @@ def test_cast_that_depends_on_the_cpu_is_left_alone():
     cases = cast(F32, [np.nan], I32) + cast(F32, [2**31], I32) + cast(F32, [-1], U8)
     cases += cast(F32, [1e6], F16) + cast(F64, [0.1], F16) + cast(F64, [1e300], F32)
     assert_matches("Cast", cases, is_folded=False)
+
+
+def test_epsilon_that_float16_cannot_hold_survives():
+    text = """g (float16[2] x) => (float16[2] y) {
+        e = Cast<to=10>(epsilon) d = Add(x, e) y = Div(x, d) }"""
+    proto = model(text, epsilon=np.float32(1e-12))
+    optimized(proto, {"x": np.float16([0, 2])}, level="standard")
+
+
+def test_range_whose_length_depends_on_rounding_is_left_alone():
+    text = "g () => (float[] y) { limit = Neg(below) y = Range(start, limit, step) }"
+    bounds = {"start": -1000, "below": -1e-9, "step": 1000}
+    proto = model(text, **{name: np.float32(bound) for name, bound in bounds.items()})
+    assert optimized(proto, {}).operators["Range"] == 1

@@ -69,6 +69,8 @@ def _range(node: Node, dims: Dims, start: Array, limit: Array, step: Array) -> A
     is_whole = first == int(first) and stride == int(stride)
     if not is_whole or abs(first) + abs(stride) * dims[0] > 2**24:
         raise ValueError  # The kernel adds step by step, and rounds each time.
+    if max(0, np.ceil((limit.item() - first) / stride)) != dims[0]:
+        raise ValueError  # onnx counts in the type of the bounds, the kernel in float64.
     return int(first) + int(stride) * np.arange(dims[0], dtype=np.int64)
 
 

@@ -244,6 +244,8 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
             is_inside = (wide >= float(limits.min)) & (wide < float(limits.max))
             if not (is_inside | (np.isinf(wide) & (after.kind == "f"))).all():
                 raise NotExpressibleError("a value lies outside the new type")
+    if element == FLOAT16 and tensor.expected_length <= HELD:
+        _check_underflow(array_of(tensor))
     key = ("cast", tensor.payload, tensor.type, element)
     result: Tensor = g.run.memo.get(key) or g.run.memo.setdefault(
         key, mapped(tensor, element, np.asarray)
@@ -278,7 +280,17 @@ def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result:
     # Which NaN an operation makes depends on the CPU.
     if is_arithmetic and (not np.isfinite(array).all() or _has_subnormals(array)):
         raise NotExpressibleError("the result leaves the range of its type")
+    if is_arithmetic and result.element == FLOAT16 and not array.any():
+        arrays = (array_of(tensor) for tensor in given)
+        wide = (x.astype(np.float32) if x.dtype == np.float16 else x for x in arrays)
+        _check_underflow(np.asarray(EVALUATORS[label](node, result.dims, *wide)))
     return derived(result.element, result.dims, given, compute)
+
+
+def _check_underflow(exact: Array) -> None:
+    """Between float16 nodes the CPU keeps float32, in which an epsilon survives."""
+    if exact.any() and not exact.astype(np.float16).any():
+        raise NotExpressibleError("the constant would vanish in float16")
 
 
 def _has_subnormals(array: Array) -> bool:
