@@ -48,6 +48,16 @@ FIRES = {
         "attributes": (CLIPS.but(opset=9), "Clip"),
         "two Relus": (CLIPS.but("Min(r, $6)", "Relu(r)"), "Relu"),
         "absent bound": (CLIPS.but("Min(r, $6)", "Clip(r, $1)"), "Clip"),
+        "infinite attribute": (
+            CLIPS.but("r = Relu(x)", "s = Min(x, $7) r = Min(s, $8)", opset=9),
+            "Clip",
+        ),
+        "attribute beyond float16": (
+            CLIPS.but(
+                "Min(r, $6)", "Clip<min = 1.0>(r)", opset=9, element="float16", level="standard"
+            ),
+            "Clip",
+        ),
         "infinite bound": (CLIPS.but("Min(r, $6)", "Max($1, r)"), "Clip"),
     },
     "fuse_hard_sigmoid": {
@@ -90,6 +100,9 @@ STOPS = {
         "crossed bounds": CLIPS.but("Min(r, $6)", "Clip(r, $2, $1)"),
         "shared": CLIPS.but(outputs="y r"),
         "bound adds an axis": CLIPS.but("$6", "top", top=np.ones((1, 1, 1, 1), "f")),
+        "absent bound in float16": CLIPS.but(
+            "Min(r, $6)", "Clip(r, $1)", opset=11, element="float16", level="standard"
+        ),
         "three operands": CLIPS.but("$6", "$6, $2"),
     },
     "fuse_hard_sigmoid": {

@@ -172,8 +172,12 @@ def bounds(graph: Editor, node: Node | None) -> tuple[str, float, float] | None:
         low, high = (low, bound) if label == "Min" else (bound, high)
     if low is None or high is None or not low < high or graph.element(x) not in FLOATS:
         return None
-    if label == "Clip":  # An absent bound is the type's largest number.
-        largest = float(np.finfo(np.float32 if graph.element(x) == FLOAT else np.float16).max)
+    is_open = not (input_at(node, 1) and input_at(node, 2))
+    if label == "Clip" and node.operation.since_version >= 11 and is_open:
+        # An absent bound is the largest number of the kernel's type, which float16 leaves open.
+        if graph.element(x) != FLOAT:
+            return None
+        largest = float(np.finfo(np.float32).max)
         low = low if input_at(node, 1) else max(low, -largest)
         high = high if input_at(node, 2) else min(high, largest)
     return x, low, high
