@@ -39,6 +39,10 @@ FIRES = {
             "Conv",
         ),
         "AveragePool": (AVERAGE, "AveragePool"),
+        "as wide as the window": (
+            AVERAGE.but("[3, 3]", "[3, 3], strides = [2, 2]", inputs="x[N,4,5,2]"),
+            "AveragePool",
+        ),
         "AveragePool, opset 19": (AVERAGE.but(opset=19), "AveragePool"),
         "MaxPool after Relu": (MAXIMUM.but("p = Pad(x", "r = Relu(x) p = Pad(r"), "Relu MaxPool"),
     },
@@ -76,6 +80,9 @@ STOPS = {
         "may be empty": PAD.but(inputs="x[1,4,N,5]"),
         "shared": PAD.but(outputs="y p"),
         "wider than the window": AVERAGE.but("[3, 3]", "[2, 2]"),
+        "narrower than the window": AVERAGE.but(
+            "[3, 3]", "[3, 3], strides = [2, 2]", inputs="x[N,4,5,1]"
+        ),
         "own padding is not counted": AVERAGE.but("<", "<pads = [1, 0, 0, 0], "),
         "faulty kernel": AVERAGE.but(opset=19, release="1.18"),
         "ceil_mode": AVERAGE.but("<", "<ceil_mode = 1, strides = [2, 2], "),

@@ -57,9 +57,21 @@ def _pool_takes(graph: Editor, pool: Node, x: str, pads: list[int]) -> bool:
     if len(window) != len(pads) or any(n >= size for n, size in zip(pads, window, strict=True)):
         return False
     if operation.label == "AveragePool":
-        return operation.since_version < 19 or bool(graph.draft.release & COUNTS_PADDING)
+        is_counted = operation.since_version < 19 or bool(graph.draft.release & COUNTS_PADDING)
+        return is_counted and _holds_window(graph, pool, x, pads)
     clipped = bounds(graph, graph.producer(x))  # Its own padding never wins, and zeros may.
     return clipped is not None and clipped[1] >= 0
+
+
+def _holds_window(graph: Editor, pool: Node, x: str, pads: list[int]) -> bool:
+    """With a stride, the kernel averages a window that overhangs the padded axis, too."""
+    window = ints(pool, "kernel_shape")
+    for axis, (width, stride) in enumerate(zip(window, ints(pool, "strides"), strict=False)):
+        size = graph.size(x, axis + 2)
+        least = size if isinstance(size, int) else 1
+        if stride > 1 and least + sum(pads[axis :: len(window)]) < width:
+            return False
+    return True
 
 
 def _is_never_empty(g: Rewriter, x: str, added: list[int]) -> bool:
