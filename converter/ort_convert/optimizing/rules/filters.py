@@ -37,7 +37,8 @@ def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
         return False
     channels, *rows, width = sizes
     stride = strides[-1]
-    if channels > FEW_CHANNELS or weights.dims[-1] < LONG_FILTER * stride or width < LONG_FILTER:
+    is_long = weights.dims[-1] >= LONG_FILTER * stride and width >= LONG_FILTER
+    if not (is_long and 0 < channels <= FEW_CHANNELS):
         return False
     if prod(sizes[1:]) < LONG_SIGNAL or (operation.get("auto_pad") == "VALID" and any(pads)):
         return False
