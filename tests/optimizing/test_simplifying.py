@@ -235,3 +235,29 @@ def test_branch_stays_where_its_constant_would_mislead_onnx():
 def test_output_that_contradicts_its_declaration_stays_computed():
     text = "g () => (float[3] y) { k = Cast<to=7>(size) y = ConstantOfShape(k) }"
     optimized(model(text, size=np.float32([4])), {})
+
+
+@pytest.mark.parametrize("level", ["standard", "cpu"])
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (17, "t = Resize(r, , scales) y = Add(t, seven)"),
+        (10, "t = Resize(r, scales) y = Add(t, seven)"),
+        (17, "t = Slice(r, back, end, two, back) y = Add(t, x)"),
+    ],
+)
+def test_a_size_that_folding_reveals_misleads_nobody(level, opset, body):
+    text = f"g (float[10] x) => (float[] y) {{ k = Cast<to=7>(size) r = Reshape(x, k) {body} }}"
+    lists = {"size": np.float32([1, 1, 10]), "scales": np.float32([1, 1, 0.7]), "seven": floats(7)}
+    proto = model(text, opset, back=[-1], two=[2], end=[END], **lists)
+    assert optimized(proto, {"x": floats(10)}, level=level).fired["hide_disputed_operand"] == 1
+
+
+def test_a_squeeze_of_no_axes_drops_all():
+    text = "g (float[1, 3, 1] x) => (float[] y) { t = Squeeze(x, k) y = Neg(t) }"
+    optimized(model(text, k=np.array([], np.int64)), {"x": floats(1, 3, 1)})
+
+
+def test_the_length_of_a_float_range_is_the_kernels():
+    text = "g () => (int64[1] y) { r = Range(start, limit, step) y = Shape(r) }"
+    optimized(model(text, start=np.float32(0.1), limit=np.float32(1.1), step=np.float32(0.25)), {})

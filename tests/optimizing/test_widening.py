@@ -1,5 +1,6 @@
 """At `cpu`, a float16 value that is float32 once stays so, where its reader allows that."""
 
+import numpy as np
 import pytest
 
 from tests.optimizing.fusion_cases import case
@@ -37,3 +38,8 @@ def test_a_norm_of_mixed_types_sees_its_input_rounded(level):
         s = Add(a, b) y = LayerNormalization(s, gain) }"""
     a, b = (floats(8, 4, seed=seed).astype("f2") for seed in (1, 2))
     optimized(model(text, 12, gain=floats(4)), {"a": a, "b": b}, level=level)
+
+
+def test_a_clip_without_a_bound_stops_at_the_largest_float16():
+    text = "g (float16[2] x) => (float16[2] y) { r = Softplus(x) y = Clip(r, one) }"
+    optimized(model(text, 13, one=np.float16(1)), {"x": np.float16([np.inf, 30])})

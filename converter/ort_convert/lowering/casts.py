@@ -54,6 +54,9 @@ def _can_stay_wide(graph: Editor, node: Node) -> bool:
     operation = node.operation
     if operation.label == "BitCast" or operation.get("output_dtype") == FLOAT16:
         return False
+    is_open = sum(map(bool, node.inputs)) < 3  # An absent bound is the type's largest number.
+    if operation.label == "Clip" and operation.since_version >= 11 and is_open:
+        return False
     return all(graph.element(name) for name in (*node.inputs, *node.outputs) if name)
 
 

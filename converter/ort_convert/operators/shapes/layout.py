@@ -1,7 +1,9 @@
 """Shape rules for operators that make, move, cut and join tensors."""
 
 from collections.abc import Iterator, Sequence
+from math import ceil
 
+from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.value_types import Dimension, Shape, shape_of
 from ort_convert.operators.shapes.site import Dims, Rule, Site, axis_in, broadcast, fixed, replaced
 from ort_convert.operators.shapes.sizes import LARGEST_SIZE, Sizes
@@ -191,6 +193,10 @@ def _tile(site: Site) -> Shape:
 
 
 def count_range(site: Site) -> Shape:
+    if site.element(0) == FLOAT:  # The kernel counts in float64, and onnx in float32.
+        (first,), (last,) = site.floats(0), site.floats(1)
+        (stride,) = site.floats(2) if site.has(2) else (1.0,)
+        return (max(0, ceil((last - first) / stride)),)
     sizes = site.sizes
     (start,), (limit,) = site.values(0), site.values(1)
     (step,) = fixed(site.values(2)) if site.has(2) else (1,)

@@ -162,7 +162,7 @@ def _merged(verdict: ValueType | None, shape: Shape) -> ValueType | None:
         return verdict
     judged = (None,) * len(shape) if verdict.shape is None else verdict.shape
     if len(judged) != len(shape):
-        return verdict
+        return TensorType(verdict.element)  # The standard and the kernel disagree.
     return TensorType(verdict.element, tuple(map(_merged_size, judged, shape)))
 
 

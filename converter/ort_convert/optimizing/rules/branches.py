@@ -3,10 +3,10 @@
 from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import all_graphs, defined_names, sorted_nodes
+from ort_convert.optimizing.disputes import may_become
 from ort_convert.optimizing.fallback import copied
 from ort_convert.optimizing.matching import scalar
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
-from ort_convert.optimizing.rules.folding import may_become
 
 
 @rule("If", stage=Stage.SIMPLIFY)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64
 from ort_convert.graph.model import Node
+from ort_convert.optimizing.disputes import may_become
 from ort_convert.optimizing.matching import (
     DEQUANTIZE,
     RESHAPES,
@@ -17,7 +18,6 @@ from ort_convert.optimizing.matching import (
     scalar,
 )
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
-from ort_convert.optimizing.rules.folding import may_become
 from ort_convert.optimizing.sharing import identity
 from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
