@@ -13,6 +13,7 @@ from tests.optimizing.groups import (
     moved,
     resize,
     returned_bytes,
+    unary,
 )
 from tests.optimizing.quantized import S8, U8, converted, element, operators
 from tests.support import tables
@@ -50,6 +51,13 @@ LAST_NODES = {
 @pytest.mark.parametrize(("build", "last"), LAST_NODES.values(), ids=LAST_NODES)
 def test_bytes_move_before_they_are_dequantized(build, last):
     assert tables(converted(built(build))).graph.nodes[-1].operation.op_type == last
+
+
+@pytest.mark.parametrize(("zero", "dequantizations"), [(10, 1), (200, 2)])
+def test_a_window_of_padding_alone_gives_the_lowest_result(zero, dequantizations):
+    x, y = SAME | {"zero": 10}, SAME | {"zero": zero}
+    build = unary("MaxPool", (1, 2, 2, 2), x, y, dilations=[3, 3], pads=[1] * 4, **WINDOW)
+    assert operators(converted(built(build)))["DequantizeLinear"] == dequantizations
 
 
 @pytest.mark.parametrize(("op_type", "first"), [("Transpose", "QuantizeLinear"), ("Neg", "Neg")])

@@ -173,10 +173,14 @@ def move_integers(g: Rewriter, node: Node) -> bool:
     found = dequantized(graph, node.inputs[0])
     if not found or not moves_data(node) or node.inputs[0] in node.inputs[1:]:
         return False
-    # A dilated window may hold only padding, and then gives the lowest number of its type.
-    may_be_empty = max(ints(node, "dilations"), default=1) > 1
-    if (label in REPEATS or may_be_empty) and not quantized(graph, node.outputs[0]):
+    after = quantized(graph, node.outputs[0])
+    if label in REPEATS and not after:
         return False
+    # A dilated window may hold only padding, and then gives the lowest number of its type.
+    if max(ints(node, "dilations"), default=1) > 1:
+        lowest = (found.limits[0] - found.zero) * found.scale
+        if not after or after.steps(lowest) != after.limits[0]:
+            return False
     attributes = {a.name: a for a in node.operation.attributes}
     if label == "MaxPool" and g.opset < 12:  # Only the runtime's own form takes bytes.
         rank = g.rank(found.value)
