@@ -252,3 +252,10 @@ def test_a_tied_table_without_blocks_keeps_the_precision_of_its_input(shape, cho
     net.output(net.op("Gather", weights, net.indices()))
     net.output(net.op("MatMul", net.feed(x), net.op("Transpose", weights)), step=2e-2)
     assert operators(converted(net))[NBITS] == 1
+
+
+def test_scales_without_an_axis_stay_on_their_columns():
+    net = Net(domain="com.microsoft")
+    codes = net.constant(net.rng.integers(-9, 9, (4, 4)), np.int8)
+    weights = net.dequantize(codes, [net.constant([0.1, 0.2, 0.3, 0.4], "f")])
+    converted(net.output(net.op("Add", net.floats(4, 4), net.op("Transpose", weights))))

@@ -52,6 +52,8 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
     is_tied = max(map(graph.use_count, (node.inputs[0], source.inputs[0]))) > 1
     if is_tied or len(tensors[0].dims) != len(order):
         return False
+    if axis is None and tensors[1].element_count > 1:  # The kernel picks one.
+        return False
     count = len(tensors) if source.operation.get("block_size") else 1
     inputs = [g.tensor(turned(g, tensor, order)) for tensor in tensors[:count]]
     if axis is not None and -len(order) <= axis < len(order):
