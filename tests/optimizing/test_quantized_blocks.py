@@ -5,7 +5,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import ort_convert
-from tests.optimizing.quantized import Net, converted, operators
+from tests.optimizing.quantized import Net, converted, element, operators
+from tests.support import needs
 
 INT4, UINT4, INT8, UINT8 = TensorProto.INT4, TensorProto.UINT4, TensorProto.INT8, TensorProto.UINT8
 RANGES = {INT4: (-8, 8), UINT4: (0, 16), INT8: (-128, 128), UINT8: (0, 256)}
@@ -259,3 +260,23 @@ def test_scales_without_an_axis_stay_on_their_columns():
     codes = net.constant(net.rng.integers(-9, 9, (4, 4)), np.int8)
     weights = net.dequantize(codes, [net.constant([0.1, 0.2, 0.3, 0.4], "f")])
     converted(net.output(net.op("Add", net.floats(4, 4), net.op("Transpose", weights))))
+
+
+@pytest.mark.parametrize("depth", [64, 75])
+def test_rows_gathered_behind_a_cast_keep_their_type(depth):
+    net = Blocks(real=np.float16, depth=depth)
+    rows = net.op("Gather", net.op("Cast", net.matrix(), to=TensorProto.FLOAT), net.indices())
+    converted(net.output(rows, 1e-3, np.float32))
+
+
+@pytest.mark.parametrize("depth", [64, 75])
+@pytest.mark.parametrize(("real", "result"), [("f", "e"), ("e", "f")])
+def test_gathered_rows_keep_a_type_that_their_scales_lack(real, result, depth):
+    needs("a result of another type than its scales", onnxruntime="1.32")
+    net = Blocks(INT8, real=real, depth=depth, opset=23)
+    if real == "f":
+        net.arrays[1] /= 1000  # Subnormal in float16.
+    weights = net.matrix()
+    net.nodes[-1].attribute.append(helper.make_attribute("output_dtype", element(result)))
+    rows = net.op("Gather", weights, net.indices())
+    converted(net.output(rows, 1e-3 * (result == "f"), result))

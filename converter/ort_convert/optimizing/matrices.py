@@ -96,6 +96,8 @@ def packed_matrix(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> 
         g.run.memo[key] = needed_bits(rows, *([zeros] if zeros else []))
     bits = g.run.memo[key]
     if scales.element != element:
+        if element != FLOAT:
+            raise NotExpressibleError("float16 may not hold the scales")
         narrow = scales
         scales = remembered(
             g.run,

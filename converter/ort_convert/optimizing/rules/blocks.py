@@ -163,9 +163,11 @@ def _gather(g: Rewriter, matrix: Matrix, indices: str) -> bool:
             return False
         tensors = filter(None, (matrix.rows, matrix.scales, matrix.zeros))
         parts = [g.Gather(g.tensor(tensor), indices) for tensor in tensors]
-        return g.replace(
-            *g.emit("DequantizeLinear", parts, {"axis": -1, "block_size": matrix.block})
-        )
+        element = g.element(g.node.outputs[0])
+        if matrix.scales.element != element:
+            parts[1] = g.cast(parts[1], FLOAT)
+        (rows,) = g.emit("DequantizeLinear", parts, {"axis": -1, "block_size": matrix.block})
+        return g.replace(g.cast(rows, element))
 
 
 def _gather_packed(g: Rewriter, matrix: Matrix, indices: str) -> bool:
