@@ -280,3 +280,10 @@ def test_gathered_rows_keep_a_type_that_their_scales_lack(real, result, depth):
     net.nodes[-1].attribute.append(helper.make_attribute("output_dtype", element(result)))
     rows = net.op("Gather", weights, net.indices())
     converted(net.output(rows, 1e-3 * (result == "f"), result))
+
+
+def test_equal_bytes_of_either_sign_get_their_own_width():
+    net = Blocks(UINT4)
+    for net.kind in (UINT8, INT8):
+        net.output(gather()(net))
+    converted(net)

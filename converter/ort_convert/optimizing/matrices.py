@@ -91,7 +91,7 @@ def packed_matrix(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> 
         raise NotExpressibleError("no kernel has blocks of this size")
     blocks = -(-length // size)
     repeats = block // size or blocks
-    key = ("bits", rows.payload, zeros and zeros.payload)
+    key = ("bits", rows.payload, rows.element, zeros and zeros.payload)
     if key not in g.run.memo:
         g.run.memo[key] = needed_bits(rows, *([zeros] if zeros else []))
     bits = g.run.memo[key]
