@@ -120,3 +120,16 @@ SAME = {"scale": 0.02, "zero": 128}
 def built(build, **choices):
     net = Net(**choices)
     return net.output(build(net))
+
+
+def long_sum(op_type, code, **attributes):
+    """The largest input, times weights that all lie that far from their zero point of 0."""
+
+    def build(n):
+        tail = (1,) * (op_type == "Conv")
+        x = n.pair(n.feed(np.full((1, 40_000, *tail), 9, "f")), scale=0.01, zero=0)
+        shape = (2, 40_000, *tail) if tail or attributes else (40_000, 2)
+        w = n.dequantize(n.constant(np.full(shape, code), np.uint8), n.parameters(0.01, 0))
+        return n.pair(n.op(op_type, x, w, **attributes), scale=2000, zero=0)
+
+    return build

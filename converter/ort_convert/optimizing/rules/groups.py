@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from ort_convert.graph.elements import INT8, INT32, UINT8
-from ort_convert.graph.model import Node
+from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.matching import DEQUANTIZE, input_at, ints, values
 from ort_convert.optimizing.quantization import (
     Quantized,
@@ -16,7 +16,7 @@ from ort_convert.optimizing.quantization import (
     quantized,
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.weights import array_of, mapped
+from ort_convert.optimizing.weights import Array, array_of, mapped, row_blocks
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 LARGEST_BIAS = 2**30  # It leaves the sums of the product room in 32 bits.
@@ -76,11 +76,35 @@ def _bias(g: Rewriter, name: str, x: Quantized, w: Quantized, y: Quantized | Non
     return g.constant(np.rint(real / unit), INT32)
 
 
-def _check_product(g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None) -> None:
+def _check_product(
+    g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_row: bool
+) -> None:
+    """`is_by_row` if the first axis of the weights is that of the result's channels."""
     if x.element == INT8 and g.run.settings.target_platform != "arm" and g.run.only_records:
         raise NotExpressibleError("x86 has no fast kernel for signed activations")
     if y and x.scale * w.scales.max() / y.scale > 256:
         raise NotExpressibleError("the result's steps are too fine for the kernel")
+    shape = g.shape(w.value) or ()
+    summed = shape[1:] if is_by_row else shape[-2:][:1]
+    depth = prod(size for size in summed if isinstance(size, int))
+    room = (2**31 - 1 - LARGEST_BIAS * bool(input_at(g.node, 2))) // 255
+    if 255 * depth > room:
+        weights = g.graph.constant(w.value)
+        if weights is None or _largest_sum(weights, w.zeros, is_by_row) > room:
+            raise NotExpressibleError("a sum may not fit in 32 bits")
+
+
+def _largest_sum(weights: Tensor, zeros: Array, is_by_row: bool) -> int:
+    """Of one channel's weights above their zero point, or of those below it."""
+    dims = weights.dims if weights.dims[1:] else (*weights.dims, 1)
+    count = dims[0 if is_by_row else -1]
+    dims = (count, prod(dims[1:])) if is_by_row else (prod(dims[:-1]), count)
+    sums, zeros = np.zeros((2, count), np.int64), np.broadcast_to(zeros, count)
+    for start, block in row_blocks(weights._replace(dims=dims)):
+        channels = slice(start, start + len(block)) if is_by_row else slice(None)
+        steps = (block.T if is_by_row else block).astype(np.int16) - zeros[channels]
+        sums[:, channels] += [side.clip(0).sum(0, np.int64) for side in (steps, -steps)]
+    return int(sums.max(initial=0))
 
 
 @rule("Conv", stage=Stage.QUANTIZE, level=CPU)
@@ -92,7 +116,9 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     )
     if w is None or (w.zeros != w.zeros[0]).any() or x.element != y.element:
         return False
-    _check_product(g, x, w, y)
+    if not _has_depth(g, x.value, 1, w.value, 1):
+        return False
+    _check_product(g, x, w, y, is_by_row=True)
     bias = input_at(node, 2) and _bias(g, node.inputs[2], x, w, y)
     inputs = (*operands(g, x), *operands(g, w), *parameters(g, y), bias)
     return g.commit({y.value: g.again(node, *inputs, label="QLinearConv")})
@@ -106,7 +132,7 @@ def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
         return False
     y = quantized(graph, node.outputs[0])
     y = y if y and y.element == a.element else None
-    _check_product(g, a, b, y)
+    _check_product(g, a, b, y, is_by_row=False)
     if y:
         return g.commit(
             {y.value: g.QLinearMatMul(*operands(g, a), *operands(g, b), *parameters(g, y))}
@@ -135,7 +161,7 @@ def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
     if not _has_depth(g, node.inputs[0], 0 if operation.get("transA") else 1, b.value, is_turned):
         return False
     y = y if y and y.element == a.element else None
-    _check_product(g, a, b, y)
+    _check_product(g, a, b, y, is_by_row=bool(is_turned))
     bias = input_at(node, 2) and _bias(g, node.inputs[2], a, b, y)
     inputs = (*operands(g, a), *operands(g, b), bias, *(parameters(g, y) if y else ()))
     result = g.again(node, *inputs, label="com.microsoft.QGemm", beta=None)
