@@ -117,6 +117,14 @@ AT_CPU = [
         unary("AveragePool", strides=[2, 2], ceil_mode=1, count_include_pad=1, **WINDOW),
         "AveragePool",
     ),
+    stays(
+        "pool, window beyond the image", unary("AveragePool", kernel_shape=[6, 2]), "AveragePool"
+    ),
+    fuses(
+        "pool, window within the padding",
+        unary("AveragePool", kernel_shape=[6, 2], pads=[0, 0, 1, 0]),
+        "QLinearAveragePool",
+    ),
     fuses("softmax", softmax(), "QLinearSoftmax"),
     fuses("softmax, flattening", softmax((2, 3, 4)), "QLinearSoftmax", opset=11),
     fuses("softmax, calibrated", softmax(scale=0.0021, zero=128), "QLinearSoftmax"),

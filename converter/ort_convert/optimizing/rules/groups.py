@@ -221,6 +221,20 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
         return False
     if operation.label == "GlobalAveragePool":
         return _fuse_unary(g, node)
+    # On a window larger than its image the kernel miscounts, or divides by zero.
+    pads = ints(node, "pads") or (0,) * 2 * len(window)
+    sides = zip(
+        (g.shape(x.value) or ())[2:],
+        ints(node, "kernel_shape"),
+        pads,
+        pads[len(window) :],
+        strict=False,
+    )
+    if operation.get("auto_pad") in ("NOTSET", "VALID") and any(
+        isinstance(size, int) and before + size + after < span
+        for size, span, before, after in sides
+    ):
+        return False
     # The kernel counts a last window's overhang, and has no dilations.
     if operation.get("ceil_mode") and operation.get("count_include_pad"):
         return False
