@@ -25,7 +25,8 @@ from tests.optimizing.groups import (
     vector,
     where,
 )
-from tests.optimizing.quantized import S8, U8, converted, operators
+from tests.optimizing.quantized import S8, U8, Net, converted, operators
+from tests.support import tables
 
 
 def case(name, build, present="", absent="", platform=None, **net):
@@ -156,3 +157,14 @@ def test_a_group_becomes_its_kernel_or_stays(build, present, absent, platform, c
     found = operators(converted(built(build, **choices), target_platform=platform))
     assert set(present) <= set(found)
     assert set(absent).isdisjoint(found)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_pool_over_an_image_that_may_be_too_small(stride):
+    net = Net()
+    x = net.input(1, 4, stride, 4, declared=[1, 4, "H", 4])
+    y = net.pair(net.conv(x, 4, 4, 1, 1))
+    y = net.pair(net.op("AveragePool", y, kernel_shape=[2, 2], strides=[stride] * 2))
+    nodes = tables(converted(net.output(y, step=0.1))).graph.nodes
+    (pool,) = (node for node in nodes if node.operation.op_type == "QLinearAveragePool")
+    assert pool.operation.get("channels_last") == stride - 1

@@ -153,6 +153,10 @@ CASES = {
             "t = Transpose(x) u = Relu(t) y = Transpose<perm=[0, 2, 1]>(u)",
         ],
     ),
+    "hide_disputed_operand": (
+        ["y = Slice(x, back, end, two, back)"],
+        ["y = Slice(x, back, front, two, back)", "y = Slice(x, one, end, two)"],
+    ),
     "slices_to_split": (
         [SPLIT.format("one, end, two"), SPLIT.format("one, four, back")],
         [

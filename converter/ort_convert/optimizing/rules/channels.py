@@ -7,7 +7,7 @@ follow, until it meets the one before the next convolution.
 from collections.abc import Sequence
 
 from ort_convert.graph.model import Node
-from ort_convert.optimizing.matching import QUANTIZE, input_at, known_ints, permutation
+from ort_convert.optimizing.matching import QUANTIZE, input_at, ints, known_ints, permutation
 from ort_convert.optimizing.quantization import BYTES, dequantized, quantized
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.pairs import moves_data
@@ -60,6 +60,18 @@ def _replace_with_first(g: Rewriter, results: Sequence[str], rank: int) -> bool:
     return g.replace(*(g.Transpose(result, perm=_to_first(rank)) for result in results))
 
 
+def _may_be_empty(g: Rewriter, pool: Node) -> bool:
+    """With its channels last, the kernel divides by the size of its result."""
+    window, pads = ints(pool, "kernel_shape"), ints(pool, "pads")
+    strides = ints(pool, "strides") or [1] * len(window)
+    sizes = (g.graph.size(pool.inputs[0], axis + 2) for axis in range(len(window)))
+    least = (size if isinstance(size, int) else 1 for size in sizes)
+    return pool.operation.get("auto_pad") in ("NOTSET", "VALID") and any(
+        size + sum(pads[axis :: len(window)]) + strides[axis] <= window[axis]
+        for axis, size in enumerate(least)
+    )
+
+
 @rule("QLinearConv", *POOLS, "MaxPool", stage=Stage.LAY_OUT, level=CPU)
 def put_channels_last(g: Rewriter, node: Node) -> bool:
     graph, label, (x, *others) = g.graph, node.operation.label, node.inputs
@@ -68,6 +80,8 @@ def put_channels_last(g: Rewriter, node: Node) -> bool:
     if label != "QLinearConv" and not _untransposed(graph, x):
         return False
     rank = g.rank(x)
+    if label == MS + "QLinearAveragePool" and _may_be_empty(g, node):
+        return False
     if label == "MaxPool":
         y = g.again(node, _last(g, x, rank), label=MS + "NhwcMaxPool", storage_order=None)
     else:
