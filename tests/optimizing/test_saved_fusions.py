@@ -20,7 +20,7 @@ from tests.optimizing.groups import (
     vector,
     where,
 )
-from tests.optimizing.quantized import S8, actions, converted, operators
+from tests.optimizing.quantized import S8, U8, Net, actions, converted, operators
 
 
 def conv_relu(n):
@@ -62,3 +62,31 @@ def test_standard_saves_the_fusion_and_counts_its_kernel(build, action, kernel):
 @pytest.mark.parametrize(("build", "choices"), NOT_SAVED.values(), ids=NOT_SAVED)
 def test_standard_saves_no_fusion_that_the_action_would_get_wrong(build, choices):
     assert actions(converted(built(build, **choices), "standard")) == []
+
+
+def rescaled(op_type, constant, scale, zero=100):
+    return lambda n: n.pair(
+        n.op(op_type, n.input(4, 500, scale=0.01, zero=100), n.constant(constant, np.float32)),
+        scale=scale,
+        zero=zero,
+    )
+
+
+def standard(build, **choices):
+    net = Net(**choices)
+    net.output(build(net)).steps[0] = 0  # No integer may change.
+    return converted(net, "standard")
+
+
+@pytest.mark.parametrize("sign", [U8, S8])
+@pytest.mark.parametrize("opset", [10, 13, 21])
+@pytest.mark.parametrize("case", [("Div", 6, 0.01 / 6), ("Div", [2], 0.005), ("Mul", 300, 3)])
+def test_a_factor_that_only_changes_the_scale_becomes_a_group(case, opset, sign):
+    data = standard(rescaled(*case), opset=opset, sign=sign)
+    assert actions(data) == ["2DQ"]
+    assert operators(data).keys() == {"QuantizeLinear", "DequantizeLinear", "Mul"}
+
+
+@pytest.mark.parametrize("case", [(6, 0.01), (6, 0.01 / 6, 99), (-6, 0.01 / 6), (0, 0.01)])
+def test_a_factor_that_changes_the_integers_stays_in_float(case):
+    assert "Div" in operators(standard(rescaled("Div", *case)))

@@ -157,6 +157,26 @@ def fold_scale_into_dequantize(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(found.node, found.value, scale, input_at(found.node, 2)))
 
 
+@rule("Mul", "Div", stage=Stage.QUANTIZE)
+def quantize_constant_factor(g: Rewriter, node: Node) -> bool:
+    """Make a whole group of a factor that only changes the scale, and so rounds no value anew.
+
+    The node cannot go, as it does at `cpu`: accelerators give each tensor a single scale.
+    """
+    graph = g.graph
+    step = None if g.is_for_cpu else line(graph, node)
+    x = step and dequantized(graph, step.x)
+    y = x and quantized(graph, node.outputs[0])
+    if not (step and x and y) or not SCALE_RANGE[0] < step.scale / 128 < SCALE_RANGE[1]:
+        return False
+    if not returns_same(x._replace(scales=x.scales.astype(np.float64) * step.scale), y):
+        return False
+    lowest = x.limits[0]
+    code, zero = (g.constant(number, x.element) for number in (lowest + 128, lowest))
+    factor = g.again(x.node, code, g.constant(step.scale / 128, FLOAT), zero)
+    return g.replace(g.Mul(step.x, factor))
+
+
 def moves_data(node: Node) -> bool:
     """Whether each output is one of the first input's values, whatever rising scale those have."""
     operation = node.operation
