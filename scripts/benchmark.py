@@ -35,6 +35,13 @@ options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 options.optimized_model_filepath = sys.argv[2]
 options.add_session_config_entry("session.save_model_format", sys.argv[2].split(".")[-1].upper())
 ort.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])"""
+AFTER_START_UP = """import sys, time
+from ort_convert.cli import console
+_, tiny, timed, *flags = sys.argv
+for source in (tiny, timed):
+    sys.argv[1:], start = ["to-ort", source, "-o", "out.ort", *flags], time.process_time()
+    assert console() == 0
+print(time.process_time() - start)"""
 FETCH = "import huggingface_hub, sys; print(huggingface_hub.hf_hub_download(*sys.argv[1:]))"
 OFFICIAL = ("-m", "onnxruntime.tools.convert_onnx_models_to_ort")
 MEMORY_LIMIT = 150  # MB
@@ -168,27 +175,28 @@ def memory(_: int) -> None:
             path.unlink()
 
 
-def growth(kind: str, counts: Sequence[int], runs: int, *flags: str, clock: str) -> None:
-    """A row for a tenfold size. The first count is tiny, and gives the start-up to subtract."""
+def growth(kind: str, counts: Sequence[int], runs: int, *flags: str) -> None:
+    """A row for a tenfold size. The first count is tiny, and takes the start-up off the clock."""
     for size in counts:
         generate(kind, f"{size}.onnx", size)
-    commands = ([OURS, "to-ort", f"{size}.onnx", "-o", "out.ort", *flags] for size in counts)
-    start, few, many = (getattr(cost, clock) for cost in side_by_side(runs, *commands))
-    ratio = (many - start) / (few - start)
-    row(kind, f"{few - start:.2f} s", f"{many - start:.2f} s", f"{ratio:.1f}")
-    expect(ratio <= 12, " ".join([f"{kind}: linear time", *flags]))
+    tiny, *timed = (f"{size}.onnx" for size in counts)
+    commands = [python("-c", AFTER_START_UP, tiny, path, *flags) for path in timed]
+    rounds = [[float(output_of(c).split()[-1]) for c in commands] for _ in range(runs)]
+    few, many = map(statistics.median, zip(*rounds, strict=True))
+    row(kind, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}")
+    expect(many <= 12 * few, " ".join([f"{kind}: linear time", *flags]))
 
 
 def scaling(runs: int) -> None:
-    row("to-ort, start-up subtracted", "5,000", "50,000", "ratio", is_head=True)
+    row("to-ort, CPU time after start-up", "5,000", "50,000", "ratio", is_head=True)
     for kind in ("nodes", "initializers", "subgraphs"):
-        growth(kind, (2, 5000, 50_000), runs, clock="seconds")
+        growth(kind, (2, 5000, 50_000), runs)
 
 
 def width_scaling(runs: int) -> None:
-    row("to-ort, CPU time less start-up", "1,000", "10,000", "ratio", is_head=True)
+    row("to-ort, CPU time after start-up", "1,000", "10,000", "ratio", is_head=True)
     for kind in ("carried", "float16"):
-        growth(kind, (2, 1000, 10_000), runs, clock="cpu_seconds")
+        growth(kind, (2, 1000, 10_000), runs)
 
 
 def update(_: int) -> None:
@@ -201,23 +209,24 @@ def update(_: int) -> None:
 
 
 def optimizer_scaling(runs: int) -> None:
-    row("--optimize cpu, CPU time less start-up", "10,000 nodes", "100,000", "ratio", is_head=True)
+    row("--optimize cpu, CPU time after start-up", "10,000", "100,000", "ratio", is_head=True)
     for kind in ("convolutions", "activations"):
-        growth(kind, (20, 10_000, 100_000), min(runs, 3), "--optimize", "cpu", clock="cpu_seconds")
+        growth(kind, (20, 10_000, 100_000), min(runs, 3), "--optimize", "cpu")
         expect_fused(optimizing("20.onnx"), kind)
 
 
 def optimizer_memory(_: int) -> None:
     row("--optimize cpu, Conv and BatchNorm", "CPU time", "peak memory", is_head=True)
     peaks = []
-    for megabytes in (100, 1000):
-        generate("megabytes", "large.onnx", megabytes)
+    for kind, megabytes in (("wide", 100), ("wide", 1000), ("deep", 1000)):
+        generate(kind, "large.onnx", megabytes)
         cost = run_once(optimizing("large.onnx"))
-        row(f"{megabytes:,} MB", f"{cost.cpu_seconds:.2f} s", f"{cost.megabytes:.0f} MB")
+        row(f"{megabytes:,} MB, {kind}", f"{cost.cpu_seconds:.2f} s", f"{cost.megabytes:.0f} MB")
         # A weight that was folded lies in the file twice: the supplement keeps the source's.
         expect(os.path.getsize("out.ort") > 1.9e6 * megabytes, f"{megabytes} MB: weights folded")
         peaks.append(cost.megabytes)
-    expect(peaks[1] <= 1.1 * peaks[0] and peaks[1] < MEMORY_LIMIT, "flat memory at cpu")
+    # The deep model has ten times the nodes too, and memory does follow those.
+    expect(peaks[1] <= 1.1 * peaks[0] and max(peaks) < MEMORY_LIMIT, "flat memory at cpu")
     Path("large.onnx").unlink()
 
 
@@ -279,7 +288,7 @@ def inference(_: int) -> None:
         row(name, *(f"{float(seconds) * 1e3:.1f} ms" for seconds in line.split()))
 
 
-def race(_: int) -> None:
+def race(runs: int) -> None:
     """Our `cpu` file against the official converter's. It draws the chart of the docs anew."""
     row("model", "official", "ours to that", "size", "conversion, official", "ours", is_head=True)
     shares = {}
@@ -287,7 +296,9 @@ def race(_: int) -> None:
         source = f"{name}.onnx"
         official = python(*OFFICIAL, source, "--optimization_style", "Fixed")
         ours = [OURS, "to-ort", source, "-o", "ours.ort", "--optimize", "cpu", "--no-supplement"]
-        floor, theirs, cost = map(run_once, (python("-c", "import onnx"), official, ours))
+        floor, theirs, cost = side_by_side(
+            min(runs, 3), python("-c", "import onnx"), official, ours
+        )
         line = output_of(python(SESSION, "race", f"{name}.npz", "ours.ort", f"{name}.ort"))
         seconds, shares[name] = map(float, line.split())
         size = os.path.getsize("ours.ort") / os.path.getsize(f"{name}.ort")

@@ -140,7 +140,9 @@ def main(kind: str, path: str, count: str = "0") -> None:
         onnx.save(wide_loop(int(count)), path)
     elif kind == "float16":
         onnx.save(wide_float16_nodes(int(count)), path)
-    elif kind == "megabytes":
+    elif kind == "wide":
+        onnx.save(fusable_blocks(25, round(100 * int(count) ** 0.5)), path)  # `count` MB.
+    elif kind == "deep":
         onnx.save(fusable_blocks(int(count) // 4, 1000), path)  # 4 MB in each block.
     elif kind in ("inline", "external"):
         model = chain("initializers", LAYERS, WIDTH)
