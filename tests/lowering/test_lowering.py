@@ -118,6 +118,24 @@ def test_operators_without_a_kernel_are_inlined():
     assert op_types(assert_converts(source, x=X).graph) == ["Softplus", "Tanh", "Mul", "Softmax"]
 
 
+@pytest.mark.parametrize("opset", [None, 15, 21])
+def test_a_body_from_another_domain_goes_by_the_default_opset(opset):
+    if not onnx.defs.has("FlexAttention", "ai.onnx.preview"):
+        pytest.skip("needs a newer onnx for FlexAttention")
+    source = model(
+        """g (float[1, 2, 3, 4] q, float[1, 2, 5, 4] k) => (float[1, 2, 3, 4] y) {
+            y = ai.onnx.preview.FlexAttention(q, k, k)
+        }"""
+    )
+    imports = {"ai.onnx.preview": 1} | ({"": opset} if opset else {})
+    del source.opset_import[:]
+    source.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items())
+    q, k = floats(1, 2, 3, 4), floats(1, 2, 5, 4)
+    scores = np.exp(q @ k.swapaxes(2, 3) / 2)
+    (y,) = run(ort_convert.dumps(source), q=q, k=k)
+    np.testing.assert_allclose(y, scores / scores.sum(-1, keepdims=True) @ k, atol=1e-5)
+
+
 def test_function_with_a_graph_attribute():
     source = model(
         """g (float[2] x) => (float[4] y) {

@@ -1,12 +1,20 @@
 """Inline functions: the model's own, and the bodies of operators that have no kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from onnx import NodeProto, TypeProto
 
 from ort_convert.errors import InvalidModelError, one_line, quote, raise_error
 from ort_convert.graph.elements import FLOAT
-from ort_convert.graph.model import Attribute, Function, Graph, Kind, Node, Operation
+from ort_convert.graph.model import (
+    FALLBACK_OPSET,
+    Attribute,
+    Function,
+    Graph,
+    Kind,
+    Node,
+    Operation,
+)
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_operations, captured_names, renamed, sorted_nodes
 from ort_convert.onnx_format.read_model import read_function
@@ -48,8 +56,12 @@ def operator_body(
             f"{operation.label} cannot be expanded: {one_line(error)}. Fix the node."
         ) from None
     function = read_function(body)
-    is_sayable = all(_versions(function, opset))
-    return function if function.body.nodes and is_sayable else None
+    return function if function.body.nodes else None
+
+
+def is_sayable(function: Function, opsets: Mapping[str, int]) -> bool:
+    """Whether the model's default domain has each operator, whichever domain the body is from."""
+    return all(_versions(function, {**function.opsets, **opsets}.get("", FALLBACK_OPSET)))
 
 
 def runtime_inlines(schema: Schema, function: Function, opset: int) -> bool:

@@ -23,7 +23,7 @@ from ort_convert.graph.model import (
 )
 from ort_convert.graph.value_types import ValueType
 from ort_convert.graph.walk import FreshNames, attribute_tensors
-from ort_convert.lowering.functions import operator_body, runtime_inlines
+from ort_convert.lowering.functions import is_sayable, operator_body, runtime_inlines
 from ort_convert.operators.catalogue import (
     RUNTIME_DOMAINS,
     Schema,
@@ -145,7 +145,11 @@ class Planner:
             opset = self.opset(schema.domain)
             body = operator_body(schema, operation, inputs, outputs, opset)
             can_cast = HALF in signature.inputs and self.has_kernel(operation, signature.widened())
-            if body and (runtime_inlines(schema, body, opset) or not can_cast):
+            if (
+                body
+                and is_sayable(body, self._opsets)
+                and (runtime_inlines(schema, body, opset) or not can_cast)
+            ):
                 return Plan(operation, body=body)
         self._used_domains.add(operation.domain)
         return Plan(operation, types, None, values[0] if values else None, has_gaps(types))
