@@ -16,6 +16,7 @@ FORKING = """
 import multiprocessing, os, signal, sys, time
 from ort_convert.cli import console
 from ort_convert.storage import atomic
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 multiprocessing.set_start_method("fork")
 write = atomic.write_pieces
 def replaced(file, pieces):
