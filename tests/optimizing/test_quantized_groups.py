@@ -26,7 +26,7 @@ from tests.optimizing.groups import (
     where,
 )
 from tests.optimizing.quantized import S8, U8, Net, converted, operators
-from tests.support import tables
+from tests.support import needs, tables
 
 
 def case(name, build, present="", absent="", platform=None, **net):
@@ -34,6 +34,12 @@ def case(name, build, present="", absent="", platform=None, **net):
 
 
 fuses = stays = case
+
+
+def conv_without_channels(n):
+    # In 1.20 the source itself returns whatever lay in the memory.
+    needs("a Conv that clears an empty sum", onnxruntime="1.32")
+    return n.pair(n.conv(n.input(1, 0, 3), 2, 0, 1))
 
 
 ARM = {"sign": S8, "platform": "arm"}
@@ -79,7 +85,7 @@ AT_CPU = [
     fuses("conv, long sum", long_sum("Conv", 200), "QLinearConv"),
     fuses("matmul, long sum", long_sum("MatMul", 200), "QLinearMatMul"),
     fuses("gemm, long sum", long_sum("Gemm", 200, transB=1), "QGemm"),
-    stays("conv, nothing to sum", lambda n: n.pair(n.conv(n.input(1, 0, 3), 2, 0, 1)), "Conv"),
+    stays("conv, nothing to sum", conv_without_channels, "Conv"),
     fuses("add", binary("Add"), "QLinearAdd"),
     fuses("add, scales of shape [1]", binary("Add"), "QLinearAdd", scale_shape=(1,)),
     fuses("add, signed constant", binary("Add", lambda n: n.weights(5)), "QLinearAdd"),

@@ -5,7 +5,7 @@ import pytest
 
 from ort_convert.optimizing import RULES
 from tests.optimizing.support import optimized
-from tests.support import floats, model
+from tests.support import floats, has, model
 
 END = 2**63 - 1
 LISTS = {"zero": [0], "one": [1], "two": [2], "four": [4], "back": [-1], "end": [END]}
@@ -254,7 +254,9 @@ def test_a_size_that_folding_reveals_misleads_nobody(level, opset, body):
     text = f"g (float[10] x) => (float[] y) {{ k = Cast<to=7>(size) r = Reshape(x, k) {body} }}"
     lists = {"size": np.float32([1, 1, 10]), "scales": np.float32([1, 1, 0.7]), "seven": floats(7)}
     proto = model(text, opset, back=[-1], two=[2], end=[END], **lists)
-    assert optimized(proto, {"x": floats(10)}, level=level).fired["hide_disputed_operand"] == 1
+    fired = optimized(proto, {"x": floats(10)}, level=level).fired
+    if "Slice" in body or has(onnx="1.24"):  # On Resize, onnx 1.17 agrees with the kernel.
+        assert fired["hide_disputed_operand"] == 1
 
 
 def test_a_squeeze_of_no_axes_drops_all():
