@@ -63,7 +63,7 @@ FUSIONS = {
         "t = Transpose<perm = [0, 2, 1]>(x) p = MatMul(x, t) y = Mul(p, half)",
         "FusedMatMul",
     ),
-    "layer_norm": (TOKENS, f"s = Tanh(x) {NORM}", "LayerNormalization"),
+    "layer_norm": (TOKENS, f"s = MatMul(x, w) {NORM}", "LayerNormalization"),
     "rms_norm": (TOKENS, f"s = Tanh(x) {RMS_NORM}", "SimplifiedLayerNormalization"),
     "gelu": (TOKENS, f"h = Tanh(x) {GELU}", "Gelu"),
     "tanh_gelu": (TOKENS, f"{BIASED} {TANH_GELU}", "FastGelu"),

@@ -24,6 +24,7 @@ from tests.parsing import parse_model
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = installed_release()  # A file that a test runs is converted for it.
+NEWEST = {"runtime_version": RELEASES[-1]}  # With this named, every rule may fire.
 
 
 def _numbers(version):

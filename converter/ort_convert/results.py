@@ -35,6 +35,8 @@ class Report:
     """`to_ort`: the files of external data that were read."""
     unchanged: bool = False
     """`to-ort --update` found the output current, and left it."""
+    notes: tuple[str, ...] = ()
+    """Advice, such as the release to name for a faster file."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older pickle lacks the field, and a factory leaves no default on the class.

@@ -29,6 +29,7 @@ class Case(NamedTuple):
     sizes: tuple = (2, 1, 0)  # Each is tried for every symbolic size.
     values: object = None  # Changes the random inputs.
     in_branch: bool = False
+    keeps_float16: bool = False
     tolerance: float = 1e-5
 
     def but(self, *edits, **changes):
@@ -84,6 +85,7 @@ class Case(NamedTuple):
         needs_opset(self.opset)
         tolerance = max(self.tolerance, 4e-3) if self.element == "float16" else self.tolerance
         options = {"runtime_version": self.release} if self.release else {}
+        options |= {"allow_unsupported": True} if self.keeps_float16 else {}
         return optimized(
             self.model(), *self.feeds(), level=self.level, tolerance=tolerance, **options
         )

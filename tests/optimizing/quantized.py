@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert.graph.walk import all_graphs
-from tests.support import run, runnable, tables
+from tests.support import NEWEST, run, runnable, tables
 
 U8, S8 = np.uint8, np.int8
 
@@ -145,7 +145,7 @@ def assert_within_steps(found, wanted, steps):
 def converted(net, level="cpu", **options):
     """A sound file that restores, and matches its source with replay on and off."""
     proto = net.model()
-    data = ort_convert.dumps(proto, optimize=level, **options)
+    data = ort_convert.dumps(proto, optimize=level, **NEWEST | options)
     assert ort_convert.validate(data).problems == ()
     assert ort_convert.loads(data).SerializeToString() == proto.SerializeToString()
     wanted = run(proto, **net.feeds)

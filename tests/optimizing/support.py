@@ -10,7 +10,7 @@ from ort_convert.graph.walk import all_graphs
 from ort_convert.roads.to_ort import Options, lower
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.source import Source
-from tests.support import run, runnable, tables
+from tests.support import NEWEST, run, runnable, tables
 
 
 class Optimized(NamedTuple):
@@ -21,14 +21,16 @@ class Optimized(NamedTuple):
 
 def optimized(proto, /, *feeds, level="cpu", tolerance=1e-5, **options):
     """The file is sound, restores, and matches its source on each dictionary of inputs."""
-    data = ort_convert.dumps(proto, optimize=level, **options)
+    data = ort_convert.dumps(proto, optimize=level, **NEWEST | options)
     assert ort_convert.validate(data).problems == ()
     assert ort_convert.loads(data).SerializeToString() == proto.SerializeToString()
     here = runnable(proto, data, optimize=level, **options)
+    if options.get("allow_unsupported"):  # From ONNX, the runtime inserts its own casts.
+        here = ort_convert.loads(here, optimized=True)
     for feed in feeds:
         for actual, expected in zip(run(here, **feed), run(proto, **feed), strict=True):
             assert_close(actual, expected, tolerance)
-    settings = Options(optimize=level, **options)
+    settings = Options(optimize=level, **NEWEST | options)
     source = read_onnx(Source.of_bytes(proto.SerializeToString()))[0]
     fired = dict(lower(source, settings.target(), settings).optimizations)
     graphs = all_graphs(tables(data).graph)

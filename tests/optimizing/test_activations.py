@@ -29,7 +29,7 @@ FIRES = {
         "scalar": (GELU.but(inputs="x[]"), "Gelu"),
         "standard": (GELU.but(opset=20, level="standard"), "Gelu"),
         "rounded root": (GELU.but("1.4142135", "1.41"), "Mul Gelu Mul"),
-        "float16": (GELU.but(element="float16", opset=20, level="standard"), "Gelu"),
+        "float16": (GELU.but(element="float16", opset=20, level="standard"), "Mul Gelu Mul"),
         "branch": (GELU.but(in_branch=True), "Gelu"),
     },
     "fuse_tanh_gelu": {
@@ -101,7 +101,12 @@ STOPS = {
         "shared": CLIPS.but(outputs="y r"),
         "bound adds an axis": CLIPS.but("$6", "top", top=np.ones((1, 1, 1, 1), "f")),
         "absent bound in float16": CLIPS.but(
-            "Min(r, $6)", "Clip(r, $1)", opset=11, element="float16", level="standard"
+            "Min(r, $6)",
+            "Clip(r, $1)",
+            opset=11,
+            element="float16",
+            level="standard",
+            keeps_float16=True,
         ),
         "three operands": CLIPS.but("$6", "$6, $2"),
     },

@@ -22,7 +22,8 @@ def test_a_small_power_becomes_products(kind, exponent, fires):
     proto = model(
         f"g ({kind}[2] x) => ({kind}[] y) {{ y = Pow(x, e) }}", e=np.array(exponent, dtype)
     )
-    result = optimized(proto, {"x": np.array([-1.5, 3], dtype)}, level="standard", tolerance=1e-6)
+    feed = {"x": np.array([-1.5, 3], dtype)}
+    result = optimized(proto, feed, level="standard", tolerance=1e-6, allow_unsupported=True)
     assert ("multiply_for_power" in result.fired) == fires
 
 

@@ -154,10 +154,11 @@ def assert_matches(op_type, cases, is_folded=True, opset=18):
     proto = onnx.shape_inference.infer_shapes(proto)
     for output in proto.graph.output:
         output.type.tensor_type.ClearField("shape")
-    data = ort_convert.dumps(proto, optimize="standard")
+    data = ort_convert.dumps(proto, optimize="standard", allow_unsupported=not is_folded)
     left = [node.operation.op_type for node in tables(data).graph.nodes]
     assert left.count(op_type) == (0 if is_folded else len(cases))
-    for case, actual, expected in zip(cases, run(data), run(proto), strict=True):
+    runnable = data if is_folded else ort_convert.loads(data, optimized=True)
+    for case, actual, expected in zip(cases, run(runnable), run(proto), strict=True):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), case
         if op_type in ULPS and expected.dtype.kind == "f":
             tolerance = ULPS[op_type] * float(np.finfo(expected.dtype).eps)

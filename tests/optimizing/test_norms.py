@@ -1,5 +1,7 @@
 """Spelled normalisations become one node, and their near misses do not."""
 
+import re
+
 import numpy as np
 
 from tests.optimizing.fusion_cases import assert_fires, assert_stops, case, rows
@@ -44,28 +46,43 @@ INSTANCE = LAYER.but("[-1]", "[2, 3]", inputs=IMAGE, w=(3, 1, 1), b=(1, 3, 1, 1)
 FAR = {"values": lambda x: x + 3000, "tolerance": 1e-3}
 SCALED = case("n = LayerNormalization(x, w, b) y = Mul(n, c)", w=(8,), b=(8,), c=(8,))
 LN, SIMPLIFIED = "LayerNormalization", "SimplifiedLayerNormalization"
+CENTRING = f"ReduceMean Sub {SIMPLIFIED}"
+
+
+def behind_weights(source, operators=LN, shape=(8,)):
+    """Trained weights leave noise in the last bits, and only then may the kernel take the mean."""
+    body = "noisy = Add(x, noise) " + re.sub(r"\bx\b", "noisy", source.body)
+    return source._replace(body=body).but(noise=shape), f"Add {operators}"
+
 
 FIRES = {
     "fuse_norm": {
-        "PyTorch": (LAYER, LN),
-        "opset 9": (LAYER.but(opset=9), LN),
-        "standard": (LAYER.but(level="standard"), LN),
-        "two Subs": (LAYER.but("n = Div(d,", "again = Sub(x, m) n = Div(again,"), LN),
-        "empty sequence": (LAYER.but("[-1]", "[2]", inputs="x[2,N,8]"), LN),
-        "tf2onnx": (KERAS, LN),
-        "Keras 3": (KERAS_3, LN),
-        "Keras without a bias": (KERAS_3.but("t = Add(o, b) y = Add(p, t)", "y = Add(p, o)"), LN),
-        "one-pass variance": (ONE_PASS, LN),
-        "gain on the inverse": (
-            BARE.but("y = Div(d, s)", "r = Reciprocal(s) k = Mul(r, w) y = Mul(d, k)"),
-            LN,
+        "PyTorch": behind_weights(LAYER),
+        "opset 9": behind_weights(LAYER.but(opset=9)),
+        "standard": behind_weights(LAYER.but(level="standard")),
+        "two Subs": behind_weights(LAYER.but("n = Div(d,", "again = Sub(x, m) n = Div(again,")),
+        "empty sequence": behind_weights(LAYER.but("[-1]", "[2]", inputs="x[2,N,8]")),
+        "tf2onnx": behind_weights(KERAS),
+        "Keras 3": behind_weights(KERAS_3),
+        "Keras without a bias": behind_weights(
+            KERAS_3.but("t = Add(o, b) y = Add(p, t)", "y = Add(p, o)")
         ),
-        "float16": (LAYER.but("1e-5", "1e-3", element="float16"), LN),
-        "branch": (LAYER.but(in_branch=True), LN),
-        "inner output": (LAYER.but(outputs="y d"), f"ReduceMean Sub {LN}"),
-        "large mean": (LAYER.but(**FAR), LN),
-        "one-pass kernel": (LAYER.but(release="1.26", **FAR), f"ReduceMean Sub {SIMPLIFIED} Add"),
-        "channels": (BARE.but("[-1]", "[1]", inputs="x[N,96,2,3]"), f"Transpose {LN} Transpose"),
+        "one-pass variance": behind_weights(ONE_PASS),
+        "gain on the inverse": behind_weights(
+            BARE.but("y = Div(d, s)", "r = Reciprocal(s) k = Mul(r, w) y = Mul(d, k)")
+        ),
+        "float16": behind_weights(LAYER.but("1e-5", "1e-3", element="float16")),
+        "branch": behind_weights(LAYER.but(in_branch=True)),
+        "inner output": behind_weights(LAYER.but(outputs="y d"), f"ReduceMean Sub {LN}"),
+        "large mean": behind_weights(LAYER.but(**FAR)),
+        "exact input": (LAYER.but(values=lambda x: x + 3000), f"{CENTRING} Add"),
+        "one-pass kernel": behind_weights(LAYER.but(release="1.26", **FAR), f"{CENTRING} Add"),
+        "one-pass kernel, standard": behind_weights(
+            LAYER.but(level="standard", release="1.26", **FAR), f"ReduceMean Sub {LN}"
+        ),
+        "channels": behind_weights(
+            BARE.but("[-1]", "[1]", inputs="x[N,96,2,3]"), f"Transpose {LN} Transpose", (96, 1, 1)
+        ),
         "instance": (INSTANCE, "InstanceNormalization"),
         "instance, pooled": (
             INSTANCE.but("ReduceMean<axes = [2, 3]>", "GlobalAveragePool"),
@@ -108,7 +125,6 @@ STOPS = {
         "double": LAYER.but(element="double"),
         "no standard operator": LAYER.but(opset=16, level="standard"),
         "no standard RMS": RMS.but(level="standard"),
-        "one-pass kernel, standard": LAYER.but(level="standard", release="1.26"),
     },
     "fold_affine_into_norm": {
         "another axis": SCALED.but(c=(3, 1)),

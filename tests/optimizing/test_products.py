@@ -61,7 +61,7 @@ FIRES = {
         "per column": (INTEGER.but(scale=(6,), zero=COLUMNS), DYNAMIC),
         "scale per column": (INTEGER.but(scale=(6,)), DYNAMIC),
         "zero per column": (INTEGER.but(zero=COLUMNS), DYNAMIC),
-        "unsigned": (INTEGER.but(", zero", "", w=BYTES.view("B")), DYNAMIC),
+        "unsigned": (INTEGER.but(w=BYTES.view("B"), zero=np.uint8(3)), DYNAMIC),
         "vector": (INTEGER.but(inputs="x[8]", scale=(1,)), DYNAMIC),
         "branch": (INTEGER.but(in_branch=True), DYNAMIC),
     },

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 
 import ort_convert
 from tests.optimizing.quantized import Net, converted, element, operators
-from tests.support import needs
+from tests.support import NEWEST, needs
 
 INT4, UINT4, INT8, UINT8 = TensorProto.INT4, TensorProto.UINT4, TensorProto.INT8, TensorProto.UINT8
 RANGES = {INT4: (-8, 8), UINT4: (0, 16), INT8: (-128, 128), UINT8: (0, 256)}
@@ -197,18 +197,24 @@ def test_a_tied_table_is_stored_once(build, zeros):
     net = built(build, rows=512, depth=256, zeros=zeros)
     assert "DequantizeLinear" not in operators(converted(net))
     once = 512 * 256 // 2 + 512 * 8 * 4
-    assert len(ort_convert.dumps(net.model(), optimize="cpu", supplement=False)) < 1.15 * once
+    assert (
+        len(ort_convert.dumps(net.model(), optimize="cpu", supplement=False, **NEWEST))
+        < 1.15 * once
+    )
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_a_table_of_bytes_with_one_scale_is_packed_only_for_a_product(is_tied):
-    net = Blocks(INT8, rows=512, depth=256)
+    net = Blocks(INT8, rows=1024, depth=256)
     weights = net.op("DequantizeLinear", net.stored(net.arrays[0]), net.constant(0.01, "f"))
     net.output(net.op("Gather", weights, net.indices()))
     if is_tied:
         net.output(net.op("MatMul", net.x(2), net.op("Transpose", weights)))
     assert (TABLE in operators(converted(net))) == is_tied
-    assert len(ort_convert.dumps(net.model(), optimize="cpu", supplement=False)) < 1.2 * 512 * 256
+    assert (
+        len(ort_convert.dumps(net.model(), optimize="cpu", supplement=False, **NEWEST))
+        < 1.2 * 1024 * 256
+    )
 
 
 @pytest.mark.parametrize("level", ["cpu", "standard"])

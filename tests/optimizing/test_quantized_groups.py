@@ -26,7 +26,7 @@ from tests.optimizing.groups import (
     where,
 )
 from tests.optimizing.quantized import S8, U8, Net, converted, operators
-from tests.support import needs, tables
+from tests.support import needs
 
 
 def case(name, build, present="", absent="", platform=None, **net):
@@ -171,6 +171,4 @@ def test_a_pool_over_an_image_that_may_be_too_small(stride):
     x = net.input(1, 4, stride, 4, declared=[1, 4, "H", 4])
     y = net.pair(net.conv(x, 4, 4, 1, 1))
     y = net.pair(net.op("AveragePool", y, kernel_shape=[2, 2], strides=[stride] * 2))
-    nodes = tables(converted(net.output(y, step=0.1))).graph.nodes
-    (pool,) = (node for node in nodes if node.operation.op_type == "QLinearAveragePool")
-    assert pool.operation.get("channels_last") == stride - 1
+    assert "QLinearAveragePool" not in operators(converted(net.output(y, step=0.1)))

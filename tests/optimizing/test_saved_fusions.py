@@ -33,13 +33,15 @@ SAVED = {
     "matmul, float": (product("MatMul", is_quantized=False), "MatMul", "MatMulIntegerToFloat"),
     "gemm": (product("Gemm", bias=vector), "Gemm", "QGemm"),
     "add": (binary("Add"), "2DQ", "QLinearAdd"),
-    "concat": (binary("Concat", lambda n: n.input(*IMAGE), axis=1), "*DQ", "QLinearConcat"),
+    "sigmoid": (unary("Sigmoid"), "1DQ", "QLinearSigmoid"),
+    "leaky relu": (unary("LeakyRelu"), "1DQ", "QLinearLeakyRelu"),
     "where": (where(lambda n: n.input(5)), "Where", "QLinearWhere"),
     "softmax": (softmax(), "1DQ", "QLinearSoftmax"),
     "max pool": (moved("MaxPool", **WINDOW), "drop", "MaxPool"),
     "activation": (conv_relu, "ConvAct", "FusedConv"),
 }
 NOT_SAVED = {
+    "concat, for minimal builds": (binary("Concat", lambda n: n.input(*IMAGE), axis=1), {}),
     "float bias": (conv(float_bias), {}),
     "no zero point": (conv(axis=0, zeros=None), {}),
     "signed, not for ARM": (conv(), {"sign": S8}),

@@ -108,6 +108,7 @@ STOPS = {
             ")",
             element="float16",
             level="standard",
+            keeps_float16=True,
             values=lambda x: x / 100,
         ),
         "negative variance": NORM.but(v=-np.ones(6, "f")),
@@ -135,8 +136,12 @@ STOPS = {
         "negative through Relu": QUERY.but("Transpose<perm = [1, 0, 2]>", "Relu", "$0", "$-0"),
         "shared": QUERY.but(outputs="y a"),
         "huge": QUERY.but("0.125", "1e9"),
-        "up in float16": QUERY.but("0.125", "8", element="float16", level="standard"),
-        "far down in float16": QUERY.but("0.125", "0.001", element="float16", level="standard"),
+        "up in float16": QUERY.but(
+            "0.125", "8", element="float16", level="standard", keeps_float16=True
+        ),
+        "far down in float16": QUERY.but(
+            "0.125", "0.001", element="float16", level="standard", keeps_float16=True
+        ),
         "rounded down": THIRDS.but(
             "y = Mul(h, $7)", "m = Mul(h, $7) y = Floor(m)", values=np.round
         ),

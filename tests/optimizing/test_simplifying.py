@@ -54,7 +54,7 @@ CASES = {
         ],
     ),
     "make_range_bounds_scalar": (
-        ["k = Cast<to=1>(four) step = Reciprocal(k) y = Range(f0, k, step)"],
+        ["k = Cast<to=1>(four) twice = Add(k, k) step = Div(k, twice) y = Range(f0, k, step)"],
         [DIMS + "r = Range(i0, n, i1) y = Cast<to=1>(r)", "y = Range(f0, f2, f1)"],
     ),
     "inline_constant_branch": (
@@ -191,7 +191,7 @@ def test_does_not_fire(rule, body):
 
 def test_every_rule_of_these_families_has_cases():
     families = ("folding", "branches", "redundant", "layout")
-    assert set(CASES) == {n for n, r in RULES.items() if r.apply.__module__.endswith(families)}
+    assert set(CASES) == {n for n, r in RULES.items() if r.function.__module__.endswith(families)}
 
 
 def test_slices_of_old_opsets():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ort_convert.checks.limits import too_large, verifier_errors
 from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.stored import check_graph
-from ort_convert.checks.support import supporting_releases
+from ort_convert.checks.support import check_support
 from ort_convert.checks.target import Target
 from ort_convert.checks.verdict import Lowered, check_and_wire
 from ort_convert.checks.wiring import schema_of
@@ -127,7 +127,8 @@ def check_ort(
     if source.size >= SIZE_LIMIT:
         report(too_large(source.size))
     lacking: list[ConvertError] = []
-    findings.releases = supporting_releases(model, target, lacking.append)
+    findings.releases, doubts = check_support(model, target, lacking.append)
+    findings.warnings += doubts
     if is_targeted:
         findings.errors += lacking
     else:

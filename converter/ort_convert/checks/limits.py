@@ -32,10 +32,12 @@ def fit_limits(model: OrtModel, report: Reporter) -> list[str]:
     return warnings
 
 
-def too_large(size: int) -> UnsupportedModelError:
+def too_large(size: int, supplement: int = 0) -> UnsupportedModelError:
+    remedy = "Quantise or split the model, or ship the .onnx file with external data"
+    if size - supplement < SIZE_LIMIT:
+        remedy = "It fits with --no-supplement"
     return UnsupportedModelError(
-        f"the file would have {size:,} bytes or more, and the ORT format ends at 2 GiB. Quantise "
-        "or split the model, or ship the .onnx file with external data."
+        f"the file would have {size:,} bytes or more, and the ORT format ends at 2 GiB. {remedy}."
     )
 
 

@@ -1,10 +1,13 @@
 """Which runtime releases can run a model on the CPU, and why the targeted one cannot."""
 
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
 from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import schema_of
 from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.graph.elements import FIRST_FLOAT8, element_name
-from ort_convert.graph.model import Graph, Model, Node, OrtGraph, OrtModel, SavedOptimization
+from ort_convert.graph.model import Graph, Model, Node, OrtModel, Tensor
 from ort_convert.graph.value_types import TensorType, innermost
 from ort_convert.graph.walk import all_graphs, node_place, placed_graphs
 from ort_convert.operators.catalogue import (
@@ -15,9 +18,13 @@ from ort_convert.operators.catalogue import (
     releases_with_element,
     releases_with_opset,
 )
-from ort_convert.operators.kernel_limits import activation_releases, value_limit
-from ort_convert.operators.releases import ALL_RELEASES, Releases
-from ort_convert.operators.saved_fusions import CONV_ACTIVATION, replaying_releases
+from ort_convert.operators.kernel_faults import LABELS_WITH_FAULTS, Fault, Use, faults_of
+from ort_convert.operators.releases import ALL_RELEASES, NEWEST_RELEASE, Releases
+from ort_convert.operators.saved_fusions import (
+    replayed_convolutions,
+    replaying_releases,
+    saved_fusions,
+)
 from ort_convert.operators.signatures import (
     Signature,
     kernel_releases,
@@ -28,71 +35,127 @@ from ort_convert.operators.signatures import (
 from ort_convert.ort_format.models import FLOAT8_VERSION
 
 
-def supporting_releases(model: Model, target: Target, report: Reporter) -> Releases:
+class Need(NamedTuple):
+    """Something that a model asks of the runtime. The texts are for a target that lacks it."""
+
+    releases: Releases  # Those that have it.
+    lack: str = ""
+    remedy: str = ""
+    place: str = ""
+    fault: Fault | None = None
+
+
+class Support(NamedTuple):
+    releases: Releases  # Those that run the model, from the oldest on which all later ones do.
+    warnings: list[str]
+
+
+def check_support(model: Model, target: Target, report: Reporter) -> Support:
     """Reports what the target lacks, unless that is allowed."""
     supported = ALL_RELEASES
-    runtime = f"ONNX Runtime {target.release.oldest}"
-
-    def refuse(lack: str, releases: Releases, remedy: str, place: str = "") -> None:
-        if later := (releases & target.release.and_later()).oldest:
+    warnings: dict[Fault | None, str] = {}
+    for releases, lack, remedy, place, fault in _needs(model, target):
+        is_elsewhere = bool(fault and fault.platform and not target.platform)
+        if releases & NEWEST_RELEASE or not is_elsewhere:
+            supported &= releases
+        if releases & target.release:
+            continue
+        if later := (releases.unbroken() & target.release.and_later()).oldest:
             remedy = f"Target release {later} or later"
-        if not target.allow_unsupported:
-            cause = f"{runtime} {lack}. {remedy}, or pass --allow-unsupported to write it anyway."
+        cause = f"ONNX Runtime {target.release.oldest} {lack}. {remedy}"
+        if is_elsewhere:  # The node is the model's own, and the app may never meet such a CPU.
+            warnings.setdefault(fault, f"{place}: {cause}.")
+        elif not target.allow_unsupported:
+            cause += ", or pass --allow-unsupported to write it anyway."
             report(UnsupportedModelError(cause, place))
+    return Support(supported.unbroken(), list(warnings.values()))
 
+
+def releases_to_keep(model: Model, target: Target) -> Releases:
+    """Those in which the model must stay right, whatever is rewritten.
+
+    With no release named, these are all that load it now. What no release has is meant for
+    another provider, and keeps none out.
+    """
+    if target.is_named:
+        return target.release.and_later()
+    kept = ALL_RELEASES
+    for need in _needs(model, target):
+        if need.releases & target.release and not (need.fault and need.fault.is_silent):
+            kept &= need.releases
+    return kept.and_later()
+
+
+def _needs(model: Model, target: Target) -> Iterator[Need]:
     for domain, version in model.opsets.items():
         if domain in RUNTIME_DOMAINS:
-            supported &= (releases := releases_with_opset(domain, version))
-            if not releases & target.release:
-                remedy = f"Export for opset {newest_opset(domain, target.release)}"
-                refuse(f"lacks opset {version} of {quote(domain or 'ai.onnx')}", releases, remedy)
-
+            lack = f"lacks opset {version} of {quote(domain or 'ai.onnx')}"
+            remedy = f"Export for opset {newest_opset(domain, target.release)}"
+            yield Need(releases_with_opset(domain, version), lack, remedy)
     if isinstance(model, OrtModel) and model.format_version >= FLOAT8_VERSION:
-        supported &= (releases := releases_with_element(element_name(FIRST_FLOAT8)))
-        if not releases & target.release:
-            refuse(f"lacks format version {model.format_version}", releases, "Convert it again")
-
-    runnable: set[object] = set()
-    by_signature: dict[object, Releases] = {}
-    elements = set()
+        releases = releases_with_element(element_name(FIRST_FLOAT8))
+        yield Need(releases, f"lacks format version {model.format_version}", "Convert it again")
+    elements, runnable = set(), set[object]()
+    constants: dict[str, Tensor] = {}
     for graph, place, _ in placed_graphs(model.graph):
-        types = graph.types.get
-        for node in graph.nodes:
-            key = (
-                node.operation,
-                len(node.inputs),
-                *map(types, node.inputs),
-                *map(types, node.outputs),
-            )
-            if key in runnable:
-                continue
-            signature = signature_of(node, graph.types)
-            if (node.operation, signature) not in by_signature:
-                by_signature[node.operation, signature] = _releases(node, signature, model, target)
-            supported &= (releases := by_signature[node.operation, signature])
-            if releases & target.release:
-                runnable.add(key)
-            else:
-                lack, remedy = _missing_kernel(node, signature, model, target)
-                refuse(lack, releases, remedy, node_place(place, node))
-        for record, releases in record_releases(graph):
-            supported &= releases
-            if not releases & target.release:
-                lack = f"cannot replay the saved fusion {quote(record.action)}"
-                refuse(lack, releases, "Run `strip`, then `to-ort` with -o, to drop it", place)
+        constants |= {tensor.name: tensor for tensor in graph.initializers}
+        yield from _kernel_needs(graph, place, model, target, runnable)
+        yield from _fault_needs(graph, place, target, constants)
+        for record in saved_fusions(graph):
+            lack = f"cannot replay the saved fusion {quote(record.action)}"
+            remedy = "Run `strip`, then `to-ort` with -o, to drop it"
+            yield Need(replaying_releases(record), lack, remedy, place)
         tensors = map(innermost, set(graph.types.values()))
         elements |= {tensor.element for tensor in tensors if isinstance(tensor, TensorType)}
-
     for name in map(element_name, sorted(elements)):
-        supported &= (releases := releases_with_element(name))
-        if not releases & target.release:
-            refuse(f"lacks the element type {name}", releases, "Export with another type")
-    return supported
+        lack = f"lacks the element type {name}"
+        yield Need(releases_with_element(name), lack, "Export with another type")
+
+
+def _kernel_needs(
+    graph: Graph, place: str, model: Model, target: Target, runnable: set[object]
+) -> Iterator[Need]:
+    """Nodes that run are given once for each kind, and the others each with its place."""
+    types = graph.types.get
+    for node in graph.nodes:
+        key = (node.operation, len(node.inputs), *map(types, (*node.inputs, *node.outputs)))
+        if key in runnable:
+            continue
+        signature = signature_of(node, graph.types)
+        if (node.operation, signature) in runnable:
+            runnable.add(key)
+        elif (releases := _releases(node, signature, model, target)) & target.release:
+            runnable.update((key, (node.operation, signature)))
+            yield Need(releases)
+        else:
+            lack, remedy = _missing_kernel(node, signature, model, target)
+            yield Need(releases, lack, remedy, node_place(place, node))
+
+
+def _fault_needs(
+    graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor]
+) -> Iterator[Need]:
+    suspects = (node for node in graph.nodes if node.operation.label in LABELS_WITH_FAULTS)
+    written = ((node, node.operation) for node in suspects)
+    replayed = ((conv, fused) for _, conv, fused in replayed_convolutions(graph))
+    for node, operation in (*written, *replayed):
+        use = Use(operation, node.inputs, graph.types.get, constants.get)
+        for fault in faults_of(use, target.platform):
+            if not fault.is_only_coarse:
+                where = " on some ARM processors" * (fault.platform == "arm")
+                operator = f"{operation.label} (version {operation.since_version})"
+                yield Need(
+                    ALL_RELEASES - fault.releases,
+                    f"cannot compute {operator} {fault.condition}{where}",
+                    "Export it in another form",
+                    node_place(place, node),
+                    fault,
+                )
 
 
 def needs_arm(model: Model, target: Target) -> bool:
     """Whether a node has a kernel on ARM, in some release, and none in the target on x86."""
-    on_x86, on_arm = target._replace(is_arm=False), target._replace(is_arm=True)
+    on_x86, on_arm = target._replace(platform=None), target._replace(platform="arm")
     for graph in all_graphs(model.graph):
         for node in graph.nodes:
             if node.operation.identifier in arm_kernels():
@@ -104,32 +167,13 @@ def needs_arm(model: Model, target: Target) -> bool:
     return False
 
 
-def record_releases(graph: Graph) -> list[tuple[SavedOptimization, Releases]]:
-    """Each saved fusion, with the releases that replay it."""
-    if not isinstance(graph, OrtGraph) or not graph.saved_optimizations:
-        return []
-    nodes = {node.number: node for node in graph.nodes}
-    found = []
-    for record in graph.saved_optimizations:
-        releases = replaying_releases(record)
-        if record.optimizer == CONV_ACTIVATION:
-            for node in filter(None, map(nodes.get, record.node_indices)):
-                releases &= activation_releases(node.operation.op_type)
-        found.append((record, releases))
-    return found
-
-
 def _releases(node: Node, signature: Signature, model: Model, target: Target) -> Releases:
     operation = node.operation
     schema = schema_of(operation, target.release)
     if schema is None:
         return ALL_RELEASES  # A custom operator runs wherever its library does.
     stored = model.resolver.get(operation.identifier) if isinstance(model, OrtModel) else None
-    entry = stored or resolver_entry(schema)
-    limit = value_limit(operation)
-    return kernel_releases(operation, signature, entry, target.is_arm) & (
-        limit.releases if limit else ALL_RELEASES
-    )
+    return kernel_releases(operation, signature, stored or resolver_entry(schema), target.is_arm)
 
 
 def _missing_kernel(
@@ -137,14 +181,12 @@ def _missing_kernel(
 ) -> tuple[str, str]:
     operation = node.operation
     operator = f"{operation.label} (version {operation.since_version})"
-    if _releases(node, signature, model, target._replace(is_arm=True)) & target.release:
+    if _releases(node, signature, model, target._replace(platform="arm")) & target.release:
         lack = f"has a CPU kernel for {operator} as {signature} only on ARM"
         return lack, "Convert with --target-platform arm"
     kernels = operator_version(operation.domain, operation.op_type, operation.since_version).kernels
     if any(kernel.releases & target.release for kernel in kernels):
-        schema, limit = schema_of(operation, target.release), value_limit(operation)
-        if limit and not limit.releases & target.release:
-            return f"cannot compute {operator} {limit.condition}", "Export it in another form"
+        schema = schema_of(operation, target.release)
         for fault in schema_faults(schema, operation, signature) if schema else ():
             return f"has an earlier form of {operator}, which {fault}", "Export it in that form"
         return f"has no CPU kernel for {operator} as {signature}", "Cast to types that it has"

@@ -14,5 +14,10 @@ class Target(NamedTuple):
     repacks: bool = False  # Whether the optimiser will get to four-bit weights before the format.
     # Loads a model of one custom operator with its library, and tells the output types.
     custom_output_types: Callable[[Model], list[ValueType]] | None = None
-    # Lets a file keep what only ARM runs. Lowering never makes such nodes, so it ignores this.
-    is_arm: bool = False
+    is_named: bool = False  # Whether the user gave the release.
+    platform: str | None = None
+
+    @property
+    def is_arm(self) -> bool:
+        """It lets a file keep what only ARM runs. Lowering never makes such nodes."""
+        return self.platform == "arm"

@@ -1,11 +1,11 @@
 """The last two stages of every road to ORT: check a model against its target, and wire it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ort_convert.checks.limits import fit_limits
 from ort_convert.checks.portability import portability_warnings
-from ort_convert.checks.support import supporting_releases
+from ort_convert.checks.support import check_support
 from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import wire
 from ort_convert.errors import Reporter, raise_error
@@ -19,13 +19,14 @@ class Lowered(NamedTuple):
     releases: Releases  # Those that can run it on the CPU.
     warnings: list[str]
     optimizations: Mapping[str, int] = {}  # How often each rule has fired.
+    notes: Sequence[str] = ()  # Advice, where nothing is wrong.
 
 
 def check_and_wire(
     model: Model, target: Target, warnings: list[str], report: Reporter = raise_error
 ) -> Lowered:
-    releases = supporting_releases(model, target, report)
-    warnings = warnings + portability_warnings(model)
+    releases, doubts = check_support(model, target, report)
+    warnings = warnings + doubts + portability_warnings(model)
     for graph in all_graphs(model.graph):
         make_node_names_unique(graph.nodes)
     wired = wire(model, target.release)
@@ -35,6 +36,6 @@ def check_and_wire(
 def wire_and_check(model: OrtModel, target: Target, warnings: list[str]) -> Lowered:
     """For the model of an ORT file, whose own format version and resolver may be outdated."""
     model = wire(model, target.release)
-    releases = supporting_releases(model, target, raise_error)
-    warnings = warnings + portability_warnings(model)
+    releases, doubts = check_support(model, target, raise_error)
+    warnings = warnings + doubts + portability_warnings(model)
     return Lowered(model, releases, warnings + fit_limits(model, raise_error))

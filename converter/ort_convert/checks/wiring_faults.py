@@ -14,6 +14,7 @@ from ort_convert.graph.model import (
 )
 from ort_convert.graph.walk import captured_names, node_place, placed_graphs
 from ort_convert.operators.catalogue import operator_version
+from ort_convert.operators.saved_fusions import needs_full_build
 from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
 
 REMEDY = "A minimal build trusts this. Run `to-ort` on the file, with -o, to wire it afresh."
@@ -43,6 +44,8 @@ def _graph_faults(graph: OrtGraph) -> Iterator[str]:
         yield f"there are edges for node {number}, which does not exist"
     if not graph.names_nothing and any("" in (*node.inputs, *node.outputs) for node in graph.nodes):
         yield "node_args has no entry for the empty name"
+    for action in sorted({r.action for r in graph.saved_optimizations if needs_full_build(r)}):
+        yield f"replaying the saved fusion {quote(action)} gives a node wrong input_arg_counts"
     for name in graph.constant_names:
         if name not in graph.types:
             yield f"node_args has no entry for the initializer {quote(name)}"

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ort_convert.graph.elements import DOUBLE, FLOAT, INT64
-from ort_convert.graph.model import Attribute, Node, Operation, Tensor
+from ort_convert.graph.model import Attribute, Node, Tensor
 from ort_convert.onnx_format.numbers import unpack_ints
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.signatures import Signature
@@ -19,7 +19,8 @@ class Lifter(Emitter):
         super().__init__(graph, node)
         self.considered: set[str] = set()  # The node's attributes that the rule has looked at.
 
-    def admit(self, schema: Schema, operation: Operation, signature: Signature) -> None:
+    def admit(self, node: Node, schema: Schema, signature: Signature) -> None:
+        operation = node.operation
         if schema.standard is None:
             raise NotExpressibleError(f"opset {self.opset} has no {operation.op_type}")
 

@@ -1,7 +1,6 @@
 """Turn an ONNX model into the restricted form that the format can hold and the runtime can run."""
 
 from collections.abc import Callable
-from functools import partial
 
 from ort_convert.checks.target import Target
 from ort_convert.errors import Reporter, UnsupportedModelError, join_places, quote, raise_error
@@ -19,6 +18,8 @@ from ort_convert.lowering.sizing import NO_SIZING, Sizing, check_reshapes, fix_s
 from ort_convert.lowering.unused import drop_unloadable_constants
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.jumps import jumping_values, upstream
+from ort_convert.rewriting.noise import layer_results
 
 Pass = Callable[[Editor], None]
 
@@ -43,9 +44,14 @@ def resolve(
 
 
 def widen(draft: Draft, target: Target) -> None:
-    """Cast float16 for the CPU ahead of the optimiser, whose rules then see float32."""
-    if needs_casts(draft, target):
-        _run(draft, [partial(insert_float16_casts, stays_wide=True)])
+    """Cast float16 ahead of the optimiser, whose rules then see what the runtime computes in."""
+    if not needs_casts(draft, target):
+        return
+    root = Editor(draft)
+    rounded = upstream(jumping_values(root), stops=layer_results(root))
+    for editor in root.walk():
+        insert_float16_casts(editor, lambda graph, name: (graph, name) not in rounded)
+    root.finish()
 
 
 def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:

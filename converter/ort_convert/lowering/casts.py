@@ -3,6 +3,8 @@
 The steps follow its InsertCastTransformer, because which casts cancel changes the results.
 """
 
+from collections.abc import Callable
+
 from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Attribute, Kind, Node, Operation
 from ort_convert.graph.value_types import TensorType
@@ -10,15 +12,20 @@ from ort_convert.lowering.cancel import cancel_casts
 from ort_convert.operators.signatures import signature_of
 from ort_convert.rewriting.editor import Editor
 
+StaysWide = Callable[[Editor, str], bool]
 
-def insert_float16_casts(graph: Editor, stays_wide: bool = False) -> None:
-    """With `stays_wide`, a value that is float32 once is not narrowed for a float16 kernel."""
+
+def insert_float16_casts(graph: Editor, stays_wide: StaysWide = lambda *_: False) -> None:
+    """With `stays_wide`, a value that is float32 once is not narrowed for a float16 kernel.
+
+    It is asked of each value, since the rounding that it spares must not matter.
+    """
     if halves := {name for name in graph.types if graph.element(name) == FLOAT16}:
         marked = _nodes_to_widen(graph, halves, stays_wide)
         cancel_casts(graph, _widen(graph, halves, marked) if marked else [])
 
 
-def _nodes_to_widen(graph: Editor, halves: set[str], stays_wide: bool) -> set[Node]:
+def _nodes_to_widen(graph: Editor, halves: set[str], stays_wide: StaysWide) -> set[Node]:
     draft, marked, able = graph.draft, set(), []
     for node in graph.nodes():
         operation = node.operation
@@ -41,7 +48,8 @@ def _nodes_to_widen(graph: Editor, halves: set[str], stays_wide: bool) -> set[No
         neighbours += [consumer for name in made for consumer in graph.consumers(name)]
         is_inner = any(map(graph.producer, node.inputs))
         is_inner = is_inner and not any(map(graph.is_output, node.outputs))
-        follows = stays_wide and not marked.isdisjoint(map(graph.producer, read))
+        follows = not marked.isdisjoint(map(graph.producer, read))
+        follows = follows and all(stays_wide(graph, name) for name in read)
         # An Identity is how an inlined norm asks for its input rounded.
         follows = follows and node.operation.label != "Identity" and _can_stay_wide(graph, node)
         if follows or (made and is_inner and marked.issuperset(neighbours)):

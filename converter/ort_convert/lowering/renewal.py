@@ -18,7 +18,7 @@ def renew(source: OrtModel, target: Target, report: Reporter = raise_error) -> l
     """Work in place, and return the warnings. Node numbers stay, for saved optimisations."""
     match_versions_to_opsets(source)
     check_graph(source, report)
-    warnings = drop_unreplayable_fusions(source, target.release)
+    warnings = drop_unreplayable_fusions(source, target)
     completed: dict[Operation, Operation] = {}
     for graph in all_graphs(source.graph):
         named = defined_names(graph).union(*map(names_read, graph.nodes))

@@ -3,14 +3,19 @@
 from collections import Counter
 from functools import cache
 
-from ort_convert.checks.support import record_releases
 from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import custom_keys, schema_of
 from ort_convert.errors import printable
 from ort_convert.graph.model import Model, Operation, OrtModel
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.operators.catalogue import find_schema, newest_opset
-from ort_convert.operators.releases import OLDEST_RELEASE, Releases
+from ort_convert.operators.kernel_faults import Use, faults_of
+from ort_convert.operators.releases import OLDEST_RELEASE
+from ort_convert.operators.saved_fusions import (
+    needs_full_build,
+    replayed_convolutions,
+    replaying_releases,
+)
 from ort_convert.operators.signatures import as_stored
 
 HIGHEST_COMMON_OPSET = newest_opset("", OLDEST_RELEASE)
@@ -40,8 +45,10 @@ def match_versions_to_opsets(model: Model) -> None:
 
 def needs_renewal(model: OrtModel, target: Target) -> bool:
     """Whether converting the source again would let more builds or releases load the model."""
-    operations = all_operations(model.graph)
-    for operation in operations:
+    graphs = all_graphs(model.graph)
+    if any(needs_full_build(record) for graph in graphs for record in graph.saved_optimizations):
+        return True
+    for operation in all_operations(model.graph):
         schema = schema_of(operation, target.release)
         if schema is None:
             if not all(key in model.resolver for key in custom_keys(operation, model.opsets)):
@@ -62,20 +69,30 @@ def lower_unused_opset(model: Model) -> None:
         model.opsets[""] = HIGHEST_COMMON_OPSET
 
 
-def drop_unreplayable_fusions(model: OrtModel, release: Releases) -> list[str]:
+def drop_unreplayable_fusions(model: OrtModel, target: Target) -> list[str]:
     """Return the warnings. The nodes of a dropped fusion run as they are."""
-    dropped: Counter[tuple[str, bool]] = Counter()
+    dropped: Counter[tuple[str, str]] = Counter()
     for graph in all_graphs(model.graph):
+        faulty = {
+            record
+            for record, conv, fused in replayed_convolutions(graph)
+            for fault in faults_of(Use(fused, conv.inputs, graph.types.get), target.platform)
+            if fault.releases & target.release
+        }
         kept = []
-        for record, releases in record_releases(graph):
-            if releases & release:
-                kept.append(record)
+        for record in graph.saved_optimizations:
+            releases = replaying_releases(record)
+            if not releases:
+                dropped[record.action, "the runtime fails to replay it"] += 1
+            elif needs_full_build(record):
+                dropped[record.action, "a minimal build fails to run it"] += 1
+            elif record in faulty or not releases & target.release:
+                dropped[record.action, f"ONNX Runtime {target.release.oldest} lacks it"] += 1
             else:
-                dropped[record.action, bool(releases)] += 1
+                kept.append(record)
         graph.saved_optimizations = kept
-    lacks = f"ONNX Runtime {release.oldest} lacks it"
     return [
-        f"The saved fusion {printable(action)} is left out ({count} in all), since "
-        f"{lacks if exists else 'the runtime fails to replay it'}. Its nodes run unfused."
-        for (action, exists), count in dropped.items()
+        f"The saved fusion {printable(action)} is left out ({count} in all), since {cause}. Its "
+        "nodes run unfused."
+        for (action, cause), count in dropped.items()
     ]

@@ -34,6 +34,19 @@ class Releases(NamedTuple):
     def oldest(self) -> str | None:
         return RELEASES[min(self.positions)] if self else None
 
+    @property
+    def newest(self) -> str | None:
+        return RELEASES[max(self.positions)] if self else None
+
+    @property
+    def first(self) -> "Releases":
+        return Releases(self.mask & -self.mask)
+
+    def unbroken(self) -> "Releases":
+        """Its members since the last gap, of which "this release or later" is true."""
+        gaps = ~self.mask & ((1 << self.mask.bit_length()) - 1)
+        return Releases(self.mask >> gaps.bit_length() << gaps.bit_length())
+
     def and_later(self) -> "Releases":
         """Its oldest member and every release since."""
         return Releases(ALL_RELEASES.mask & (self.mask | -self.mask))
@@ -61,3 +74,12 @@ def parse_release(version: str) -> Releases:
 def releases_from(version: str) -> Releases:
     """That release and all later ones."""
     return parse_release(version).and_later()
+
+
+def releases_before(version: str) -> Releases:
+    return ALL_RELEASES - releases_from(version)
+
+
+def releases_between(first: str, last: str) -> Releases:
+    """With both ends."""
+    return releases_from(first) & (releases_before(last) | parse_release(last))

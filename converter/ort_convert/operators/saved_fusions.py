@@ -1,6 +1,16 @@
 """Which releases can replay a saved fusion. One that cannot refuses the whole file."""
 
-from ort_convert.graph.model import SavedOptimization
+from collections.abc import Iterator, Sequence
+
+from ort_convert.graph.model import (
+    Attribute,
+    Graph,
+    Kind,
+    Node,
+    Operation,
+    OrtGraph,
+    SavedOptimization,
+)
 from ort_convert.operators.catalogue import operator_version
 from ort_convert.operators.releases import ALL_RELEASES, NO_RELEASES, Releases, releases_from
 
@@ -23,6 +33,30 @@ ACTIONS = {
 }
 # The runtime saves these without the node that they make, and then fails on that at load.
 SAVED_WITHOUT_RESULT = {"MatMul", "dropSplitQDQ"}
+
+
+def saved_fusions(graph: Graph) -> Sequence[SavedOptimization]:
+    return graph.saved_optimizations if isinstance(graph, OrtGraph) else ()
+
+
+def needs_full_build(record: SavedOptimization) -> bool:
+    """Replaying counts each of a variadic node's inputs apart, which only a full build repairs."""
+    return record.optimizer == QDQ and bool(record.selection.has_variadic_input)
+
+
+def replayed_convolutions(graph: Graph) -> Iterator[tuple[SavedOptimization, Node, Operation]]:
+    """Each Conv that a saved fusion gives an activation, and the FusedConv that it becomes."""
+    records = [record for record in saved_fusions(graph) if record.optimizer == CONV_ACTIVATION]
+    nodes = {n.number: n for n in graph.nodes} if records and isinstance(graph, OrtGraph) else {}
+    for record in records:
+        members = list(filter(None, map(nodes.get, record.node_indices)))
+        if len(members) > 1:
+            conv, activation = members[0], members[-1].operation.op_type
+            attributes = [
+                *conv.operation.attributes,
+                Attribute("activation", Kind.STRING, activation),
+            ]
+            yield record, conv, Operation("FusedConv", attributes, "com.microsoft", 1)
 
 
 def replaying_releases(record: SavedOptimization) -> Releases:

@@ -4,7 +4,7 @@ Only data movement and elementwise IEEE arithmetic run in a value's own type. Su
 transcendental functions, whose last bit depends on the CPU, go through float64.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -149,3 +149,33 @@ EVALUATORS: dict[str, Evaluate] = {
     "Where": _plain(np.where),
 }
 MOVES_DATA = {"Concat", "ConstantOfShape", "Expand", "Gather", "Slice", "Tile", "Trilu", "Where"}
+# IEEE arithmetic has one answer for these.
+CORRECTLY_ROUNDED = {
+    "Abs",
+    "Add",
+    "Ceil",
+    "Div",
+    "Floor",
+    "Max",
+    "Min",
+    "Mul",
+    "Neg",
+    "Sqrt",
+    "Sub",
+}
+EXACT_INTEGERS = 2**24
+
+
+def is_like_kernel(node: Node, dims: Dims, inputs: Sequence[Array]) -> bool:
+    """Whether every kernel gives the very floats that `EVALUATORS` does."""
+    label = node.operation.label
+    if label in CORRECTLY_ROUNDED or label == "Range":
+        return True
+    exact = np.asarray(EVALUATORS[label](node, dims, *inputs))
+    if label == "Pow":  # It errs by under one step, so a result that float32 holds comes out.
+        return bool((exact == exact.astype(np.float32)).all())
+    if label not in ("MatMul", "ReduceSum", "ReduceProd"):
+        return False
+    data = [x for x in inputs if x.dtype.kind == "f"]
+    largest = EVALUATORS[label](node, dims, *(abs(x) if x.dtype.kind == "f" else x for x in inputs))
+    return all((x == np.rint(x)).all() for x in data) and bool((largest <= EXACT_INTEGERS).all())

@@ -2,23 +2,30 @@
 
 import numpy as np
 
-from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.matching import FLOATS, along, input_at, ints, values
 from ort_convert.optimizing.rule import Rewriter
-from ort_convert.optimizing.weights import HELD, Array, checked, row_blocks, scaled
+from ort_convert.optimizing.weights import HELD, Array, checked, scaled, tiles
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.noise import is_trained
+from ort_convert.streams.payloads import CHUNK_SIZE
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 LAYERS = (*CONVOLUTIONS, "MatMul", "Gemm")
-MOST_CANCELLED = 256  # A shift that is this much larger than its scale would cost too many bits.
-MOST_CANCELLED_IN_FLOAT16 = 4
+# A shift that is much larger than the values that it leaves is a difference of large numbers.
+MOST_CANCELLED = 16
+MOST_CANCELLED_OF_NOISE = 4096  # A sum of trained weights is rounded at its own size anyway.
+MOST_CHANNELS = 1 << 20  # Of a bias, which is held in memory.
 
 
 def with_output_affine(g: Rewriter, layer: Node, scale: Array, shift: Array) -> str:
     """The layer's output times a scale plus a shift, each per channel."""
     weights, label = _weights(g, layer, scale), layer.operation.label
+    if cancels(shift, MOST_CANCELLED) and (
+        cancels(shift, MOST_CANCELLED_OF_NOISE) or not is_trained(weights)
+    ):
+        raise NotExpressibleError("the shift would cancel most of the product")
     dims, groups = weights.dims, layer.operation.get("group", 1)
     if label in CONVOLUTIONS:
         axis, rank, count = 1, len(dims), dims[0] if label == "Conv" else dims[1] * groups
@@ -33,7 +40,7 @@ def with_output_affine(g: Rewriter, layer: Node, scale: Array, shift: Array) -> 
     else:
         factors = scale
     bias = _bias(g, layer, count) * scale + shift
-    return _rebuilt(g, layer, layer.inputs[0], weights, factors, bias)
+    return _rebuilt(g, layer, layer.inputs[0], weights, factors, bias, count)
 
 
 def with_input_affine(g: Rewriter, layer: Node, x: str, scale: Array, shift: Array) -> str:
@@ -44,30 +51,33 @@ def with_input_affine(g: Rewriter, layer: Node, x: str, scale: Array, shift: Arr
     if layer.operation.get("transA") or (shift.any() and not takes_shift(layer)):
         raise NotExpressibleError("the layer cannot take the shift")
     axis, rank = (1, len(dims)) if label in CONVOLUTIONS else (-1, max(1, scale.ndim, shift.ndim))
-    count = dims[1] * groups if is_by_row else dims[0]
-    scale, shift = (_per_channel(part, axis, rank, count) for part in (scale, shift))
-    if cancels(scale, shift, weights.element):
-        raise NotExpressibleError("the shift would cancel most of the product")
+    depth, count = (dims[1] * groups, dims[0]) if is_by_row else (dims[0], dims[1] * groups)
+    scale, shift = (_per_channel(part, axis, rank, depth) for part in (scale, shift))
 
     def spread(part: Array) -> Array:
         if is_by_row:
             return _by_group(part, groups, dims)
         return part.reshape(-1, *[1] * (len(dims) - 1))
 
-    bias = _bias(g, layer, dims[0] if is_by_row else dims[1] * groups)
+    bias = _bias(g, layer, count)
     if shift.any():
-        shifts, sums = np.broadcast_to(spread(shift), dims), []
-        for start, block in row_blocks(weights):
-            terms = block * shifts[start : start + len(block)]
-            sums.append(terms.reshape(len(block), -1).sum(1) if is_by_row else terms.sum(0))
-        added = np.concatenate(sums) if is_by_row else np.sum(sums, 0)
+        shifts, added = np.broadcast_to(spread(shift), dims), np.zeros(_held(count))
+        kept = 0 if is_by_row else 1
+        summed = tuple(axis for axis in range(len(dims)) if axis != kept)
+        for region, tile in tiles(weights, CHUNK_SIZE // 4):
+            added[region[kept]] += (tile * shifts[region]).sum(summed)
         bias = bias + added * layer.operation.get("alpha", 1)
-    return _rebuilt(g, layer, x, weights, spread(scale), bias)
+    return _rebuilt(g, layer, x, weights, spread(scale), bias, count)
 
 
-def cancels(scale: Array, shift: Array, element: int) -> bool:
-    most = MOST_CANCELLED if element == FLOAT else MOST_CANCELLED_IN_FLOAT16
-    return bool((abs(shift) > most * abs(scale)).any())
+def cancels(shift: Array, most: float = MOST_CANCELLED) -> bool:
+    return bool((abs(shift) > most).any())
+
+
+def _held(count: int) -> int:
+    if count > MOST_CHANNELS:
+        raise NotExpressibleError("the layer has too many channels for a bias")
+    return count
 
 
 def takes_shift(layer: Node) -> bool:
@@ -106,7 +116,8 @@ def _has_other_readers(graph: Editor, name: str) -> bool:
 
 
 def _per_channel(array: Array, axis: int, rank: int, count: int) -> Array:
-    found = along(array, axis, rank, count)
+    """A vector, which stays one number where all channels share it."""
+    found = along(array, axis, rank, count if array.size > 1 else 1)
     if found is None:
         raise NotExpressibleError("the constant varies along another axis than the channels")
     return found
@@ -114,6 +125,7 @@ def _per_channel(array: Array, axis: int, rank: int, count: int) -> Array:
 
 def _by_group(factors: Array, groups: int, dims: tuple[int, ...]) -> Array:
     """For weights whose second axis counts the channels within the group of their first."""
+    groups = groups if factors.size > 1 else 1
     rows = factors.reshape(groups, -1)
     rows = rows if groups == 1 else rows.repeat(dims[0] // groups, 0)
     return rows.reshape(*rows.shape, *[1] * (len(dims) - 2))
@@ -121,7 +133,7 @@ def _by_group(factors: Array, groups: int, dims: tuple[int, ...]) -> Array:
 
 def _bias(g: Rewriter, layer: Node, count: int) -> Array:
     if not input_at(layer, 2):
-        return np.zeros(count)
+        return np.zeros(1)
     bias = values(g.graph, layer.inputs[2])
     if bias is None:
         raise NotExpressibleError("the bias is not constant")
@@ -129,11 +141,15 @@ def _bias(g: Rewriter, layer: Node, count: int) -> Array:
     return scaled_bias
 
 
-def _rebuilt(g: Rewriter, layer: Node, x: str, weights: Tensor, factors: Array, bias: Array) -> str:
+def _rebuilt(
+    g: Rewriter, layer: Node, x: str, weights: Tensor, factors: Array, bias: Array, count: int
+) -> str:
     label = layer.operation.label
     if label == "MatMul" and bias.any():
         raise NotExpressibleError("MatMul has no bias")
     has_bias = bias.any() or input_at(layer, 2)
-    new_bias = g.like(checked(bias, weights.element), x) if has_bias else ""
+    new_bias = ""
+    if has_bias:
+        new_bias = g.like(np.broadcast_to(checked(bias, weights.element), _held(count)), x)
     name = layer.inputs[1] if (factors == 1).all() else g.tensor(scaled(weights, factors))
     return g.again(layer, x, name, new_bias, beta=1.0 if label == "Gemm" else None)

@@ -1,12 +1,11 @@
 """Small questions that many rules ask of a graph."""
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
+from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Shape
 from ort_convert.onnx_format.numbers import unpack_ints
@@ -18,13 +17,6 @@ DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 AFFINE = ("Mul", "Add", "Sub", "Div", "Neg")
-REALS = (*FLOATS, DOUBLE)
-STEPS = (
-    *("Floor", "Ceil", "Round", "Mod", "Range", "Equal"),
-    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-)
-CARRIERS = (*AFFINE, *RESHAPES, "Cast", "Concat", "Gather", "Clip", "Min", "Max", "Relu")
-MOST_FOLLOWED = 8
 MOST_VALUES = 1 << 16  # Of a constant that a rule reads whole.
 
 
@@ -177,21 +169,6 @@ def permutation(graph: Editor, transpose: Node) -> Sequence[int] | None:
     rank = graph.rank(transpose.inputs[0])
     order = ints(transpose, "perm") or (None if rank is None else range(rank)[::-1])
     return order if order is not None and sorted(order) == list(range(len(order))) else None
-
-
-def last_bit_matters(graph: Editor, name: str) -> bool:
-    """Whether the value is soon cut to a whole number or compared, as computed sizes are."""
-    names = [name]
-    for value in islice(names, MOST_FOLLOWED):
-        for node in graph.consumers(value):
-            label = node.operation.label
-            if label in STEPS or (label == "Cast" and node.operation.get("to") not in REALS):
-                return True
-            if label in ("Resize", "Upsample") and value in node.inputs[1:]:
-                return True
-            if label in CARRIERS:
-                names += node.outputs
-    return False
 
 
 def is_in_group(graph: Editor, node: Node) -> bool:

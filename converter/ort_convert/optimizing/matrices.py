@@ -18,7 +18,7 @@ from ort_convert.optimizing.packing import (
 )
 from ort_convert.optimizing.quantization import BYTES
 from ort_convert.optimizing.rule import Rewriter
-from ort_convert.optimizing.weights import array_of, mapped, transposed
+from ort_convert.optimizing.weights import Array, array_of, mapped, tiles, transposed
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 BLOCK_SIZES = (256, 128, 64, 32, 16)
@@ -83,7 +83,29 @@ def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
     return Matrix(by_row(rows), by_row(scales), zeros and by_row(zeros), block)
 
 
-def packed_matrix(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> Packed:
+def bits_of(g: Rewriter, matrix: Matrix) -> int:
+    rows, zeros = matrix.rows, matrix.zeros
+    key = ("bits", rows.payload, rows.element, zeros and zeros.payload)
+    if key not in g.run.memo:
+        g.run.memo[key] = needed_bits(rows, *([zeros] if zeros else []))
+    return int(g.run.memo[key])
+
+
+def rarer_sign_share(matrix: Matrix) -> float:
+    """Of the first weights, the share that is positive or that is negative, whichever is less."""
+    (rows, columns), codes = next(tiles(matrix.rows))
+
+    def beside(tensor: Tensor) -> Array:
+        numbers = np.broadcast_to(array_of(tensor), (matrix.rows.dims[0], tensor.dims[1]))
+        return numbers[rows, np.arange(columns.stop) // (matrix.block or columns.stop)]
+
+    steps = codes.astype(np.int16) - (beside(matrix.zeros) if matrix.zeros else 0)
+    return float(min((steps > 0).mean(), (steps < 0).mean()))
+
+
+def packed_matrix(
+    g: Rewriter, matrix: Matrix, element: int, is_table: bool, states_zeros: bool = False
+) -> Packed:
     rows, scales, zeros, block, row_block = matrix
     count, length = rows.dims
     size = next((size for size in BLOCK_SIZES if block % size == 0), 0) if block else row_block
@@ -91,10 +113,7 @@ def packed_matrix(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> 
         raise NotExpressibleError("no kernel has blocks of this size")
     blocks = -(-length // size)
     repeats = block // size or blocks
-    key = ("bits", rows.payload, rows.element, zeros and zeros.payload)
-    if key not in g.run.memo:
-        g.run.memo[key] = needed_bits(rows, *([zeros] if zeros else []))
-    bits = g.run.memo[key]
+    bits = bits_of(g, matrix)
     if scales.element != element:
         if element != FLOAT:
             raise NotExpressibleError("float16 may not hold the scales")
@@ -107,7 +126,7 @@ def packed_matrix(g: Rewriter, matrix: Matrix, element: int, is_table: bool) -> 
     zeros = zeros or Tensor("", rows.element, (1, 1), bytes(1))
     middle = 0 if rows.element == INT8 else 1 << bits - 1
     packed_zeros = None
-    if (array_of(zeros) != middle).any():
+    if states_zeros or (array_of(zeros) != middle).any():
         each = per_block(g.run, zeros, count, repeats if zeros.dims[1] > 1 else blocks, blocks)
         packed_zeros = packed_rows(g.run, each, bits, 8 // bits)
     codes = stored_once(g.run, packed_rows(g.run, rows, bits, size), is_table)

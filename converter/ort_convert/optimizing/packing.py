@@ -12,7 +12,7 @@ import numpy as np
 from ort_convert.graph.elements import INT4, INT8, UINT4, UINT8
 from ort_convert.graph.model import Tensor
 from ort_convert.optimizing.rule import Run
-from ort_convert.optimizing.weights import Array, array_of, derived, row_blocks
+from ort_convert.optimizing.weights import Array, array_of, derived, tiles, tiling
 from ort_convert.streams.payloads import CHUNK_SIZE, chunks_of, even_chunks, same_bytes
 
 WIDER = {INT4: INT8, UINT4: UINT8}
@@ -57,7 +57,7 @@ def widened(run: Run, tensor: Tensor) -> Tensor:
 
 def needed_bits(*tensors: Tensor) -> int:
     low = -8 if tensors[0].element == INT8 else 0
-    blocks = (block for tensor in tensors for _, block in row_blocks(tensor))
+    blocks = (block for tensor in tensors for _, block in tiles(tensor))
     return 4 if all(low <= block.min() and block.max() < low + 16 for block in blocks) else 8
 
 
@@ -70,9 +70,9 @@ def packed_rows(run: Run, rows: Tensor, bits: int, multiple: int) -> Tensor:
         return rows._replace(dims=(size,))
 
     def codes() -> Iterator[Array]:
-        for _, block in row_blocks(rows):
+        for (_, columns), block in tiles(rows):
             unsigned = block.view(np.uint8) + np.uint8(offset)
-            if padding:
+            if padding and columns.stop == length:
                 unsigned = np.pad(unsigned, ((0, 0), (0, padding)))
             yield unsigned if bits == 8 else unsigned[:, ::2] | unsigned[:, 1::2] << 4
 
@@ -85,8 +85,10 @@ def per_block(run: Run, tensor: Tensor, count: int, repeats: int, blocks: int) -
     if tensor.dims == (count, blocks):
         return tensor
 
-    def spread() -> list[Array]:
-        return [np.broadcast_to(array_of(tensor).repeat(repeats, 1)[:, :blocks], (count, blocks))]
+    def spread() -> Iterator[Array]:
+        given = np.broadcast_to(array_of(tensor), (count, tensor.dims[1]))
+        for rows, columns in tiling((count, blocks), CHUNK_SIZE // 8):
+            yield given[rows, np.arange(columns.start, columns.stop) // repeats]
 
     key = ("per block", tensor.payload, tensor.type, count, repeats, blocks)
     return remembered(run, key, lambda: derived(tensor.element, (count, blocks), [tensor], spread))

@@ -4,32 +4,34 @@ A fusion is recorded where the rule of level `cpu` would fire, and would write j
 the runtime's action makes of the same inputs.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable
+from itertools import product
 
 import numpy as np
 
-from ort_convert.checks.support import record_releases
+from ort_convert.checks.support import check_support
+from ort_convert.checks.target import Target
 from ort_convert.checks.verdict import Lowered
+from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node, OrtGraph, OrtNode, SavedOptimization, Selection
-from ort_convert.graph.walk import all_graphs
 from ort_convert.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
 from ort_convert.operators.signatures import resolver_entry
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.optimizing.quantization import dequantized, quantized
-from ort_convert.optimizing.rule import CPU, RULES, Rewriter, Run, Settings
+from ort_convert.optimizing.rounding import Rounding
+from ort_convert.optimizing.rule import CPU, RULES, Rehearsal, Run, Settings
 from ort_convert.optimizing.rules.pairs import returns_same
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import NotExpressibleError
 
 ABSENT = 0xFFFFFFFF
-# Per rule, the runtime's action that does the same.
+# Per rule, the runtime's action that does the same. That for Concat fails in a minimal build.
 ACTIONS = {
     "fuse_quantized_conv": "Conv",
     "fuse_quantized_matmul": "MatMul",
     "fuse_quantized_gemm": "Gemm",
     "fuse_quantized_arithmetic": "2DQ",
-    "fuse_quantized_concat": "*DQ",
     "fuse_quantized_where": "Where",
     "fuse_quantized_activation": "1DQ",
     "fuse_quantized_pool": "1DQ",
@@ -39,69 +41,48 @@ ACTIONS = {
 }
 
 
-class _Rehearsal(Rewriter):
-    """Keeps what a rule would write, and leaves the graph as it is."""
-
-    written: list[Node]
-    replaced: list[str]
-
-    def commit(self, results: Mapping[str, str]) -> bool:
-        self.written, self.replaced = self._nodes, list(results)
-        return not self.constants
-
-
-def with_saved_fusions(lowered: Lowered, source: Draft, settings: Settings) -> Lowered:
+def with_saved_fusions(
+    lowered: Lowered, source: Draft, target: Target, settings: Settings
+) -> Lowered:
     """Add records, and their resolver entries, to the wired form of a draft."""
-    model, releases = lowered.model, lowered.releases
+    model = lowered.model
     draft = Draft(model, source.release, source.shapes, source.fresh_name)
-    run = Run(settings._replace(level=CPU))
-    run.only_records = True
-    rules = {
-        label: RULES[name]
-        for name in ACTIONS
-        if name not in settings.skip_rules
-        for label in RULES[name].labels
-        if (name, label) != ("fuse_activation_into_conv", "Mul")
-    }
-    counts = dict(lowered.optimizations)
-    for graph in Editor(draft).walk():
+    root, run = Editor(draft), Run(settings._replace(level=CPU))
+    run.only_records, run.rounding = True, Rounding(root)
+    rules = [RULES[name] for name in ACTIONS if name not in settings.skip_rules]
+    counts = Counter(lowered.optimizations)
+    for graph in root.walk():
         assert isinstance(graph.graph, OrtGraph)
         taken: set[int] = set()
-        for node in graph.nodes():
-            rule = rules.get(node.operation.label)
-            g = _Rehearsal(graph, node, run)
-            try:
-                with np.errstate(all="ignore"):
-                    record = (
-                        _record(g, ACTIONS[rule.name]) if rule and rule.apply(g, node) else None
-                    )
-            except NotExpressibleError:
+        for node, rule in product(graph.nodes(), rules):
+            if node.operation.label not in rule.labels:
                 continue
-            if not (rule and record and replaying_releases(record) & draft.release):
+            g = Rehearsal(graph, node, run)
+            with np.errstate(all="ignore"):
+                is_replayable = rule.apply(g, node) and not g.constants
+            record = _record(g, ACTIONS[rule.name]) if is_replayable else None
+            if not record or settings.releases - replaying_releases(record):
                 continue
             if taken.isdisjoint(record.node_indices):
                 taken.update(set(record.node_indices) - {ABSENT})
                 graph.graph.saved_optimizations.append(record)
-                counts[rule.name] = counts.get(rule.name, 0) + 1
+                counts[rule.name] += 1
                 operation = g.written[0].operation
-                if record.produced and (
-                    schema := draft.schema(operation.op_type, operation.domain)
-                ):
+                schema = draft.schema(operation.op_type, operation.domain)
+                if record.produced and schema:
                     model.resolver.setdefault(operation.identifier, resolver_entry(schema))
-    for inner in all_graphs(model.graph):
-        for _, replaying in record_releases(inner):
-            releases &= replaying
+    releases = check_support(model, target, raise_error).releases
     return lowered._replace(releases=releases, optimizations=dict(sorted(counts.items())))
 
 
-def _record(g: _Rehearsal, action: str) -> SavedOptimization | None:
+def _record(g: Rehearsal, action: str) -> SavedOptimization | None:
     graph, node = g.graph, g.node
     produced = (g.written[0].operation.identifier,)
     if action == "ConvAct":
         conv = graph.producer(node.inputs[0], "Conv")
         nodes = _numbers([conv, node])
         record = SavedOptimization(CONV_ACTIVATION, nodes, action, _selection(0, 1), produced)
-        return record if conv else None
+        return record if conv and node.operation.label != "Mul" else None
     data = {"drop": node.inputs[:1], "Where": node.inputs[1:]}.get(action, node.inputs)
     before = [graph.sole_producer(name, *DEQUANTIZE) for name in data if name]
     after = graph.sole_consumer(node.outputs[0], *QUANTIZE)
@@ -120,10 +101,6 @@ def _record(g: _Rehearsal, action: str) -> SavedOptimization | None:
     if action in ("Conv", "Gemm"):
         before += [None] * (3 - len(before))
     selection = _selection(len(before), int(after is not None))
-    if action == "*DQ":
-        selection = selection._replace(
-            num_inputs=1, has_variadic_input=1, num_variadic_inputs=len(before)
-        )
     nodes = _numbers([*before, node, *filter(None, [after])])
     return SavedOptimization(QDQ, nodes, action, selection, () if action == "drop" else produced)
 

@@ -1,12 +1,15 @@
 """What a rule is, and the emitter that it writes with."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from ort_convert.graph.model import Node, Operation
+from ort_convert.graph.model import Node
 from ort_convert.operators.catalogue import Schema
+from ort_convert.operators.kernel_faults import Fault, Use, faults_of
+from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, Releases
 from ort_convert.operators.signatures import Signature
+from ort_convert.optimizing.rounding import Rounding
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import Emitter, NotExpressibleError
 from ort_convert.streams.payloads import Payload
@@ -29,50 +32,110 @@ class Stage(Enum):
 
 class Settings(NamedTuple):
     level: str
+    releases: Releases  # All of these must run what a rule writes.
+    is_release_named: bool = False
     skip_rules: frozenset[str] = frozenset()
     target_platform: str | None = None
-    casts_follow: bool = False  # Whether float16 gets its casts after the optimiser.
+    keeps_float16: bool = False  # Whether it is left without casts, for another provider.
     on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
 
 
 class Run:
     """What rules remember while one model is optimised."""
 
+    rounding: Rounding
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tied: set[Payload] = set()  # Payloads that several initializers have.
         self.only_records = False  # Whether rules are rehearsed, for saved fusions.
         self.growth = 0  # The bytes by which folding has grown the constants.
+        self.widens_weights = settings.level == CPU  # From float16, once and for all runs.
+        self.rounded_products: set[Node] = set()  # Those whose input the runtime rounds to bytes.
         self.shapes_are_stale = False  # Whether inferring them again would find more.
         self.memo: dict[Hashable, Any] = {}  # Results on payloads, so tied weights stay tied.
         self.seen: dict[Hashable, Node] = {}  # Of the current sweep.
 
 
 class Rewriter(Emitter):
-    """Writes only what the level allows and the targeted release has a kernel for."""
+    """Writes only what the level allows and every targeted release computes rightly."""
 
     def __init__(self, graph: Editor, node: Node, run: Run) -> None:
         super().__init__(graph, node)
         self.run = run
         self.is_for_cpu = run.settings.level == CPU
+        self.releases = run.settings.releases
+        self.is_exact = False  # Whether the rule at work changes no bit of a float.
+        self.later_releases = NO_RELEASES  # Those that have a kernel which it was refused.
+        self._inherited: list[Fault] = []
 
-    def admit(self, schema: Schema, operation: Operation, signature: Signature) -> None:
-        draft = self.graph.draft
-        if not (self.is_for_cpu or schema.standard or self._is_in_use(operation)):
+    def admit(self, node: Node, schema: Schema, signature: Signature) -> None:
+        draft, operation = self.graph.draft, node.operation
+        if not (self.is_for_cpu or schema.standard or operation.label == self.node.operation.label):
             raise NotExpressibleError(f"{operation.label} is no standard operator")
-        # At `standard`, the casts that float16 needs on the CPU come later.
-        if not draft.has_kernel(operation, signature) and (
-            self.is_for_cpu or not draft.has_kernel(operation, signature.widened())
-        ):
-            raise NotExpressibleError(f"there is no kernel for {operation.label} as {signature}")
+        releases = draft.kernel_releases(operation, signature)
+        if self.run.settings.keeps_float16 and not self.is_for_cpu and not releases:
+            releases = draft.kernel_releases(operation, signature.widened())
+        self.require(releases, f"has no kernel for {operation.label} as {signature}")
+        for fault in self._faults(node):
+            if fault not in self._inherited:
+                lack = f"cannot compute {operation.label} {fault.condition}"
+                self.require(releases - fault.releases, lack)
+
+    def require(self, releases: Releases, lack: str) -> None:
+        if lacking := self.releases - releases:
+            if releases & NEWEST_RELEASE:
+                self.later_releases = releases.unbroken()
+            raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}")
+
+    def either(self, first: Callable[[], str], second: Callable[[], str]) -> str:
+        """One of two ways that are equally fast, so that a later release gains nothing."""
+        later = self.later_releases
+        try:
+            return first()
+        except NotExpressibleError:
+            result = second()
+        self.later_releases = later
+        return result
 
     def again(self, node: Node, *inputs: str, label: str = "", **changes: Any) -> str:
         """A node's operation on other inputs, as another operator or with other attributes."""
         attributes = {a.name: a for a in node.operation.attributes} | changes
-        return self.emit(label or node.operation.label, inputs, attributes)[0]
+        self._inherited = self._faults(node)  # The model has these with or without the rule.
+        try:
+            return self.emit(label or node.operation.label, inputs, attributes)[0]
+        finally:
+            self._inherited = []
 
-    def _is_in_use(self, operation: Operation) -> bool:
-        return operation.label == self.node.operation.label
+    def commit(self, results: Mapping[str, str]) -> bool:
+        if not self.is_exact:
+            self.check_rounding(*results)
+        made = [name for node in self._nodes for name in node.outputs]
+        self.run.rounding.follow(self.graph, list(results), made)
+        return self.change(results)
+
+    def change(self, results: Mapping[str, str]) -> bool:
+        return super().commit(results)
+
+    def check_rounding(self, *names: str) -> None:
+        """Give up if the last bit of one of these values matters."""
+        if any(self.run.rounding.is_delicate(self.graph, name) for name in names):
+            raise NotExpressibleError("a change in rounding would reach an operator that jumps")
+
+    def _faults(self, node: Node) -> list[Fault]:
+        use = Use(node.operation, node.inputs, self.type_of, self.constant_of)
+        return faults_of(use, self.run.settings.target_platform)
+
+
+class Rehearsal(Rewriter):
+    """Keeps what a rule would write, and leaves the graph as it is."""
+
+    written: list[Node]
+    replaced: list[str]
+
+    def change(self, results: Mapping[str, str]) -> bool:
+        self.written, self.replaced = self._nodes, list(results)
+        return True
 
 
 Apply = Callable[[Rewriter, Node], bool]
@@ -83,17 +146,35 @@ class Rule(NamedTuple):
     labels: tuple[str, ...]  # The operators that it starts from.
     level: str
     stage: Stage
-    apply: Apply
+    function: Apply
+    is_exact: bool
+    is_required: bool
+
+    def apply(self, g: Rewriter, node: Node) -> bool:
+        g.is_exact, g.later_releases = self.is_exact, NO_RELEASES
+        try:
+            return self.function(g, node)
+        except NotExpressibleError:
+            return False
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*labels: str, stage: Stage, level: str = STANDARD) -> Callable[[Apply], Apply]:
-    """List a function that returns whether it has rewritten the node, or raises if it cannot."""
+def rule(
+    *labels: str, stage: Stage, level: str = STANDARD, exact: bool = False, required: bool = False
+) -> Callable[[Apply], Apply]:
+    """List a function that returns whether it has rewritten the node, or raises if it cannot.
 
-    def register(apply: Apply) -> Apply:
-        RULES[apply.__name__] = Rule(apply.__name__, labels, level, stage, apply)
-        return apply
+    Args:
+        exact: It changes no bit of a float, or is a QDQ group's step to integers. Any other rule
+            is kept from values whose last bit matters.
+        required: The file would not load without it, so it cannot be skipped.
+    """
+
+    def register(function: Apply) -> Apply:
+        name = function.__name__
+        RULES[name] = Rule(name, labels, level, stage, function, exact, required)
+        return function
 
     return register

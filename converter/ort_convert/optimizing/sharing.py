@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
+from ort_convert.graph.elements import FLOAT16
 from ort_convert.graph.model import Graph, Tensor
 from ort_convert.graph.walk import all_graphs
 from ort_convert.rewriting.editor import Editor
-from ort_convert.streams.payloads import FileRange, Payload, Stream, read_all
+from ort_convert.streams.payloads import Payload, Stream, head_of, read_all
 
 SMALL = 256
 HEAD = 256
@@ -29,6 +30,13 @@ def share_payloads(root: Graph) -> set[Payload]:
         ]
     uses = Counter(tensor.payload for graph in graphs for tensor in graph.initializers)
     return {payload for payload, count in uses.items() if count > 1}
+
+
+def widened_size(root: Graph) -> int:
+    """The bytes of the constants, if float16 became float32."""
+    tensors = (tensor for graph in all_graphs(root) for tensor in graph.initializers)
+    sizes = {t.payload: t.expected_length * (2 if t.element == FLOAT16 else 1) for t in tensors}
+    return sum(sizes.values())
 
 
 def share_names(graph: Editor) -> None:
@@ -54,9 +62,8 @@ def _split(streams: list[Stream], key: Callable[[Stream], Hashable]) -> Iterable
 
 
 def _head(stream: Stream) -> bytes:
-    """Enough to tell most weights apart. Other streams than ranges of a file cost more to start."""
-    chunks = stream.chunks(HEAD) if isinstance(stream, FileRange) else stream.chunks()
-    return next(chunks, b"")[:HEAD]
+    """Enough to tell most weights apart."""
+    return head_of(stream, HEAD)
 
 
 def _digest(stream: Stream) -> bytes:

@@ -24,21 +24,23 @@ class Draft:
         self.fresh_name = fresh_name
         self.warnings: list[str] = []
         self.checked: dict[Hashable, tuple[Schema, Operation]] = {}  # What emitters have passed.
-        self._kernels: dict[tuple[Operation, Signature], bool] = {}
+        self._kernels: dict[tuple[Operation, Signature], Releases] = {}
         self._operations: dict[Hashable, Operation] = {}
 
     def schema(self, op_type: str, domain: str = "") -> Schema | None:
         """The runtime's own domains have one version, and wiring imports them."""
         return find_schema(domain, op_type, self.model.opsets.get(domain, 1), self.release)
 
-    def has_kernel(self, operation: Operation, signature: Signature) -> bool:
+    def kernel_releases(self, operation: Operation, signature: Signature) -> Releases:
         key = (operation, signature)
         if key not in self._kernels:
             schema = self.schema(operation.op_type, operation.domain)
-            self._kernels[key] = schema is not None and bool(
-                kernel_releases(operation, signature, resolver_entry(schema)) & self.release
-            )
+            entry = resolver_entry(schema) if schema else {}
+            self._kernels[key] = kernel_releases(operation, signature, entry)
         return self._kernels[key]
+
+    def has_kernel(self, operation: Operation, signature: Signature) -> bool:
+        return bool(self.kernel_releases(operation, signature) & self.release)
 
     def complete(self, bare: Operation) -> Operation:
         """With the version and the defaults that the opset gives it. Equal ones are one object."""

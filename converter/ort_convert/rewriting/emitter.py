@@ -60,17 +60,18 @@ class Emitter(StandardOperators):
         schema, operation = self._checked(Operation(op_type, given, domain), signature)
         outputs = [draft.fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
         read = inputs if op_type in READS_INTEGERS else ()
-        constants = [self.constants.get(name) or self.graph.constant(name) for name in read]
+        constants = list(map(self.constant_of, read))
         integers = [self._integers.get(name) or self.graph.integers(name) for name in read]
         try:
             inferred = draft.infer(operation, types, constants, integers, outputs)
         except InvalidModelError as error:
             raise NotExpressibleError(error.cause.partition(". Fix")[0]) from None
-        self.admit(schema, operation, Signature(signature.inputs, type_names(inferred.types)))
+        node = Node(operation, inputs, outputs, index=self.node.index)
+        self.admit(node, schema, Signature(signature.inputs, type_names(inferred.types)))
         self._types |= {name: t for name, t in zip(outputs, inferred.types, strict=True) if t}
         if inferred.integers[0] is not None:
             self._integers[outputs[0]] = inferred.integers[0]
-        self._nodes.append(Node(operation, inputs, outputs, index=self.node.index))
+        self._nodes.append(node)
         return outputs
 
     def _checked(self, bare: Operation, signature: Signature) -> tuple[Schema, Operation]:
@@ -93,7 +94,7 @@ class Emitter(StandardOperators):
             raise NotExpressibleError(f"in opset {self.opset}, {op_type} {fault}")
         return draft.checked.setdefault(key, (schema, operation))
 
-    def admit(self, schema: Schema, operation: Operation, signature: Signature) -> None:
+    def admit(self, node: Node, schema: Schema, signature: Signature) -> None:
         """Raise for an operator that the user of this emitter may not write."""
 
     def replace(self, *results: str) -> bool:
@@ -144,6 +145,12 @@ class Emitter(StandardOperators):
             raise NotExpressibleError("the file does not give the rank of its input")
         return len(shape)
 
+    def type_of(self, name: str) -> ValueType | None:
+        return self._types.get(name) or self.graph.type(name)
+
+    def constant_of(self, name: str) -> Tensor | None:
+        return self.constants.get(name) or self.graph.constant(name)
+
     def tensor(self, tensor: Tensor) -> str:
         name = self.graph.draft.fresh_name(f"{self._stem}/constant")
         self.constants[name], self._types[name] = tensor._replace(name=name), tensor.type
@@ -192,7 +199,7 @@ class Emitter(StandardOperators):
         return self.Clip(x, self.like(low, x), self.like(high, x))
 
     def _type(self, name: str) -> TensorType:
-        found = self._types.get(name) or self.graph.type(name)
+        found = self.type_of(name)
         if not isinstance(found, TensorType):
             raise NotExpressibleError("the file does not give the tensor type of its values")
         return found

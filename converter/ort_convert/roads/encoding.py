@@ -55,7 +55,7 @@ def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
         unused = (data for side_file in source_map.external.values() for data in side_file)
         spare = sum(data.length for data in unused if data not in plain.data)
         if plain.length + spare >= SIZE_LIMIT:  # Its positions would not fit the index.
-            raise too_large(plain.length + spare)
+            raise too_large(plain.length + spare, spare)
         pieces.append(make_supplement(source, source_map, plain))
     supplement_bytes = length_of(pieces[-1]) if options.supplement else 0
     side_files = side_paths(source, source_map)
@@ -79,7 +79,7 @@ def rewritten(model: OrtModel, target: Target) -> Encoded:
 
 def within_limit(encoded: Encoded) -> Encoded:
     if encoded.size >= SIZE_LIMIT:
-        raise too_large(encoded.size)
+        raise too_large(encoded.size, encoded.supplement_bytes)
     return encoded
 
 

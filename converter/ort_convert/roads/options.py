@@ -57,7 +57,8 @@ class Options(NamedTuple):
             release=release,
             allow_unsupported=self.allow_unsupported,
             custom_output_types=probe,
-            is_arm=self.target_platform == "arm",
+            is_named=bool(self.runtime_version),
+            platform=self.target_platform,
         )
 
 

@@ -1,51 +1,57 @@
 """From an ONNX model in memory to the model of an ORT file."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
+from ort_convert.checks.support import releases_to_keep
 from ort_convert.checks.target import Target
 from ort_convert.checks.verdict import Lowered, check_and_wire
 from ort_convert.graph.model import OnnxModel
 from ort_convert.lowering import legalize, resolve, widen
+from ort_convert.operators.releases import Releases
 from ort_convert.rewriting.draft import Draft
 from ort_convert.roads.options import OWN_LEVELS, Options
-
-if TYPE_CHECKING:  # The optimiser is imported where it is used: a plain conversion does without.
-    from ort_convert.optimizing import Settings
 
 
 def lower(source: OnnxModel, target: Target, options: Options | None = None) -> Lowered:
     options = options or Options()
-    level = options.optimize
-    target = target._replace(repacks=level in OWN_LEVELS)
+    target = target._replace(repacks=options.optimize in OWN_LEVELS)
     draft = resolve(source, target, sizing=options.sizing)
-    counts = _optimize(draft, target, options) if level in OWN_LEVELS else {}
-    legalize(draft, target, is_widened=level == "cpu")
-    lowered = check_and_wire(draft.model, target, draft.warnings)._replace(optimizations=counts)
-    return _with_saved_fusions(lowered, draft, options) if level == "standard" else lowered
+    if options.optimize in OWN_LEVELS:
+        return _optimized(draft, target, options)
+    legalize(draft, target)
+    return check_and_wire(draft.model, target, draft.warnings)
 
 
-def _optimize(draft: Draft, target: Target, options: Options) -> dict[str, int]:
-    from ort_convert.optimizing import optimize
-
-    if options.optimize == "cpu":
-        widen(draft, target)
-    return optimize(draft, _settings(options))
-
-
-def _with_saved_fusions(lowered: Lowered, draft: Draft, options: Options) -> Lowered:
+def _optimized(draft: Draft, target: Target, options: Options) -> Lowered:
+    # Imported here: a plain conversion does without.
+    from ort_convert.optimizing import Settings, optimize
+    from ort_convert.optimizing.consent import rounded_products
     from ort_convert.optimizing.recording import with_saved_fusions
 
-    return with_saved_fusions(lowered, draft, _settings(options))
-
-
-def _settings(options: Options) -> "Settings":
-    from ort_convert.optimizing import Settings
-
-    return Settings(
+    rounded = rounded_products(draft)
+    widen(draft, target)
+    settings = Settings(
         level=str(options.optimize),
+        releases=releases_to_keep(draft.model, target),
+        is_release_named=target.is_named,
         skip_rules=options.skip_rules,
         target_platform=options.target_platform,
-        casts_follow=options.optimize == "standard" and not options.allow_unsupported,
+        keeps_float16=options.allow_unsupported,
         on_progress=partial(options.on_progress, "optimising") if options.on_progress else None,
+    )
+    counts, gains_from = optimize(draft, settings, rounded)
+    legalize(draft, target, is_widened=True)
+    lowered = check_and_wire(draft.model, target, draft.warnings)
+    notes = [_advice_on_releases(gains_from)] if gains_from and not target.is_named else []
+    lowered = lowered._replace(optimizations=counts, notes=notes)
+    if settings.level == "standard":
+        return with_saved_fusions(lowered, draft, target, settings)
+    return lowered
+
+
+def _advice_on_releases(gains: Releases) -> str:
+    more = f", and more so from {gains.newest}" * (gains != gains.first)
+    return (
+        f"name your app's release with --runtime-version: from {gains.oldest} on, that makes a "
+        f"faster file{more}"
     )

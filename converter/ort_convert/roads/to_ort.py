@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.stored import check_graph
-from ort_convert.checks.support import supporting_releases
+from ort_convert.checks.support import check_support
 from ort_convert.checks.target import Target
 from ort_convert.checks.verdict import Lowered
 from ort_convert.errors import InvalidModelError, UnsupportedModelError, raise_error
@@ -56,6 +56,7 @@ def write_ort(
         format_version=lowered.model.format_version,
         oldest_runtime=lowered.releases.oldest,
         warnings=tuple(lowered.warnings),
+        notes=tuple(lowered.notes),
         supplement_bytes=encoded.supplement_bytes,
         nodes_before=encoded.nodes_before,
         nodes_after=node_count(lowered.model),
@@ -119,10 +120,10 @@ def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
         return rewritten(file.model, target)
     # We wrote this file, so it is in order already, and its supplement needs it as it is.
     check_graph(file.model, raise_error)
-    releases = supporting_releases(file.model, target, raise_error)
+    releases, doubts = check_support(file.model, target, raise_error)
     if supplement:
         Supplement(source, footer)
     whole = FileRange(source, 0, source.size if supplement else file.plain_length)
-    lowered = Lowered(file.model, releases, portability_warnings(file.model))
+    lowered = Lowered(file.model, releases, doubts + portability_warnings(file.model))
     supplement_bytes = whole.length - file.plain_length
     return within_limit(Encoded([whole], lowered, supplement_bytes, node_count(file.model), []))

@@ -117,6 +117,24 @@ def even_chunks(chunks: Iterable[bytes], size: int = CHUNK_SIZE) -> Iterator[byt
         yield bytes(pending)
 
 
+def sized_chunks(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes]:
+    """The same bytes, cut to these sizes."""
+    pending, source = memoryview(b""), iter(chunks)
+    for size in sizes:
+        parts = []
+        while size:
+            pending = pending or memoryview(next(source))
+            parts.append(pending[:size])
+            pending, size = pending[size:], size - len(parts[-1])
+        yield b"".join(parts)
+
+
+def head_of(payload: Payload, size: int) -> bytes:
+    """The first bytes. A range of a file reads no more than those."""
+    chunks = payload.chunks(size) if isinstance(payload, FileRange) else chunks_of(payload)
+    return next(sized_chunks(chunks, [min(size, length_of(payload))]))
+
+
 def same_bytes(left: Iterable[bytes], right: Iterable[bytes]) -> bool:
     others = even_chunks(right)
     return all(chunk == next(others, b"") for chunk in even_chunks(left)) and not any(others)

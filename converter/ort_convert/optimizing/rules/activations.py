@@ -17,7 +17,6 @@ from ort_convert.optimizing.matching import (
     input_at,
     is_close,
     is_in_group,
-    last_bit_matters,
     line,
     other_input,
     scalar,
@@ -125,7 +124,7 @@ def fuse_gelu(g: Rewriter, node: Node) -> bool:
     if not is_close(scale, found.shift) or not 0.5 < stretch < 2:
         return False
     x = _times(g, found.x, stretch)
-    y = g.Gelu(x) if g.opset >= 20 else g.ms.Gelu(x)
+    y = g.either(lambda: g.Gelu(x), lambda: g.ms.Gelu(x))
     return g.commit({found.output: _times(g, y, 2 * scale / stretch)})
 
 
@@ -137,9 +136,11 @@ def fuse_tanh_gelu(g: Rewriter, node: Node) -> bool:
     wanted = zip((*found.coefficients[1::2], found.scale), (*TANH_GELU, found.shift), strict=True)
     if not all(is_close(*pair) for pair in wanted):
         return False
-    if g.opset < 20 and not g.rank(found.x):  # FastGelu refuses a scalar.
-        return False
-    y = g.Gelu(found.x, approximate="tanh") if g.opset >= 20 else g.ms.FastGelu(found.x)
+    x = found.x
+    if g.graph.rank(x):  # FastGelu refuses a scalar.
+        y = g.either(lambda: g.Gelu(x, approximate="tanh"), lambda: g.ms.FastGelu(x))
+    else:
+        y = g.Gelu(x, approximate="tanh")
     return g.commit({found.output: _times(g, y, 2 * found.scale)})
 
 
@@ -183,7 +184,7 @@ def bounds(graph: Editor, node: Node | None) -> tuple[str, float, float] | None:
     return x, low, high
 
 
-@rule(*CLIPS, stage=Stage.SIMPLIFY)
+@rule(*CLIPS, stage=Stage.SIMPLIFY, exact=True)
 def merge_clips(g: Rewriter, node: Node) -> bool:
     outer = bounds(g.graph, node)
     inner = outer and bounds(g.graph, g.graph.sole_producer(outer[0]))
@@ -222,7 +223,7 @@ def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
             )
     after = _downstream(graph, node.outputs[0], only_scales=True)
     is_shorter = after.x != node.outputs[0] or top == 1
-    if before.x == argument or not is_shorter or last_bit_matters(graph, after.x):
+    if before.x == argument or not is_shorter:
         return False
     return g.commit({after.x: _times(g, gate(*before), after.scale * top)})
 

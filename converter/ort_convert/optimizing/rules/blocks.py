@@ -2,13 +2,18 @@
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
-from ort_convert.operators.kernel_limits import FIRST_WITH_BITS
-from ort_convert.operators.releases import releases_from
+from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES
 from ort_convert.optimizing.matching import DEQUANTIZE, FLOATS, input_at, permutation
-from ort_convert.optimizing.matrices import Matrix, packed_matrix, quantized_matrix, turned
+from ort_convert.optimizing.matrices import (
+    Matrix,
+    bits_of,
+    packed_matrix,
+    quantized_matrix,
+    rarer_sign_share,
+    turned,
+)
 from ort_convert.optimizing.packing import (
     WIDER,
-    needed_bits,
     widened,
 )
 from ort_convert.optimizing.quantization import BYTES
@@ -16,14 +21,15 @@ from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
-INT8_PRODUCTS = 4  # The accuracy level of the official converter.
+FLOAT_PRODUCTS, INT8_PRODUCTS = 1, 4  # Accuracy levels.
+DENSE = 0.2  # The share of weights with the rarer sign from which every sum has large terms.
 SPLIT_BLOCKS = (128, 64, 32, 16)  # Larger ones are faster.
 LEAST_RANGE = 1e-30  # Keeps the step of a block of zeros positive.
 WIDE_MATRIX = 8
 LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
 
 
-@rule("DequantizeLinear", stage=Stage.SIMPLIFY)
+@rule("DequantizeLinear", stage=Stage.SIMPLIFY, exact=True, required=True)
 def widen_four_bit_weights(g: Rewriter, node: Node) -> bool:
     """The format holds no four-bit tensor. At `cpu`, later rules pack them again."""
     x, scale, *zero = node.inputs
@@ -41,7 +47,7 @@ def _wide(g: Rewriter, name: str) -> str:
     return g.again(transpose, wide) if transpose else wide
 
 
-@rule("Transpose", stage=Stage.RECOGNIZE)
+@rule("Transpose", stage=Stage.RECOGNIZE, exact=True)
 def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
     graph, order = g.graph, permutation(g.graph, node)
     source = graph.producer(node.inputs[0], *DEQUANTIZE)
@@ -61,11 +67,6 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(source, *inputs, *source.inputs[count:], axis=axis))
 
 
-def _require_release(g: Rewriter, first: str) -> None:
-    if not g.graph.draft.release & releases_from(first):
-        raise NotExpressibleError(f"the kernel can do this from release {first} on")
-
-
 @rule("MatMul", "Gemm", stage=Stage.FOLD, level=CPU)
 def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     graph, operation, x = g.graph, node.operation, node.inputs[0]
@@ -77,47 +78,59 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     if not matrix.block and matrix.rows.element_count < LARGE_MATRIX:
         return False
     columns, depth = matrix.rows.dims
-    element = g.element(x)
-    # The kernel rounds its input. We accept that only where the official converter does, and
-    # not for a vocabulary: what all of its rows have in common magnifies the error.
-    is_direct = graph.producer(node.inputs[1], *DEQUANTIZE) and not operation.get("transB")
-    is_vocabulary = columns >= WIDE_MATRIX * depth
-    if is_split := not matrix.block and bool(graph.outer or not is_direct or is_vocabulary):
-        matrix = matrix._replace(row_block=next((n for n in SPLIT_BLOCKS if depth % n == 0), 0))
-    packed = packed_matrix(g, matrix, FLOAT if is_split else element, is_table=False)
-    codes, scales, zeros, bits, block = packed
-    if is_split:
-        x = _rounded_and_rest(g, g.cast(x, FLOAT), depth, block)
-    if bits == 8:
-        _require_release(g, FIRST_WITH_BITS[MATMUL][bits])
-    blocks = -(-depth // block)
-    inputs = [
-        g.tensor(codes._replace(dims=(columns, blocks, block * bits // 8))),
-        g.tensor(scales._replace(dims=(columns * blocks,))),
-        g.tensor(zeros) if zeros else "",
-    ]
-    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
-    (y,) = g.emit(MATMUL, [x, *inputs], attributes | {"accuracy_level": INT8_PRODUCTS})
-    if is_split:
-        y = g.cast(g.with_axes("ReduceSum", y, [0], keepdims=0), element)
+    # What all rows of a vocabulary have in common magnifies the rounding of the input. With weights
+    # of one sign, as a mel filter has, it can make a tiny sum negative.
+    is_vocabulary = not matrix.block and columns >= WIDE_MATRIX * depth
+    density = rarer_sign_share(matrix)
+    if node in g.run.rounded_products and density > 0 and not is_vocabulary:
+        y = _product(g, x, matrix, INT8_PRODUCTS)
+    elif matrix.block or bits_of(g, matrix) == 4:
+        y = _product(g, x, matrix, FLOAT_PRODUCTS)
+    elif density >= DENSE and (block := next((n for n in SPLIT_BLOCKS if depth % n == 0), 0)):
+        terms = _terms(g, g.cast(x, FLOAT), depth, block)
+        products = _product(g, terms, matrix._replace(row_block=block), INT8_PRODUCTS)
+        y = g.cast(g.with_axes("ReduceSum", products, [0], keepdims=0), g.element(x))
+    else:
+        raise NotExpressibleError("an integer kernel would round the input")
     return g.replace(g.plus(y, input_at(node, 2)))
 
 
-def _rounded_and_rest(g: Rewriter, x: str, depth: int, block: int) -> str:
-    """Two terms of `x`, stacked. The kernel's rounding spares the first, so 15 bits remain."""
+def _product(g: Rewriter, x: str, matrix: Matrix, accuracy: int) -> str:
+    columns, depth = matrix.rows.dims
+
+    def write(states_zeros: bool) -> str:
+        codes, scales, zeros, bits, block = packed_matrix(
+            g, matrix, g.element(x), False, states_zeros
+        )
+        blocks = -(-depth // block)
+        inputs = [
+            g.tensor(codes._replace(dims=(columns, blocks, block * bits // 8))),
+            g.tensor(scales._replace(dims=(columns * blocks,))),
+            g.tensor(zeros) if zeros else "",
+        ]
+        attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+        return g.emit(MATMUL, [x, *inputs], attributes | {"accuracy_level": accuracy})[0]
+
+    # On ARM, stating the zero points avoids a coarser kernel.
+    return g.either(lambda: write(states_zeros=False), lambda: write(states_zeros=True))
+
+
+def _terms(g: Rewriter, x: str, depth: int, block: int) -> str:
+    """Three terms of `x`, stacked. Each takes 8 bits, so the kernel's rounding leaves 23."""
     kept = [0] * (g.rank(x) - 1)
-    blocks = g.Reshape(x, g.ints(*kept, depth // block, block))
-    largest = g.with_axes("ReduceMax", g.Abs(blocks), [len(kept) + 1])
-    step = g.Mul(g.Add(largest, g.constant(LEAST_RANGE)), g.constant(1 / 127))
-    rounded = g.Reshape(g.Mul(g.Round(g.Div(blocks, step)), step), g.ints(*kept, depth))
-    terms = (rounded, g.Sub(x, rounded))
-    return g.Concat(*(g.with_axes("Unsqueeze", term, [0]) for term in terms), axis=0)
+    rest, terms = g.Reshape(x, g.ints(*kept, depth // block, block)), []
+    for _ in range(2):
+        largest = g.with_axes("ReduceMax", g.Abs(rest), [len(kept) + 1])
+        step = g.Mul(g.Add(largest, g.constant(LEAST_RANGE)), g.constant(1 / 127))
+        terms.append(g.Mul(g.Round(g.Div(rest, step)), step))
+        rest = g.Sub(rest, terms[-1])
+    stack = g.Concat(*(g.with_axes("Unsqueeze", term, [0]) for term in (*terms, rest)), axis=0)
+    return g.Reshape(stack, g.ints(0, *kept, depth))
 
 
 @rule("Add", stage=Stage.FUSE, level=CPU)
 def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
     graph = g.graph
-    _require_release(g, "1.18")
     for name, bias in (node.inputs, node.inputs[::-1]):
         product = graph.sole_producer(name, MATMUL)
         if product and not input_at(product, 5) and graph.constant(bias):
@@ -127,7 +140,7 @@ def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule("Gather", stage=Stage.RECOGNIZE, level=CPU)
+@rule("Gather", stage=Stage.RECOGNIZE, level=CPU, exact=True)
 def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     if node.operation.get("axis") not in (0, -2) or g.element(node.inputs[0]) not in FLOATS:
         return False
@@ -135,12 +148,12 @@ def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     is_tied = g.graph.use_count(node.inputs[0]) > 1 and any(
         reader.operation.label != "Gather" for reader in g.graph.consumers(node.inputs[0])
     )
-    if matrix.scales.element_count == 1 and not is_tied and needed_bits(matrix.rows) == 8:
+    if matrix.scales.element_count == 1 and not is_tied and bits_of(g, matrix) == 8:
         return False  # Gathering the bytes does as well, in every release.
     return _gather(g, matrix, node.inputs[1])
 
 
-@rule(GATHER, stage=Stage.RECOGNIZE, level=CPU)
+@rule(GATHER, stage=Stage.RECOGNIZE, level=CPU, exact=True, required=True)
 def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
     graph, operation = g.graph, node.operation
     rows, _, scales, zeros = (graph.constant(input_at(node, index)) for index in range(4))
@@ -151,7 +164,14 @@ def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
         return False
     wide_zeros = zeros and widened(g.run, zeros)
     matrix = Matrix(widened(g.run, rows), scales, wide_zeros, operation.get("block_size"))
-    return _gather(g, matrix, node.inputs[1])
+    try:
+        return _gather(g, matrix, node.inputs[1])
+    except NotExpressibleError:
+        if g.run.settings.is_release_named:
+            raise
+    # The model has no plain file, so needing a newer release is better than a refusal.
+    g.releases, g.later_releases = NEWEST_RELEASE, NO_RELEASES
+    return _gather_packed(g, matrix, node.inputs[1])
 
 
 def _gather(g: Rewriter, matrix: Matrix, indices: str) -> bool:
@@ -174,11 +194,6 @@ def _gather_packed(g: Rewriter, matrix: Matrix, indices: str) -> bool:
     count, length = matrix.rows.dims
     codes, scales, zeros, bits, block = packed_matrix(g, matrix, g.element(g.node.outputs[0]), True)
     blocks = length // block
-    # Zero points and eight bits came later, and the packing of an odd count of them changed.
-    first = (
-        "1.27" if zeros and bits == 4 and blocks % 2 else "1.23" if zeros or bits == 8 else "1.22"
-    )
-    _require_release(g, first)
     inputs = [
         g.tensor(codes._replace(dims=(count, length * bits // 8))),
         indices,

@@ -9,7 +9,7 @@ from ort_convert.optimizing.matching import scalar
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 
 
-@rule("If", stage=Stage.SIMPLIFY)
+@rule("If", stage=Stage.SIMPLIFY, exact=True)
 def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     graph, condition = g.graph, scalar(g.graph, node.inputs[0])
     if condition is None or not all(graph.element(name) for name in node.outputs if name):
@@ -33,6 +33,7 @@ def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     for inner_node in branch.nodes:
         inner_node.index = node.index
     results = {old: new for old, new in zip(node.outputs, branch.outputs, strict=True) if old}
+    g.run.rounding.follow(graph, list(results), list(names.values()))
     graph.splice(branch.nodes, results, node)
     g.run.shapes_are_stale = True
     return True

@@ -72,7 +72,7 @@ def _may_be_empty(g: Rewriter, pool: Node) -> bool:
     )
 
 
-@rule("QLinearConv", *POOLS, "MaxPool", stage=Stage.LAY_OUT, level=CPU)
+@rule("QLinearConv", *POOLS, "MaxPool", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def put_channels_last(g: Rewriter, node: Node) -> bool:
     graph, label, (x, *others) = g.graph, node.operation.label, node.inputs
     if node.operation.get("channels_last") or len(node.outputs) > 1:
@@ -90,11 +90,11 @@ def put_channels_last(g: Rewriter, node: Node) -> bool:
     return _replace_with_first(g, [y], rank)
 
 
-@rule(*DATA_INPUTS, stage=Stage.LAY_OUT, level=CPU)
+@rule(*DATA_INPUTS, stage=Stage.LAY_OUT, level=CPU, exact=True)
 def sink_channel_transpose(g: Rewriter, node: Node) -> bool:
     graph, inputs, data = g.graph, list(node.inputs), DATA_INPUTS[node.operation.label]
     turned = [name for name in inputs[data] if _untransposed(graph, name)]
-    others = [name for name in inputs[data] if name not in turned and not graph.constant(name)]
+    others = [x for x in inputs[data] if not (_untransposed(graph, x) or graph.constant(x))]
     if len(others) > len(turned) or not turned:
         return False
     rank = g.rank(node.outputs[0])
@@ -109,7 +109,7 @@ def sink_channel_transpose(g: Rewriter, node: Node) -> bool:
     return _replace_with_first(g, results, rank)
 
 
-@rule(*QUANTIZE, stage=Stage.LAY_OUT, level=CPU)
+@rule(*QUANTIZE, stage=Stage.LAY_OUT, level=CPU, exact=True)
 def sink_transpose_through_float(g: Rewriter, node: Node) -> bool:
     """Through a change of scale, or an activation that has no integer kernel."""
     graph, name = g.graph, node.inputs[0]
@@ -124,7 +124,7 @@ def sink_transpose_through_float(g: Rewriter, node: Node) -> bool:
     return _replace_with_first(g, [g.again(node, y, *node.inputs[1:])], g.rank(source))
 
 
-@rule("Pad", stage=Stage.LAY_OUT, level=CPU)
+@rule("Pad", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def pad_channels_last(g: Rewriter, node: Node) -> bool:
     source, pads = _untransposed(g.graph, node.inputs[0]), known_ints(g.graph, input_at(node, 1))
     if not (source and pads) or input_at(node, 3) or len(pads) != 2 * g.rank(source):
@@ -134,7 +134,7 @@ def pad_channels_last(g: Rewriter, node: Node) -> bool:
     return _replace_with_first(g, [g.again(node, source, turned, input_at(node, 2))], rank)
 
 
-@rule("Resize", stage=Stage.LAY_OUT, level=CPU)
+@rule("Resize", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def resize_channels_last(g: Rewriter, node: Node) -> bool:
     graph, operation, x = g.graph, node.operation, node.inputs[0]
     index = 3 if input_at(node, 3) else 1 if operation.since_version < 11 else 2

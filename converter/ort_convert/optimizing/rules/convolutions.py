@@ -3,8 +3,6 @@
 from typing import Any
 
 from ort_convert.graph.model import Node
-from ort_convert.operators.kernel_limits import activation_releases
-from ort_convert.operators.releases import releases_from
 from ort_convert.optimizing.matching import (
     DEQUANTIZE,
     input_at,
@@ -19,8 +17,6 @@ from ort_convert.optimizing.rules.activations import bounds, hard_swish_of
 from ort_convert.rewriting.editor import Editor
 
 FUSED_CONV = "com.microsoft.FusedConv"
-# Earlier kernels of AveragePool-19 miscount uneven padding.
-COUNTS_PADDING = releases_from("1.22")
 # The attributes of each activation, in the order of `activation_params`.
 PARAMETERS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "HardSwish"), ()),
@@ -57,8 +53,7 @@ def _pool_takes(graph: Editor, pool: Node, x: str, pads: list[int]) -> bool:
     if len(window) != len(pads) or any(n >= size for n, size in zip(pads, window, strict=True)):
         return False
     if operation.label == "AveragePool":
-        is_counted = operation.since_version < 19 or bool(graph.draft.release & COUNTS_PADDING)
-        return is_counted and _holds_window(graph, pool, x, pads)
+        return _holds_window(graph, pool, x, pads)
     clipped = bounds(graph, graph.producer(x))  # Its own padding never wins, and zeros may.
     return clipped is not None and clipped[1] >= 0
 
@@ -116,7 +111,7 @@ def fuse_residual_into_conv(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule(*PARAMETERS, "Clip", "Mul", stage=Stage.FUSE, level=CPU)
+@rule(*PARAMETERS, "Clip", "Mul", stage=Stage.FUSE, level=CPU, exact=True)
 def fuse_activation_into_conv(g: Rewriter, node: Node) -> bool:
     graph, name, x, readers = g.graph, node.operation.label, node.inputs[0], 1
     if name == "Mul":
@@ -131,7 +126,7 @@ def fuse_activation_into_conv(g: Rewriter, node: Node) -> bool:
         parameters = [float(bound) for bound in clipped[1:]]
     else:
         parameters = list(map(node.operation.get, PARAMETERS[name]))
-    if not activation_releases(name) & graph.draft.release:
-        return False
+    if name.startswith("Hard"):  # The fused kernel may multiply and add in one step.
+        g.check_rounding(node.outputs[0])
     changes = {"activation": name, "activation_params": parameters or None}
     return g.replace(g.again(conv, *conv.inputs, label=FUSED_CONV, **changes))

@@ -6,18 +6,20 @@ from ort_convert.optimizing.matching import FLOATS, exponent, is_in_group, same_
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 
 
-@rule("Pow", stage=Stage.LAY_OUT)
+@rule("Pow", stage=Stage.LAY_OUT, exact=True)
 def multiply_for_power(g: Rewriter, node: Node) -> bool:
     x, power = node.inputs[0], exponent(g.graph, node)
     # Each product rounds, which float16 cannot afford twice.
     powers = (2, 3, 4) if g.element(x) == FLOAT else (2,)
     if power not in powers or g.element(x) not in FLOATS or is_in_group(g.graph, node):
         return False
+    if power != 2:
+        g.check_rounding(node.outputs[0])
     square = g.Mul(x, x)
     return g.replace(square if power == 2 else g.Mul(square, x if power == 3 else square))
 
 
-@rule("Add", "Sub", "Mul", "Div", stage=Stage.LAY_OUT)
+@rule("Add", "Sub", "Mul", "Div", stage=Stage.LAY_OUT, exact=True)
 def make_operand_scalar(g: Rewriter, node: Node) -> bool:
     """Against a last axis of size 1, the kernels take a vector of one number element by element."""
     graph = g.graph
@@ -30,7 +32,7 @@ def make_operand_scalar(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule("Softmax", "LogSoftmax", stage=Stage.RECOGNIZE)
+@rule("Softmax", "LogSoftmax", stage=Stage.RECOGNIZE, exact=True)
 def remove_flattening_around_softmax(g: Rewriter, node: Node) -> bool:
     """onnx's version converter leaves these, also where the last axis alone is meant."""
     graph = g.graph

@@ -12,17 +12,25 @@ from ort_convert.graph.value_types import shape_of
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.operators.inference import READS_CONSTANTS
 from ort_convert.optimizing.disputes import is_disputed, may_become
-from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, MOVES_DATA
-from ort_convert.optimizing.matching import RESHAPES, fixed, input_at, known_ints, permutation
+from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, MOVES_DATA, is_like_kernel
+from ort_convert.optimizing.matching import (
+    MOST_VALUES,
+    RESHAPES,
+    fixed,
+    input_at,
+    known_ints,
+    permutation,
+)
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import (
     HELD,
     Array,
     array_of,
+    check_float16,
     derived,
     is_plain,
     mapped,
-    row_blocks,
+    tiles,
     transposed,
 )
 from ort_convert.rewriting.editor import Editor
@@ -36,7 +44,7 @@ MOST_READINGS = 64  # Of one large constant, since each takes time in proportion
 FOLDABLE = (*EVALUATORS, *RESHAPES, "Cast", "Transpose")
 
 
-@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY)
+@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True)
 def remove_dead_node(g: Rewriter, node: Node) -> bool:
     graph = g.graph
     if any(map(graph.use_count, node.outputs)) or not any(node.outputs):
@@ -45,7 +53,7 @@ def remove_dead_node(g: Rewriter, node: Node) -> bool:
     return True
 
 
-@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY)
+@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True)
 def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     if len(node.outputs) != 1 or node.outputs[0] not in g.graph.graph.integers:
         return False
@@ -57,7 +65,7 @@ def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     return may_become(g, output, g.constants[result]) and g.replace(result)
 
 
-@rule(*FOLDABLE, stage=Stage.SIMPLIFY)
+@rule(*FOLDABLE, stage=Stage.SIMPLIFY, exact=True)
 def fold_constants(g: Rewriter, node: Node) -> bool:
     graph, label = g.graph, node.operation.label
     # From the back, since the inputs of a long Concat become constants from the front.
@@ -88,7 +96,7 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     return is_folded
 
 
-@rule("Range", stage=Stage.SIMPLIFY)
+@rule("Range", stage=Stage.SIMPLIFY, exact=True, required=True)
 def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
     """The kernel takes lists of one number, but once all are constant the file would not load."""
     bounds = list(filter(None, map(g.graph.constant, node.inputs)))
@@ -98,7 +106,7 @@ def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(node, *(g.tensor(bound._replace(dims=())) for bound in bounds)))
 
 
-@rule("Resize", "Upsample", "Slice", stage=Stage.SHARE)
+@rule("Resize", "Upsample", "Slice", stage=Stage.SHARE, exact=True, required=True)
 def hide_disputed_operand(g: Rewriter, node: Node) -> bool:
     """Folding can reveal an input's size, from which onnx then infers another than the kernel's."""
     position = min(2, len(node.inputs) - 1)  # The scales, or the ends.
@@ -155,9 +163,13 @@ def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tu
 def _growth(g: Rewriter, node: Node, result: Tensor) -> int:
     """What the fold adds to the file. It raises if that is too much."""
     graph, label = g.graph, node.operation.label
-    widens = g.is_for_cpu and (graph.element(node.inputs[0]), result.element) == (FLOAT16, FLOAT)
-    if label == "Transpose" or (label == "Cast" and widens):
+    widens = (label, graph.element(node.inputs[0]), result.element) == ("Cast", FLOAT16, FLOAT)
+    is_vector = result.element_count == max(result.dims, default=1) <= MOST_VALUES
+    is_slight = is_vector or result.expected_length <= HELD
+    if label == "Transpose" or (widens and (g.run.widens_weights or is_slight)):
         return 0  # At each run these would cost more than the products that read them.
+    if widens:
+        raise NotExpressibleError("the weights stay float16")
     given = {name: graph.constant(name) for name in node.inputs}
     freed = sum(
         tensor.expected_length // _readers(graph, name)
@@ -186,7 +198,7 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
     if before.kind == "f" and after.kind != "b" and not np.can_cast(before, after):
         _count_reading(g, tensor)
         limits = np.finfo(after) if after.kind == "f" else np.iinfo(after)
-        for _, block in row_blocks(tensor._replace(dims=(tensor.element_count,))):
+        for _, block in tiles(tensor):
             wide = block.astype(np.float64)
             is_inside = (wide >= float(limits.min)) & (wide < float(limits.max))
             if not (is_inside | (np.isinf(wide) & (after.kind == "f"))).all():
@@ -227,10 +239,12 @@ def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result:
     # Which NaN an operation makes depends on the CPU.
     if is_arithmetic and (not np.isfinite(array).all() or _has_subnormals(array)):
         raise NotExpressibleError("the result leaves the range of its type")
-    if is_arithmetic and result.element == FLOAT16 and not array.any():
+    if is_arithmetic and result.element == FLOAT16:
         arrays = (array_of(tensor) for tensor in given)
         wide = (x.astype(np.float32) if x.dtype == np.float16 else x for x in arrays)
-        _check_underflow(np.asarray(EVALUATORS[label](node, result.dims, *wide)))
+        check_float16(np.asarray(EVALUATORS[label](node, result.dims, *wide)), FLOAT16)
+    if is_arithmetic and not is_like_kernel(node, result.dims, list(map(array_of, given))):
+        g.check_rounding(node.outputs[0])
     return derived(result.element, result.dims, given, compute)
 
 

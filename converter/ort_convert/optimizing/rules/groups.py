@@ -6,7 +6,7 @@ import numpy as np
 
 from ort_convert.graph.elements import INT8, INT32, UINT8
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.optimizing.matching import DEQUANTIZE, input_at, ints, values
+from ort_convert.optimizing.matching import DEQUANTIZE, fixed, input_at, ints, values
 from ort_convert.optimizing.quantization import (
     Quantized,
     dequantized,
@@ -16,7 +16,7 @@ from ort_convert.optimizing.quantization import (
     quantized,
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.weights import Array, array_of, mapped, row_blocks
+from ort_convert.optimizing.weights import Array, array_of, mapped, tiles
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 LARGEST_BIAS = 2**30  # It leaves the sums of the product room in 32 bits.
@@ -86,9 +86,11 @@ def _check_product(
         raise NotExpressibleError("the result's steps are too fine for the kernel")
     shape = g.shape(w.value) or ()
     summed = shape[1:] if is_by_row else shape[-2:][:1]
-    depth = prod(size for size in summed if isinstance(size, int))
+    sizes = fixed(summed) if shape else None
+    if sizes is None and g.node.operation.label == "MatMul":
+        sizes = fixed((g.graph.size(x.value, -1),))
     room = (2**31 - 1 - LARGEST_BIAS * bool(input_at(g.node, 2))) // 255
-    if 255 * depth > room:
+    if sizes is None or 255 * prod(sizes) > room:
         weights = g.graph.constant(w.value)
         if weights is None or _largest_sum(weights, w.zeros, is_by_row) > room:
             raise NotExpressibleError("a sum may not fit in 32 bits")
@@ -100,14 +102,14 @@ def _largest_sum(weights: Tensor, zeros: Array, is_by_row: bool) -> int:
     count = dims[0 if is_by_row else -1]
     dims = (count, prod(dims[1:])) if is_by_row else (prod(dims[:-1]), count)
     sums, zeros = np.zeros((2, count), np.int64), np.broadcast_to(zeros, count)
-    for start, block in row_blocks(weights._replace(dims=dims)):
-        channels = slice(start, start + len(block)) if is_by_row else slice(None)
+    for region, block in tiles(weights._replace(dims=dims)):
+        channels = region[0 if is_by_row else 1]
         steps = (block.T if is_by_row else block).astype(np.int16) - zeros[channels]
         sums[:, channels] += [side.clip(0).sum(0, np.int64) for side in (steps, -steps)]
     return int(sums.max(initial=0))
 
 
-@rule("Conv", stage=Stage.QUANTIZE, level=CPU)
+@rule("Conv", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     (x,), w, y = (
         _inputs(g, node.inputs[0]),
@@ -124,7 +126,7 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     return g.commit({y.value: g.again(node, *inputs, label="QLinearConv")})
 
 
-@rule("MatMul", stage=Stage.QUANTIZE, level=CPU)
+@rule("MatMul", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
     graph, (a,) = g.graph, _inputs(g, node.inputs[0])
     b = dequantized(graph, node.inputs[1], 1 if graph.rank(node.inputs[1]) == 2 else None)
@@ -147,7 +149,7 @@ def _has_depth(g: Rewriter, a: str, a_axis: int, b: str, b_axis: int) -> bool:
     return is_positive(graph.size(a, a_axis)) or is_positive(graph.size(b, b_axis))
 
 
-@rule("Gemm", stage=Stage.QUANTIZE, level=CPU)
+@rule("Gemm", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
     graph, operation, (a,) = g.graph, node.operation, _inputs(g, node.inputs[0])
     is_turned = int(bool(operation.get("transB")))
@@ -168,7 +170,7 @@ def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
     return g.commit({y.value if y else node.outputs[0]: result})
 
 
-@rule("Add", "Mul", stage=Stage.QUANTIZE, level=CPU)
+@rule("Add", "Mul", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_arithmetic(g: Rewriter, node: Node) -> bool:
     (a, b), y = _inputs(g, *node.inputs), _output(g, node)
     is_sum = node.operation.label == "Add"
@@ -180,7 +182,7 @@ def fuse_quantized_arithmetic(g: Rewriter, node: Node) -> bool:
     return g.commit({y.value: g.again(node, *inputs, label=label)})
 
 
-@rule("Concat", stage=Stage.QUANTIZE, level=CPU)
+@rule("Concat", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_concat(g: Rewriter, node: Node) -> bool:
     parts, y = _inputs(g, *node.inputs), _output(g, node)
     inputs = [name for part in parts for name in _like(g, part, y)]
@@ -190,7 +192,7 @@ def fuse_quantized_concat(g: Rewriter, node: Node) -> bool:
     return g.commit({y.value: result})
 
 
-@rule("Where", stage=Stage.QUANTIZE, level=CPU)
+@rule("Where", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_where(g: Rewriter, node: Node) -> bool:
     (a, b), y = _inputs(g, *node.inputs[1:]), _output(g, node)
     inputs = (node.inputs[0], *_like(g, a, y), *_like(g, b, y), *parameters(g, y))
@@ -205,20 +207,20 @@ def _fuse_unary(g: Rewriter, node: Node, **changes: int | None) -> bool:
     return x.element == y.element and g.commit({y.value: g.emit(label, inputs, attributes)[0]})
 
 
-@rule("Sigmoid", "LeakyRelu", stage=Stage.QUANTIZE, level=CPU)
+@rule("Sigmoid", "LeakyRelu", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_activation(g: Rewriter, node: Node) -> bool:
     return _fuse_unary(g, node)
 
 
-@rule("AveragePool", "GlobalAveragePool", stage=Stage.QUANTIZE, level=CPU)
+@rule("AveragePool", "GlobalAveragePool", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     (x,), y, operation = _inputs(g, node.inputs[0]), _output(g, node), node.operation
     window = ints(node, "kernel_shape") or (g.shape(x.value) or ())[2:]
     # The kernel raises an error beyond these ratios of scales.
     if not 2**-8 < x.scale / y.scale < 255 or not 3 <= g.rank(x.value) <= 5:
         return False
-    if not 0 < prod(size for size in window if isinstance(size, int)) < LARGEST_WINDOW:
-        return False
+    if not 0 < prod(fixed(window) or [0]) < LARGEST_WINDOW:
+        raise NotExpressibleError("the sum over the window may not fit in 32 bits")
     if operation.label == "GlobalAveragePool":
         return _fuse_unary(g, node)
     # On a window larger than its image the kernel miscounts, or divides by zero.
@@ -230,11 +232,11 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
         pads[len(window) :],
         strict=False,
     )
+    lowest = g.graph.draft.shapes.sizes.lowest
     if operation.get("auto_pad") in ("NOTSET", "VALID") and any(
-        isinstance(size, int) and before + size + after < span
-        for size, span, before, after in sides
+        before + max(1, lowest(size)) + after < span for size, span, before, after in sides
     ):
-        return False
+        raise NotExpressibleError("the window may be larger than the image")
     # The kernel counts a last window's overhang, and has no dilations.
     if operation.get("ceil_mode") and operation.get("count_include_pad"):
         return False
@@ -244,7 +246,7 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     return _fuse_unary(g, node, dilations=None)
 
 
-@rule("Softmax", stage=Stage.QUANTIZE, level=CPU)
+@rule("Softmax", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_softmax(g: Rewriter, node: Node) -> bool:
     (x,), y = _inputs(g, node.inputs[0]), _output(g, node)
     shape, axis = g.shape(x.value) or (), node.operation.get("axis")

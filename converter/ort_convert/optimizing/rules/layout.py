@@ -45,14 +45,14 @@ def reshaped(g: Rewriter, x: str, shape: Shape) -> str:
     return g.reshape(x, *target)
 
 
-@rule("Reshape", stage=Stage.SIMPLIFY)
+@rule("Reshape", stage=Stage.SIMPLIFY, exact=True)
 def fix_reshape_target(g: Rewriter, node: Node) -> bool:
     if len(node.inputs) < 2 or g.graph.constant(node.inputs[1]):
         return False
     return g.replace(reshaped(g, node.inputs[0], g.shape(node.outputs[0])))
 
 
-@rule(*RESHAPES, stage=Stage.SIMPLIFY)
+@rule(*RESHAPES, stage=Stage.SIMPLIFY, exact=True)
 def merge_reshapes(g: Rewriter, node: Node) -> bool:
     first = g.graph.producer(node.inputs[0], *RESHAPES)
     if first is None:
@@ -64,7 +64,7 @@ def merge_reshapes(g: Rewriter, node: Node) -> bool:
     return g.replace(reshaped(g, first.inputs[0], g.shape(node.outputs[0])))
 
 
-@rule("Transpose", stage=Stage.SIMPLIFY)
+@rule("Transpose", stage=Stage.SIMPLIFY, exact=True)
 def merge_transposes(g: Rewriter, node: Node) -> bool:
     first = g.graph.producer(node.inputs[0], "Transpose")
     inner, outer = first and permutation(g.graph, first), permutation(g.graph, node)
@@ -73,7 +73,7 @@ def merge_transposes(g: Rewriter, node: Node) -> bool:
     return g.replace(g.Transpose(first.inputs[0], perm=[inner[axis] for axis in outer]))
 
 
-@rule("Transpose", stage=Stage.FOLD)
+@rule("Transpose", stage=Stage.FOLD, exact=True)
 def transpose_to_reshape(g: Rewriter, node: Node) -> bool:
     """Only axes of size 1 change places, so no data moves."""
     shape, order = g.shape(node.inputs[0]), permutation(g.graph, node)
@@ -85,7 +85,7 @@ def transpose_to_reshape(g: Rewriter, node: Node) -> bool:
     return g.replace(reshaped(g, node.inputs[0], g.shape(node.outputs[0])))
 
 
-@rule("Transpose", stage=Stage.FOLD)
+@rule("Transpose", stage=Stage.FOLD, exact=True)
 def cancel_transposes(g: Rewriter, node: Node) -> bool:
     """Across elementwise nodes, all of whose inputs were transposed the other way."""
     graph, order = g.graph, permutation(g.graph, node)
@@ -127,7 +127,7 @@ def _turned(g: Rewriter, name: str, order: Sequence[int], crossed: dict[Node, st
     return crossed[node]
 
 
-@rule("Slice", stage=Stage.FUSE)
+@rule("Slice", stage=Stage.FUSE, exact=True)
 def slices_to_split(g: Rewriter, node: Node) -> bool:
     graph, x = g.graph, node.inputs[0]
     span = _span(graph, node)

@@ -1,9 +1,11 @@
 """Recognise normalisations that exporters spell out, and give them their neighbours."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from ort_convert.graph.model import Node
-from ort_convert.operators.releases import releases_from
+from ort_convert.operators.kernel_faults import STABLE_VARIANCE
 from ort_convert.optimizing.matching import (
     AFFINE,
     MOST_VALUES,
@@ -19,8 +21,6 @@ from ort_convert.optimizing.weights import checked
 from ort_convert.rewriting.emitter import NotExpressibleError
 
 RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
-# Earlier kernels take E[x²] - E[x]² for the variance, which a large mean makes wrong or negative.
-STABLE_NORM = releases_from("1.27")
 LEAST_TRANSPOSED = 96  # Over fewer channels, the spelled norm is the faster.
 
 
@@ -54,13 +54,17 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
         return g.InstanceNormalization(x, ones, zeros, epsilon=norm.epsilon)
     if sizes is None or not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
         raise NotExpressibleError("the kernel needs a scale of known size")
-    label = RMS_NORMS[g.opset >= 23 and not g.is_for_cpu]
-    if norm.mean and g.graph.draft.release & STABLE_NORM:
-        label = "LayerNormalization"
-    elif norm.mean:
+    ones, attributes = g.like(np.ones(sizes), x), {"axis": -count, "epsilon": norm.epsilon}
+    if norm.mean:
+        # Old kernels take E[x²] - E[x]², which a large mean ruins, and new ones round the mean in
+        # another way. For those, and for an input that is exact, the centring stays outside.
+        with suppress(NotExpressibleError):
+            if g.run.rounding.is_noisy(g.graph, norm.x):
+                return g.LayerNormalization(x, ones, **attributes, **{STABLE_VARIANCE: 1})
         x = g.Sub(x, g.with_axes("ReduceMean", x, range(len(shape) - count, len(shape))))
-    attributes = {"axis": -count, "epsilon": norm.epsilon}
-    return g.emit(label, [x, g.like(np.ones(sizes), x)], attributes)[0]
+        if not g.is_for_cpu:
+            return g.LayerNormalization(x, ones, **attributes)
+    return g.emit(RMS_NORMS[g.opset >= 23 and not g.is_for_cpu], [x, ones], attributes)[0]
 
 
 @rule(*AFFINE, stage=Stage.RECOGNIZE)

@@ -1,5 +1,7 @@
 """Tidy QuantizeLinear and DequantizeLinear nodes, so that more operators lie in a whole group."""
 
+from collections.abc import Iterator
+from itertools import islice
 from math import prod
 
 import numpy as np
@@ -26,19 +28,22 @@ from ort_convert.optimizing.quantization import (
     quantized,
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.rules.activations import bounds
-from ort_convert.optimizing.weights import HELD, Array, array_of, derived, row_blocks
+from ort_convert.optimizing.rules.activations import CLIPS, bounds
+from ort_convert.optimizing.weights import HELD, Array, array_of, derived, tiles
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.emitter import NotExpressibleError
 
 REORDERS = (*RESHAPES, "Transpose", "DepthToSpace", "SpaceToDepth")
 SELECTS = ("Gather", "GatherElements", "MaxPool", "Slice", "Split")
 REPEATS = ("Expand", "Resize", "Tile")
 MOVES = (*REORDERS, *SELECTS, *REPEATS)
 COARSEST = 1.5  # The steps of a pair that is skipped, in those of the next.
+MOST_FOLLOWED = 16
 SHORT_SUM = 128
 RARE = 0.005  # The share of pairs of weights that may be able to saturate.
 
 
-@rule(*QUANTIZE, stage=Stage.SIMPLIFY)
+@rule(*QUANTIZE, stage=Stage.SIMPLIFY, exact=True)
 def quantize_weights(g: Rewriter, node: Node) -> bool:
     """Training with fake quantisation leaves float weights before a QuantizeLinear."""
     graph, weights = g.graph, g.graph.constant(node.inputs[0])
@@ -47,23 +52,22 @@ def quantize_weights(g: Rewriter, node: Node) -> bool:
         return False
     if graph.use_count(node.inputs[0]) > 1 and weights.expected_length > HELD:
         return False
-    if not all(np.isfinite(block).all() for _, block in row_blocks(weights)):
+    if not all(np.isfinite(tile).all() for _, tile in tiles(weights)):
         return False
-    dims = weights.dims or (1,)
-    layout = [-1 if axis == found.axis else 1 for axis in range(len(dims))]
-    scales, zeros = (np.broadcast_to(x.reshape(layout), dims) for x in (found.scales, found.zeros))
-
-    def steps(start: int, block: Array) -> Array:
-        rows = slice(start, start + len(block))
-        return np.asarray(np.clip(np.rint(block / scales[rows]) + zeros[rows], *found.limits))
-
-    result = derived(
-        found.element, weights.dims, [weights], lambda: (steps(*b) for b in row_blocks(weights))
+    layout = [-1 if axis == found.axis else 1 for axis in range(len(weights.dims))]
+    scales, zeros = (
+        np.broadcast_to(part.reshape(layout), weights.dims) for part in (found.scales, found.zeros)
     )
+
+    def steps() -> Iterator[Array]:
+        for at, tile in tiles(weights):
+            yield np.clip(np.rint(tile / scales[at]) + zeros[at], *found.limits)
+
+    result = derived(found.element, weights.dims, [weights], steps)
     return g.replace(g.tensor(result))
 
 
-@rule(*QUANTIZE, stage=Stage.SIMPLIFY)
+@rule(*QUANTIZE, stage=Stage.SIMPLIFY, exact=True)
 def merge_quantization_pairs(g: Rewriter, node: Node) -> bool:
     """Quantising gives back the integers that were just dequantised."""
     graph = g.graph
@@ -80,7 +84,7 @@ def returns_same(before: Quantized, after: Quantized) -> bool:
     return bool((before.zeros == after.zeros).all() and (drift < 0.25).all())
 
 
-@rule(*QUANTIZE, stage=Stage.RECOGNIZE)
+@rule(*QUANTIZE, stage=Stage.RECOGNIZE, exact=True)
 def fold_clip_into_range(g: Rewriter, node: Node) -> bool:
     """QuantizeLinear saturates. At `cpu`, bounds within its range clip the integers instead."""
     graph, found = g.graph, described(g.graph, node)
@@ -102,7 +106,7 @@ def fold_clip_into_range(g: Rewriter, node: Node) -> bool:
     )
 
 
-@rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU)
+@rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU, exact=True)
 def skip_wider_quantization(g: Rewriter, node: Node) -> bool:
     """A pair before it that clips no more, and rounds by under a step, changes one at most."""
     graph, last = g.graph, quantized(g.graph, node.inputs[0])
@@ -112,12 +116,29 @@ def skip_wider_quantization(g: Rewriter, node: Node) -> bool:
         return False
     if not returns_same(middle, first) or first.scale > COARSEST * last.scale:
         return False
+    if _is_chained(graph, first, last):
+        raise NotExpressibleError("along a chain of pairs the steps would add up")
     ends = (np.array(first.limits) - first.zero) * first.scale
     is_wider = tuple(last.steps(ends)) == last.limits
     return is_wider and g.replace(g.again(node, first.node.inputs[0], *node.inputs[1:]))
 
 
-@rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU)
+def _is_chained(graph: Editor, first: Quantized, last: Quantized) -> bool:
+    """Whether a third pair lies before or behind these two, with no arithmetic between."""
+    x, carriers = first.node.inputs[0], (*MOVES, *CLIPS, "Concat", "Pad", "Identity")
+    for _ in range(MOST_FOLLOWED):
+        if node := graph.producer(x, *carriers):
+            x = node.inputs[0]
+    names = [last.value]
+    for name in islice(names, MOST_FOLLOWED):
+        for reader in graph.consumers(name):
+            if reader.operation.label in QUANTIZE:
+                return True
+            names += reader.outputs if reader.operation.label in (*carriers, *DEQUANTIZE) else ()
+    return graph.producer(x, *DEQUANTIZE, *carriers) is not None or len(names) > MOST_FOLLOWED
+
+
+@rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU, exact=True)
 def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
     """x86 multiplies unsigned by signed bytes, and ARM is as fast with either."""
     graph, found = g.graph, described(g.graph, node)
@@ -157,7 +178,7 @@ def fold_scale_into_dequantize(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(found.node, found.value, scale, input_at(found.node, 2)))
 
 
-@rule("Mul", "Div", stage=Stage.QUANTIZE)
+@rule("Mul", "Div", stage=Stage.QUANTIZE, exact=True)
 def quantize_constant_factor(g: Rewriter, node: Node) -> bool:
     """Make a whole group of a factor that only changes the scale, and so rounds no value anew.
 
@@ -186,7 +207,7 @@ def moves_data(node: Node) -> bool:
     return operation.label == "Split" or len(node.outputs) == 1
 
 
-@rule(*MOVES, stage=Stage.QUANTIZE, level=CPU)
+@rule(*MOVES, stage=Stage.QUANTIZE, level=CPU, exact=True)
 def move_integers(g: Rewriter, node: Node) -> bool:
     """Move the bytes, and dequantise afterwards, where a QuantizeLinear may then cancel it."""
     graph, label = g.graph, node.operation.label
@@ -212,7 +233,7 @@ def move_integers(g: Rewriter, node: Node) -> bool:
     return g.replace(*(g.again(found.node, x, *found.node.inputs[1:]) for x in moved))
 
 
-@rule("Pad", stage=Stage.QUANTIZE, level=CPU)
+@rule("Pad", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def pad_integers(g: Rewriter, node: Node) -> bool:
     """The zero point stands for exactly zero."""
     graph, filler = g.graph, input_at(node, 2)
@@ -223,7 +244,7 @@ def pad_integers(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(found.node, padded, *found.node.inputs[1:]))
 
 
-@rule(*QUANTIZE, stage=Stage.QUANTIZE, level=CPU)
+@rule(*QUANTIZE, stage=Stage.QUANTIZE, level=CPU, exact=True)
 def quantize_before_moving(g: Rewriter, node: Node) -> bool:
     graph = g.graph
     move = graph.sole_producer(node.inputs[0], *REORDERS)
@@ -234,7 +255,7 @@ def quantize_before_moving(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(move, early, *move.inputs[1:]))
 
 
-@rule("Conv", "MatMul", "Gemm", stage=Stage.RECOGNIZE)
+@rule("Conv", "MatMul", "Gemm", stage=Stage.RECOGNIZE, exact=True)
 def make_saturating_weights_unsigned(g: Rewriter, node: Node) -> bool:
     """x86 without VNNI adds two products of unsigned and signed bytes in 16 bits, and saturates.
 

@@ -155,7 +155,7 @@ def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule(TO_FLOAT, stage=Stage.FUSE, level=CPU)
+@rule(TO_FLOAT, stage=Stage.FUSE, level=CPU, exact=True)
 def fuse_dynamic_quantization(g: Rewriter, node: Node) -> bool:
     """Only for its sole reader: products that share an input share its quantisation too."""
     graph = g.graph

@@ -72,21 +72,12 @@ RETURNS_FIRST_INPUT: dict[str, Callable[[Editor, Node], bool]] = {
 }
 
 
-@rule(*RETURNS_FIRST_INPUT, stage=Stage.SIMPLIFY)
+@rule(*RETURNS_FIRST_INPUT, stage=Stage.SIMPLIFY, exact=True)
 def remove_no_op(g: Rewriter, node: Node) -> bool:
-    if any(map(g.graph.use_count, node.outputs[1:])) or _holds_rounding(g, node):
+    if any(map(g.graph.use_count, node.outputs[1:])):
         return False
     is_no_op = RETURNS_FIRST_INPUT[node.operation.label](g.graph, node)
     return is_no_op and _pass_on(g, node, node.inputs[0])
-
-
-def _holds_rounding(g: Rewriter, node: Node) -> bool:
-    """Without this Identity, the Cast after it would cancel the one that rounds to float16."""
-    graph, (x, *_), (y, *_) = g.graph, node.inputs, node.outputs
-    if not (g.run.settings.casts_follow and node.operation.label == "Identity"):
-        return False
-    is_computed = graph.element(x) == FLOAT16 and graph.producer(x) is not None
-    return is_computed and any(reader.operation.label == "Cast" for reader in graph.consumers(y))
 
 
 def _pass_on(g: Rewriter, node: Node, source: str) -> bool:
@@ -97,7 +88,7 @@ def _pass_on(g: Rewriter, node: Node, source: str) -> bool:
     return g.replace(source)
 
 
-@rule(*NEUTRAL, stage=Stage.SIMPLIFY)
+@rule(*NEUTRAL, stage=Stage.SIMPLIFY, exact=True)
 def remove_neutral_operand(g: Rewriter, node: Node) -> bool:
     graph, label = g.graph, node.operation.label
     orders = [node.inputs, node.inputs[::-1]] if label in ("Add", "Mul") else [node.inputs]
@@ -108,7 +99,7 @@ def remove_neutral_operand(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule("Cast", stage=Stage.SIMPLIFY)
+@rule("Cast", stage=Stage.SIMPLIFY, exact=True)
 def skip_lossless_cast(g: Rewriter, node: Node) -> bool:
     """Cast straight from the narrower type, which the one between holds exactly."""
     first = g.graph.producer(node.inputs[0], "Cast")
@@ -119,7 +110,7 @@ def skip_lossless_cast(g: Rewriter, node: Node) -> bool:
     return (before, between) in WIDER and is_wanted and g.replace(g.again(node, first.inputs[0]))
 
 
-@rule(ANY_OPERATOR, stage=Stage.SHARE)
+@rule(ANY_OPERATOR, stage=Stage.SHARE, exact=True)
 def share_equal_sizes(g: Rewriter, node: Node) -> bool:
     """Take a size from the first node that computes it, by whatever way."""
     graph = g.graph
@@ -129,7 +120,7 @@ def share_equal_sizes(g: Rewriter, node: Node) -> bool:
     return _share(g, node, (graph.type(node.outputs[0]), known))
 
 
-@rule(ANY_OPERATOR, stage=Stage.SHARE)
+@rule(ANY_OPERATOR, stage=Stage.SHARE, exact=True)
 def share_equal_nodes(g: Rewriter, node: Node) -> bool:
     graph, operation = g.graph, node.operation
     is_pure = operation.op_type not in RANDOM and not operation.subgraphs

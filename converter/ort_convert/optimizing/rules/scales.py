@@ -18,7 +18,6 @@ from ort_convert.optimizing.matching import (
     affine,
     input_at,
     is_in_group,
-    last_bit_matters,
     line,
     values,
 )
@@ -53,6 +52,8 @@ def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
         further = affine(graph, after)
         if further is None or max(further.scale.size, further.shift.size) > 1:
             break
+        if cancels(further.shift) or cancels(step.shift):  # The source may round by adding.
+            break
         last, step = after, _composed(step, further)
     return g.commit({last.outputs[0]: with_output_affine(g, layer, step.scale, step.shift)})
 
@@ -68,8 +69,6 @@ def fold_scale_upstream(g: Rewriter, node: Node) -> bool:
     if step is None or not 1 / MOST_MOVED <= abs(step.scale) <= MOST_MOVED:
         return False
     if g.element(step.x) != FLOAT and not LEAST_MOVED_IN_FLOAT16 <= abs(step.scale) <= 1:
-        return False
-    if last_bit_matters(g.graph, node.outputs[0]):
         return False
     return g.replace(_absorbing(g, step.x, np.array(step.scale), MOST_STEPS))
 
@@ -87,7 +86,7 @@ def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
         return g.again(node, _absorbing(g, inputs[0], factor, steps - 1), *inputs[1:])
     if step and label in ("Mul", "Div"):
         return g.Mul(step.x, _constant(g, step.scale * factor, name))
-    if step and label == "Add":
+    if step and label == "Add" and not cancels(step.shift):
         inner = _absorbing(g, step.x, factor, steps - 1)
         return g.Add(inner, _constant(g, step.shift * factor, name))
     if label == "MatMul":
@@ -118,23 +117,42 @@ def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
         return False
     if earlier := affine(graph, graph.sole_producer(step.x, "Mul", "Div")):
         step = _composed(earlier, step)
+    if step.shift.any() and (cancels(step.shift) or not _is_rounded(g, step)):
+        raise NotExpressibleError("the layer would subtract numbers that the source never forms")
     if not 1 / MOST_MOVED <= abs(step.scale).max(initial=0) <= MOST_MOVED:
         return False
     if takes_shift(node) or not step.shift.any():
         return g.replace(with_input_affine(g, node, *step))
     # The shift stays outside, where it does not meet the padding. The scale goes in.
-    if earlier is None or cancels(step.scale, step.shift, g.element(step.x)):
+    if earlier is None:
         return False
     shifted = g.Add(step.x, _constant(g, step.shift / step.scale, step.x))
     return g.replace(with_input_affine(g, node, shifted, step.scale, np.zeros(())))
 
 
-@rule("Div", stage=Stage.LAY_OUT)
+def _is_rounded(g: Rewriter, step: Affine) -> bool:
+    """Whether the source has rounded `x * scale` before it shifts it.
+
+    If not, as in `x - mean` on an input, the difference is exact however small it is.
+    """
+    if not _are_powers_of_two(step.scale).any():
+        return True
+    x = step.x
+    for _ in range(MOST_STEPS):
+        if node := g.graph.producer(x, *MOVES, "Relu", "Clip", "MaxPool"):
+            x = node.inputs[0]
+    return g.run.rounding.is_noisy(g.graph, x)
+
+
+def _are_powers_of_two(numbers: Array) -> Array:
+    return np.asarray(abs(np.frexp(numbers)[0]) == 0.5)
+
+
+@rule("Div", stage=Stage.LAY_OUT, exact=True)
 def divide_by_multiplying(g: Rewriter, node: Node) -> bool:
     step = affine(g.graph, node)
     if step is None or g.element(step.x) != FLOAT or is_in_group(g.graph, node):
         return False
-    # Only where the reciprocal is exact: a last bit can decide a later Floor or Cast.
-    if not (abs(np.frexp(step.scale)[0]) == 0.5).all():
+    if not _are_powers_of_two(step.scale).all():
         return False
     return g.replace(g.Mul(step.x, _constant(g, step.scale, step.x)))

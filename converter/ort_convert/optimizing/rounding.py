@@ -1,0 +1,35 @@
+"""Where a rewrite may change the last bits of a value."""
+
+from functools import cached_property
+
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.jumps import jumping_values, upstream
+from ort_convert.rewriting.noise import Value, home, noisy_values
+
+
+class Rounding:
+    """Of one state of a model. Most models have nothing that jumps, so it looks late."""
+
+    def __init__(self, root: Editor) -> None:
+        self._root = root
+
+    @cached_property
+    def _noisy(self) -> set[Value]:
+        return noisy_values(self._root)
+
+    @cached_property
+    def _delicate(self) -> set[Value]:
+        jumping = jumping_values(self._root)
+        return upstream(jumping, stops=self._noisy) if jumping else set()
+
+    def is_noisy(self, graph: Editor, name: str) -> bool:
+        return home(graph, name) in self._noisy
+
+    def is_delicate(self, graph: Editor, name: str) -> bool:
+        """Whether the value may be exact in the source, and reaches an operator that jumps."""
+        return home(graph, name) in self._delicate
+
+    def follow(self, graph: Editor, old: list[str], new: list[str]) -> None:
+        """Values that come to make delicate ones are delicate."""
+        if "_delicate" in vars(self) and any(self.is_delicate(graph, name) for name in old):
+            self._delicate.update((graph, name) for name in new)
