@@ -3,7 +3,7 @@
 Plain and `cpu` must give the bytes that this machine gives. All three must compute what the source
 does in the aarch64 runtime, as `verify --run` judges it, with the inputs in NAME.inputs.npz if that
 lies beside the model. A `fixed` file that differs on this machine too is listed, but no miss.
-Needs uv, micromamba and qemu-aarch64-static. Exits 1 on a miss.
+Needs uv and micromamba. Exits 1 on a miss.
 """
 
 import argparse

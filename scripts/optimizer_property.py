@@ -1,5 +1,6 @@
 """Optimise drawn graphs, and hold each file to its source in the runtime. Exits 1 on a difference.
 
+With no release named, the file must run wherever the plain one does.
 Shapes, types and integers must be equal. Floats may differ by TOLERANCES times the output's largest
 value. A graph that misses this may be ill-conditioned, so its source runs again with rounding
 errors added to every node's result. The file may then also differ by MARGIN times what that has
@@ -15,6 +16,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+from ort_convert.operators.releases import RELEASES
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -48,12 +51,17 @@ def check(seed: int) -> Outcome:
     except Exception:
         return Outcome(Counter([INVALID]))
     try:
-        options = Options(
-            optimize=drawn.level, supplement=False, runtime_version=installed_release()
-        )
-        with encode(Source.of_bytes(drawn.model.SerializeToString()), options) as encoded:
+        is_named = drawn.names_release or installed_release() != RELEASES[-1]
+        release = installed_release() if is_named else None
+        options = Options(optimize=drawn.level, supplement=False, runtime_version=release)
+        source = Source.of_bytes(drawn.model.SerializeToString())
+        with encode(source, options) as encoded:
             counts.update(encoded.lowered.optimizations)
             ours = _session(joined(encoded.pieces))
+        if not is_named:
+            with encode(source, options._replace(optimize=None)) as plain:
+                if lost := plain.lowered.releases - encoded.lowered.releases:
+                    raise AssertionError(f"it costs the release {lost.newest}")
         if _interface(ours) != _interface(reference):
             raise AssertionError("the interface has changed")
         for feed in drawn.feeds:

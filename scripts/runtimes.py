@@ -1,9 +1,11 @@
-"""Run our files in several releases of ONNX Runtime, and in onnxruntime-web under node.
+"""Run our files in several releases of ONNX Runtime, on emulated ARM, and in onnxruntime-web.
 
-Each runtime gets the models that convert with its --runtime-version, plain and at both of our
-levels. In a default session, our file must give what the source gives there or in the newest
-release, unless that runtime gets the source wrong too. Small models of the main fusions are always
-among them. Needs uv and npm, which fetch the runtimes. Exits 1 on a failure.
+Each runtime gets the models that convert with its --runtime-version: plain, and at both levels for
+that release. It also gets the files made for no release, if it runs the plain one, and those made
+for the newest, if their `oldest_runtime` claims it. In a default session, our file must give what
+the source gives there or in the newest release, unless that runtime gets the source wrong too.
+Small models of every operator that the optimiser writes are always among them. Needs uv, npm and
+micromamba, which fetch the runtimes. Exits 1 on a failure.
 """
 
 import argparse
@@ -15,22 +17,37 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import ort_convert
 from cases import Case, Outputs, computes_alike, folder_cases, operator_cases, run
-from runtimes_models import fusion_cases
-from wheels import RELEASES, wheel_python
+from runtimes_models import drawn_cases, fusion_cases
+from wheels import RELEASES, arm_python, arm_wheels, numpy_for, wheel_python
 
 WEB_VERSION = "1.31.1"
 SCRIPTS = Path(__file__).resolve().parent
 WEB_TOOLS = SCRIPTS.parent / ".tools/web"
 Runnable = tuple[Case, Outputs]  # With what the newest release computes from the source.
-Level = Literal["standard", "cpu"] | None
-LEVELS: tuple[Level, ...] = (None, "standard", "cpu")
+ARM = "arm-"
+
+
+class Kind(NamedTuple):
+    level: Literal["standard", "cpu"] | None
+    release: Literal["named", "unnamed", "newest"] = "named"
+
+    def __str__(self) -> str:
+        return f"{self.level}, {self.release}" if self.level else "plain"
+
+
+KINDS = (
+    Kind(None),
+    *(Kind(level, way) for level in ("standard", "cpu") for way in ("named", "unnamed", "newest")),
+)
 
 
 def is_plain_array(value: object) -> bool:
@@ -46,8 +63,26 @@ def runnable(cases: list[Case]) -> Iterator[Runnable]:
                 yield case, expected
 
 
-def write_case(case: Case, folder: Path, release: str, level: Level) -> None:
-    data = ort_convert.dumps(case.model, runtime_version=release, optimize=level)
+@cache
+def converted(source: bytes, level: Any, release: str | None) -> tuple[bytes, str | None]:
+    """The file, and the oldest release that it claims."""
+    data = ort_convert.dumps(source, runtime_version=release, optimize=level, supplement=False)
+    return data, ort_convert.validate(data).oldest_runtime
+
+
+def file_for(case: Case, kind: Kind, release: str) -> bytes | None:
+    """None if this kind of file owes that release nothing."""
+    source, releases = case.model.SerializeToString(), list(RELEASES)
+    wanted = {"named": release, "unnamed": None, "newest": releases[-1]}[kind.release]
+    data, claim = converted(source, kind.level, wanted)
+    if kind.release == "unnamed":
+        with suppress(ort_convert.UnsupportedModelError):
+            claim = converted(source, None, None)[1]
+    is_claimed = claim is not None and releases.index(claim) <= releases.index(release)
+    return data if kind.release == "named" or is_claimed else None
+
+
+def write_case(case: Case, folder: Path, data: bytes) -> None:
     folder.mkdir()
     (folder / "model.ort").write_bytes(data)
     (folder / "model.onnx").write_bytes(case.model.SerializeToString())
@@ -57,9 +92,16 @@ def write_case(case: Case, folder: Path, release: str, level: Level) -> None:
         (folder / f"input{number}").write_bytes(array.tobytes())
 
 
+def python_with(runtime: str) -> list[str]:
+    if not runtime.startswith(ARM):
+        return wheel_python(runtime)
+    release = runtime.removeprefix(ARM)
+    return arm_python(arm_wheels(f"onnxruntime=={release}.*"), arm_wheels(numpy_for(release)))
+
+
 def execute(runtime: str, cases: Path) -> None:
     if runtime != "web":
-        subprocess.run([*wheel_python(runtime), SCRIPTS / "runtimes_wheel.py", cases], check=True)
+        subprocess.run([*python_with(runtime), SCRIPTS / "runtimes_wheel.py", cases], check=True)
         return
     install = ["install", "--silent", "--ignore-scripts", "--prefix", str(WEB_TOOLS)]
     subprocess.run(
@@ -91,25 +133,33 @@ def judge(case: Case, newest: Outputs, folder: Path) -> str:
     return "fail"
 
 
-def try_runtime(runtime: str, cases: list[Runnable]) -> dict[Level, Counter[str]]:
-    tallies: dict[Level, Counter[str]] = {level: Counter() for level in LEVELS}
+def try_runtime(runtime: str, cases: list[Runnable]) -> dict[Kind, Counter[str]]:
+    tallies: dict[Kind, Counter[str]] = {kind: Counter() for kind in KINDS}
+    release = WEB_VERSION.rpartition(".")[0] if runtime == "web" else runtime.removeprefix(ARM)
     with tempfile.TemporaryDirectory() as scratch:
         written = []
         for number, (case, newest) in enumerate(cases):
-            for level in LEVELS:
-                named = case._replace(name=f"{case.name} ({runtime}, {level or 'plain'})")
-                folder = Path(scratch, f"{number}-{level}")
+            folders: dict[bytes, Path] = {}  # Equal files run once.
+            for kind in KINDS:
+                named = case._replace(name=f"{case.name} ({runtime}, {kind})")
                 try:
-                    write_case(case, folder, WEB_VERSION if runtime == "web" else runtime, level)
-                    written.append((level, named, newest, folder))
+                    data = file_for(case, kind, release)
                 except ort_convert.UnsupportedModelError as error:
-                    converts_plain = Path(scratch, f"{number}-None").exists()
-                    if converts_plain:
+                    converts_plain = Path(scratch, f"{number}-plain").exists()
+                    if converts_plain and kind.release == "named":
                         print(f"{named.name}: {error}", file=sys.stderr)
-                    tallies[level]["fail" if converts_plain else "refused"] += 1
+                        tallies[kind]["fail"] += 1
+                    else:
+                        tallies[kind]["refused"] += 1
+                    continue
+                if data and data not in folders:
+                    folders[data] = Path(scratch, f"{number}-{kind}")
+                    write_case(case, folders[data], data)
+                if data:
+                    written.append((kind, named, newest, folders[data]))
         execute(runtime, Path(scratch))
-        for level, case, newest, folder in written:
-            tallies[level][judge(case, newest, folder)] += 1
+        for kind, case, newest, folder in written:
+            tallies[kind][judge(case, newest, folder)] += 1
     return tallies
 
 
@@ -124,21 +174,23 @@ def main() -> int:
     parser.add_argument(
         "--runtimes",
         nargs="+",
-        choices=[*RELEASES, "web"],
+        choices=[*RELEASES, *(ARM + release for release in RELEASES), "web", "all"],
         default=[oldest, others[len(others) // 2 - 1], newest, "web"],
+        help="`all` is every release on this machine, and the web",
     )
+    parser.add_argument("--drawn", type=int, default=0, metavar="N", help="N drawn graphs too")
     arguments = parser.parse_args()
     found = folder_cases(arguments.folders) if arguments.folders else operator_cases()
-    cases = list(
-        runnable(found[:: arguments.sample] + fusion_cases() + folder_cases(arguments.also))
-    )
+    more = fusion_cases() + folder_cases(arguments.also) + drawn_cases(arguments.drawn)
+    cases = list(runnable(found[:: arguments.sample] + more))
+    named = [[*RELEASES, "web"] if name == "all" else [name] for name in arguments.runtimes]
     columns = ("refused", "match", "fail in the source too", "fail")
-    print(f"| runtime | level | {' | '.join(columns)} |\n{'|---' * (2 + len(columns))}|")
+    print(f"| runtime | file | {' | '.join(columns)} |\n{'|---' * (2 + len(columns))}|")
     is_ok = True
-    for runtime in arguments.runtimes:
-        for level, tally in try_runtime(runtime, cases).items():
+    for runtime in (runtime for group in named for runtime in group):
+        for kind, tally in try_runtime(runtime, cases).items():
             counts = " | ".join(f"{tally[column]:,}" for column in columns)
-            print(f"| {runtime} | {level or 'plain'} | {counts} |", flush=True)
+            print(f"| {runtime} | {kind} | {counts} |", flush=True)
             is_ok = is_ok and tally["match"] > 0 and not tally["fail"]
     return int(not is_ok)
 

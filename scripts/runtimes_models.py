@@ -1,4 +1,4 @@
-"""Small models on which the optimiser's main fusions fire. See runtimes.py."""
+"""Small models for the operators that the optimiser writes, and their faults. See runtimes.py."""
 
 from typing import Any
 
@@ -6,10 +6,24 @@ import numpy as np
 import onnx
 
 from cases import Case
+from drawing import draw
+from drawing.builder import FLOAT
 
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "six": 6, "zero": 0, "eps": 1e-5}
-NUMBERS |= {"root2": 2**0.5, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
+NUMBERS |= {
+    "root2": 2**0.5,
+    "cubic": 0.044715,
+    "slope": (2 / np.pi) ** 0.5,
+    "far": 100,
+    "fine": 1 / 256,
+}
 SHAPES = {"k": (8, 8, 3, 3), "w": (8, 8), "g": (8,), "b": (8,), "m": (8,)}
+SHAPES |= {"halves": (8, 4, 3, 3), "taps": (2, 1, 40), "down": (3, 96), "along": (96, 3)}
+# Of each tensor of bytes, the bound and the shape.
+INTEGERS = (
+    *(("nibbles", 8, (96, 96)), ("octets", 60, (96, 96)), ("wide", 60, (128, 128))),
+    *(("down_zeros", 2, (3, 96)), ("along_zeros", 2, (96, 3))),
+)
 IMAGE, TOKENS, ROWS = (1, 8, 6, 6), (2, 5, 8), (5, 8)
 CONV = "c = Conv<pads = [1, 1, 1, 1]>(x, k)"
 BIASED = "p = MatMul(x, w) h = Add(p, b)"
@@ -74,28 +88,96 @@ FUSIONS = {
         f"{QUANTIZED} back = DequantizeLinear(q, step, point) y = Max(p, back)",
         "MatMulIntegerToFloat",
     ),
+    "unsigned_dynamic_quantization": (
+        TOKENS,
+        f"{QUANTIZED.replace('bytes', 'unsigned')} y = Add(p, b)",
+        "MatMulIntegerToFloat",
+    ),
+    "grouped_conv": (IMAGE, "c = Conv<group = 2>(x, halves) y = Relu(c)", "FusedConv"),
+    "hard_sigmoid": (
+        ROWS,
+        "a = Add(x, three) l = Clip(a, zero, six) y = Div(l, six)",
+        "HardSigmoid",
+    ),
+    "large_mean": (TOKENS, f"t = Add(x, g) s = Add(t, far) {NORM}", "LayerNormalization"),
+    "instance_norm": (
+        IMAGE,
+        "s = Tanh(x) "
+        + NORM.replace("[-1]", "[2, 3]").replace(", g)", ", two)").replace(", b)", ", one)"),
+        "InstanceNormalization",
+    ),
+    "long_filter": ((1, 1, 1100), "y = Conv(x, taps)", "Pad"),
+    "QLinearSoftmax": (
+        ROWS,
+        f"{INPUT} h = Softmax(a) r = QuantizeLinear(h, fine) y = DequantizeLinear(r, fine)",
+        "QLinearSoftmax",
+    ),
     **{name: (shape, f"{INPUT} {nodes} {OUTPUT}", name) for name, (shape, nodes) in GROUPS.items()},
+}
+BLOCKS = "u = DequantizeLinear<axis = {axis}, block_size = 32>({bits}, steps{zeros})"
+# The same at opset 21. Sums and rows of 96 have an odd count of blocks.
+LATER_FUSIONS = {
+    "uneven_pad": (IMAGE, f"p = Pad(x, uneven) y = AveragePool{POOL}(p)", "AveragePool"),
+    "split_input": (
+        (3, 128),
+        "u = DequantizeLinear(wide, cubic) p = MatMul(x, u) y = MatMul(p, u)",
+        "MatMulNBits",
+    ),
+    **{
+        f"{kind}_{bits}{'_with_zero_points' * bool(zeros)}": (
+            (2, 1, 96),
+            f"{BLOCKS.format(axis=axis, bits=bits, zeros=zeros)} {nodes}".replace("steps", steps),
+            label,
+        )
+        for bits in ("nibbles", "octets")
+        for kind, axis, steps, nodes, label in (
+            ("product", 0, "down", "p = MatMul(x, u) y = Sin(p)", "MatMulNBits"),
+            ("table", 1, "along", "r = Gather(u, rows) y = Add(r, x)", "GatherBlockQuantized"),
+        )
+        for zeros in ("", f", {steps}_zeros")
+    },
 }
 
 
 def fusion_cases() -> list[Case]:
-    return [_case(name, shape, nodes) for name, (shape, nodes, _) in FUSIONS.items()]
+    tables = ((FUSIONS, 13), (LATER_FUSIONS, 21))
+    return [
+        _case(name, shape, nodes, opset)
+        for table, opset in tables
+        for name, (shape, nodes, _) in table.items()
+    ]
 
 
-def _case(name: str, shape: tuple[int, ...], nodes: str) -> Case:
+def drawn_cases(count: int) -> list[Case]:
+    """Those in float32: releases differ in which float16 kernels they have."""
+    graphs = ((seed, draw(seed)) for seed in range(count))
+    return [Case(f"seed {n}", g.model, g.feeds[0]) for n, g in graphs if g.element == FLOAT]
+
+
+def _case(name: str, shape: tuple[int, ...], nodes: str, opset: int) -> Case:
     random = np.random.default_rng(0)
     arrays: dict[str, Any] = {key: np.array(value, np.float32) for key, value in NUMBERS.items()}
     arrays |= {key: random.standard_normal(dims, np.float32) for key, dims in SHAPES.items()}
     arrays["bytes"] = random.integers(-60, 60, (8, 8), np.int8)  # Too small to saturate on x86.
     arrays["filter"] = random.integers(-60, 60, SHAPES["k"], np.int8)
     arrays |= {"middle": np.array(128, np.uint8), "none": np.array(0, np.int8)}
+    arrays |= {"unsigned": arrays["bytes"].view(np.uint8) // 2 + 100, "rows": np.array([5, -1])}
+    arrays["uneven"] = np.array([0, 0, 0, 0, 0, 0, 1, 1])
+    for key, top, dims in INTEGERS:
+        arrays[key] = random.integers(-top, top, dims, np.int8)
+    arrays |= {key: abs(arrays[key]) / 99 for key in ("down", "along")}
     unknown = ", ".join("?" * len(shape))
     model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": 13]> '
+        f'<ir_version: 8, opset_import: ["": {opset}]> '
         f"{name} (float{list(shape)} x) => (float[{unknown}] y) {{ {nodes} }}"
     )
     read = {value for node in model.graph.node for value in node.input}
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(array, key) for key, array in arrays.items() if key in read
     )
-    return Case(name, model, {"x": random.standard_normal(shape, np.float32)})
+    x = random.standard_normal(shape, np.float32)
+    if name.startswith("product"):  # Each block of it is whole steps, which rounding leaves alone.
+        x = np.rint(x * 30).clip(-127, 127) / 128
+        x[..., ::32] = 127 / 128
+        x[..., :32] *= 8
+    return Case(name, model, {"x": x})

@@ -1,9 +1,7 @@
 """The onnxruntime releases that the project knows, and how to run Python under each."""
 
 import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 # The first patch of each release that has a wheel: later ones only add.
@@ -39,22 +37,31 @@ def arm_wheels(*requirements: str) -> Path:
     return folder
 
 
+def _from_conda_forge(name: str, *arguments: str) -> Path:
+    prefix = ARM_TOOLS / name
+    if not (prefix / "bin").exists():
+        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)]
+        source = ["--override-channels", "--channel", "conda-forge"]
+        subprocess.run([*create, *source, *arguments], check=True)
+    return prefix
+
+
 def arm_python(*folders: Path) -> list[str]:
     """The start of a command that runs Python 3.11 on an emulated aarch64 CPU that has SME."""
-    if not (qemu := shutil.which("qemu-aarch64-static")):
-        sys.exit("This needs qemu-aarch64-static. Install the package qemu-user-static.")
-    prefix = ARM_TOOLS / "python"
-    if not (prefix / "bin/python3.11").exists():
-        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)]
-        source = ["--platform", "linux-aarch64", "--override-channels", "--channel", "conda-forge"]
-        packages = ["python=3.11", "sysroot_linux-aarch64=2.28", "libstdcxx"]
-        subprocess.run([*create, *source, *packages], check=True)
+    # Debian's qemu 7.2 gets SME wrong.
+    qemu = _from_conda_forge("qemu", "qemu-execve-aarch64") / "bin/qemu-execve-aarch64"
+    packages = ["python=3.11", "sysroot_linux-aarch64=2.28", "libstdcxx"]
+    prefix = _from_conda_forge("python", "--platform", "linux-aarch64", *packages)
     # qemu looks here first. The runtime crashes on import if it reads the host's description.
     sysroot = prefix / "aarch64-conda-linux-gnu/sysroot"
     (sysroot / "proc").mkdir(exist_ok=True)
     (sysroot / "proc/cpuinfo").write_text("".join(map(ARM_CORE.format, range(os.cpu_count() or 1))))
     return [
-        *(qemu, "-cpu", "max,pauth-impdef=on"),  # The standard pointer signatures emulate slowly.
+        *(
+            str(qemu),
+            "-cpu",
+            "max,pauth-impdef=on",
+        ),  # The standard pointer signatures emulate slowly.
         *("-L", str(sysroot)),
         *("-E", f"LD_LIBRARY_PATH={prefix / 'lib'}"),
         *("-E", f"PYTHONPATH={':'.join(map(str, folders))}"),

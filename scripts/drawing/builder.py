@@ -35,6 +35,7 @@ class Drawn(NamedTuple):
     feeds: list[dict[str, Array]]
     level: str
     element: int
+    names_release: bool
 
 
 Pattern = Callable[["Builder"], Value]
@@ -62,6 +63,7 @@ class Builder:
         self.main = self.graph = onnx.GraphProto(name="drawn")
         self.pool: list[Value] = []
         self.inputs: dict[str, tuple[Shape, int]] = {}
+        self.moments: dict[str, tuple[float, float]] = {}  # An input's mean and spread, if unusual.
         self._numbers = count()
 
     # ---- Chance ----
@@ -222,7 +224,8 @@ class Builder:
         known, feed = dict(zip(SYMBOLS, sizes, strict=True)), {}
         for name, (shape, element) in self.inputs.items():
             dims = [size if isinstance(size, int) else known[size] for size in shape]
-            values = self.random.standard_normal(dims) * 1.5
+            mean, spread = self.moments.get(name, (0, 1.5))
+            values = self.random.standard_normal(dims) * spread + mean
             dtype = helper.tensor_dtype_to_np_dtype(element)
             feed[name] = np.asarray(values > 0 if element == BOOL else values, dtype)
         return feed
@@ -240,4 +243,5 @@ def draw(seed: int, noise: int = 0) -> Drawn:
     imports = [helper.make_opsetid("", b.opset)]
     model = helper.make_model(b.main, opset_imports=imports, ir_version=b.ir_version)
     sizes = [(3, 5), b.pick((1, 1), (1, 4), (2, 1), (4, 4)), b.pick((0, 3), (2, 0), (0, 0))]
-    return Drawn(model, list(map(b.feed, sizes)), b.pick("cpu", "cpu", "standard"), b.element)
+    feeds, level = list(map(b.feed, sizes)), b.pick("cpu", "cpu", "standard")
+    return Drawn(model, feeds, level, b.element, names_release=b.chance(0.6))

@@ -16,8 +16,12 @@ def _residual(b: Builder, x: Value) -> Value:
 def spelled_norm(b: Builder) -> Value:
     x = b.value(2, 3, 3, 3, 4, fixed=b.mostly([-1], [1]))
     x = _residual(b, x) if b.chance(0.4) else x
+    spatial = list(range(2, len(x.shape))) or [0]
+    return normalized(b, x, b.pick([-1], [-1], [-1], [-2, -1], [1], spatial))
+
+
+def normalized(b: Builder, x: Value, axes: list[int]) -> Value:
     rank = len(x.shape)
-    axes = b.pick([-1], [-1], [-1], [-2, -1], [1], list(range(2, rank)) or [0])
 
     def mean(name: str) -> str:
         spanned = b.mostly(axes, axes, [0])

@@ -5,14 +5,14 @@ import onnx
 import pytest
 
 import ort_convert
-from runtimes_models import FUSIONS, fusion_cases
+from runtimes_models import FUSIONS, LATER_FUSIONS, fusion_cases
 from tests.support import NEWEST, op_types, run, tables
 
 
 @pytest.mark.parametrize("case", fusion_cases(), ids=lambda case: case.name)
 def test_the_fusion_fires_and_lifts_to_standard_operators(case):
     data = ort_convert.dumps(case.model, optimize="cpu", **NEWEST)
-    assert FUSIONS[case.name][2] in op_types(tables(data).graph)
+    assert (FUSIONS | LATER_FUSIONS)[case.name][2] in op_types(tables(data).graph)
     assert ort_convert.loads(data, portable=True) == case.model
     portable = ort_convert.loads(data, optimized=True, portable=True)
     onnx.checker.check_model(portable, full_check=True)
