@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ort_convert.graph.model import Node
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.kernel_faults import Fault, Use, faults_of
-from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, Releases
+from ort_convert.operators.releases import ALL_RELEASES, NEWEST_RELEASE, NO_RELEASES, Releases
 from ort_convert.operators.signatures import Signature
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.rewriting.editor import Editor
@@ -76,16 +76,14 @@ class Rewriter(Emitter):
         releases = draft.kernel_releases(operation, signature)
         if self.run.settings.keeps_float16 and not self.is_for_cpu and not releases:
             releases = draft.kernel_releases(operation, signature.widened())
-        self.require(releases, f"has no kernel for {operation.label} as {signature}")
+        lack = f"has no kernel for {operation.label} as {signature}"
         for fault in self._faults(node):
-            if fault not in self._inherited:
+            if fault.releases & self.releases & releases and fault not in self._inherited:
+                releases -= fault.releases
                 lack = f"cannot compute {operation.label} {fault.condition}"
-                self.require(releases - fault.releases, lack)
-
-    def require(self, releases: Releases, lack: str) -> None:
         if lacking := self.releases - releases:
             if releases & NEWEST_RELEASE:
-                self.later_releases = releases.unbroken()
+                self.later_releases = (self.later_releases or ALL_RELEASES) & releases.unbroken()
             raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}")
 
     def either(self, first: Callable[[], str], second: Callable[[], str]) -> str:

@@ -18,6 +18,7 @@ Value = tuple[Editor, str]  # A name, with the graph that defines it.
 REALS = (FLOAT, FLOAT16, DOUBLE)
 SAMPLE = 1 << 14  # Bytes.
 LEAST_DISTINCT = 8
+LONGEST_RAMP = 1024
 ROUND_BITS = 9  # Numbers on a grid of so few bits add and multiply exactly.
 
 
@@ -35,9 +36,16 @@ def is_round(tensor: Tensor) -> bool:
 
 
 def is_trained(tensor: Tensor | None) -> bool:
+    """Whether the numbers look random: they are many, in no order, and no multiples of one step."""
     if tensor is None or tensor.element not in REALS or tensor.element_count < LEAST_DISTINCT:
         return False
-    return len(np.unique(_sample(tensor))) >= LEAST_DISTINCT and not is_round(tensor)
+    sizes = _sample(tensor)
+    distinct, slopes = np.unique(sizes), np.diff(sizes)
+    if len(distinct) < LEAST_DISTINCT or (slopes >= 0).all() or (slopes <= 0).all():
+        return False
+    steps = (distinct - distinct[0]) / np.diff(distinct).min()
+    is_ramp = steps[-1] <= LONGEST_RAMP and (abs(steps - np.rint(steps)) < 0.1).all()
+    return not (is_ramp or (distinct == np.rint(distinct)).all())
 
 
 def _sample(tensor: Tensor) -> NDArray[np.float64]:
