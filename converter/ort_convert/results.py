@@ -67,6 +67,8 @@ class OutputComparison:
     """What the difference was held to. Both are of the run that failed, or else differed most."""
     input_set: str = ""
     """The name of that run's inputs."""
+    judged: bool = True
+    """If false, so is `matches`, yet no difference was found: the runs prove nothing about it."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class Verification:
     notes: tuple[str, ...]
     input_sets: tuple[str, ...] = ()
     """The names of the sets of inputs that both models ran on."""
+    unjudged: tuple[str, ...] = ()
+    """Why there is no verdict. Empty if the result is `ok`, and if a difference was found."""
+    needed_inputs: tuple[str, ...] = ()
+    """With `unjudged`: the inputs that need real values."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """All that needs ONNX Runtime itself: optimising, running, and asking a custom operator's types."""
 
+import math
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from threading import Timer
 from typing import Any, NamedTuple
 
 from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
@@ -23,6 +25,8 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 FATAL_ONLY = 4  # Errors come back as exceptions; the log would only repeat them.
+SECONDS_PER_LOOK = 0.1  # How often a waiting thread attends to signals, time limits and progress.
+WORKER = "ort-convert runtime"
 
 
 class Settings(NamedTuple):
@@ -119,30 +123,64 @@ def runner(
     library: StrPath | None,
     level: str = "disable",
     data: bytes | None = None,
+    on_wait: Callable[[], None] = lambda: None,
     **entries: str,
 ) -> Callable[[dict[str, Any], float | None], dict[str, Any]]:
     """Load a model, or `data` in its place. The result maps inputs and a time limit to outputs."""
     if data:
         entries["session.model_external_initializers_file_folder_path"] = str(path.parent)
-    with _refusing(f"load {path.name}", "Run `validate` on it to see what else is known."):
-        session = _session(
-            data or path, Settings(level=level, custom_op_library=library), None, **entries
-        )
+    settings = Settings(level=level, custom_op_library=library)
+
+    @_refusing(f"load {path.name}", "Run `validate` on it to see what else is known.")
+    def load() -> Any:
+        return _session(data or path, settings, None, **entries)
+
+    session = _interruptibly(load, on_wait)
 
     def run(feeds: dict[str, Any], seconds: float | None) -> dict[str, Any]:
         options = require().RunOptions()
         options.log_severity_level = FATAL_ONLY
-        timer = Timer(seconds or 0, setattr, (options, "terminate", True))
-        if seconds:
-            timer.start()
-        try:
-            with _refusing(f"run {path.name}", ""):
-                names = [output.name for output in session.get_outputs()]
-                return dict(zip(names, session.run(None, feeds, options), strict=True))
-        finally:
-            timer.cancel()
+        deadline = time.monotonic() + (seconds or math.inf)
+
+        @_refusing(f"run {path.name}", "")
+        def compute() -> dict[str, Any]:
+            names = [output.name for output in session.get_outputs()]
+            return dict(zip(names, session.run(None, feeds, options), strict=True))
+
+        def watch() -> None:
+            options.terminate = time.monotonic() > deadline
+            on_wait()
+
+        outputs: dict[str, Any] = _interruptibly(
+            compute, watch, stop=lambda: setattr(options, "terminate", True)
+        )
+        return outputs
 
     return run
+
+
+def _interruptibly(
+    work: Callable[[], Any], on_wait: Callable[[], None], stop: Callable[[], None] = lambda: None
+) -> Any:
+    """Work in another thread, since Python handles no signal while this one is in the runtime."""
+    from concurrent.futures import ThreadPoolExecutor, wait
+
+    pool = ThreadPoolExecutor(1, WORKER)
+    try:
+        outcome = pool.submit(work)
+        while wait([outcome], SECONDS_PER_LOOK).not_done:
+            on_wait()
+    except BaseException:
+        stop()
+        pool.shutdown(wait=False)
+        raise
+    pool.shutdown()
+    return outcome.result()
+
+
+def is_busy() -> bool:
+    """Whether interrupted work goes on. A run stops only between nodes, and a load not at all."""
+    return any(thread.name.startswith(WORKER) for thread in threading.enumerate())
 
 
 def custom_type_probe(library: StrPath) -> Callable[[Model], list[ValueType]]:

@@ -12,15 +12,10 @@ from ort_convert.analysis.steering import dividing_values, steering_values
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.source import Source, open_source
 from tests.support import floats, model, needs, save, session
+from tests.verbs.verifying import against, unary
 
 ALL_SETS = ("safe", "signed", "large", "small", "positive", "unit")
 REPLAY = "with its saved fusions replayed"
-
-
-def against(source, other, **options):
-    """Verify the plain conversion of another model against the source."""
-    ort_convert.to_ort(save(other, "other.onnx"), "other.ort", supplement=False)
-    return ort_convert.verify(save(source), "other.ort", run=True, **options)
 
 
 def optimised(source, style="fixed"):
@@ -35,10 +30,6 @@ def optimised(source, style="fixed"):
 
 def read(proto):
     return read_onnx(Source.of_bytes(proto.SerializeToString())).model
-
-
-def unary(body, kind="float[N, 6]", result="float[?, ?]", **weights):
-    return model(f"g ({kind} x) => ({result} y) {{ {body} }}", **weights)
 
 
 # Wrong fusions of the runtime.

@@ -1,7 +1,6 @@
 """Seeded inputs to run a model on: a set that nearly every model takes, and bolder ones."""
 
-from collections.abc import Mapping
-from math import prod
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +13,7 @@ from ort_convert.onnx_format.dtypes import dtype_of
 
 Feeds = dict[str, Any]
 Sizes = Mapping[str, int]
-# How large an input may grow, unasked: in the first bold set, and in the others, to save time.
-MOST_ELEMENTS, MOST_ELEMENTS_AT_LARGER_SIZES = 1 << 22, 1 << 15
+MANY_ELEMENTS, FEW_ELEMENTS = 1 << 22, 1 << 15
 
 
 class Recipe(NamedTuple):
@@ -24,24 +22,31 @@ class Recipe(NamedTuple):
     integers: tuple[int, int]  # Both ends included.
     truth: float  # The share of booleans that are true.
     size: int  # Of symbolic dimensions.
+    most_elements: int = FEW_ELEMENTS  # How large an input may grow. Mostly few, to save time.
 
 
 # 1 is valid as an index, a length and a mask, and broadcasts with any size. The floats are
 # positive, since an input may well be a scale, a rate or the argument of a root.
 SAFE = Recipe("safe", (0.5, 1), (1, 1), 1, 1)
 BOLD = (
-    Recipe("signed", (-2, 2), (0, 1), 0, 2),
+    Recipe("signed", (-2, 2), (0, 1), 0, 2, MANY_ELEMENTS),
     Recipe("large", (-20, 20), (-128, 127), 0.5, 4),
     Recipe("small", (-0.02, 0.02), (0, 4), 0.5, 5),
     Recipe("positive", (0, 255), (0, 255), 0.5, 6),
-    Recipe("unit", (0, 1), (1, 9), 0.5, 4),
+    Recipe("unit", (0, 1), (1, 9), 1, 4),
 )
+LENGTHS = Recipe("lengths", (-2, 2), (0, 9), 0.5, 4, MANY_ELEMENTS)
 
 
 def make_feeds(graph: Graph, given: Mapping[str, Any], dims: Mapping[str, int]) -> Feeds:
     """The given inputs, and safe values for all the others that have no default."""
     sizes = known_sizes(graph, given, dims)
-    return {**given, **{n: invent(graph, n, SAFE, sizes) for n in missing_inputs(graph, given)}}
+    values = dict(given)
+    for name in missing_inputs(graph, given):
+        dims_of_input = dimensions(graph.types.get(name))
+        shape = [d if isinstance(d, int) else sizes.get(d, SAFE.size) for d in dims_of_input]
+        values[name] = invent(graph, name, SAFE, shape)
+    return values
 
 
 def missing_inputs(graph: Graph, given: Mapping[str, Any]) -> list[str]:
@@ -66,41 +71,41 @@ def known_sizes(graph: Graph, given: Mapping[str, Any], dims: Mapping[str, int])
     return {**{dim: size for dim, size in sizes.items() if isinstance(dim, str)}, **dims}
 
 
-def size_choices(graph: Graph, names: list[str], known: Sizes, size: int) -> list[Sizes]:
-    """Sizes for the inputs' open dimensions, in the order in which to try them."""
-    shapes = [_dimensions(graph.types.get(name)) for name in names]
-    axes = {d: axis for shape in shapes for axis, d in enumerate(shape) if isinstance(d, str)}
-    choices = [
-        {dim: size + number % 3 for number, dim in enumerate(axes)},  # Tells the axes apart.
-        dict.fromkeys(axes, size),
-        {dim: 32 if axis else 1 for dim, axis in axes.items()},  # For nets that halve an image.
-    ]
-    merged = [{**sizes, **known} for sizes in choices]
-    most = MOST_ELEMENTS if size <= 2 else MOST_ELEMENTS_AT_LARGER_SIZES
-    light = [m for m in merged if all(prod(_shape(dims, m)) <= most for dims in shapes)]
-    return [*light, known]
+def is_called_mask(name: str) -> bool:
+    return "mask" in name.lower()
 
 
-def invent(graph: Graph, name: str, recipe: Recipe, sizes: Sizes) -> Any:
-    seed = [graph.inputs.index(name), *recipe.label.encode()]
-    return _value(name, graph.types.get(name), recipe, sizes, np.random.default_rng(seed))
+def can_invent(kind: ValueType | None) -> bool:
+    if isinstance(kind, SequenceType):
+        return can_invent(kind.item)
+    return isinstance(kind, TensorType) and kind.element in ELEMENTS
+
+
+def invent(
+    graph: Graph, name: str, recipe: Recipe, shape: Sequence[int], is_mask: bool = False
+) -> Any:
+    kind = graph.types.get(name)
+    if not can_invent(kind):
+        spelled = type_name(kind) if kind else "unknown"
+        raise ConvertError(f"no value of type {spelled} can be made up for {quote(name)}.")
+    random = np.random.default_rng([graph.inputs.index(name), *recipe.label.encode()])
+    return _value(kind, recipe, shape, is_mask or is_called_mask(name), random)
 
 
 def _value(
-    name: str, kind: ValueType | None, recipe: Recipe, sizes: Sizes, random: np.random.Generator
+    kind: ValueType | None,
+    recipe: Recipe,
+    shape: Sequence[int],
+    is_mask: bool,
+    random: np.random.Generator,
 ) -> Any:
     if isinstance(kind, SequenceType):
-        return [_value(name, kind.item, recipe, sizes, random) for _ in range(2)]
-    if not isinstance(kind, TensorType) or kind.element not in ELEMENTS:
-        spelled = type_name(kind) if kind else "unknown"
-        raise ConvertError(
-            f"no value of type {spelled} can be made up for {quote(name)}. Pass one."
-        )
-    shape = _shape(_dimensions(kind), sizes)
+        return [_value(kind.item, recipe, shape, is_mask, random) for _ in range(2)]
+    assert isinstance(kind, TensorType)
     if kind.element == STRING:
         return np.full(shape, "text" if recipe is SAFE else f"Some {recipe.label} text", object)
     dtype = dtype_of(kind.element)
-    if "mask" in name.lower() and len(shape) > 1 and recipe is not SAFE:
+    if is_mask and len(shape) > 1 and recipe is not SAFE:
         # Fused attention knows only 0 and 1, and a row with nothing to attend to has no meaning.
         kept = random.random(shape) < 0.6
         kept[..., :1] = True
@@ -115,12 +120,15 @@ def _value(
     return np.asarray(random.uniform(*recipe.floats, shape)).astype(dtype)
 
 
-def _dimensions(kind: ValueType | None) -> list[int | str]:
+def dimensions(kind: ValueType | None) -> list[int | str]:
     """Those without a name are called after their axis, so that all inputs agree on them."""
     shape = shape_of(kind.item if isinstance(kind, SequenceType) else kind)
     dims = [None] if shape is None else shape
     return [f"axis {axis}" if dim is None else dim for axis, dim in enumerate(dims)]
 
 
-def _shape(dims: list[int | str], sizes: Sizes) -> list[int]:
-    return [dim if isinstance(dim, int) else sizes.get(dim, SAFE.size) for dim in dims]
+def number_kind(kind: ValueType | None) -> str:
+    """As numpy has it: "f" for floats, "i" and "u" for integers. "O" for all but numbers."""
+    if isinstance(kind, TensorType) and can_invent(kind) and kind.element != STRING:
+        return dtype_of(kind.element).kind
+    return "O"

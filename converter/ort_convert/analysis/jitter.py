@@ -3,12 +3,16 @@
 It is made with onnx alone, so that a fault of the converter cannot excuse itself.
 """
 
+from collections.abc import Mapping
 from itertools import count
+from math import prod
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 from onnx import NodeProto, TensorProto
-from onnx.helper import make_node
+from onnx.helper import make_node, make_opsetid, make_tensor_value_info
 
 from ort_convert.errors import UnsupportedModelError, one_line
 
@@ -22,6 +26,13 @@ BEFORE_QUANTISING = 2**-8  # Up to a step: fusions round biases, and merge quant
 BEFORE_DYNAMIC_QUANTISING = 2**-14  # Enough to tip every value that float rounding could.
 OF_THE_PEAK = 2**-8  # What rounding a row to int8 does.
 WIDE = (TensorProto.INT16, TensorProto.UINT16)
+ON_INPUTS = 2**-20
+MOST_INFERRED_FROM = 4096  # Elements. Shapes, axes and the like have fewer.
+
+# Many releases have no kernel for later versions of the random operators. A model of a later opset
+# reads its noise from a further input. Its length is prime, so that no two rows get the same.
+LAST_OPSET_THAT_DRAWS = 21
+NOISE, NOISE_LENGTH = "ort_convert/jitter/noise", 65521
 
 # Other operators stay exact, since masks, sizes and indices pass through them as floats too.
 ROUNDING = {
@@ -37,14 +48,55 @@ ROUNDING_IN_FLOAT16 = {"Add", "Div", "Exp", "Log", "Mul", "Pow", "Softplus", "Sq
 def jittered(data: bytes) -> bytes:
     try:
         model = onnx.load_model_from_string(data)
+        weights = _take_weights(model.graph)
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
         model = onnx.shape_inference.infer_shapes(model)
     except Exception as error:  # Its errors have no base class of their own.
         raise UnsupportedModelError(f"onnx cannot type the model: {one_line(error)}.") from None
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    if not opset:  # The runtime would assume its newest.
+        opset = 17
+        model.opset_import.append(make_opsetid("", opset))
     _Jitter(opset).rewrite(model.graph)
-    return model.SerializeToString()
+    model.graph.input.append(make_tensor_value_info(NOISE, TensorProto.FLOAT, [NOISE_LENGTH]))
+    kept = [tensor for tensor in model.graph.initializer if tensor.name not in weights]
+    del model.graph.initializer[:]
+    model.graph.initializer.extend(kept)
+    return b"".join([model.SerializeToString(), *weights.values()])  # A parser merges them.
+
+
+def _take_weights(graph: onnx.GraphProto) -> dict[str, bytes]:
+    """Each large weight as a model of its own, leaving only its type and shape in the graph.
+
+    Copying them all in one call would take seconds, during which no signal is handled.
+    """
+    weights = {}
+    for tensor in graph.initializer:
+        if prod(tensor.dims) > MOST_INFERRED_FROM:
+            alone = onnx.ModelProto()
+            alone.graph.initializer.add().CopyFrom(tensor)
+            weights[tensor.name] = alone.SerializeToString()
+            tensor.CopyFrom(
+                TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            )
+    return weights
+
+
+def with_noise(feeds: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """The inputs of one run of the jittered model."""
+    return {**feeds, NOISE: np.random.default_rng(seed).random(NOISE_LENGTH, np.float32)}
+
+
+def nudged(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs with other last bits. Whole numbers stay, since they may be masks or indices."""
+    random, moved = np.random.default_rng(0), dict(feeds)
+    for name, value in feeds.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            factors = random.choice([1 - ON_INPUTS, 1 + ON_INPUTS], value.shape)
+            with np.errstate(all="ignore"):
+                moved[name] = np.where(value % 1, value * factors, value).astype(value.dtype)
+    return moved
 
 
 class _Jitter:
@@ -107,7 +159,7 @@ class _Jitter:
 
     def _relative_noise(self, value: str, result: str, size: float) -> list[NodeProto]:
         noise = self._uniform(value, 1 - size, 1 + size)
-        return [noise, make_node("Mul", [value, *noise.output], [result])]
+        return [*noise, make_node("Mul", [value, *noise[-1].output], [result])]
 
     def _eight_bit_noise(self, value: str, result: str) -> list[NodeProto]:
         noise = self._uniform(value, -OF_THE_PEAK, OF_THE_PEAK)
@@ -119,17 +171,34 @@ class _Jitter:
                 make_node("ReduceMax", [sizes, axes], [peak]),
             ]
         return [
-            noise,
+            *noise,
             make_node("Abs", [value], [sizes]),
             *peak_of_each_row,
-            make_node("Mul", [peak, *noise.output], [scaled]),
+            make_node("Mul", [peak, *noise[-1].output], [scaled]),
             make_node("Add", [value, scaled], [result]),
         ]
 
-    def _uniform(self, like: str, low: float, high: float) -> NodeProto:
+    def _uniform(self, like: str, low: float, high: float) -> list[NodeProto]:
+        """The last node gives the noise."""
         # The runtime's generator starts alike for seeds that lie close together.
-        seed = float(next(self.numbers) * 2654435761 % 2**24)
-        return make_node("RandomUniformLike", [like], [self._name()], low=low, high=high, seed=seed)
+        seed = next(self.numbers) * 2654435761 % 2**24
+        nodes: list[NodeProto] = []
+
+        def add(operator: str, *inputs: str, **attributes: Any) -> str:
+            nodes.append(make_node(operator, inputs, [self._name()], **attributes))
+            return nodes[-1].output[0]
+
+        if self.opset <= LAST_OPSET_THAT_DRAWS:
+            add("RandomUniformLike", like, low=low, high=high, seed=float(seed))
+            return nodes
+        start = add("Constant", value_ints=[seed % NOISE_LENGTH])
+        end = add("Add", start, add("Size", like))
+        length = add("Constant", value_ints=[NOISE_LENGTH])
+        repeated = add("Tile", NOISE, add("Div", add("Add", end, length), length))
+        shares = add("Reshape", add("Slice", repeated, start, end), add("Shape", like), allowzero=1)
+        spread = add("Mul", shares, add("Constant", value_float=high - low))
+        add("CastLike", add("Add", spread, add("Constant", value_float=low)), like)
+        return nodes
 
     def _name(self) -> str:
         return f"ort_convert/jitter/{next(self.numbers)}"

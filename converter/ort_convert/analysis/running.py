@@ -59,9 +59,13 @@ def magnitude(array: Array) -> float:
     return float(np.abs(array[np.isfinite(array)].astype(float)).max(initial=0))
 
 
-def least_allowance(arrays: list[Array], half_tolerance: float = HALF_TOLERANCE) -> float:
+def least_allowance(
+    arrays: list[Array], half_tolerance: float = HALF_TOLERANCE, least_scale: float = 0
+) -> float:
     allowances = [
-        NEAR_ZERO + magnitude(array) * (half_tolerance if array.itemsize <= 2 else TOLERANCE)
+        NEAR_ZERO
+        + max(magnitude(array), least_scale)
+        * (half_tolerance if array.itemsize <= 2 else TOLERANCE)
         for array in arrays
         if array.dtype.kind == "f"
     ]

@@ -28,7 +28,7 @@ def counting_models(total: int) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def following_stages() -> Iterator[Callable[[str, float], None] | None]:
-    """A function to call with a stage of one conversion and the share of it that is done."""
+    """A function to call with a stage of the work and the share of it that is done."""
     due = time.monotonic() + QUIET_SECONDS
     bar: Progress | None = None
 

@@ -1,17 +1,25 @@
 """ort-convert verify"""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
-from ort_convert.cli.output import say, show, show_json
-from ort_convert.errors import ConvertError, quote
+from ort_convert.cli.output import INTERRUPTED, say, show, show_json
+from ort_convert.cli.progress import following_stages
+from ort_convert.errors import quote
+
+if TYPE_CHECKING:
+    from ort_convert.results import OutputComparison, Verification
 
 HELP = "check that an .ort file restores to its source, and with --run, computes the same"
+CANNOT_JUDGE = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 the same; 1 different or refused; 3 the runs prove nothing."
     add = parser.add_argument
     add("source", metavar="MODEL.onnx", help="or a folder of sources, before that of their outputs")
     add("converted", nargs="?", metavar="MODEL.ort", help="default: convert to a temporary file")
@@ -39,34 +47,73 @@ def run(arguments: Namespace) -> int:
 
     from ort_convert.verbs.verify import verify
 
-    result = verify(
-        arguments.source,
-        arguments.converted,
-        run=arguments.run,
-        inputs=_read_arrays(arguments.inputs) if arguments.inputs else None,
-        dims=arguments.dims,
-        shapes=arguments.shapes,
-        custom_op_library=arguments.custom_op_library,
-        optimize=arguments.optimize,
-        target_platform=arguments.target_platform,
-        skip_rules=options.skipped_rules(arguments),
-        tolerance=arguments.tolerance,
-    )
+    with _leaving_at_once(), following_stages() as on_progress:
+        result = verify(
+            arguments.source,
+            arguments.converted,
+            run=arguments.run,
+            inputs=arguments.inputs,
+            dims=arguments.dims,
+            shapes=arguments.shapes,
+            custom_op_library=arguments.custom_op_library,
+            optimize=arguments.optimize,
+            target_platform=arguments.target_platform,
+            skip_rules=options.skipped_rules(arguments),
+            tolerance=arguments.tolerance,
+            on_progress=on_progress,
+        )
     if arguments.json:
         show_json(result)
-        return int(not result.ok)
+    else:
+        _show(result)
+    return CANNOT_JUDGE if result.unjudged else int(not result.ok)
+
+
+@contextmanager
+def _leaving_at_once() -> Iterator[None]:
+    """After a signal and the clean-up. An orderly exit would wait for the runtime's last kernel."""
+    from ort_convert.runtime import is_busy
+
+    try:
+        yield
+    except KeyboardInterrupt:
+        if is_busy():
+            say("interrupted")
+            os._exit(INTERRUPTED)
+        raise
+    except SystemExit as stop:
+        if is_busy() and isinstance(stop.code, int):
+            os._exit(stop.code)
+        raise
+
+
+def _show(result: "Verification") -> None:
     for note in result.notes:
         say(f"note: {note}")
     for difference in result.differences:
         show(f"{difference.path}: {difference.description}")
     for output in result.outputs:
-        error = output.largest_error
-        found = "another type, shape or NaN" if error is None else f"largest difference {error:.3g}"
-        show(f"output {quote(output.name)}: {found}{'' if output.matches else ', too much'}")
-    show(
-        "DIFFERENT" if not result.ok else "ok: restores byte for byte" if result.identical else "ok"
-    )
-    return int(not result.ok)
+        show(f"output {quote(output.name)}: {_finding(output)}")
+    for reason in result.unjudged:
+        say(f"cannot judge: {reason}")
+    if result.ok:
+        show("ok: restores byte for byte" if result.identical else "ok")
+    else:
+        show("CANNOT JUDGE" if result.unjudged else "DIFFERENT")
+
+
+def _finding(output: "OutputComparison") -> str:
+    error, limit = output.largest_error, output.allowed_error
+    if error is None:
+        parts = ["another type, shape or NaN"]
+    elif error:
+        allowed = "no limit" if limit is None else f"limit {limit:.3g}"
+        parts = [f"largest difference {error:.3g}", allowed]
+    else:
+        parts = ["largest difference 0"] * output.judged
+    if not output.matches:
+        parts.append("too much" if output.judged else "not judged")
+    return ", ".join(parts)
 
 
 def _tolerance(text: str) -> float:
@@ -74,19 +121,3 @@ def _tolerance(text: str) -> float:
         if 0 <= (number := float(text)) < float("inf"):
             return number
     raise ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
-
-
-def _read_arrays(path: str) -> dict[str, Any]:
-    import zlib
-    from zipfile import BadZipFile
-
-    from numpy.lib.npyio import NpzFile
-
-    try:
-        with open(path, "rb") as file, NpzFile(file) as arrays:
-            return dict(arrays)
-    except (BadZipFile, zlib.error, ValueError, EOFError):
-        cause = (
-            "not an .npz file of plain arrays. Save them with numpy.savez, under the inputs' names."
-        )
-        raise ConvertError(cause, path) from None

@@ -7,21 +7,34 @@ from pathlib import Path
 from ort_convert.errors import ConvertError, describe_error, join_places
 from ort_convert.results import Difference, Verification
 from ort_convert.verbs.jobs import plan_jobs
+from ort_convert.verbs.verdicts import concluded
 
 
 def verify_folders(
-    sources: Path, outputs: Path, verify: Callable[[Path, Path], Verification]
+    sources: Path,
+    outputs: Path,
+    verify: Callable[..., Verification],
+    on_progress: Callable[[str, float], None] | None,
 ) -> Verification:
     """One result, whose entries start with their model. It goes on past a model that fails."""
     results: dict[str, Verification] = {}
-    for source, output in plan_jobs([sources], outputs):
+    jobs = plan_jobs([sources], outputs)
+
+    def report(stage: str = "restoring", _: float = 0) -> None:
+        if on_progress:
+            on_progress(
+                f"model {len(results) + 1} of {len(jobs)}: {stage}", len(results) / len(jobs)
+            )
+
+    for source, output in jobs:
+        report()
         try:
-            result = verify(source, output)
+            result = verify(source, output, on_progress=report)
         except (ConvertError, OSError) as error:
             result = Verification(False, False, (Difference("", describe_error(error)),), (), ())
         results[str(source.relative_to(sources))] = result
     named = results.items()
-    return Verification(
+    merged = Verification(
         ok=all(result.ok for result in results.values()),
         identical=all(result.identical for result in results.values()),
         differences=tuple(
@@ -32,4 +45,7 @@ def verify_folders(
         input_sets=tuple(
             dict.fromkeys(s for result in results.values() for s in result.input_sets)
         ),
+        unjudged=tuple(f"{name}: {why}" for name, result in named for why in result.unjudged),
+        needed_inputs=tuple(join_places(n, each) for n, r in named for each in r.needed_inputs),
     )
+    return concluded(merged)
