@@ -140,6 +140,11 @@ def test_index_types_that_every_build_keeps():
     )
 
 
+def test_pad_keeps_the_index_types_too():
+    source = save(model("g (int64[1] x, int64[2] p) => (int64[N] y) { y = Pad(x, p) }"))
+    assert checked(source, f"ai.onnx;13;Pad{FLOAT}").missing == ()
+
+
 def test_a_mistyped_path_or_a_model_as_output_is_an_error(cli):
     assert cli("ops-config", "absent.onnx")[0] == cli("ops-config", ".")[0] == 1
     assert "is also an input" in cli("ops-config", save(linear()), "-o", "model.onnx")[2]

@@ -6,7 +6,9 @@ The registrations are those of release 1.32.
 """
 
 from ort_convert.analysis.operator_config import CUSTOM, Operator, Position
+from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import canonical_domain
+from ort_convert.graph.value_types import TensorType, ValueType, innermost
 from ort_convert.operators.catalogue import find_schema, operator_version
 
 STANDARD, ML, MICROSOFT = "ai.onnx", "ai.onnx.ml", "com.microsoft"
@@ -136,13 +138,20 @@ _INDEX_TYPES = frozenset({"int32_t", "int64_t"})
 ALWAYS_KEPT = {
     **{
         ((STANDARD, name), INPUT_0): _INDEX_TYPES
-        for name in f"Concat Max Min Range Slice Split {INDEX_ARITHMETIC}".split()
+        for name in f"Concat Max Min Pad Range Slice Split {INDEX_ARITHMETIC}".split()
     },
     **{((STANDARD, name), INPUT_1): _INDEX_TYPES for name in ("Gather", "Slice")},
     **{((STANDARD, "Cast"), at): _INDEX_TYPES | {"bool"} for at in (INPUT_0, OUTPUT_0)},
     ((STANDARD, "ConstantOfShape"), OUTPUT_0): frozenset({"int64_t"}),
     ((STANDARD, "DequantizeLinear"), INPUT_0): frozenset({"int8_t", "uint8_t", "int32_t"}),
 }
+
+
+def cpp_type(value: ValueType | None) -> str | None:
+    """Of a tensor's or a sequence's elements. None where it is unknown or has no name."""
+    inner = innermost(value) if value else None
+    name = element_name(inner.element) if isinstance(inner, TensorType) else ""
+    return CPP_TYPES.get(name) or PACKED_TYPES.get(name)
 
 
 def has_kernel(operator: Operator, opset: int) -> bool:

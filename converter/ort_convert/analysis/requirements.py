@@ -3,25 +3,22 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ort_convert.analysis.borrowing import Loan, grant, loans_of_config, loans_of_node
 from ort_convert.analysis.kernel_types import (
     AS_FLOAT,
     AS_PAIR,
-    CPP_TYPES,
     PACKED_TYPES,
     RECORDED,
     REGISTERED_AS,
     STANDARD,
     TRIPLE,
+    cpp_type,
     limited_by,
 )
 from ort_convert.analysis.operator_config import Operator, OperatorConfig, Position, TypeName, Types
 from ort_convert.analysis.replay import replayed_nodes
-from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Graph, Model, Node
-from ort_convert.graph.value_types import TensorType, innermost
 from ort_convert.graph.walk import all_graphs
-
-_NAMES = CPP_TYPES | PACKED_TYPES
 
 
 class When(Enum):
@@ -37,6 +34,7 @@ class Need(NamedTuple):
     opset: int
     types: tuple[tuple[Position, TypeName | None], ...]
     when: When = When.ALWAYS
+    loans: frozenset[Loan] = frozenset()
 
 
 def needs_of(model: Model) -> set[Need]:
@@ -57,9 +55,7 @@ def _need(node: Node, graph: Graph, when: When) -> Need:
 
     def type_at(side: str, index: int) -> str | None:
         values = node.outputs if side == "outputs" else node.inputs
-        found = graph.types.get(values[index]) if index < len(values) else None
-        inner = innermost(found) if found else None
-        name = _NAMES.get(element_name(inner.element)) if isinstance(inner, TensorType) else None
+        name = cpp_type(graph.types.get(values[index])) if index < len(values) else None
         return name and REGISTERED_AS.get(operator, {}).get(name, name)
 
     types: dict[Position, TypeName | None] = {}
@@ -73,10 +69,28 @@ def _need(node: Node, graph: Graph, when: When) -> Need:
         # The first Slice has attributes where later ones have inputs.
         elif when != When.ALWAYS or side == "outputs" or int(index) < len(node.inputs):
             types[position] = type_at(side, int(index))
-    return Need(operator, operation.since_version, tuple(types.items()), when)
+    # Replayed nodes borrow only from Transpose, which keeps all types in a build that replays.
+    loans = loans_of_node(operator, node, graph) if when == When.ALWAYS else frozenset()
+    return Need(operator, operation.since_version, tuple(types.items()), when, loans)
 
 
-def config_for(needs: set[Need]) -> OperatorConfig:
+def config_for_all(inputs: list[OperatorConfig | set[Need]]) -> OperatorConfig:
+    """For configs, and the needs of models. One may borrow from a kernel that another limits."""
+    configs: list[OperatorConfig] = []
+    loans: set[Loan] = set()
+    for one in inputs:
+        if isinstance(one, OperatorConfig):
+            configs.append(one)
+            loans.update(loans_of_config(one))
+        else:
+            configs.append(_config_for(one))
+            loans.update(loan for need in one for loan in need.loans)
+    merged = _merge(configs)
+    grant(merged, loans)
+    return merged
+
+
+def _config_for(needs: set[Need]) -> OperatorConfig:
     config = OperatorConfig()
     for need in needs:
         config.add(need.operator, {need.opset}, _recorded_types(need))
@@ -91,7 +105,7 @@ def _recorded_types(need: Need) -> Types | None:
     return {position: {name} for position, name in need.types}
 
 
-def merge(configs: list[OperatorConfig]) -> OperatorConfig:
+def _merge(configs: list[OperatorConfig]) -> OperatorConfig:
     """A config that keeps all that any of these keeps."""
     merged = OperatorConfig()
     merged.keeps_all_operators = any(config.keeps_all_operators for config in configs)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from collections.abc import Set as AbstractSet
 
+from ort_convert.analysis.borrowing import Loan, loans_of_config
 from ort_convert.analysis.kernel_types import (
     ALWAYS_KEPT,
     AS_FLOAT,
@@ -36,6 +37,7 @@ def model_shortfall(build: OperatorConfig, needs: set[Need]) -> tuple[list[str],
     needs = {n for n in needs if n.when == When.ALWAYS or n.operator not in LAYOUT_OPERATORS}
     unmoved = {need for need in needs if need.when == When.REPLAYED_WITHOUT_NHWC}
     missing = _lacks(build, needs - unmoved)
+    missing += _unserved(build, (loan for need in needs for loan in need.loans))
     warnings = [
         f"the build lacks {lack}, which a session needs only if it replays saved fusions below "
         "the optimisation level `layout`. Add it if the app lowers the level."
@@ -47,7 +49,7 @@ def model_shortfall(build: OperatorConfig, needs: set[Need]) -> tuple[list[str],
 
 def config_shortfall(build: OperatorConfig, needed: OperatorConfig) -> list[str]:
     """What a build from `needed` would have, and this one lacks."""
-    missing = _lacks(build, _needs_in(needed))
+    missing = _lacks(build, _needs_in(needed)) + _unserved(build, loans_of_config(needed))
     if not needed.keeps_all_operators:
         return missing
     if not build.keeps_all_operators:
@@ -74,7 +76,7 @@ def _needs_in(config: OperatorConfig) -> Iterator[Need]:
 def _lacks(build: OperatorConfig, needs: Iterable[Need]) -> list[str]:
     """By operator: first its opsets, then its types."""
     found: set[tuple[Operator, Position, int, str]] = set()
-    for operator, opset, types, _ in needs:
+    for operator, opset, types, *_ in needs:
         if not build.keeps_all_operators and not _keeps(build, operator, opset):
             found.add(
                 (
@@ -90,6 +92,16 @@ def _lacks(build: OperatorConfig, needs: Iterable[Need]) -> list[str]:
             if not _allows(build, operator, position, name)
         }
     return list(dict.fromkeys(printable(lack) for *_, lack in sorted(found)))
+
+
+def _unserved(build: OperatorConfig, loans: Iterable[Loan]) -> list[str]:
+    found = set()
+    for loan in loans:
+        operator, position, _ = loan.lender
+        if not loan.is_served_by(_listed(build, operator, position)):
+            lack = _describe(operator, position, loan.type)
+            found.add(f"{lack}, as {loan.borrower.name} borrows that kernel")
+    return sorted(found)
 
 
 def _describe(operator: Operator, position: Position, name: TypeName | None) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ort_convert.analysis.build_reading import read_as_build
 from ort_convert.analysis.operator_config import OperatorConfig, parse_config
-from ort_convert.analysis.requirements import Need, config_for, merge, needs_of
+from ort_convert.analysis.requirements import Need, config_for_all, needs_of
 from ort_convert.analysis.shortfall import config_shortfall, model_shortfall
 from ort_convert.errors import InvalidModelError, join_places, naming, printable
 from ort_convert.results import RequiredOperators
@@ -66,7 +66,7 @@ def required_operators(
     options = for_all(options, files)
     inputs = [_read(path, options) for path in files]
     missing, warnings = ((), ()) if check is None else _check(check, inputs)
-    merged = merge([one if isinstance(one, OperatorConfig) else config_for(one) for one in inputs])
+    merged = config_for_all(inputs)
     if not types and not any(isinstance(one, OperatorConfig) and one.types for one in inputs):
         merged.types.clear()
     text = merged.text()
