@@ -1,5 +1,6 @@
 import json
 import random
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,8 @@ from onnxruntime.tools.mobile_helpers import usability_checker
 
 import ort_convert
 from ort_convert.analysis.providers.placement import listed
+from ort_convert.analysis.providers.remedies import Remedies
+from ort_convert.analysis.providers.values import Values
 from scripts.generate_provider_operators import TABLES, gather
 from tests.support import branching, floats, linear, model, needs, rebuilt, save, tables
 
@@ -151,6 +154,22 @@ def test_nnapi_takes_or_leaves_a_quantised_group_whole():
 def test_a_refusal_names_the_flags_that_fix_it(inputs, nodes, remedy):
     (refusal,) = (r for r in estimate(graph(inputs, nodes), NNAPI).refusals if r.op_type == "Relu")
     assert (refusal.kind, refusal.remedy) == ("shape", remedy)
+
+
+@pytest.mark.parametrize("size", ["n{}", "?"])
+def test_a_chain_of_open_sizes_takes_memory_by_its_length(size):
+    length = 500
+    inputs = ", ".join(f"float[{size.format(n)}] x{n}" for n in range(length))
+    sums = " ".join(f"v{n} = Add(v{n - 1}, x{n})" for n in range(1, length))
+    stored = ort_convert.dumps(graph(inputs, f"v0 = Neg(x0) {sums} y = Relu(v{length - 1})"))
+    values = Values(tables(stored))
+    tracemalloc.start()
+    Remedies(values)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2000 * length
+    (refusal,) = (r for r in estimate(stored, NNAPI).refusals if r.op_type == "Relu")
+    assert refusal.remedy.count("--") == length
 
 
 def test_a_computed_shape_points_to_the_optimiser():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ort_convert.analysis.multiply_adds import count_work
 from ort_convert.analysis.providers.placement import Placement, place, provider_named
-from ort_convert.analysis.providers.remedies import Remedies
+from ort_convert.analysis.providers.remedies import NONE, Causes, Remedies, flags_for
 from ort_convert.analysis.providers.values import Values
 from ort_convert.checks.target import Target
 from ort_convert.errors import raise_error
@@ -86,19 +86,19 @@ def _refusals(
     placement: Placement, remedies: Remedies, work: dict[Node, int]
 ) -> tuple[Refusal, ...]:
     groups: dict[tuple[str, str, str, bool], list[Node]] = {}
-    flags: dict[tuple[str, str, str, bool], set[str]] = {}
+    causes: dict[tuple[str, str, str, bool], set[Causes]] = {}
     for node, reason in placement.reasons.items():
         found, text = remedies.of(reason), reason.text
         if reason.kind == "shape" and found is None:
             text += " that depends on the data"
         op_type = placement.leaders.get(node, node).operation.op_type
-        key = (op_type, reason.kind, text, bool(found))
+        key = (op_type, reason.kind, text, found not in (None, NONE))
         groups.setdefault(key, []).append(node)
-        flags.setdefault(key, set()).update(found or ())
+        causes.setdefault(key, set()).add(found or NONE)
     refusals = (
         Refusal(
             *key[:3],
-            remedy=" ".join(sorted(flags[key])) or None,
+            remedy=" ".join(flags_for(causes[key])) or None,
             node_count=len(nodes),
             multiply_adds=sum(work.get(node, 0) for node in nodes),
             first_node=nodes[0].name or next(iter(nodes[0].outputs), ""),
