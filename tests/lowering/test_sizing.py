@@ -68,6 +68,7 @@ def test_shapes_can_part_inputs_that_share_a_name():
         ({"shapes": {"y": [1]}}, 'no input "y". There are "x", "m"'),
         ({"shapes": {"x": [1, 5, 9]}}, r'input\[0\] "x": it has \[N, T, 8\]'),
         ({"shapes": {"x": [1, 5]}}, "contradicts"),
+        ({"dims": {"T": 4}, "shapes": {"x": [1, 5, 8]}}, '"x": --dim makes "T" 4, .* makes it 5'),
         ({"shapes": {"x": [1, 5, 8], "m": [1, 4]}}, '"mask": with the sizes given, Add'),
     ],
 )
@@ -84,6 +85,35 @@ def test_a_size_that_breaks_a_reshape_is_refused_there(target):
     ort_convert.dumps(proto, dims={"N": 6})
     with pytest.raises(ConvertError, match='"fold": with the sizes given'):
         ort_convert.dumps(proto, dims={"N": 7})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "to-ort",
+        "to-ort --optimize fixed",
+        "verify",
+        "validate",
+        "inspect",
+        "inspect --graph",
+        "ops-config",
+    ],
+)
+def test_every_command_refuses_a_dim_that_a_shape_contradicts(capsys, command):
+    sizes = ["--dim", "N=2", "--shape", "x=3,5,8"]
+    assert cli.main([*command.split(), str(save(heads())), *sizes]) == 1
+    assert '--dim makes "N" 2' in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("flag", "one", "other"), [("--dim", "N=1", "N=2"), ("--shape", "m=1,5", "m=2,5")]
+)
+def test_a_flag_may_repeat_itself_but_not_contradict_itself(capsys, flag, one, other):
+    command = ["to-ort", str(save(heads())), "--dim", "N=1", flag, one, flag]
+    assert cli.main([*command, one]) == 0
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*command, other])
+    assert f"{one[0]!r} is given as" in capsys.readouterr().err
 
 
 def test_a_size_is_a_natural_number():

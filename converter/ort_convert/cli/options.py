@@ -1,6 +1,6 @@
 """Arguments that several commands take."""
 
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 OWN_LEVELS = ("cpu", "standard")
@@ -84,7 +84,12 @@ class _AddPair(Action):
     def __call__(
         self, parser: ArgumentParser, namespace: Namespace, pair: Any, _: str | None = None
     ) -> None:
-        setattr(namespace, self.dest, getattr(namespace, self.dest) | dict([pair]))
+        (name, sizes), given = pair, getattr(namespace, self.dest)
+        # In an ASCII locale a name arrives as escaped bytes, which are those of the model's UTF-8.
+        name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+        if given.get(name, sizes) != sizes:
+            raise ArgumentError(self, f"{name!r} is given as {given[name]} and as {sizes}")
+        setattr(namespace, self.dest, given | {name: sizes})
 
 
 def _dimension(text: str) -> tuple[str, int]:

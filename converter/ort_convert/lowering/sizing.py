@@ -57,13 +57,20 @@ def fix_sizes(graph: Graph, sizing: Sizing) -> dict[str, int]:
     for index, name in enumerate(graph.inputs):
         if name in sizing.shapes:
             declared, shape = graph.types.get(name), tuple(sizing.shapes[name])
+            place = item_place("graph.input", index, name)
             if not isinstance(declared, TensorType) or not _fits(declared, shape):
                 is_tensor = isinstance(declared, TensorType)
                 has = describe_shape(shape_of(declared)) if is_tensor else "no shape"
                 cause = f"it has {has}, which {list(shape)} contradicts. Correct the --shape."
-                raise ConvertError(cause, item_place("graph.input", index, name))
+                raise ConvertError(cause, place)
             for symbol, size in zip(declared.shape or (), shape, strict=False):
                 if isinstance(symbol, str):
+                    if (given := sizing.dims.get(symbol, size)) != size:
+                        raise ConvertError(
+                            f"--dim makes {quote(symbol)} {given}, and the --shape {list(shape)} "
+                            f"makes it {size}. Correct either, or give each input its --shape.",
+                            place,
+                        )
                     named[symbol].add(size)
             graph.types[name] = declared._replace(shape=shape)
     sizes = {name: min(found) for name, found in named.items() if len(found) == 1} | {**sizing.dims}
