@@ -3,8 +3,6 @@
 import argparse
 import gc
 import os
-import signal
-import sys
 from collections.abc import Sequence
 
 from ort_convert import __version__
@@ -37,8 +35,6 @@ def console() -> int:
     """`main`, in a process that does nothing else. Together this saves a fifth of a short run."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # We never multiply matrices.
     gc.set_threshold(GC_THRESHOLD)
-    # Unwinding stops the workers, and removes the temporary files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return main()
     finally:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from ort_convert.errors import ConvertError, describe_error, printable
+from ort_convert.storage.signals import unwinding_on_signals
 
 INTERRUPTED = 130
 
 
 def write(text: str, stream: TextIO) -> None:
-    """Print text that is safe already, also where the stream's encoding lacks a character."""
-    encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    """Print text that is safe already."""
+    print(text, file=stream, flush=True)
 
 
 def show(line: str) -> None:
@@ -47,10 +47,13 @@ def counted(count: int, noun: str) -> str:
 def guarded(run: Callable[[], int]) -> int:
     """Turn what bad input or a troubled machine raises into one line and an exit status."""
     for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # It was closed before we started.
+        if (stream := getattr(sys, name)) is None:  # It was closed before we started.
             setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):  # Its encoding may lack a character.
+            stream.reconfigure(errors="backslashreplace")
     try:
-        return run()
+        with unwinding_on_signals():
+            return run()
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ConvertError, OSError) as error:

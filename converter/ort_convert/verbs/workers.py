@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from ort_convert.errors import describe_error
 from ort_convert.results import Report
+from ort_convert.storage.signals import ENDING, unwinding_on_signals
 from ort_convert.verbs.jobs import Job
 
 MOST_WORKERS = 61 if sys.platform == "win32" else sys.maxsize  # Windows waits for no more.
@@ -58,28 +59,15 @@ def _pool(workers: int) -> Iterator[ProcessPoolExecutor]:
 
 def _set_signals() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and stops us.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-@contextmanager
-def _cleaning_up_on_sigterm() -> Iterator[None]:
-    """Only around a conversion: the pool's own code would swallow the exception, and hang."""
-    try:
-        signal.signal(signal.SIGTERM, _unwind)
-        yield
-    finally:
-        if signal.signal(signal.SIGTERM, signal.SIG_DFL) is not _unwind:
-            sys.exit(TERMINATED)
-
-
-def _unwind(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut the clean-up short.
-    sys.exit(TERMINATED)
+    for number in ENDING:  # A fork inherits the parent's handlers.
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _work(convert: Callable[[Job], Report], job: Job) -> Report:
     try:
-        with _cleaning_up_on_sigterm():
+        # Only around a conversion: the pool's own code would swallow the exception, and hang.
+        with unwinding_on_signals():
             return convert(job)
     except SystemExit:  # The temporary file is gone by now. The pool would go on to the next job.
         os._exit(TERMINATED)

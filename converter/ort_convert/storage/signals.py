@@ -1,0 +1,37 @@
+"""Turn the signals that end a process into an exception, so that its temporary files go."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Each system has only some of these. Ctrl-C raises an exception by itself.
+ENDING = tuple(
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGBREAK")
+    if hasattr(signal, name)
+)
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """One that is ignored, as under nohup, or that the caller handles, stays so."""
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [number for number in ENDING if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        if not received:  # A second one must not cut the clean-up short.
+            received.append(number)
+            sys.exit(128 + number)
+
+    try:
+        for number in taken:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if received:  # Also if the exception was swallowed, or another took its place.
+            sys.exit(128 + received[0])
