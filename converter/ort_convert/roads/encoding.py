@@ -14,6 +14,8 @@ from ort_convert.ort_format.models import build_file
 from ort_convert.roads.growth import growth_warnings
 from ort_convert.roads.options import Options
 from ort_convert.roads.stages import lower
+from ort_convert.storage.external import file_name
+from ort_convert.storage.links import side_path
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.payloads import SIZE_LIMIT, Payload, length_of
 from ort_convert.streams.source import Source
@@ -63,9 +65,8 @@ def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
 
 
 def side_paths(source: Source, source_map: SourceMap) -> list[Path]:
-    """With links kept, since a build has to notice when one comes to lead elsewhere."""
     return [
-        source.path.parent / file.location if source.path else file.path
+        side_path(source.path, file_name(file.location)) if source.path else file.path
         for file in source_map.external
     ]
 

@@ -1,11 +1,14 @@
 """External data: find a model's side files, and write them back, never outside its folder."""
 
 import os
+import sys
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, quote
+from ort_convert.graph.model import TEXT_ERRORS
 from ort_convert.storage.atomic import Staging, write_pieces
 from ort_convert.storage.formats import LFS_POINTER
+from ort_convert.storage.links import real
 from ort_convert.streams.payloads import FileRange, same_bytes
 from ort_convert.streams.source import SideFile
 from ort_convert.supplement.restore import StoredSideFile
@@ -37,7 +40,7 @@ class SideFiles:
                 "in. Pass the model's path, or load it with its external data."
             )
         # In the Hugging Face cache, model and side file are both links into a folder of blobs.
-        folders = [_real(self._path.parent), _real(self._path).parent]
+        folders = [real(self._path.parent), real(self._path).parent]
         for folder in folders:
             if os.path.isfile(path := _inside(folders, folder, location)):
                 return path
@@ -46,13 +49,16 @@ class SideFiles:
         )
 
 
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+def file_name(location: str) -> Path:
+    """The runtime opens a location's own bytes, whatever the locale."""
+    return Path(
+        location.encode(errors=TEXT_ERRORS).decode(sys.getfilesystemencoding(), TEXT_ERRORS)
+    )
 
 
 def _inside(allowed: list[Path], folder: Path, location: str) -> Path:
     if _is_relative(location):
-        path = _real(folder / location)
+        path = real(folder / file_name(location))
         if any(parent in path.parents for parent in allowed):
             return path
     raise InvalidModelError(
@@ -78,11 +84,11 @@ def _climbs_out(path: PurePath) -> bool:
 
 def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideFile]) -> None:
     """Write what the model at `model` needs beside it. Files that are there are never replaced."""
-    folder = _real(model.parent)
+    folder = real(model.parent)
     by_path: dict[Path, StoredSideFile] = {}
     for side_file in side_files:
         # In the Hugging Face cache it is there already, as a link to a blob outside.
-        path = folder / side_file.location
+        path = folder / file_name(side_file.location)
         if not (
             _is_relative(side_file.location) and path.is_symlink() and holds_ranges(path, side_file)
         ):

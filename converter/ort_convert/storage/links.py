@@ -1,0 +1,30 @@
+"""Where a model's side files lie if the model is a link: beside the link, or beside its target."""
+
+import os
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def side_path(model: Path, name: PurePath) -> Path:
+    """With the side file's own links kept: a build has to notice when one comes to lead away."""
+    beside = model.parent / name
+    return beside if os.path.isfile(beside) else _folder_of_target(model) / name
+
+
+def side_name(model: Path, path: Path) -> PurePath:
+    """What `side_path` takes to this path."""
+    folders = (_folder_of_target(model), model.parent)
+    names = (path.relative_to(folder) for folder in folders if path.is_relative_to(folder))
+    return next((name for name in names if side_path(model, name) == path), path)
+
+
+def _folder_of_target(model: Path) -> Path:
+    folder = real(model).parent
+    if not model.is_absolute():
+        with suppress(ValueError):  # On Windows, a path on another drive has no relative form.
+            return Path(os.path.relpath(folder))
+    return folder
