@@ -1,54 +1,117 @@
-"""Write what each output was made from, in Make's format."""
+"""Write what each output was made from, so that Make, Ninja and CMake all read it alike.
 
+They share no way to escape a name. So an input whose path is not plain is listed through a link
+with a plain name, which all of them follow.
+"""
+
+import errno
+import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ort_convert.cli.destinations import names_folder
 from ort_convert.errors import ConvertError, quote
 from ort_convert.results import Report
-from ort_convert.storage.atomic import also_an_input, check_distinct, staged
+from ort_convert.storage.atomic import also_an_input, check_writable, staged
+from ort_convert.storage.links import real
 from ort_convert.verbs.jobs import Job
 
+LINKS = ".ort-convert-links"
+CAN_LINK = os.name != "nt"  # Windows asks for a privilege.
+# After the characters: Make's home folder, libraries and special targets, and stray spaces.
+NOT_PLAIN = re.compile(r"[^\w +,./@~\x80-\U0010ffff-]|^[~-]|^\.[^/]*$|^ | $")
 # Make gives these a meaning that no escape takes away in every version of it.
 UNSPEAKABLE = re.compile(r"[\x00-\x1f\\;=|%]|^~|[)&]$")
 
 
-def check_depfile(path: Path, jobs: Sequence[Job], library: str | None) -> None:
-    """Refuse ahead of the work: Make would take an output without its depfile for current."""
+class Depfile:
+    def __init__(self, path: str, library: str | None) -> None:
+        if names_folder(path):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        self._path = Path(path)
+        self._library = [Path(library)] if library else []
+        self._folder_of_links = _plainest(self._path.parent / LINKS)
+        self._links: dict[Path, Path] = {}  # Each with what it leads to.
+
+    def check(
+        self, jobs: Sequence[Job], known: Mapping[Job, Report], others: Iterable[Path]
+    ) -> None:
+        """Refuse ahead of the work: Make would take an output without its depfile for current."""
+        inputs = list(self._library)
+        for job in jobs:
+            inputs += [job[0], *map(Path, known[job].side_files)] if job in known else _read(job[0])
+            escaped(job[1])
+        own = real(self._path)
+        for file in map(real, [*inputs, *(destination for _, destination in jobs), *others]):
+            if file.is_relative_to(own) or own.is_relative_to(file):
+                raise also_an_input(self._path)
+        for file in inputs:
+            self._listed(file)
+        check_writable(self._path)
+        if self._links:
+            check_writable(next(iter(self._links)), as_link=True)
+
+    def write(self, reports: Sequence[Report]) -> None:
+        lines = []
+        for report in reports:
+            destination = Path(report.destination)
+            if not report.error:
+                source, side_files = Path(str(report.source)), list(map(Path, report.side_files))
+                listed = list(map(self._listed, [source, *side_files, *self._library]))
+                may_go = listed[1 : 1 + len(side_files)]
+            elif os.path.exists(destination):  # It is stale, and stays due by a file that is not.
+                listed = may_go = [escaped(self._folder_of_links / "failed")]
+            else:
+                continue
+            lines.append(f"{escaped(destination)}: {' '.join(listed)}")
+            # A rule of its own keeps Make going once the model no longer has that file.
+            lines += [f"{name}:" for name in may_go]
+        with staged() as staging:
+            for link, target in self._links.items():
+                staging.make_folder(link.parent)
+                staging.link(link, target)
+            staging.make_folder(self._path.parent)
+            staging.write(self._path, [os.fsencode("".join(f"{line}\n" for line in lines))])
+
+    def _listed(self, file: Path) -> str:
+        if not CAN_LINK or _is_plain(file):
+            return escaped(file)
+        # Relative where the file's path is, so that a copy of the tree reads its own files.
+        target = Path(os.path.relpath(os.curdir, real(self._folder_of_links)), file)
+        link = self._folder_of_links / hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
+        self._links[link] = target
+        return escaped(link)
+
+
+def _read(source: Path) -> list[Path]:
     from ort_convert.verbs.configs import model_files
 
-    for source, destination in jobs:
-        files = [source, destination, *map(Path, filter(None, [library]))]
-        with suppress(ConvertError, OSError):  # Such a model fails when its turn comes.
-            files += model_files(source)
-        for file in files:
-            escaped(str(file))
-        if os.path.realpath(path) in map(os.path.realpath, files):
-            raise also_an_input(path)
+    with suppress(ConvertError, OSError):  # Such a model fails when its turn comes.
+        return [source, *model_files(source)]
+    return [source]
 
 
-def write_depfile(path: Path, reports: Sequence[Report], library: str | None) -> None:
-    lines, inputs = [], []
-    for report in reports:
-        read = [str(report.source), *report.side_files, *filter(None, [library])]
-        lines.append(f"{escaped(report.destination)}: {' '.join(map(escaped, read))}")
-        # A rule of its own keeps Make going once the model no longer has that file.
-        lines += [f"{escaped(side_file)}:" for side_file in report.side_files]
-        inputs += [report.destination, *read]
-    check_distinct(path, map(Path, inputs))
-    with staged() as staging:
-        staging.make_folder(path.parent)
-        staging.write(path, [os.fsencode("".join(f"{line}\n" for line in lines))])
+def _is_plain(path: Path) -> bool:
+    """Ninja and CMake cut `link/..` out of a path, which then leads elsewhere."""
+    is_direct = os.pardir not in path.parts or real(Path(os.path.normpath(path))) == real(path)
+    return is_direct and not NOT_PLAIN.search(path.as_posix())
 
 
-def escaped(name: str) -> str:
-    text = Path(name).as_posix()
+def _plainest(folder: Path) -> Path:
+    is_kept = not CAN_LINK or _is_plain(folder / "link")
+    return folder if is_kept else Path(os.path.relpath(real(folder)))
+
+
+def escaped(path: Path) -> str:
+    """For Make, which alone reads all of these escapes."""
+    text = path.as_posix()
     if found := UNSPEAKABLE.search(text):
         raise ConvertError(
-            f"a depfile cannot hold the {quote(found[0])} in {quote(name)}. Rename it, or leave "
-            "out --depfile."
+            f"a depfile cannot hold the {quote(found[0])} in {quote(str(path))}. Rename it, or "
+            "leave out --depfile."
         )
     drive, rest = os.path.splitdrive(text)
     return drive + re.sub(r"[ #:]", r"\\\g<0>", rest).replace("$", "$$")

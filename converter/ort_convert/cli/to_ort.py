@@ -62,7 +62,6 @@ def run(arguments: Namespace) -> int:
     if not arguments.models:
         arguments.usage_error("name a model or a folder")
 
-    from ort_convert.cli.depfile import check_depfile, write_depfile
     from ort_convert.verbs.jobs import plan_jobs
 
     models, output, ledger = arguments.models, arguments.output, None
@@ -77,18 +76,25 @@ def run(arguments: Namespace) -> int:
         jobs = [(Path(models[0]), Path(output))]
     known = {job: report for job in jobs if ledger and (report := ledger.unchanged(job))}
     pending = [job for job in jobs if job not in known]
+    depfile = None
     if arguments.depfile:
-        check_depfile(Path(arguments.depfile), pending, arguments.custom_op_library)
+        from ort_convert.cli.depfile import Depfile
+
+        depfile = Depfile(arguments.depfile, arguments.custom_op_library)
+        depfile.check(jobs, known, [ledger.path] if ledger else [])
+    removed = 0
     try:
         known |= _convert(pending, jobs, arguments, ledger)
-        removed = ledger.remove_orphans(list(map(Path, models))) if ledger else []
+        for orphan in ledger.remove_orphans(list(map(Path, models))) if ledger else ():
+            say(f"removed: {orphan}: its source is gone")
+            removed += 1
     finally:
         if ledger:
             ledger.save()
     reports = [known[job] for job in jobs]
     done = [report for report in reports if not report.error]
-    if arguments.depfile and done:
-        write_depfile(Path(arguments.depfile), done, arguments.custom_op_library)
+    if depfile and done:
+        depfile.write(reports)
     _print(reports, arguments, is_batch, removed)
     return int(len(done) < len(reports))
 
@@ -133,16 +139,14 @@ def _convert(
     return dict(zip(jobs, reports, strict=True))
 
 
-def _print(
-    reports: list["Report"], arguments: Namespace, is_batch: bool, removed: list[Path]
-) -> None:
+def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, removed: int) -> None:
     written = [report for report in reports if not (report.error or report.unchanged)]
     if arguments.json:
         show_json(reports)
     elif is_batch:
         total = size(sum(report.output_bytes for report in written))
         unchanged = sum(report.unchanged for report in reports)
-        updated = f"{unchanged} unchanged, {len(removed)} removed, " * arguments.update
+        updated = f"{unchanged} unchanged, {removed} removed, " * arguments.update
         failed = len(reports) - len(written) - unchanged
         show(f"{counted(len(written), 'model')} converted ({total}), {updated}{failed} failed")
     elif written:

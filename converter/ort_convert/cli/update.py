@@ -1,13 +1,16 @@
 """The --update of to-ort: what need not be converted again, and what may go."""
 
+import hashlib
 import os
 from argparse import Namespace
 from importlib.metadata import version
 from pathlib import Path
 
 from ort_convert import __version__
-from ort_convert.verbs.updating import Ledger, stamp
+from ort_convert.storage.stamps import identity
+from ort_convert.verbs.updating import Ledger
 
+PACKAGE = Path(__file__).parents[1]
 # The arguments that leave an output's bytes alone. --json does not: it asks for their digest.
 INCIDENTAL = {"command", "depfile", "jobs", "models", "output", "usage_error"}
 
@@ -17,11 +20,20 @@ def open_ledger(arguments: Namespace) -> Ledger:
     if not all(map(os.path.isdir, models)) or (output is None and len(models) > 1):
         arguments.usage_error("--update takes a folder of models, or several with -o")
     recipe = {name: value for name, value in vars(arguments).items() if name not in INCIDENTAL}
-    recipe |= {"ort-convert": __version__, "onnx": version("onnx")}
+    recipe |= {"ort-convert": __version__, "code": _digest_of_code(), "onnx": version("onnx")}
     if library := arguments.custom_op_library:
-        recipe["custom_op_library"] = stamp(Path(library))
+        recipe["custom_op_library"] = identity(Path(library))
     if library or arguments.optimize in ("fixed", "runtime"):
         from ort_convert import runtime
 
         recipe["onnxruntime"] = runtime.require().__version__
     return Ledger(Path(output or models[0]), repr(sorted(recipe.items())))
+
+
+def _digest_of_code() -> str:
+    """The version number alone misses an upgrade between two releases."""
+    digest = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*")):
+        if "__pycache__" not in path.parts[len(PACKAGE.parts) :] and path.is_file():
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -28,11 +28,8 @@ class Staging:
 
     @contextmanager
     def create(self, destination: Path) -> Iterator[BinaryIO]:
-        if destination.is_dir():
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(destination))
-        if destination.exists() and not destination.is_file():
-            raise OSError(errno.EINVAL, "Not a regular file", str(destination))
-        temporary = destination.with_name(f".ort-convert-{os.urandom(8).hex()}.tmp")
+        _check_replaceable(destination)
+        temporary = _temporary_in(destination.parent)
         self.files.append((temporary, destination))
         try:
             with open(temporary, "xb") as file:  # Unlike tempfile, this follows the umask.
@@ -46,6 +43,11 @@ class Staging:
         with self.create(destination) as file:
             write_pieces(file, pieces)
             return file.tell()
+
+    def link(self, destination: Path, target: Path) -> None:
+        temporary = _temporary_in(destination.parent)
+        self.files.append((temporary, destination))
+        temporary.symlink_to(target)
 
     def keep_modes(self) -> None:
         for temporary, destination in self.files:
@@ -67,6 +69,37 @@ def staged() -> Iterator[Staging]:
             with suppress(OSError):
                 folder.rmdir()
         raise
+
+
+def _temporary_in(folder: Path) -> Path:
+    return folder / f".ort-convert-{os.urandom(8).hex()}.tmp"
+
+
+def _check_replaceable(destination: Path) -> None:
+    if destination.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(destination))
+    if destination.exists() and not destination.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file", str(destination))
+
+
+def check_writable(destination: Path, as_link: bool = False) -> None:
+    """Raise what writing would. This makes no folder, which another process might start to use."""
+    folder = next(parent for parent in destination.parents if os.path.lexists(parent))
+    trial = _temporary_in(folder)
+    try:
+        if as_link:
+            trial.symlink_to(destination.name)
+        else:
+            _check_replaceable(destination)
+            trial.touch(exist_ok=False)
+        for name in destination.relative_to(folder).parts:
+            with suppress(FileNotFoundError):
+                (folder / name).lstat()  # It fails on a name that is too long.
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(destination)) from None
+    finally:
+        with suppress(OSError):
+            trial.unlink()
 
 
 def _replace(temporary: Path, destination: Path) -> None:
