@@ -54,6 +54,8 @@ def judge(source: Path, converted: Path) -> str:
         result = ort_convert.verify(source, converted, run=True, inputs=feeds)
     except ConvertError as error:
         return str(error)
+    if result.unjudged:
+        return f"cannot be judged: {result.unjudged[0]}"
     errors = [output.largest_error for output in result.outputs if not output.matches]
     return ALIKE if result.ok else f"differs by {errors}"
 

@@ -180,4 +180,6 @@ def _case(name: str, shape: tuple[int, ...], nodes: str, opset: int) -> Case:
         x = np.rint(x * 30).clip(-127, 127) / 128
         x[..., ::32] = 127 / 128
         x[..., :32] *= 8
+    if name == "dynamic_quantization":  # With SME each row has a range of its own.
+        x[..., :2] = -4, 4.5
     return Case(name, model, {"x": x})

@@ -67,6 +67,11 @@ def _refusing(action: str, remedy: str) -> Iterator[None]:
         ) from None
 
 
+def _utf8(path: Path) -> str:
+    """The runtime encodes a path as UTF-8, whatever the locale made of its bytes."""
+    return os.fsencode(path).decode()
+
+
 def _session(
     model: Path | bytes, settings: Settings, save_to: Path | None = None, **entries: str
 ) -> Any:
@@ -79,7 +84,7 @@ def _session(
     level = getattr(levels, LEVELS[settings.level], levels.ORT_ENABLE_ALL)
     options.graph_optimization_level = level
     if settings.custom_op_library is not None:
-        options.register_custom_ops_library(str(Path(settings.custom_op_library).resolve(True)))
+        options.register_custom_ops_library(_utf8(Path(settings.custom_op_library).resolve(True)))
     for name, size in settings.dims.items():
         options.add_free_dimension_override_by_name(name, size)
     if save_to:
@@ -87,7 +92,7 @@ def _session(
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     return onnxruntime.InferenceSession(
-        model if isinstance(model, bytes) else str(model),
+        model if isinstance(model, bytes) else _utf8(model),
         options,
         ["CPUExecutionProvider"],
         disabled_optimizers=["NchwcTransformer"],  # Its layouts suit only this machine's CPU.
@@ -128,7 +133,7 @@ def runner(
 ) -> Callable[[dict[str, Any], float | None], dict[str, Any]]:
     """Load a model, or `data` in its place. The result maps inputs and a time limit to outputs."""
     if data:
-        entries["session.model_external_initializers_file_folder_path"] = str(path.parent)
+        entries["session.model_external_initializers_file_folder_path"] = _utf8(path.parent)
     settings = Settings(level=level, custom_op_library=library)
 
     @_refusing(f"load {path.name}", "Run `validate` on it to see what else is known.")

@@ -23,6 +23,7 @@ COMMANDS = [
     "to-onnx m.ort -o back/",
     "to-onnx m.ort -o back/again.onnx",
     "verify m.onnx m.ort --run",
+    "verify m.onnx größe.ort --run",
     "diff m.onnx m.ort",
     "inspect m.onnx --provider nnapi",
     "inspect größe.ort --graph",

@@ -7,7 +7,7 @@ import ort_convert
 from ort_convert import UnsupportedModelError
 from ort_convert.operators.releases import RELEASES, parse_release, releases_between
 from runtimes_models import fusion_cases
-from tests.support import NEWEST, floats, model, needs_opset, op_types, rebuilt, tables
+from tests.support import NEWEST, floats, model, needs_opset, op_types, rebuilt, save, tables
 
 CASES = {case.name: case.model for case in fusion_cases()}
 
@@ -124,3 +124,9 @@ def test_a_claim_starts_behind_the_last_gap():
     releases = releases_between("1.15", "1.20") | releases_between("1.25", "1.30")
     assert releases.unbroken() == releases_between("1.25", "1.30")
     assert parse_release("1.20").unbroken() == parse_release("1.20")
+
+
+def test_the_command_says_in_one_line_what_a_release_would_gain(cli):
+    status, out, err = cli("to-ort", save(CASES["hard_swish"]), "--optimize", "cpu")
+    (line,) = (line for line in err.splitlines() if "--runtime-version" in line)
+    assert (status, "1.15 or later" in out, "from 1.30 on" in line) == (0, True, True)

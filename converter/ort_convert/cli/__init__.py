@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="ort-convert",
         description="Convert between ONNX and ORT, the format of ONNX Runtime's mobile builds.",
-        epilog="Exit status: 0 success; 1 refused, different or invalid; 2 wrong usage.",
+        epilog="Exit status: 0 success; 1 refused, different or invalid; 2 wrong usage; "
+        "3 verify could not judge.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

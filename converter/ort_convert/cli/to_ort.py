@@ -151,6 +151,8 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         show(f"{counted(len(written), 'model')} converted ({total}), {updated}{failed} failed")
     elif written:
         show(_describe(written[0], is_optimized=bool(arguments.optimize)))
+    for note in dict.fromkeys(note for report in written for note in report.notes):
+        say(f"note: {note}")
     if written:
         for note in _on_supplements(written) if arguments.optimize else _on_optimizing(written):
             say(f"note: {note}")

@@ -100,7 +100,7 @@ def verify(
                     sizing=sizing(dims, shapes),
                     on_progress=on_progress,
                 )
-                fired = sorted(write_ort(original, converted, options).optimizations)
+                fired = _skippable(write_ort(original, converted, options).optimizations)
         restoring = _check_restoring(original, converted, run)
         if not run:
             return restoring
@@ -119,6 +119,12 @@ def verify(
     return concluded(
         replace(running, identical=restoring.identical, differences=differences, notes=notes)
     )
+
+
+def _skippable(fired: Iterable[str]) -> list[str]:
+    from ort_convert.optimizing import RULES
+
+    return sorted(name for name in fired if not RULES[name].is_required)
 
 
 def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Verification:
