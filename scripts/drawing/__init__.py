@@ -3,7 +3,7 @@
 To add a family, write a module of `@pattern` functions and import it here.
 """
 
-from drawing import activations, control_flow, layers, layout, norms, rounding  # noqa: F401
+from drawing import activations, claims, control_flow, layers, layout, norms, rounding  # noqa: F401
 from drawing.builder import Drawn, draw
 
 __all__ = ["Drawn", "draw"]

@@ -22,7 +22,7 @@ class Claims:
         self.shapes = planner.shapes
 
     def __getitem__(self, name):
-        return shape_of(self.shapes.inner_type(self.graph, name))
+        return shape_of(self.graph.inner_types.get(name) or self.graph.types[name])
 
     def exposing_session(self):
         exposed = onnx.ModelProto.FromString(self.proto.SerializeToString())

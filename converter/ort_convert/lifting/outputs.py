@@ -20,9 +20,9 @@ def infer_missing_shapes(model: Model) -> None:
     shapes = Shapes(model.opsets, NEWEST_RELEASE, model.ir_version)
     shapes.sizes.reserved = declared_symbols(graph)
     inferred = _completed(graph, model.opsets)
-    shapes.refresh(inferred)
+    outputs = shapes.refresh(inferred)
     for name in missing:
-        found = keeping(shapes.inner_type(inferred, name), shapes.sizes.reserved)
+        found = keeping(outputs.get(name, graph.types[name]), shapes.sizes.reserved)
         graph.types[name] = refined(graph.types[name], found)
 
 

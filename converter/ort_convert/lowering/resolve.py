@@ -21,6 +21,7 @@ from ort_convert.errors import (
 )
 from ort_convert.graph.elements import ELEMENTS
 from ort_convert.graph.model import (
+    FIRST_IR_WITH_FREE_INITIALIZERS,
     MAX_RANK,
     Attribute,
     Function,
@@ -56,6 +57,7 @@ from ort_convert.lowering.sizing import contradiction
 from ort_convert.onnx_format.protos import declared_types
 from ort_convert.operators.inference import MISFIT, Types
 from ort_convert.operators.shapes.control_flow import UntypedError, resolve_subgraphs
+from ort_convert.operators.shapes.doubts import assumed, settle
 from ort_convert.operators.shapes.known import Known
 from ort_convert.operators.shapes.nodes import contents
 from ort_convert.operators.shapes.symbols import declared_symbols, erased, keeping
@@ -99,8 +101,9 @@ def _resolve_main(source: Graph, planner: Planner, report: Reporter, is_sized: b
             if not (declared and types_agree(declared, inferred)):
                 declared = keeping(inferred, planner.shapes.sizes.reserved)
             elif is_sized:
-                declared = refined(erased(inferred), declared)
+                declared = refined(erased(assumed(inferred)), declared)
             graph.inner_types[name], graph.types[name] = inferred, declared
+    settle(all_graphs(graph))
     return graph
 
 
@@ -152,10 +155,21 @@ class Scope:
 
     def resolve(self) -> Graph:
         nodes = sorted_nodes(self.source, self.captured, self.place, self.report)
-        self.constants.add_initializers(self.planner.model.ir_version, self.place, self.report)
+        self._add_initializers()
         self._add_nodes(nodes, 0)
         self._finish_outputs()
         return self.result
+
+    def _add_initializers(self) -> None:
+        """One that is also fed is no constant. One that cannot be fed has its own shape."""
+        ir_version, types = self.planner.model.ir_version, self.types
+        fed = {name: types[name] for name in self.source.constant_names if name in types}
+        types |= {name: assumed(found) for name, found in fed.items()}  # They are held to this.
+        self.constants.add_initializers(ir_version, self.place, self.report)
+        for name, found in fed.items():
+            if self.outer or ir_version >= FIRST_IR_WITH_FREE_INITIALIZERS:
+                types[name] = found
+                self.known.constants.pop(name, None)
 
     def _add_nodes(self, nodes: list[Node], call_depth: int) -> None:
         for node in nodes:
@@ -188,6 +202,7 @@ class Scope:
             plan = self.planner.plan(operation, inputs, constants, integers, outputs)
             for found in filter(None, plan.outputs):
                 storable(found)
+                storable(assumed(found))
             self.planner.plans[key] = plan
         operation, output_types, body, values, has_gaps = plan
         if body:

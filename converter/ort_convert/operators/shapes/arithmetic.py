@@ -1,13 +1,12 @@
 """Shape rules for operators that compute: element by element, by matrices and by reduction."""
 
-from ort_convert.graph.value_types import Dimension, Shape
+from ort_convert.graph.value_types import Dimension, Shape, shape_of
 from ort_convert.operators.shapes.site import (
     Dims,
     Rule,
     Site,
     axis_in,
     broadcast,
-    fixed,
     for_each,
     replaced,
 )
@@ -24,12 +23,18 @@ def elementwise(site: Site) -> Shape:
     return broadcast(site.sizes, *map(site.shape, range(len(site.inputs))))
 
 
-def matrix_product(site: Site, left: Dims, right: Dims) -> Dims:
+def matrix_product(site: Site, left: Dims, right: Dims, is_transposed: bool = False) -> Dims:
     inner = (left[-1], right[-2] if len(right) > 1 else right[0])
     if inner[0] != inner[1] and all(isinstance(size, int) for size in inner):
         raise MisfitError(f"cannot multiply {inner[0]} columns by {inner[1]} rows")
     columns = right[-1:] if len(right) > 1 else ()
-    return (*broadcast(site.sizes, left[:-2], right[:-2]), *left[-2:-1], *columns)
+    batch = broadcast(site.sizes, left[:-2], right[:-2])
+    rows = max(map(site.sizes.lowest, columns if is_transposed else inner), default=1)
+    if rows < 1 and len(left) >= len(right) and site.may_run_before("1.32"):
+        # Where the right matrices have no rows, the kernel takes them for a single one.
+        pairs = zip(batch, left[:-2], strict=True)
+        batch = tuple(both if both == own else None for both, own in pairs)
+    return (*batch, *left[-2:-1], *columns)
 
 
 def matmul(site: Site, second: int = 1) -> Shape:
@@ -37,8 +42,13 @@ def matmul(site: Site, second: int = 1) -> Shape:
 
 
 def gemm(site: Site, second: int = 1) -> Shape:
-    rows = site.shape(0, rank=2)[1 if site.get("transA") else 0]
-    return rows, site.shape(second, rank=2)[0 if site.get("transB") else 1]
+    """The kernel also takes a vector for either matrix."""
+
+    def size(index: int, axis: int) -> Dimension:
+        shape = site.ends(index).last
+        return shape[axis] if len(shape) == 2 else None
+
+    return size(0, 1 if site.get("transA") else 0), size(second, 0 if site.get("transB") else 1)
 
 
 def layer_normalization(site: Site) -> list[Shape]:
@@ -52,23 +62,22 @@ def recurrent(site: Site) -> list[Shape]:
     directions = 2 if site.get("direction") == "bidirectional" else 1
     first, second, _ = site.shape(0, rank=3)
     hidden = site.get("hidden_size", None)
-    if site.get("layout"):
+    if site.flag("layout"):
         return [(first, second, directions, hidden), *[(first, directions, hidden)] * 2]
     return [(first, directions, second, hidden), *[(directions, second, hidden)] * 2]
 
 
-def reduction(site: Site) -> Shape:
-    shape, listed = site.shape(0), fixed(site.listed("axes", 1))
-    if not listed and site.get("noop_with_empty_axes"):
-        return shape
-    axes = {axis_in(axis, len(shape)) for axis in listed or range(len(shape))}
-    if site.get("keepdims"):
-        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+def _batch_normalization(site: Site) -> list[Shape]:
+    return [site.shape(0), *[shape_of(site.inputs[3])] * 2]
+
+
+def _mean_variance_normalization(site: Site) -> Shape:
+    shape = site.shape(0)
+    return None if len(shape) != 4 and site.may_run_before("1.16") else shape
 
 
 def _top_k(site: Site) -> list[Shape]:
-    (count,) = site.values(1) if site.has(1) else (site.get("k"),)
+    count = site.number(1) if site.has(1) else site.get("k")
     return [replaced(site.shape(0), site.get("axis"), count)] * 2
 
 
@@ -87,6 +96,8 @@ def _einsum(site: Site) -> Shape:
         for letter, size in zip(term.replace(".", ""), shape, strict=True):
             letters[letter] = site.sizes.broadcast(letters.get(letter, 1), size)
     if not arrow:
+        if terms not in (terms.lower(), terms.upper()):
+            raise LookupError  # The kernel has an alphabet of its own.
         result = "." + "".join(sorted(letter for letter in letters if terms.count(letter) == 1))
     return tuple(size for c in result for size in (batch if c == "." else (letters[c],)))
 
@@ -109,21 +120,21 @@ ELEMENTWISE: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **ELEMENTWISE,
     **for_each(
-        "CumSum DequantizeLinear GroupNormalization InstanceNormalization LogSoftmax "
-        "MeanVarianceNormalization QuantizeLinear Softmax",
+        "BitCast CumProd CumSum DequantizeLinear EyeLike GroupNormalization Hardmax "
+        "InstanceNormalization LRN LogSoftmax LpNormalization OptionalGetElement QuantizeLinear "
+        "RMSNormalization RandomNormalLike RandomUniformLike ReverseSequence RotaryEmbedding "
+        "Scatter ScatterElements ScatterND Shrink Softmax TensorScatter Trilu",
         like_input,
-    ),
-    **for_each(
-        "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
-        "ReduceSum ReduceSumSquare",
-        reduction,
     ),
     **for_each("GRU LSTM RNN", recurrent),
     **for_each("MatMul MatMulInteger", matmul),
-    "DynamicQuantizeLinear": lambda site: [site.shape(0), (), ()],
+    "BatchNormalization": _batch_normalization,
+    "Dropout": lambda site: [site.shape(0)] * 2,
+    "DynamicQuantizeLinear": lambda site: [shape_of(site.inputs[0]), (), ()],
     "Einsum": _einsum,
     "Gemm": gemm,
     "LayerNormalization": layer_normalization,
+    "MeanVarianceNormalization": _mean_variance_normalization,
     "PRelu": elementwise,
     "QLinearMatMul": lambda site: matmul(site, second=3),
     "TopK": _top_k,

@@ -23,7 +23,16 @@ from ort_convert.graph.value_types import (
 from ort_convert.graph.walk import map_subgraphs
 from ort_convert.onnx_format.numbers import unpack_ints
 from ort_convert.operators.inference import Types
+from ort_convert.operators.shapes.doubts import (
+    assumed,
+    doubting,
+    is_doubted,
+    one_of,
+    only_assumed,
+    proved,
+)
 from ort_convert.operators.shapes.known import Integers
+from ort_convert.operators.shapes.site import Dims, replaced
 from ort_convert.operators.shapes.symbols import erased, with_claim
 
 # Resolves the graph of an attribute, given the types of its inputs.
@@ -58,7 +67,7 @@ def resolve_subgraphs(
         if label == "Loop":
             body, types = _loop(attribute, inputs, resolve, report, depth)
         else:
-            body, types = _scan(operation, attribute, inputs, resolve, report)
+            body, types = _scan(operation, attribute, inputs, resolve, report, depth)
         operation = map_subgraphs(operation, lambda _: body)
     if len(types) != len(outputs):
         raise _mismatch(f"{label} has {len(outputs)} outputs, but its graph gives {len(types)}")
@@ -104,6 +113,15 @@ def _output_types(graph: Graph) -> list[ValueType]:
     return [graph.types[name] for name in graph.outputs]
 
 
+def _as_loaded(result: ValueType, hint: ValueType | None, declared: ValueType | None) -> ValueType:
+    """A body's output as the runtime sees it in the source. It drops the sizes that conflict."""
+    inferred = erased(with_claim(assumed(result), hint and assumed(hint)))
+    is_alike = len(shape_of(inferred) or ()) == len(shape_of(declared) or ())
+    if declared and is_alike and shapes_conflict(inferred, declared):
+        return either(inferred, declared)
+    return with_claim(inferred, declared)
+
+
 def _as_declared(attribute: Attribute, resolve: Resolve, report: Reporter) -> Graph:
     """The graph of an operator such as BeamSearch, whose kernel reads the declared shapes."""
     source: Graph = attribute.value
@@ -120,18 +138,19 @@ def _as_declared(attribute: Attribute, resolve: Resolve, report: Reporter) -> Gr
 def _claim(graph: Graph, name: str, claimed: ValueType | None) -> None:
     """Store sizes that the kernel reads from a subgraph's output, though they are not proved."""
     graph.inner_types.setdefault(name, graph.types[name])
-    graph.types[name] = with_claim(graph.types[name], claimed)
+    graph.types[name] = with_claim(proved(graph.types[name]), claimed)
 
 
 def _if_outputs(operation: Operation, condition: Integers | None) -> list[ValueType]:
     first, second = (_output_types(operation.get(name)) for name in ("then_branch", "else_branch"))
     if list(map(type_name, first)) != list(map(type_name, second)):
         raise _mismatch("the two branches give outputs of different number or types")
-    if operation.since_version < 11 and any(map(shapes_conflict, first, second)):
+    conflicts = map(shapes_conflict, map(assumed, first), map(assumed, second))
+    if operation.since_version < 11 and any(conflicts):
         raise _mismatch("the two branches give different shapes, which If allows from opset 11")
     if condition in ((0,), (1,)):
         return first if condition == (1,) else second
-    return list(map(either, first, second))
+    return list(map(one_of, first, second))
 
 
 def _check_carried(before: list[ValueType], after: list[ValueType]) -> None:
@@ -144,14 +163,17 @@ def _loop(
 ) -> tuple[Graph, list[ValueType]]:
     source: Graph = attribute.value
     initial = _present(inputs[2:])
-    declared = [source.types.get(name) for name in _fed_names(source, 2 + len(initial))]
+    names = _fed_names(source, 2 + len(initial))
+    declared = [source.types.get(name) for name in names]
     # The kernel makes these two itself, and goes by their rank.
-    counters: list[ValueType] = [
+    step, condition = (
         TensorType(element, (1,) if shape_of(claim) else ())
         for element, claim in zip((INT64, BOOL), declared, strict=False)
-    ]
-    if len(inputs) > 1 and shape_of(inputs[1]) is not None:
-        counters[1] = TensorType(BOOL, shape_of(inputs[1]))  # The runtime insists that they agree.
+    )
+    if len(inputs) > 1 and inputs[1] and (shape := shape_of(assumed(inputs[1]))) is not None:
+        condition = TensorType(BOOL, shape)  # The runtime insists that they agree.
+    # From the second iteration on, the condition is whatever the body has returned.
+    counters = [step, only_assumed(condition)]
     unknown = [with_shape(found, None) for found in initial]
     claimed = list(map(_expected, initial, declared[2:]))
 
@@ -161,13 +183,12 @@ def _loop(
     for _ in range(2 if depth < MAX_RETRY_DEPTH else 0):
         if claimed == unknown:
             break
-        problems: list[ConvertError] = []
-        trial = resolve(attribute, _feed(attribute, counters + claimed), problems.append)
-        if problems:
+        trial = _tried(attribute, _feed(attribute, counters + claimed), resolve)
+        if trial is None:
             break
         results = _output_types(trial)
         hinted = hinted or results
-        held = list(map(either, map(either, claimed, initial), results[1:]))
+        held = list(map(one_of, map(one_of, claimed, initial), results[1:]))
         if held == claimed:
             body = trial
             break
@@ -175,15 +196,22 @@ def _loop(
     body = body or resolve(attribute, _feed(attribute, counters + unknown), report)
 
     results = _output_types(body)
-    _check_carried([counters[1], *initial], results)
-    types = list(map(either, initial, results[1:]))
+    _check_carried([condition, *initial], results)
+    types = list(map(one_of, initial, results[1:]))
+    _claim(body, names[1], condition)
     for index in range(1 + len(initial), len(results)):
         # After no iteration at all, a scan output takes its shape from the body's output.
-        name = body.outputs[index]
-        _claim(body, name, hinted[index] if hinted else None)
-        _claim(body, name, source.types.get(source.outputs[index]))
-        types.append(_stacked(erased(results[index]), 0))
+        result, hint = results[index], hinted[index] if hinted else None
+        loaded = _as_loaded(result, hint, source.types.get(source.outputs[index]))
+        _claim(body, body.outputs[index], loaded)
+        types.append(_stacked(result, 0))
     return body, types
+
+
+def _tried(attribute: Attribute, given: dict[str, ValueType], resolve: Resolve) -> Graph | None:
+    problems: list[ConvertError] = []
+    trial = resolve(attribute, given, problems.append)
+    return None if problems else trial
 
 
 def _expected(initial: ValueType, declared: ValueType | None) -> ValueType:
@@ -194,11 +222,17 @@ def _expected(initial: ValueType, declared: ValueType | None) -> ValueType:
     if entry is None or len(entry) != len(claim):
         entry = (None,) * len(claim)
     pairs = zip(claim, entry, strict=True)
-    return with_shape(initial, tuple(b if isinstance(a, str) else a for a, b in pairs))
+    expected = with_shape(initial, tuple(b if isinstance(a, str) else a for a, b in pairs))
+    return one_of(expected, initial) if is_doubted(initial) else expected
 
 
 def _scan(
-    operation: Operation, attribute: Attribute, inputs: Types, resolve: Resolve, report: Reporter
+    operation: Operation,
+    attribute: Attribute,
+    inputs: Types,
+    resolve: Resolve,
+    report: Reporter,
+    depth: int,
 ) -> tuple[Graph, list[ValueType]]:
     source: Graph = attribute.value
     is_batched = operation.since_version < 9  # Scan-8 starts with lengths, and has a batch axis.
@@ -211,14 +245,25 @@ def _scan(
     states = outer[:state_count]
     input_axes = _axes(operation, "scan_input_axes", len(outer) - state_count)
     given = _feed(attribute, states + list(map(_sliced, outer[state_count:], input_axes)))
-    given = {name: with_claim(found, source.types.get(name)) for name, found in given.items()}
+    # Nothing holds the body's inputs to their declarations. But the runtime infers by those, so the
+    # source may owe them the shapes of its outputs.
+    seen = {name: assumed(found) for name, found in given.items()}
+    claimed = {name: with_claim(found, source.types.get(name)) for name, found in seen.items()}
+    is_worth_trying = claimed != seen and depth < MAX_RETRY_DEPTH
+    trial = _tried(attribute, claimed, resolve) if is_worth_trying else None
     body = resolve(attribute, given, report)
 
     results = _output_types(body)
     _check_carried(states, results)
+    hints = _output_types(trial) if trial else results
+    types = []
     for index, name in enumerate(body.outputs):
-        _claim(body, name, states[index] if index < state_count else None)
-        _claim(body, name, source.types.get(source.outputs[index]))
+        declared = source.types.get(source.outputs[index])
+        loaded = _as_loaded(results[index], hints[index], declared)
+        if index < state_count:
+            types.append(_last_state(states[index], results[index], loaded))
+            loaded = with_claim(erased(assumed(states[index])), loaded)
+        _claim(body, name, _allocated(loaded, declared))
         if shape_of(body.types[name]) is None:
             raise UnsupportedModelError(
                 f"the shape of the body's output {quote(name)} is not known, and the runtime "
@@ -226,8 +271,22 @@ def _scan(
             )
     output_axes = _axes(operation, "scan_output_axes", len(results) - state_count)
     scanned = zip(results[state_count:], output_axes, strict=True)
-    types = states + [_stacked(erased(found), axis) for found, axis in scanned]
+    types += [_stacked(found, axis) for found, axis in scanned]
     return body, [_stacked(found, 0) for found in types] if is_batched else types
+
+
+def _allocated(loaded: ValueType, declared: ValueType | None) -> ValueType:
+    """A wrong size would fail the run, so one that is not proved must be the source's own."""
+    shape, stated = shape_of(loaded), shape_of(declared)
+    if shape is None or declared is None or stated is None or len(stated) != len(shape):
+        return with_shape(loaded, shape and (None,) * len(shape))
+    return either(loaded, declared)
+
+
+def _last_state(first: ValueType, result: ValueType, loaded: ValueType) -> ValueType:
+    """The kernel holds a state to its first shape, unless all sizes of the result are fixed."""
+    shape = shape_of(loaded)
+    return first if shape is None or None in shape or loaded == first else one_of(first, result)
 
 
 def _axes(operation: Operation, name: str, count: int) -> Sequence[int]:
@@ -238,19 +297,29 @@ def _axes(operation: Operation, name: str, count: int) -> Sequence[int]:
 
 
 def _sliced(value_type: ValueType, axis: int) -> ValueType:
-    shape = shape_of(value_type)
-    if shape is None:
-        return value_type
-    axis = _checked_axis(axis, len(shape))
-    return with_shape(value_type, shape[:axis] + shape[axis + 1 :])
+    def change(shape: Dims) -> Dims:
+        return replaced(shape, _checked_axis(axis, len(shape)))
+
+    return _changed(value_type, change)
 
 
 def _stacked(value_type: ValueType, axis: int) -> ValueType:
-    shape = shape_of(value_type)
-    if shape is None:
-        return value_type
-    axis = _checked_axis(axis, len(shape) + 1)
-    return with_shape(value_type, (*shape[:axis], None, *shape[axis:]))
+    """Without symbols: those of a body stand for the sizes of one iteration."""
+
+    def change(shape: Dims) -> Dims:
+        at = _checked_axis(axis, len(shape) + 1)
+        sizes = [size if isinstance(size, int) else None for size in shape]
+        return (*sizes[:at], None, *sizes[at:])
+
+    return _changed(value_type, change)
+
+
+def _changed(value_type: ValueType, change: Callable[[Dims], Dims]) -> ValueType:
+    known, seen = (
+        found if (shape := shape_of(found)) is None else with_shape(found, change(shape))
+        for found in (proved(value_type), assumed(value_type))
+    )
+    return doubting(known, seen)
 
 
 def _checked_axis(axis: int, rank: int) -> int:

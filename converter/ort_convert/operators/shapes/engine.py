@@ -17,6 +17,7 @@ from ort_convert.operators.catalogue import Schema, find_schema
 from ort_convert.operators.inference import READS_CONSTANTS, Types
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.shapes.control_flow import UntypedError, resolve_subgraphs
+from ort_convert.operators.shapes.doubts import assumed, only_assumed, proved, settle
 from ort_convert.operators.shapes.known import Known, integers_of
 from ort_convert.operators.shapes.nodes import (
     Constants,
@@ -35,9 +36,8 @@ class Shapes(NodeInference):
         release: Releases,
         ir_version: int = FIRST_IR_WITH_FREE_INITIALIZERS,
     ) -> None:
-        super().__init__()
+        super().__init__(release)
         self._opsets = opsets
-        self._release = release
         self._ir_version = ir_version
         self._input_symbols: dict[tuple[str, int], str] = {}
         self._taken: set[str] = set()
@@ -50,14 +50,13 @@ class Shapes(NodeInference):
     def is_positive(self, dim: Dimension) -> bool:
         return self.sizes.lowest(dim) > 0
 
-    def inner_type(self, graph: Graph, name: str) -> ValueType:
-        """The type that is proved, where the file must hold a declared one."""
-        return graph.inner_types.get(name) or graph.types[name]
-
     def input_type(self, name: str, declared: ValueType) -> ValueType:
-        """With a symbol of its own for each open size: exporters give one name to several."""
-        if not isinstance(declared, TensorType) or declared.shape is None:
-            return erased(declared)
+        """What the runtime holds a fed value to: neither a scalar's rank nor a sequence's items.
+
+        Each open size gets a symbol of its own: exporters give one name to several.
+        """
+        if not isinstance(declared, TensorType) or not declared.shape:
+            return only_assumed(declared)
         shape = list(declared.shape)
         for axis, size in enumerate(shape):
             if not isinstance(size, int):
@@ -92,22 +91,28 @@ class Shapes(NodeInference):
                 self.sizes.forget(kept)  # The node may be meant for a branch, or never be used.
             self._drafted[key] = inferred
         types, found = self._drafted[key]
-        return Inferred([value_type and self.named(value_type) for value_type in types], found)
+        return Inferred([given and self.named(proved(given)) for given in types], found)
 
-    def refresh(self, graph: Graph) -> None:
-        """Infer a sorted main graph and its subgraphs again. Its interface keeps its types."""
+    def refresh(self, graph: Graph) -> dict[str, ValueType]:
+        """Infer a sorted main graph and its subgraphs again. Its interface keeps its types.
+
+        Return the types of its outputs, for inputs that are as declared.
+        """
         is_free = self._ir_version >= FIRST_IR_WITH_FREE_INITIALIZERS
         constants = set() if is_free else set(graph.constant_names)
         fed = [name for name in graph.inputs if name not in constants]
         given = {name: self.input_type(name, graph.types[name]) for name in fed}
         results: dict[Graph, Graph] = {}
         root = self._infer_graph(graph, given, Known({}), results, raise_error, 0)
+        outputs = {name: root.types[name] for name in graph.outputs if name in root.types}
         for name in (*graph.inputs, *graph.outputs):
             if name in graph.types:
                 root.inner_types.setdefault(name, root.types.get(name, graph.types[name]))
                 root.types[name] = graph.types[name]
+        settle(results.values())
         for old, new in results.items():
             old.types, old.inner_types, old.integers = new.types, new.inner_types, new.integers
+        return {name: with_claim(proved(t), assumed(t)) for name, t in outputs.items()}
 
     def _schema(self, operation: Operation) -> Schema | None:
         opset = operation.since_version or self._opsets.get(operation.domain, 1)
@@ -156,7 +161,7 @@ class Shapes(NodeInference):
             for name, new in zip(node.outputs, found, strict=True):
                 old = graph.inner_types.get(name) or graph.types.get(name)
                 if old and shape_of(new) is None and isinstance(old, TensorType):
-                    new = with_claim(new or TensorType(old.element), old)
+                    new = new if old.shape is None and new else erased(old)
                 if name and (kept := new or old):
                     types[name] = self.named(kept)
         return result

@@ -20,6 +20,7 @@ from ort_convert.operators.shapes.sizes import LARGEST_SIZE, Sizes
 
 IntegerRule = Callable[[Site, Sequence[int]], Iterable[Dimension]]
 Binary = Callable[[Sizes, Dimension, Dimension], Dimension]
+EXACT_IN_DOUBLE = 2**53  # Some kernels compute with integers in float64.
 
 
 def _array(site: Site, index: int) -> Any:
@@ -87,7 +88,25 @@ def _filled(site: Site, shape: Sequence[int]) -> Iterable[Dimension]:
 
 def _reduced(combine: Callable[[Sizes, Integers], Dimension]) -> IntegerRule:
     """Only a reduction to one number gives as many as the output holds."""
-    return lambda site, _: [combine(site.sizes, site.values(0))]
+
+    def rule(site: Site, _: Sequence[int]) -> Iterable[Dimension]:
+        values = site.values(0)
+        numbers = [abs(value) for value in values if isinstance(value, int)]
+        is_exact = max(sum(numbers), prod(numbers)) < EXACT_IN_DOUBLE
+        return [combine(site.sizes, values) if is_exact else None]
+
+    return rule
+
+
+def _extreme(choose: Binary) -> Binary:
+    """From 1.21 to 1.31, the kernel misjudges two numbers whose upper 32 bits are equal."""
+
+    def combine(sizes: Sizes, left: Dimension, right: Dimension) -> Dimension:
+        wide = [abs(n) for n in (left, right) if isinstance(n, int) and abs(n) > LARGEST_SIZE]
+        is_safe = len(wide) < 2 and all(number > 2**32 for number in wide)
+        return choose(sizes, left, right) if is_safe else None
+
+    return combine
 
 
 def _where(site: Site, shape: Sequence[int]) -> Iterable[Dimension]:
@@ -120,8 +139,8 @@ def _modulo(site: Site, shape: Sequence[int]) -> Iterable[Dimension]:
     divide = _divide if site.get("fmod") else Sizes.floor_divide
 
     def rest(sizes: Sizes, left: Dimension, right: Dimension) -> Dimension:
-        if site.get("fmod") and isinstance(left, int) and abs(left) > 2**53:
-            return None  # The kernel goes through a double.
+        if site.get("fmod") and isinstance(left, int) and abs(left) >= EXACT_IN_DOUBLE:
+            return None
         return sizes.subtract(left, sizes.multiply(divide(sizes, left, right), right))
 
     return _pairwise(rest)(site, shape)
@@ -165,8 +184,8 @@ RULES: dict[str, IntegerRule] = {
     "GreaterOrEqual": _pairwise(lambda sizes, a, b: _negated(_less(sizes, a, b))),
     "Less": _pairwise(_less),
     "LessOrEqual": _pairwise(lambda sizes, a, b: _negated(_less(sizes, b, a))),
-    "Max": _pairwise(Sizes.maximum),
-    "Min": _pairwise(Sizes.minimum),
+    "Max": _pairwise(_extreme(Sizes.maximum)),
+    "Min": _pairwise(_extreme(Sizes.minimum)),
     "Mod": _modulo,
     "Mul": _pairwise(Sizes.multiply),
     "Neg": lambda site, _: [site.sizes.multiply(value, -1) for value in site.values(0)],

@@ -1,18 +1,30 @@
 """Shape rules for operators that make, move, cut and join tensors."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from math import ceil
 
-from ort_convert.graph.elements import FLOAT
+import numpy as np
+
+from ort_convert.graph.elements import DOUBLE, FLOAT
 from ort_convert.graph.value_types import Dimension, Shape, shape_of
-from ort_convert.operators.shapes.site import Dims, Rule, Site, axis_in, broadcast, fixed, replaced
+from ort_convert.operators.shapes.site import (
+    EXACT_IN_FLOAT,
+    Dims,
+    Rule,
+    Site,
+    axis_in,
+    broadcast,
+    fixed,
+    replaced,
+)
 from ort_convert.operators.shapes.sizes import LARGEST_SIZE, Sizes
 
 
 def _reshape(site: Site) -> Shape:
     sizes, shape, target = site.sizes, shape_of(site.inputs[0]), site.listed("shape", 1)
     result = [_reshaped(site, shape, axis, wanted) for axis, wanted in enumerate(target)]
-    if -1 in target and not site.get("allowzero"):
+    if -1 in target and not site.flag("allowzero"):
         for size in result:
             sizes.learn(size, 1)  # The kernel refuses to divide by 0.
     # One size that is in doubt follows from the others, unless they leave nothing.
@@ -25,7 +37,7 @@ def _reshape(site: Site) -> Shape:
         factors, divisors = _cancelled(shape, others)
         # With allowzero, a kernel that takes 0 beside -1 leaves the zeros out on both sides.
         sides = (others, (*factors, *divisors)) if target[axis] == -1 else (others,)
-        if any(all(sizes.lowest(size) > 0 for size in side) for side in sides):
+        if any(map(sizes.is_filled, sides)):
             left = sizes.floor_divide(sizes.product(factors), sizes.product(divisors))
             result[axis] = result[axis] if left is None else left
     return tuple(result)
@@ -40,7 +52,7 @@ def _reshaped(site: Site, shape: Shape, axis: int, wanted: Dimension) -> Dimensi
         return wanted
     if sizes.lowest(wanted) < 0:
         return None
-    if site.get("allowzero") or (shape is not None and axis >= len(shape)):
+    if site.flag("allowzero") or (shape is not None and axis >= len(shape)):
         return wanted
     if shape is None or wanted == 0:
         return None if shape is None else shape[axis]
@@ -60,6 +72,8 @@ def _cancelled(shape: Dims, others: Dims) -> tuple[list[Dimension], list[Dimensi
 
 
 def _flatten(site: Site) -> Shape:
+    if not site.has_rank(0):
+        return None, None
     shape, axis = site.shape(0), site.get("axis")
     return site.sizes.product(shape[:axis]), site.sizes.product(shape[axis:])
 
@@ -90,30 +104,36 @@ def _transpose(site: Site) -> Shape:
 
 
 def concat(site: Site, indices: Sequence[int] = ()) -> Shape:
-    shapes = [shape_of(site.inputs[index]) for index in indices or range(len(site.inputs))]
-    rank = max(len(shape) for shape in shapes if shape is not None)
-    axis = axis_in(site.get("axis"), rank)
-    columns = zip(*(shape or (None,) * rank for shape in shapes), strict=True)
-    result = list(map(_shared, columns))
-    result[axis] = site.sizes.sum(shape[axis] if shape else None for shape in shapes)
-    return tuple(result)
+    """The kernel goes by the first input that has elements, or else by the first of all.
 
-
-def _shared(column: Dims) -> Dimension:
-    """The kernel does not hold an empty input to the others' sizes."""
-    numbers = [size for size in column if isinstance(size, int)]
-    if numbers or len(set(column)) == 1:
-        return numbers[0] if numbers else column[0]
-    return None
+    It holds no empty input to their sizes, nor to their rank.
+    """
+    sizes, indices = site.sizes, indices or range(len(site.inputs))
+    shapes = [shape_of(site.inputs[index]) for index in indices]
+    leading = [shape for shape in shapes if shape is not None and sizes.is_filled(shape)][:1]
+    leading = leading or [
+        site.shape(index)
+        for index, shape in zip(indices, shapes, strict=True)
+        if index == indices[0] or 0 not in (shape or ())
+    ]
+    shared = [size if {*rest} <= {size} else None for size, *rest in zip(*leading, strict=True)]
+    axis = axis_in(site.get("axis"), len(shared))
+    starts = (site.ends(index).first for index in indices)
+    shared[axis] = sizes.sum(first[axis] if axis < len(first) else None for first in starts)
+    return tuple(shared)
 
 
 def _split(site: Site) -> list[Shape]:
     sizes, shape, axis, count = site.sizes, site.shape(0), site.get("axis"), site.output_count
-    parts = site.listed("split", 1)
+    try:
+        parts = site.listed("split", 1)
+    except LookupError:
+        parts = (None,) * count
     if not parts:
-        is_even = not site.get("num_outputs")
-        part = sizes.floor_divide(sizes.add(shape[axis], 0 if is_even else count - 1), count)
-        last = part if is_even else sizes.subtract(shape[axis], sizes.multiply(part, count - 1))
+        is_even = {None: True, count: False}[site.get("num_outputs", None)]
+        size = shape[axis] if is_even or sizes.lowest(shape[axis]) <= EXACT_IN_FLOAT else None
+        part = sizes.floor_divide(sizes.add(size, 0 if is_even else count - 1), count)
+        last = part if is_even else sizes.subtract(size, sizes.multiply(part, count - 1))
         parts = (*[part] * (count - 1), last)
     return [replaced(shape, axis, part) for part in parts]
 
@@ -187,21 +207,38 @@ def _pad(site: Site) -> Shape:
 
 
 def _tile(site: Site) -> Shape:
-    repeats = site.values(1)
+    try:
+        repeats = site.values(1)
+    except LookupError:
+        return (None,) * len(site.shape(0))
     pairs = zip(site.shape(0, rank=len(repeats)), repeats, strict=True)
     return tuple(site.sizes.multiply(size, count) for size, count in pairs)
 
 
 def count_range(site: Site) -> Shape:
-    if site.element(0) == FLOAT:  # The kernel counts in float64, and onnx in float32.
-        (first,), (last,) = site.floats(0), site.floats(1)
-        (stride,) = site.floats(2) if site.has(2) else (1.0,)
-        return (max(0, ceil((last - first) / stride)),)
-    sizes = site.sizes
-    (start,), (limit,) = site.values(0), site.values(1)
-    (step,) = fixed(site.values(2)) if site.has(2) else (1,)
+    try:
+        return (_float_count(site) if site.element(0) in (FLOAT, DOUBLE) else _integer_count(site),)
+    except LookupError:
+        return (None,)
+
+
+def _float_count(site: Site) -> Dimension:
+    """Before 1.29 the kernel subtracts in float32, and since then in float64."""
+    (first,), (last,) = site.floats(0), site.floats(1)
+    (stride,) = site.floats(2) if site.has(2) else (1.0,)
+    with np.errstate(over="ignore"):
+        narrow = float(np.float32(last - first)) if site.element(0) == FLOAT else last - first
+    counts = {max(0, ceil(span / stride)) for span in (last - first, narrow)}
+    return max(counts) if len(counts) == 1 else None
+
+
+def _integer_count(site: Site) -> Dimension:
+    sizes, start, limit = site.sizes, site.number(0), site.number(1)
+    (step,) = fixed([site.number(2)]) if site.has(2) else (1,)
     span = sizes.subtract(limit, start) if step > 0 else sizes.subtract(start, limit)
-    return (sizes.floor_divide(sizes.add(sizes.maximum(span, 0), abs(step) - 1), abs(step)),)
+    if isinstance(span, int) and abs(span) > LARGEST_SIZE:
+        return None  # Old kernels overflow, or round.
+    return sizes.floor_divide(sizes.add(sizes.maximum(span, 0), abs(step) - 1), abs(step))
 
 
 def shape_slice(site: Site) -> Dims:
@@ -215,6 +252,32 @@ def _depth_to_space(site: Site) -> Shape:
     return batch, sizes.floor_divide(channels, block * block), *grown
 
 
+def _space_to_depth(site: Site) -> Shape:
+    sizes, block = site.sizes, site.get("blocksize")
+    batch, channels, *space = site.shape(0, rank=4)
+    shrunk = [sizes.floor_divide(size, block) for size in space]
+    return batch, sizes.multiply(channels, block * block), *shrunk
+
+
+def _gather_elements(site: Site) -> Shape:
+    return site.shape(1, rank=None if site.has_rank(1) else len(site.shape(0)))
+
+
+def _gather_nd(site: Site) -> Shape:
+    indices = site.shape(1)
+    (depth,) = fixed(indices[-1:])
+    return (*indices[:-1], *site.shape(0)[site.get("batch_dims") + depth :])
+
+
+def _one_hot(site: Site) -> Shape:
+    shape, depth = site.shape(0), site.number(1)
+    if site.element(1) == FLOAT:
+        with suppress(LookupError):
+            depth = int(site.floats(1)[0])
+    axis = axis_in(site.get("axis"), len(shape) + 1)
+    return (*shape[:axis], depth, *shape[axis:])
+
+
 RULES: dict[str, Rule] = {
     "Concat": concat,
     "ConstantOfShape": lambda site: site.values(0),
@@ -222,13 +285,17 @@ RULES: dict[str, Rule] = {
     "Expand": lambda site: broadcast(site.sizes, site.shape(0), site.values(1)),
     "Flatten": _flatten,
     "Gather": lambda site: replaced(site.shape(0), site.get("axis"), *site.shape(1)),
-    "NonZero": lambda site: (len(site.shape(0)) or None, None),
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "NonZero": lambda site: (len(shape_of(site.inputs[0]) or ()) or None, None),
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Range": count_range,
     "Reshape": _reshape,
-    "Shape": lambda site: (len(shape_slice(site)),),
+    "Shape": lambda site: (len(shape_slice(site)) if site.has_rank(0) else None,),
     "Size": lambda _: (),
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,

@@ -8,18 +8,57 @@ from typing import Any, NamedTuple
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.elements import INT32, INT64
 from ort_convert.graph.model import MAX_RANK, Operation, Tensor
-from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
+from ort_convert.graph.value_types import (
+    Dimension,
+    SequenceType,
+    Shape,
+    TensorType,
+    ValueType,
+    either,
+    shape_of,
+)
 from ort_convert.onnx_format.numbers import pack_ints
 from ort_convert.operators.catalogue import Schema
-from ort_convert.operators.inference import READS_CONSTANTS, Types, infer_outputs
-from ort_convert.operators.shapes import arithmetic, layout, runtime_operators, windows
+from ort_convert.operators.inference import MISFIT, READS_CONSTANTS, Types, infer_outputs
+from ort_convert.operators.releases import Releases
+from ort_convert.operators.shapes import (
+    arithmetic,
+    attention,
+    layout,
+    open_ranks,
+    reductions,
+    runtime_operators,
+    sequences,
+    signals,
+    windows,
+)
+from ort_convert.operators.shapes.doubts import (
+    NO_ENDS,
+    Doubted,
+    Ends,
+    assumed,
+    doubting,
+    is_doubted,
+    only_assumed,
+    proved,
+)
 from ort_convert.operators.shapes.integers import RULES as INTEGER_RULES
 from ort_convert.operators.shapes.known import INTEGER_CODES, MAX_INTEGERS, Integers, Known
-from ort_convert.operators.shapes.site import NOT_KNOWN, Site, fixed
+from ort_convert.operators.shapes.site import NOT_KNOWN, Rule, Site, fixed
 from ort_convert.operators.shapes.sizes import MisfitError, Sizes
 from ort_convert.operators.shapes.symbols import erased
+from ort_convert.operators.shapes.trusted import TRUSTED
 
-RULES = arithmetic.RULES | layout.RULES | windows.RULES | runtime_operators.RULES
+RULES: dict[str, Rule] = {
+    **arithmetic.RULES,
+    **attention.RULES,
+    **layout.RULES,
+    **reductions.RULES,
+    **runtime_operators.RULES,
+    **sequences.RULES,
+    **signals.RULES,
+    **windows.RULES,
+}
 JUDGED_BY_RULE = {*arithmetic.ELEMENTWISE, "Transpose"}  # onnx only tells their element types.
 READS_INTEGERS = {*READS_CONSTANTS, *INTEGER_RULES, "ExpandDims", "GroupQueryAttention"}
 
@@ -49,9 +88,10 @@ def has_gaps(types: Types) -> bool:
 
 
 class NodeInference:
-    def __init__(self) -> None:
+    def __init__(self, release: Releases) -> None:
         self.sizes = Sizes()
-        self.uses_rules = True  # Without them, only what onnx finds is known.
+        self.uses_rules = True  # Without them, only what onnx finds too is known.
+        self._release = release
         self._verdicts: dict[tuple[object, ...], Types] = {}
         self._caches: list[dict[Any, Any]] = []
 
@@ -85,7 +125,8 @@ class NodeInference:
         if not isinstance(value_type, TensorType) or None not in (value_type.shape or ()):
             return value_type
         sizes = [self.sizes.fresh() if size is None else size for size in value_type.shape or ()]
-        return TensorType(value_type.element, tuple(sizes))
+        result = TensorType(value_type.element, tuple(sizes))
+        return doubting(result, assumed(value_type)) if isinstance(value_type, Doubted) else result
 
     def derive(
         self,
@@ -97,34 +138,61 @@ class NodeInference:
         outputs: Sequence[str],
     ) -> Inferred:
         """Sizes that depend on data stay None, so that the result holds for every equal node."""
-        label = operation.label
-        unknown = (None,) * len(outputs)
-        rule = RULES.get(label) if self.uses_rules else None
-        site = Site(self.sizes, operation, inputs, constants, integers, len(outputs))
-        try:
-            found = rule(site) if rule else None
-        except MisfitError as misfit:
-            raise InvalidModelError(
-                f"{label} does not fit its inputs: {misfit}. Fix the node, or export it again."
-            ) from None
-        except NOT_KNOWN:
-            found = None
-        if found is None:
-            if self.uses_rules and operation.op_type in READS_CONSTANTS:
-                constants = list(map(_as_constant, inputs, constants, integers))
-            types = self._ask_onnx(schema, operation, inputs, constants, outputs)
-        else:
-            # Without symbols, far more nodes look the same to onnx, which is slow.
-            simplify = _without_shape if label in JUDGED_BY_RULE else erased
-            plain = [given and simplify(given) for given in inputs]
-            verdict = self._ask_onnx(schema, operation, plain, constants, outputs)
-            shapes = found if isinstance(found, list) else [found]
-            types = list(map(_merged, verdict, [*shapes, *unknown]))
-        first = types[0] if types else None
-        is_followed = self.uses_rules and label in INTEGER_RULES
+        site = Site(self.sizes, self._release, operation, inputs, constants, integers, len(outputs))
+        types = self._output_types(schema, site, outputs)
+        if any(map(is_doubted, inputs)):
+            types = self._with_doubts(schema, site, outputs, types)
+        first, unknown = types[0] if types else None, (None,) * len(outputs)
+        if self.uses_rules and isinstance(first, TensorType) and first.shape is None:
+            types = [doubting(first, assumed(first), _ends(site)), *types[1:]]
+        is_followed = self.uses_rules and operation.label in INTEGER_RULES
         if is_followed and isinstance(first, TensorType) and first.element in INTEGER_CODES:
             return Inferred(types, (_follow(site, first), *unknown[1:]))
         return Inferred(types, unknown)
+
+    def _output_types(self, schema: Schema, site: Site, outputs: Sequence[str]) -> Types:
+        operation, constants = site.operation, site.constants
+        inputs = [given and proved(given) for given in site.inputs]
+        shapes = self._shapes_by_rule(site)
+        if shapes and self.uses_rules:
+            # Without symbols, far more nodes look the same to onnx, which is slow.
+            simplify = _without_shape if operation.label in JUDGED_BY_RULE else erased
+            inputs = [given and simplify(given) for given in inputs]
+        elif self.uses_rules and operation.op_type in READS_CONSTANTS:
+            constants = list(map(_as_constant, inputs, constants, site.integers))
+        verdicts = self._ask_onnx(schema, operation, inputs, constants, outputs)
+        if operation.label in TRUSTED:
+            return verdicts
+        pairs = zip(verdicts, [*shapes, *[None] * len(outputs)], strict=False)
+        merge = _merged if self.uses_rules else _agreed
+        return [verdict and merge(verdict, shape) for verdict, shape in pairs]
+
+    def _shapes_by_rule(self, site: Site) -> list[Shape]:
+        label = site.operation.label
+        try:
+            found = RULES[label](site) if label in RULES else None
+        except MisfitError as misfit:
+            if not self.uses_rules:
+                return []
+            raise InvalidModelError(
+                f"{label} {MISFIT}: {misfit}. Fix the node, or export it again."
+            ) from None
+        except NOT_KNOWN:
+            return []
+        return [] if found is None else found if isinstance(found, list) else [found]
+
+    def _with_doubts(
+        self, schema: Schema, site: Site, outputs: Sequence[str], types: Types
+    ) -> Types:
+        """Judge the node as the runtime will, too. That proves nothing."""
+        kept = len(self.sizes.learnt)
+        try:
+            as_assumed = site.with_inputs([given and assumed(given) for given in site.inputs])
+            seen = self._output_types(schema, as_assumed, outputs)
+        finally:
+            self.sizes.forget(kept)
+        pairs = zip(types, seen, strict=True)
+        return [known and doubting(known, other and assumed(other)) for known, other in pairs]
 
     def _ask_onnx(
         self,
@@ -157,27 +225,43 @@ def _as_constant(
     return constant
 
 
-def _merged(verdict: ValueType | None, shape: Shape) -> ValueType | None:
-    if shape is None or not isinstance(verdict, TensorType) or len(shape) > MAX_RANK:
-        return verdict
+def _merged(verdict: ValueType, shape: Shape) -> ValueType:
+    """Only the rule's sizes count. Where the standard and the kernel disagree, none is claimed."""
+    if isinstance(verdict, SequenceType):
+        fixed_sizes = shape and tuple(size if isinstance(size, int) else None for size in shape)
+        return SequenceType(_merged(verdict.item, fixed_sizes))
+    if shape is None or not isinstance(verdict, TensorType):
+        return only_assumed(verdict)
     judged = (None,) * len(shape) if verdict.shape is None else verdict.shape
-    if len(judged) != len(shape):
-        return TensorType(verdict.element)  # The standard and the kernel disagree.
+    if len(judged) != len(shape) or len(shape) > MAX_RANK:
+        return only_assumed(verdict)
     return TensorType(verdict.element, tuple(map(_merged_size, judged, shape)))
 
 
 def _merged_size(judged: Dimension, derived: Dimension) -> Dimension:
     if not isinstance(derived, int):
-        return derived if judged is None else judged
-    # Where the standard and the kernel disagree, neither is claimed.
+        return derived
     return derived if judged in (None, derived) and 0 <= derived < 2**63 else None
 
 
+def _agreed(verdict: ValueType, shape: Shape) -> ValueType:
+    if not isinstance(verdict, TensorType):
+        return only_assumed(verdict)
+    return doubting(either(verdict, TensorType(verdict.element, shape)), verdict)
+
+
+def _ends(site: Site) -> Ends:
+    try:
+        return open_ranks.RULES[site.operation.label](site)
+    except (*NOT_KNOWN, MisfitError):
+        return NO_ENDS
+
+
 def _fits(sizes: Sizes, value: Dimension, element: int) -> bool:
+    bits = 32 if element == INT32 else 64
     if isinstance(value, str):
-        return element != INT32 or sizes.fits_32_bits(value)
-    limit = 2**31 if element == INT32 else 2**63
-    return value is not None and -limit <= value < limit
+        return sizes.fits(value, bits)
+    return value is not None and -(2 ** (bits - 1)) <= value < 2 ** (bits - 1)
 
 
 def _follow(site: Site, output: TensorType) -> Integers | None:

@@ -28,7 +28,11 @@ def _fused_matmul(site: Site) -> Shape:
             shape = (*shape[:-2], shape[-1], shape[-2])
         return shape
 
-    return matrix_product(site, operand(0, "A"), operand(1, "B"))
+    return matrix_product(site, operand(0, "A"), operand(1, "B"), bool(site.get("transB")))
+
+
+def _bnb4_matmul(site: Site) -> Shape:
+    return replaced(site.shape(0), -1, site.get("N" if site.flag("transB", 1) else "K"))
 
 
 def _gather_quantized(site: Site) -> Shape:
@@ -105,7 +109,8 @@ MICROSOFT: dict[str, Rule] = {
     "FusedMatMul FusedMatMulActivation TransposeMatMul": _fused_matmul,
     "GatherBlockQuantized": _gather_quantized,
     "GroupQueryAttention": _group_query_attention,
-    "MatMulBnb4 MatMulNBits": lambda site: replaced(site.shape(0), -1, site.get("N")),
+    "MatMulBnb4": _bnb4_matmul,
+    "MatMulNBits": lambda site: replaced(site.shape(0), -1, site.get("N")),
     "MultiHeadAttention": _multi_head_attention,
     "NhwcConv": lambda site: conv(site, channels_last=True, kernel_axes=slice(1, -1)),
     "NhwcFusedConv": lambda site: conv(site, channels_last=True),
@@ -124,7 +129,8 @@ MICROSOFT: dict[str, Rule] = {
     ),
 }
 IN_DEFAULT_DOMAIN: dict[str, Rule] = {
-    "Affine ImageScaler ParametricSoftplus Scale ScaledTanh": like_input,
+    "Affine ParametricSoftplus Scale ScaledTanh": like_input,
+    "ImageScaler": lambda site: site.shape(0)[:4],
     "MemcpyFromHost MemcpyToHost": like_input,
     "SimplifiedLayerNormalization": layer_normalization,
 }

@@ -32,7 +32,7 @@ class Sizes:
         self._atoms: dict[Hashable, str] = {}
         self._bounds: dict[str, int] = {}
         self._broadcasts: dict[str, frozenset[str]] = {}
-        self._capped: dict[str, str] = {}  # For min(size, a positive number): the size.
+        self._capped: dict[str, str] = {}  # For a size that is 1 wherever another is: the other.
 
     def fresh(self) -> str:
         self._count += 1
@@ -126,6 +126,16 @@ class Sizes:
         self.learn(symbol, int(bound))
         return symbol
 
+    def one_or(self, size: Dimension, *deciders: Hashable) -> Dimension:
+        """Either 1 or this size, as the deciders have it."""
+        if size == 1:
+            return 1
+        symbol = self.opaque("one or", size, *deciders)
+        if isinstance(symbol, str) and isinstance(size, str):
+            self._capped[symbol] = size
+        self.learn(symbol, int(self.lowest(size) > 0))
+        return symbol
+
     def broadcast(self, left: Dimension, right: Dimension) -> Dimension:
         if left == right or right == 1:
             return left
@@ -159,6 +169,10 @@ class Sizes:
             return self._bounds.get(size, 0)
         return max(self._lowest_sum(terms), self._bounds.get(size, -inf))
 
+    def is_filled(self, shape: Iterable[Dimension]) -> bool:
+        """Whether a tensor of this shape is proved to have elements."""
+        return all(self.lowest(size) > 0 for size in shape)
+
     def is_at_most(self, left: Dimension, right: Dimension) -> bool:
         if left is None or right is None:
             return False
@@ -167,9 +181,12 @@ class Sizes:
         difference = collected(self._terms(right) + times(self._terms(left), (((), -1),)))
         return self._lowest_sum(difference) >= 0
 
-    def fits_32_bits(self, symbol: str) -> bool:
-        """Taken to hold for modest multiples of sizes, and not for what looks like a hash."""
-        return all(abs(factor) <= MODEST_FACTOR for _, factor in self._terms(symbol))
+    def fits(self, symbol: str, bits: int) -> bool:
+        """Taken to hold for modest multiples of sizes, and not for powers or what may be a hash."""
+        terms = self._terms(symbol)
+        power = max(atoms.count(atom) for atoms, _ in terms for atom in atoms)
+        is_modest = all(abs(factor) <= MODEST_FACTOR for _, factor in terms)
+        return (is_modest and power == 1) if bits == 32 else power <= 1 + is_modest
 
     def is_zero_with(self, size: Dimension, other: Dimension) -> bool:
         """Whether `size` is 0 in every run in which `other` is."""

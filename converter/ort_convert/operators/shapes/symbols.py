@@ -33,8 +33,10 @@ def keeping(value_type: ValueType, symbols: Container[str]) -> ValueType:
     if isinstance(value_type, MapType):
         return MapType(value_type.key, keeping(value_type.value, symbols))
     shape = shape_of(value_type)
-    if shape is None or not isinstance(value_type, TensorType):
+    if not isinstance(value_type, TensorType):
         return value_type
+    if shape is None:
+        return TensorType(*value_type)
     kept = [d if d is not None and (isinstance(d, int) or d in symbols) else None for d in shape]
     return TensorType(value_type.element, tuple(kept))
 
