@@ -9,7 +9,7 @@ import pytest
 from onnxruntime.tools import convert_onnx_models_to_ort as official
 
 from ort_convert import compat
-from tests.roads.test_by_runtime import IMAGE, conv
+from tests.pipeline.test_by_runtime import IMAGE, conv
 from tests.support import (
     run,
     save,

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import ort_convert
 from ort_convert import ConvertError, InvalidModelError, UnsupportedModelError
-from ort_convert.analysis.summary import Opset, Subgraph, Summary, TensorSize, Value
+from ort_convert.inspecting.summary import Opset, Subgraph, Summary, TensorSize, Value
 from ort_convert.results import (
     Difference,
     OutputComparison,

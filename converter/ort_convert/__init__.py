@@ -9,14 +9,14 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # Type checkers take this as true, and it saves importing `typing`.
 if TYPE_CHECKING:
-    from ort_convert.analysis.summary import Summary
+    from ort_convert.api.batch.converting import convert_all
+    from ort_convert.api.configs import required_operators
+    from ort_convert.api.convert import dumps, load, loads, to_onnx, to_ort
+    from ort_convert.api.examine import inspect, validate, weights
+    from ort_convert.api.verify import diff, verify
     from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
+    from ort_convert.inspecting.summary import Summary
     from ort_convert.results import Difference, Report, RequiredOperators, Validation, Verification
-    from ort_convert.verbs.batch import convert_all
-    from ort_convert.verbs.configs import required_operators
-    from ort_convert.verbs.convert import dumps, load, loads, to_onnx, to_ort
-    from ort_convert.verbs.examine import inspect, validate, weights
-    from ort_convert.verbs.verify import diff, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,17 +43,17 @@ __all__ = [
     "weights",
 ]
 _HOMES = {
-    "analysis.summary": ("Summary",),
+    "inspecting.summary": ("Summary",),
     "errors": ("ConvertError", "InvalidModelError", "UnsupportedModelError"),
     "results": (
         *("Difference", "OutputComparison", "Problem", "Report", "RequiredOperators"),
         *("Validation", "Verification"),
     ),
-    "verbs.batch": ("convert_all",),
-    "verbs.configs": ("required_operators",),
-    "verbs.convert": ("dumps", "load", "loads", "strip", "to_onnx", "to_ort"),
-    "verbs.examine": ("inspect", "validate", "weights"),
-    "verbs.verify": ("diff", "verify"),
+    "api.batch.converting": ("convert_all",),
+    "api.configs": ("required_operators",),
+    "api.convert": ("dumps", "load", "loads", "strip", "to_onnx", "to_ort"),
+    "api.examine": ("inspect", "validate", "weights"),
+    "api.verify": ("diff", "verify"),
 }
 
 # A pickle names the module in which a release defined a result or a verb.

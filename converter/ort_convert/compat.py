@@ -12,17 +12,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ort_convert import runtime
+from ort_convert.api.batch.jobs import plan_jobs
+from ort_convert.api.configs import required_operators
+from ort_convert.api.convert import to_onnx
 from ort_convert.cli.output import guarded, say
 from ort_convert.errors import ConvertError, describe_error, naming
-from ort_convert.roads.by_runtime import OFF_ARM_WARNING
-from ort_convert.roads.to_ort import Options, write_ort
+from ort_convert.pipeline.by_runtime import OFF_ARM_WARNING
+from ort_convert.pipeline.to_ort import Options, write_ort
 from ort_convert.storage.atomic import staged
 from ort_convert.storage.folders import has_model_name
 from ort_convert.streams.payloads import FileRange
 from ort_convert.streams.source import StrPath, open_source
-from ort_convert.verbs.configs import required_operators
-from ort_convert.verbs.convert import to_onnx
-from ort_convert.verbs.jobs import plan_jobs
 
 __all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
 

@@ -1,7 +1,10 @@
-"""What the verbs return. The commands' `--json` prints the same fields."""
+"""What the public functions return. The commands' `--json` prints the same fields."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+Progress = Callable[[str, float], None]  # Gets a stage's name, and the share of it that is done.
 
 
 @dataclass(frozen=True, kw_only=True)

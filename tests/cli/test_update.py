@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import ort_convert
-from ort_convert.verbs import batch, updating
+from ort_convert.api.batch import converting as batch
+from ort_convert.api.batch import updating
 from tests.support import branching, linear, posix, python, save, with_side_file
 
 COMMAND = ("to-ort", "models", "-o", "out", "--update", "--jobs", "1")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from onnx import helper
 
 import ort_convert
-import sweep
+from scripts.check import sweep
 from tests.support import assert_converts, floats, has, model, op_types, run, tables
 
 HALF, SINGLE, DOUBLE = 10, 1, 11

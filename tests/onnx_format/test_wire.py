@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ort_convert
 from ort_convert.onnx_format import numbers
 from ort_convert.onnx_format.fields import bytes_field, number_field, text_field, varint
-from ort_convert.roads.to_onnx import decode
+from ort_convert.pipeline.to_onnx import decode
 from ort_convert.streams.payloads import FileRange, Spelling, joined, read_all
 from ort_convert.streams.source import Source
 from tests.support import linear, model, run

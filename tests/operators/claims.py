@@ -3,12 +3,12 @@
 import numpy as np
 import onnx
 
-from ort_convert.checks.target import Target
 from ort_convert.errors import raise_error
 from ort_convert.graph.value_types import shape_of
 from ort_convert.lowering.plans import Planner
 from ort_convert.lowering.resolve import resolve_graph
 from ort_convert.onnx_format.read_model import read_model
+from ort_convert.operators.target import Target
 from ort_convert.streams.source import Source
 from tests.support import session
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import ort_convert
 from ort_convert.graph.walk import all_graphs
-from ort_convert.roads.to_ort import Options, lower
+from ort_convert.pipeline.to_ort import Options, lower
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.source import Source
 from tests.support import NEWEST, run, runnable, tables

@@ -11,7 +11,7 @@ from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Tensor
 from ort_convert.optimizing import rule, weights
 from ort_convert.rewriting.editor import Editor
-from tests.optimizing.quantized import S8, Net
+from tests.optimizing.quantized.support import S8, Net
 from tests.optimizing.support import optimized
 from tests.support import floats, model, op_types, save, tables
 

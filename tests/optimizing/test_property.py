@@ -1,15 +1,15 @@
-"""A sample of the graphs that `scripts/optimizer_property.py` draws."""
+"""A sample of the graphs that `scripts/check/optimizer_property.py` draws."""
 
 from collections import Counter
 
 import numpy as np
 import pytest
 
-import optimizer_property
-from drawing import draw
-from optimizer_property import COMPARED, EXCUSED, check, outcomes
 from ort_convert.optimizing import RULES
 from ort_convert.optimizing.matching import values
+from scripts.check import optimizer_property
+from scripts.check.drawing import draw
+from scripts.check.optimizer_property import COMPARED, EXCUSED, check, outcomes
 
 
 @pytest.mark.parametrize("first", [0, 100, 200])

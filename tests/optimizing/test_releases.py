@@ -6,7 +6,7 @@ import pytest
 import ort_convert
 from ort_convert import UnsupportedModelError
 from ort_convert.operators.releases import RELEASES, parse_release, releases_between
-from runtimes_models import fusion_cases
+from scripts.check.runtimes_models import fusion_cases
 from tests.support import NEWEST, floats, model, needs_opset, op_types, rebuilt, save, tables
 
 CASES = {case.name: case.model for case in fusion_cases()}

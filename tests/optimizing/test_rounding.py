@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ort_convert
-from tests.optimizing.quantized import Net, converted, operators
+from tests.optimizing.quantized.support import Net, converted, operators
 from tests.optimizing.support import optimized
 from tests.support import NEWEST, floats, model, run, runnable
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ort_convert
-from tests.optimizing.groups import (
+from tests.optimizing.quantized.groups import (
     IMAGE,
     WINDOW,
     binary,
@@ -20,7 +20,7 @@ from tests.optimizing.groups import (
     vector,
     where,
 )
-from tests.optimizing.quantized import S8, U8, Net, actions, converted, operators
+from tests.optimizing.quantized.support import S8, U8, Net, actions, converted, operators
 
 
 def conv_relu(n):

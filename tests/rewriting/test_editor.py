@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ort_convert.checks.target import Target
 from ort_convert.checks.verdict import check_and_wire
 from ort_convert.lowering import resolve
 from ort_convert.operators.catalogue import find_schema
+from ort_convert.operators.target import Target
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import Emitter, NotExpressibleError
 from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators

@@ -2,8 +2,8 @@
 
 import pytest
 
-import conformance
-from cases import Case
+from scripts.check import conformance
+from scripts.common.cases import Case
 from tests.support import floats, model
 
 

@@ -1,4 +1,4 @@
-"""A short, seeded run of scripts/fuzz.py."""
+"""A short, seeded run of scripts/check/fuzz.py."""
 
 import os
 import signal
@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 import ort_convert
-from tests.roads.test_by_runtime import conv
+from tests.pipeline.test_by_runtime import conv
 from tests.support import ROOT, branching, linear, python, save, written_by_runtime
 
 if sys.platform != "linux":
     pytest.skip("needs fork and a limit on the address space", allow_module_level=True)
 
-import fuzz
+from scripts.check import fuzz
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
@@ -25,7 +25,8 @@ def test_mutated_files_end_in_a_result_or_a_convert_error():
         save(source, f"seeds/{number}.onnx")
     Path("seeds/theirs.ort").write_bytes(written_by_runtime(conv(), optimize=True))
     ort_convert.to_ort(conv(), "seeds/saved.ort", optimize="runtime")
-    code = f"import sys; sys.path[0] = {str(ROOT / 'scripts')!r}; import fuzz; exit(fuzz.main())"
+    code = f"import sys; sys.path[0] = {str(ROOT)!r}; from scripts.check import fuzz"
+    code += "; exit(fuzz.main())"
     result = python(code, "seeds", ROOT / "tests/supplement/golden", "--count", 3000)
     assert result.returncode == 0, result.stdout + result.stderr
     converted, refused, findings = map(int, result.stdout.split()[::2])

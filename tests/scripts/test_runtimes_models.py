@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import ort_convert
-from runtimes_models import FUSIONS, LATER_FUSIONS, fusion_cases
+from scripts.check.runtimes_models import FUSIONS, LATER_FUSIONS, fusion_cases
 from tests.support import NEWEST, op_types, run, tables
 
 

@@ -50,7 +50,7 @@ def test_restoring_needs_neither_onnx_nor_the_runtime():
         "import sys, ort_convert; ort_convert.to_onnx(sys.argv[1], 'm.onnx'); print(*sys.modules)"
     )
     modules = python(code, GOLDEN / "v1" / "model.ort", check=True).stdout.split()
-    assert "ort_convert.verbs.convert" in modules
+    assert "ort_convert.api.convert" in modules
     assert not {"onnx", "onnxruntime"} & set(modules)
 
 

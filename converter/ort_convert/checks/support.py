@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import schema_of
 from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.graph.elements import FIRST_FLOAT8, element_name
@@ -32,6 +31,7 @@ from ort_convert.operators.signatures import (
     schema_faults,
     signature_of,
 )
+from ort_convert.operators.target import Target
 from ort_convert.ort_format.models import FLOAT8_VERSION
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from ort_convert.checks.limits import fit_limits
 from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.support import check_support
-from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import wire
 from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
 from ort_convert.operators.releases import Releases
+from ort_convert.operators.target import Target
 
 
 class Lowered(NamedTuple):

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ort_convert.api.batch.jobs import Job
 from ort_convert.cli.destinations import names_folder
 from ort_convert.errors import ConvertError, quote
 from ort_convert.results import Report
 from ort_convert.storage.atomic import also_an_input, check_writable, staged
 from ort_convert.storage.links import real
-from ort_convert.verbs.jobs import Job
 
 LINKS = ".ort-convert-links"
 CAN_LINK = os.name != "nt"  # Windows asks for a privilege.
@@ -87,7 +87,7 @@ class Depfile:
 
 
 def _read(source: Path) -> list[Path]:
-    from ort_convert.verbs.configs import model_files
+    from ort_convert.api.configs import model_files
 
     with suppress(ConvertError, OSError):  # Such a model fails when its turn comes.
         return [source, *model_files(source)]

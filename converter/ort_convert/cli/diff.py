@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.verbs.verify import diff
+    from ort_convert.api.verify import diff
 
     differences = diff(arguments.a, arguments.b)
     if arguments.json:

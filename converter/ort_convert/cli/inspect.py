@@ -10,8 +10,8 @@ from ort_convert.cli.output import counted, say, show, show_json, size, write
 from ort_convert.errors import naming, printable
 
 if TYPE_CHECKING:
-    from ort_convert.analysis.providers.estimate import ProviderEstimate
-    from ort_convert.analysis.summary import Summary
+    from ort_convert.inspecting.summary import Summary
+    from ort_convert.providers.estimate import ProviderEstimate
 
 HELP = "describe a model: inputs, outputs, operators and where its bytes and its work go"
 PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.verbs.examine import draw, inspect
+    from ort_convert.api.examine import draw, inspect
 
     options = {"provider": arguments.provider, "dims": arguments.dims, "shapes": arguments.shapes}
     with naming(arguments.model):

@@ -24,8 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from pathlib import Path
 
+    from ort_convert.api.configs import model_files, required_operators
     from ort_convert.storage.atomic import check_distinct, staged
-    from ort_convert.verbs.configs import model_files, required_operators
 
     result = required_operators(
         arguments.paths,

@@ -112,7 +112,7 @@ def _is_size(text: str) -> bool:
 
 
 def skipped_rules(arguments: Namespace) -> frozenset[str]:
-    from ort_convert.roads.options import check_skipped
+    from ort_convert.pipeline.options import check_skipped
 
     try:
         check_skipped(arguments.skip_rules, arguments.optimize)

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.verbs.convert import strip
+    from ort_convert.api.convert import strip
 
     model = arguments.model
     with naming(model), destination(arguments.output or model, os.path.basename(model)) as path:

@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.verbs.convert import to_onnx, unused_name
+    from ort_convert.api.convert import to_onnx, unused_name
 
     model, output = Path(arguments.model), arguments.output
     with naming(arguments.model), ExitStack() as stack:

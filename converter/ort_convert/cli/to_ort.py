@@ -13,9 +13,9 @@ from ort_convert.cli.output import counted, say, show, show_json, size
 from ort_convert.cli.progress import counting_models, following_stages
 
 if TYPE_CHECKING:
+    from ort_convert.api.batch.jobs import Job
+    from ort_convert.api.batch.updating import Ledger
     from ort_convert.results import Report
-    from ort_convert.verbs.jobs import Job
-    from ort_convert.verbs.updating import Ledger
 
 HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
 LEVELS = (*options.OWN_LEVELS, "fixed", "runtime")
@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> int:
     if not arguments.models:
         arguments.usage_error("name a model or a folder")
 
-    from ort_convert.verbs.jobs import plan_jobs
+    from ort_convert.api.batch.jobs import plan_jobs
 
     models, output, ledger = arguments.models, arguments.output, None
     if arguments.update:
@@ -104,9 +104,9 @@ def _convert(
 ) -> dict["Job", "Report"]:
     if not jobs:
         return {}
-    from ort_convert.roads.options import Options, sizing
-    from ort_convert.roads.shared_sizes import for_all
-    from ort_convert.verbs.batch import run_jobs
+    from ort_convert.api.batch.converting import run_jobs
+    from ort_convert.api.batch.shared_sizes import for_all
+    from ort_convert.pipeline.options import Options, sizing
 
     settings = Options(
         supplement=not arguments.no_supplement,
@@ -159,7 +159,7 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
 
 
 def _on_optimizing(reports: list["Report"]) -> Iterator[str]:
-    from ort_convert.roads.encoding import QDQ_WARNING
+    from ort_convert.pipeline.encoding import QDQ_WARNING
 
     from_onnx = (report for report in reports if not str(report.source).lower().endswith(".ort"))
     if any(QDQ_WARNING not in report.warnings for report in from_onnx):

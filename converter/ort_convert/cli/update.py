@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ort_convert import __version__
+from ort_convert.api.batch.updating import Ledger
 from ort_convert.storage.stamps import identity
-from ort_convert.verbs.updating import Ledger
 
 PACKAGE = Path(__file__).parents[1]
 # The arguments that leave an output's bytes alone. --json does not: it asks for their digest.

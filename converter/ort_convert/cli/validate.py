@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ort_convert.verbs.examine import validate
+    from ort_convert.api.examine import validate
 
     result = validate(
         arguments.model,

@@ -45,7 +45,7 @@ def run(arguments: Namespace) -> int:
             "--optimize, --target-platform and --skip-rule say how to convert, so name no MODEL.ort"
         )
 
-    from ort_convert.verbs.verify import verify
+    from ort_convert.api.verify import verify
 
     with _leaving_at_once(), following_stages() as on_progress:
         result = verify(

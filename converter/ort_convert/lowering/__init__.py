@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from ort_convert.checks.target import Target
 from ort_convert.errors import Reporter, UnsupportedModelError, join_places, quote, raise_error
 from ort_convert.graph.elements import FLOAT16, INT4, UINT4, element_name
 from ort_convert.graph.model import OnnxModel
@@ -16,6 +15,7 @@ from ort_convert.lowering.repairs import lower_unused_opset
 from ort_convert.lowering.resolve import resolve_graph
 from ort_convert.lowering.sizing import NO_SIZING, Sizing, check_reshapes, fix_sizes
 from ort_convert.lowering.unused import drop_unloadable_constants
+from ort_convert.operators.target import Target
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.jumps import jumping_values, upstream

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ort_convert.checks.target import Target
 from ort_convert.checks.tensors import check_tensor
 from ort_convert.errors import (
     InvalidModelError,
@@ -47,6 +46,7 @@ from ort_convert.operators.signatures import (
     schema_faults,
     type_names,
 )
+from ort_convert.operators.target import Target
 from ort_convert.ort_format.graphs import payload_field
 
 CUSTOM_VERSION = 1  # A minimal build registers every custom kernel at this version.

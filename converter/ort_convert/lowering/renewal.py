@@ -1,7 +1,6 @@
 """Put the model of any ORT file into the one form and order that we write."""
 
 from ort_convert.checks.stored import check_graph
-from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import schema_of
 from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.model import Operation, OrtModel
@@ -12,6 +11,7 @@ from ort_convert.lowering.repairs import (
     match_versions_to_opsets,
 )
 from ort_convert.operators.signatures import as_stored
+from ort_convert.operators.target import Target
 
 
 def renew(source: OrtModel, target: Target, report: Reporter = raise_error) -> list[str]:

@@ -3,7 +3,6 @@
 from collections import Counter
 from functools import cache
 
-from ort_convert.checks.target import Target
 from ort_convert.checks.wiring import custom_keys, schema_of
 from ort_convert.errors import printable
 from ort_convert.graph.model import Model, Operation, OrtModel
@@ -17,6 +16,7 @@ from ort_convert.operators.saved_fusions import (
     replaying_releases,
 )
 from ort_convert.operators.signatures import as_stored
+from ort_convert.operators.target import Target
 
 HIGHEST_COMMON_OPSET = newest_opset("", OLDEST_RELEASE)
 # A later version of these means something else by the same inputs and default attributes.

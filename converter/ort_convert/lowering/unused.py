@@ -1,10 +1,10 @@
 """Unused constants stay in the file, unless their type alone would keep it from loading."""
 
-from ort_convert.checks.target import Target
 from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Graph
 from ort_convert.graph.walk import needed_names
 from ort_convert.operators.catalogue import releases_with_element
+from ort_convert.operators.target import Target
 
 
 def drop_unloadable_constants(graph: Graph, target: Target) -> None:

@@ -1,4 +1,4 @@
-"""The schemas and CPU kernels of each runtime release, as scripts/generate_catalogue.py found them.
+"""The schemas and CPU kernels of each runtime release, as scripts/generate/catalogue.py found them.
 
 An operator's line of the catalogue is decoded when a model first uses it.
 """

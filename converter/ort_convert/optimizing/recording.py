@@ -11,17 +11,17 @@ from itertools import product
 import numpy as np
 
 from ort_convert.checks.support import check_support
-from ort_convert.checks.target import Target
 from ort_convert.checks.verdict import Lowered
 from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node, OrtGraph, OrtNode, SavedOptimization, Selection
 from ort_convert.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
 from ort_convert.operators.signatures import resolver_entry
+from ort_convert.operators.target import Target
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
-from ort_convert.optimizing.quantization import dequantized, quantized
+from ort_convert.optimizing.quantized.pairs import returns_same
+from ort_convert.optimizing.quantized.quantization import dequantized, quantized
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.optimizing.rule import CPU, RULES, Rehearsal, Run, Settings
-from ort_convert.optimizing.rules.pairs import returns_same
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 

@@ -3,10 +3,11 @@
 from importlib import import_module
 
 FAMILIES = (
-    *("tied", "folding", "branches", "redundant", "layout", "activations", "norms", "scales"),
-    *("convolutions", "products", "pairs", "groups", "blocks", "channels"),
-    *("equivalents", "filters"),
+    *("rules.tied", "rules.folding", "rules.branches", "rules.redundant", "rules.layout"),
+    *("rules.activations", "rules.norms", "rules.scales", "rules.convolutions", "rules.products"),
+    *("quantized.pairs", "quantized.groups", "quantized.blocks", "quantized.channels"),
+    *("rules.equivalents", "rules.filters"),
 )
 
 for _family in FAMILIES:
-    import_module(f"{__name__}.{_family}")
+    import_module(f"ort_convert.optimizing.{_family}")

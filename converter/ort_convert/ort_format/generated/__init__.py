@@ -1,1 +1,1 @@
-"""The output of flatc. Regenerate it with scripts/generate_bindings.py."""
+"""The output of flatc. Regenerate it with scripts/generate/bindings.py."""

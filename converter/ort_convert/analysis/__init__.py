@@ -1,1 +1,0 @@
-"""Questions about models of either format: summary, soundness, differences, needs."""

@@ -1,0 +1,1 @@
+"""Many models at once: folders, workers and updates."""

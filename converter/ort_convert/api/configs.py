@@ -1,0 +1,126 @@
+"""The verb behind `ops-config`: the operators that a reduced build of the runtime must keep."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ort_convert.api.batch.shared_sizes import for_all
+from ort_convert.api.convert import OwnLevel, Platform
+from ort_convert.build_config.build_reading import read_as_build
+from ort_convert.build_config.operator_config import OperatorConfig, parse_config
+from ort_convert.build_config.requirements import Need, config_for_all, needs_of
+from ort_convert.build_config.shortfall import config_shortfall, model_shortfall
+from ort_convert.errors import InvalidModelError, join_places, naming, printable
+from ort_convert.pipeline.encoding import side_paths
+from ort_convert.pipeline.options import OWN_LEVELS, Options, check_skipped, rule_names, sizing
+from ort_convert.pipeline.stages import lower
+from ort_convert.results import RequiredOperators
+from ort_convert.storage.folders import find_models
+from ort_convert.storage.formats import MODEL_SUFFIXES, identify, is_model
+from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.storage.ort_file import read_ort
+from ort_convert.streams.source import StrPath, open_source
+
+
+def required_operators(
+    paths: StrPath | Iterable[StrPath],
+    *,
+    types: bool = False,
+    check: StrPath | None = None,
+    runtime_version: str | None = None,
+    allow_unsupported: bool = False,
+    custom_op_library: StrPath | None = None,
+    optimize: OwnLevel | None = None,
+    target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> RequiredOperators:
+    """Merge what models, folders of models and other configs need into one config.
+
+    An `.onnx` file needs what `to_ort` makes of it with the same options; an `.ort` file, what it
+    holds.
+
+    Args:
+        types: Limit operators to the element types in use. Types that a config among `paths`
+            gives are kept in any case.
+        check: The config of an existing build, to hold the needs against, types included. It is
+            read as the build reads it: a line at which the build stops is an error.
+    """
+    if optimize not in (None, *OWN_LEVELS):
+        raise ValueError(
+            f"optimize is 'cpu', 'standard' or None, not {optimize!r}. For the other levels, "
+            "convert first and pass the .ort file"
+        )
+    options = Options(
+        runtime_version=runtime_version,
+        allow_unsupported=allow_unsupported,
+        custom_op_library=custom_op_library,
+        optimize=optimize,
+        target_platform=target_platform,
+        skip_rules=rule_names(skip_rules),
+        sizing=sizing(dims, shapes),
+    )
+    check_skipped(options.skip_rules, optimize)
+    files = _files(paths)
+    options = for_all(options, files)
+    inputs = [_read(path, options) for path in files]
+    missing, warnings = ((), ()) if check is None else _check(check, inputs)
+    merged = config_for_all(inputs)
+    if not types and not any(isinstance(one, OperatorConfig) and one.types for one in inputs):
+        merged.types.clear()
+    text = merged.text()
+    if check is None and any(isinstance(one, OperatorConfig) for one in inputs):
+        warnings = _inherited_faults(text)
+    return RequiredOperators(text, missing, warnings)
+
+
+def model_files(paths: StrPath | Iterable[StrPath]) -> Iterator[Path]:
+    """The models among these files and in these folders, and their side files."""
+    for path in filter(is_model, _files(paths)):
+        yield path
+        with open_source(path) as source:
+            if identify(source) == "onnx":
+                yield from side_paths(source, read_onnx(source).source_map)
+
+
+def _files(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    files: list[Path] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        files += find_models(Path(given), MODEL_SUFFIXES) if os.path.isdir(given) else [Path(given)]
+    return files
+
+
+def _inherited_faults(text: str) -> tuple[str, ...]:
+    """Names and types pass from the inputs into the result as they are, mistyped ones too."""
+    try:
+        _, faults = read_as_build(text.encode())
+    except InvalidModelError as error:
+        faults = [str(error)]
+    return tuple(join_places("the merged config", fault) for fault in faults)
+
+
+def _check(
+    path: StrPath, inputs: list[OperatorConfig | set[Need]]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    with naming(path):
+        build, misread = read_as_build(Path(path).read_bytes())
+    missing: list[str] = []
+    warnings = [printable(join_places(str(path), line)) for line in misread]
+    for needed in inputs:
+        if isinstance(needed, OperatorConfig):
+            missing += config_shortfall(build, needed)
+        else:
+            lacks, notes = model_shortfall(build, needed)
+            missing += lacks
+            warnings += notes
+    return tuple(dict.fromkeys(missing)), tuple(dict.fromkeys(warnings))
+
+
+def _read(path: Path, options: Options) -> OperatorConfig | set[Need]:
+    with naming(path), open_source(path) as source:
+        if not is_model(path):
+            return parse_config(source.read(0, source.size))
+        if identify(source) == "ort":
+            return needs_of(read_ort(source).model)
+        return needs_of(lower(read_onnx(source).model, options.target(), options).model)

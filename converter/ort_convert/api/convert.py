@@ -1,0 +1,194 @@
+"""The verbs that convert.
+
+What needs onnx is imported where it is used, since restoring does without it.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from ort_convert.pipeline.to_onnx import decode
+from ort_convert.results import Report
+from ort_convert.storage.atomic import check_distinct, staged
+from ort_convert.storage.external import stage_side_files
+from ort_convert.storage.formats import require_ort
+from ort_convert.storage.inputs import ModelInput, open_input
+from ort_convert.storage.ort_file import read_ort
+from ort_convert.streams.payloads import FileRange, joined
+from ort_convert.streams.source import Source, StrPath, open_source
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+OwnLevel = Literal["cpu", "standard"]
+Optimization = Literal["cpu", "standard", "fixed", "runtime"]
+Platform = Literal["arm", "amd64"]
+
+
+def to_ort(
+    source: "StrPath | ModelProto",
+    destination: StrPath | None = None,
+    *,
+    supplement: bool = True,
+    optimize: Optimization | None = None,
+    runtime_version: str | None = None,
+    allow_unsupported: bool = False,
+    custom_op_library: StrPath | None = None,
+    target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Report:
+    """Write a model as `.ort`: by default beside the source, replacing an older file.
+
+    A source that is `.ort` already is written again, aligned and reproducible.
+
+    Args:
+        supplement: Append what `to_onnx` needs to restore the source exactly.
+        optimize: `"cpu"` for the CPU provider, or `"standard"`, which keeps to standard operators,
+            for the others. `"fixed"` and `"runtime"` leave the work to ONNX Runtime: they need the
+            `runtime` extra, and the source cannot be restored.
+        runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
+        allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
+        custom_op_library: A library of custom operators to ask for their types. Needs the extra.
+        target_platform: The processors that `optimize` chooses quantised kernels for.
+        skip_rules: The names of rules that `"cpu"` and `"standard"` must not apply.
+        dims: Sizes for the named dimensions of the inputs, such as `{"batch": 1}`.
+        shapes: Whole shapes for inputs. They also fix their named dimensions in other inputs.
+    """
+    from ort_convert.pipeline.options import Options, rule_names, sizing
+    from ort_convert.pipeline.to_ort import write_ort
+
+    options = Options(
+        supplement=supplement,
+        optimize=optimize,
+        runtime_version=runtime_version,
+        allow_unsupported=allow_unsupported,
+        custom_op_library=custom_op_library,
+        target_platform=target_platform,
+        skip_rules=rule_names(skip_rules),
+        sizing=sizing(dims, shapes),
+    )
+    if destination is None:
+        if not isinstance(source, str | os.PathLike):
+            raise ValueError("a model in memory needs a destination; `dumps` gives bytes instead")
+        destination = Path(source).with_suffix(".ort")
+    with open_input(source) as opened:
+        return write_ort(opened, Path(destination), options)
+
+
+def dumps(
+    model: ModelInput,
+    *,
+    supplement: bool = True,
+    optimize: Optimization | None = None,
+    runtime_version: str | None = None,
+    allow_unsupported: bool = False,
+    custom_op_library: StrPath | None = None,
+    target_platform: Platform | None = None,
+    skip_rules: str | Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> bytes:
+    """Return the bytes that `to_ort` would write. The model is not modified."""
+    from ort_convert.pipeline.options import Options, rule_names, sizing
+    from ort_convert.pipeline.to_ort import encode
+
+    options = Options(
+        supplement=supplement,
+        optimize=optimize,
+        runtime_version=runtime_version,
+        allow_unsupported=allow_unsupported,
+        custom_op_library=custom_op_library,
+        target_platform=target_platform,
+        skip_rules=rule_names(skip_rules),
+        sizing=sizing(dims, shapes),
+    )
+    with open_input(model) as opened, encode(opened, options) as encoded:
+        return joined(encoded.pieces)
+
+
+def to_onnx(
+    source: StrPath,
+    destination: StrPath | None = None,
+    *,
+    portable: bool = False,
+    optimized: bool = False,
+) -> Report:
+    """Write an `.ort` file as ONNX: its exact source if it has a supplement, else an equivalent.
+
+    The default destination is the first of `model.onnx`, `model.restored.onnx`,
+    `model.restored.2.onnx` and so on that does not exist.
+
+    Args:
+        portable: Rewrite ONNX Runtime's own operators into standard ones.
+        optimized: Write the graph that the runtime will run, even if there is a supplement.
+    """
+    with open_source(source) as opened, staged() as staging:
+        target = Path(destination) if destination is not None else unused_name(Path(source))
+        check_distinct(target, [Path(source)])
+        decoded = decode(opened, portable, optimized)
+        if decoded.side_files:
+            target.parent.stat()  # Only folders inside the model's are ours to make.
+            stage_side_files(staging, target, decoded.side_files)
+        size = staging.write(target, decoded.pieces)
+        opened.check_unchanged()
+    return Report(
+        source=os.fspath(source),
+        destination=str(target),
+        source_bytes=opened.size,
+        output_bytes=size,
+        exact=decoded.exact,
+        warnings=tuple(decoded.warnings),
+    )
+
+
+def loads(
+    data: bytes | bytearray | memoryview, *, portable: bool = False, optimized: bool = False
+) -> "ModelProto":
+    """Return the model in the bytes of an `.ort` file, with any external data inlined."""
+    return _parse(Source.of_bytes(bytes(data)), portable, optimized)
+
+
+def load(path: StrPath, *, portable: bool = False, optimized: bool = False) -> "ModelProto":
+    """Return the model in an `.ort` file, with any external data inlined."""
+    with open_source(path) as opened:
+        return _parse(opened, portable, optimized)
+
+
+def strip(source: StrPath, destination: StrPath) -> Report:
+    """Copy an `.ort` file without its supplement, whole or damaged."""
+    # The source closes first: Windows does not replace an open file.
+    with staged() as staging, open_source(source) as opened:
+        require_ort(opened)
+        target = Path(destination)
+        is_in_place = target.exists() and target.samefile(source)
+        plain = FileRange(opened, 0, read_ort(opened).plain_length)
+        size = staging.write(target.resolve() if is_in_place else target, [plain])
+        if is_in_place:
+            staging.keep_modes()
+        opened.check_unchanged()
+    return Report(
+        source=os.fspath(source),
+        destination=os.fspath(destination),
+        source_bytes=opened.size,
+        output_bytes=size,
+    )
+
+
+def _parse(source: Source, portable: bool, optimized: bool) -> "ModelProto":
+    from ort_convert.storage.onnx_file import parse_inlining
+
+    decoded = decode(source, portable, optimized)
+    model = parse_inlining(joined(decoded.pieces), decoded.side_files)
+    source.check_unchanged()
+    return model
+
+
+def unused_name(source: Path) -> Path:
+    candidate, number = source.with_suffix(".onnx"), 1
+    while os.path.lexists(candidate):
+        candidate = source.with_suffix(".restored" + f".{number}" * (number > 1) + ".onnx")
+        number += 1
+    return candidate

@@ -1,0 +1,1 @@
+"""The operator configs of reduced builds of the runtime."""

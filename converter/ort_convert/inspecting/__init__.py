@@ -1,0 +1,1 @@
+"""Summarise and validate a model of either format."""

@@ -1,0 +1,1 @@
+"""The rules for quantised models, and what they share."""

@@ -1,0 +1,204 @@
+"""Weights that are quantised on their own: in blocks, per channel or whole, in 4 or 8 bits."""
+
+from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.model import Node
+from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES
+from ort_convert.optimizing.matching import DEQUANTIZE, FLOATS, input_at, permutation
+from ort_convert.optimizing.quantized.matrices import (
+    Matrix,
+    bits_of,
+    packed_matrix,
+    quantized_matrix,
+    rarer_sign_share,
+    turned,
+)
+from ort_convert.optimizing.quantized.packing import (
+    WIDER,
+    widened,
+)
+from ort_convert.optimizing.quantized.quantization import BYTES
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.rewriting.emitter import NotExpressibleError
+
+MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
+FLOAT_PRODUCTS, INT8_PRODUCTS = 1, 4  # Accuracy levels.
+DENSE = 0.2  # The share of weights with the rarer sign from which every sum has large terms.
+SPLIT_BLOCKS = (128, 64, 32, 16)  # Larger ones are faster.
+LEAST_RANGE = 1e-30  # Keeps the step of a block of zeros positive.
+WIDE_MATRIX = 8
+LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
+
+
+@rule("DequantizeLinear", stage=Stage.SIMPLIFY, exact=True, required=True)
+def widen_four_bit_weights(g: Rewriter, node: Node) -> bool:
+    """The format holds no four-bit tensor. At `cpu`, later rules pack them again."""
+    x, scale, *zero = node.inputs
+    if g.graph.element(x) not in WIDER:
+        return False
+    return g.replace(g.again(node, _wide(g, x), scale, *(name and _wide(g, name) for name in zero)))
+
+
+def _wide(g: Rewriter, name: str) -> str:
+    transpose = g.graph.producer(name, "Transpose")
+    weights = g.graph.constant(transpose.inputs[0] if transpose else name)
+    if weights is None:
+        raise NotExpressibleError("the four-bit numbers are not constant")
+    wide = g.tensor(widened(g.run, weights))
+    return g.again(transpose, wide) if transpose else wide
+
+
+@rule("Transpose", stage=Stage.RECOGNIZE, exact=True)
+def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
+    graph, order = g.graph, permutation(g.graph, node)
+    source = graph.producer(node.inputs[0], *DEQUANTIZE)
+    given = [graph.constant(name) for name in source.inputs if name] if source else []
+    if not (source and order and all(given)) or graph.element(source.inputs[0]) not in BYTES:
+        return False
+    tensors, axis = list(filter(None, given)), source.operation.get("axis")
+    is_tied = max(map(graph.use_count, (node.inputs[0], source.inputs[0]))) > 1
+    if is_tied or len(tensors[0].dims) != len(order):
+        return False
+    if axis is None and tensors[1].element_count > 1:  # The kernel picks one.
+        return False
+    count = len(tensors) if source.operation.get("block_size") else 1
+    inputs = [g.tensor(turned(g, tensor, order)) for tensor in tensors[:count]]
+    if axis is not None and -len(order) <= axis < len(order):
+        axis = list(order).index(axis % len(order))
+    return g.replace(g.again(source, *inputs, *source.inputs[count:], axis=axis))
+
+
+@rule("MatMul", "Gemm", stage=Stage.FOLD, level=CPU)
+def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
+    graph, operation, x = g.graph, node.operation, node.inputs[0]
+    if graph.constant(node.inputs[1]) or graph.producer(x, *DEQUANTIZE):
+        return False
+    matrix = quantized_matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
+    if operation.get("transA") or (operation.get("alpha", 1), operation.get("beta", 1)) != (1, 1):
+        return False
+    if not matrix.block and matrix.rows.element_count < LARGE_MATRIX:
+        return False
+    columns, depth = matrix.rows.dims
+    # What all rows of a vocabulary have in common magnifies the rounding of the input. With weights
+    # of one sign, as a mel filter has, it can make a tiny sum negative.
+    is_vocabulary = not matrix.block and columns >= WIDE_MATRIX * depth
+    density = rarer_sign_share(matrix)
+    if node in g.run.rounded_products and density > 0 and not is_vocabulary:
+        y = _product(g, x, matrix, INT8_PRODUCTS)
+    elif matrix.block or bits_of(g, matrix) == 4:
+        y = _product(g, x, matrix, FLOAT_PRODUCTS)
+    elif density >= DENSE and (block := next((n for n in SPLIT_BLOCKS if depth % n == 0), 0)):
+        terms = _terms(g, g.cast(x, FLOAT), depth, block)
+        products = _product(g, terms, matrix._replace(row_block=block), INT8_PRODUCTS)
+        y = g.cast(g.with_axes("ReduceSum", products, [0], keepdims=0), g.element(x))
+    else:
+        raise NotExpressibleError("an integer kernel would round the input")
+    return g.replace(g.plus(y, input_at(node, 2)))
+
+
+def _product(g: Rewriter, x: str, matrix: Matrix, accuracy: int) -> str:
+    columns, depth = matrix.rows.dims
+
+    def write(states_zeros: bool) -> str:
+        codes, scales, zeros, bits, block = packed_matrix(
+            g, matrix, g.element(x), False, states_zeros
+        )
+        blocks = -(-depth // block)
+        inputs = [
+            g.tensor(codes._replace(dims=(columns, blocks, block * bits // 8))),
+            g.tensor(scales._replace(dims=(columns * blocks,))),
+            g.tensor(zeros) if zeros else "",
+        ]
+        attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+        return g.emit(MATMUL, [x, *inputs], attributes | {"accuracy_level": accuracy})[0]
+
+    # On ARM, stating the zero points avoids a coarser kernel.
+    return g.either(lambda: write(states_zeros=False), lambda: write(states_zeros=True))
+
+
+def _terms(g: Rewriter, x: str, depth: int, block: int) -> str:
+    """Three terms of `x`, stacked. Each takes 8 bits, so the kernel's rounding leaves 23."""
+    kept = [0] * (g.rank(x) - 1)
+    rest, terms = g.Reshape(x, g.ints(*kept, depth // block, block)), []
+    for _ in range(2):
+        largest = g.with_axes("ReduceMax", g.Abs(rest), [len(kept) + 1])
+        step = g.Mul(g.Add(largest, g.constant(LEAST_RANGE)), g.constant(1 / 127))
+        terms.append(g.Mul(g.Round(g.Div(rest, step)), step))
+        rest = g.Sub(rest, terms[-1])
+    stack = g.Concat(*(g.with_axes("Unsqueeze", term, [0]) for term in (*terms, rest)), axis=0)
+    return g.Reshape(stack, g.ints(0, *kept, depth))
+
+
+@rule("Add", stage=Stage.FUSE, level=CPU)
+def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
+    graph = g.graph
+    for name, bias in (node.inputs, node.inputs[::-1]):
+        product = graph.sole_producer(name, MATMUL)
+        if product and not input_at(product, 5) and graph.constant(bias):
+            inputs = [input_at(product, index) for index in range(5)]
+            fits = graph.shape(bias) == (product.operation.get("N"),)
+            return fits and g.replace(g.again(product, *inputs, bias))
+    return False
+
+
+@rule("Gather", stage=Stage.RECOGNIZE, level=CPU, exact=True)
+def fuse_block_gather(g: Rewriter, node: Node) -> bool:
+    if node.operation.get("axis") not in (0, -2) or g.element(node.inputs[0]) not in FLOATS:
+        return False
+    matrix = quantized_matrix(g, node.inputs[0], is_by_column=False)
+    is_tied = g.graph.use_count(node.inputs[0]) > 1 and any(
+        reader.operation.label != "Gather" for reader in g.graph.consumers(node.inputs[0])
+    )
+    if matrix.scales.element_count == 1 and not is_tied and bits_of(g, matrix) == 8:
+        return False  # Gathering the bytes does as well, in every release.
+    return _gather(g, matrix, node.inputs[1])
+
+
+@rule(GATHER, stage=Stage.RECOGNIZE, level=CPU, exact=True, required=True)
+def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
+    graph, operation = g.graph, node.operation
+    rows, _, scales, zeros = (graph.constant(input_at(node, index)) for index in range(4))
+    if not (rows and scales) or rows.element not in WIDER or (input_at(node, 3) and not zeros):
+        return False
+    axes = (operation.get("gather_axis") % 2, operation.get("quantize_axis") % 2)
+    if len(rows.dims) != 2 or axes != (0, 1) or not rows.element_count:
+        return False
+    wide_zeros = zeros and widened(g.run, zeros)
+    matrix = Matrix(widened(g.run, rows), scales, wide_zeros, operation.get("block_size"))
+    try:
+        return _gather(g, matrix, node.inputs[1])
+    except NotExpressibleError:
+        if g.run.settings.is_release_named:
+            raise
+    # The model has no plain file, so needing a newer release is better than a refusal.
+    g.releases, g.later_releases = NEWEST_RELEASE, NO_RELEASES
+    return _gather_packed(g, matrix, node.inputs[1])
+
+
+def _gather(g: Rewriter, matrix: Matrix, indices: str) -> bool:
+    try:
+        return _gather_packed(g, matrix, indices)
+    except NotExpressibleError:
+        # Without that kernel, dequantise only the rows that are asked for.
+        if not matrix.block or not g.rank(indices):
+            return False
+        tensors = filter(None, (matrix.rows, matrix.scales, matrix.zeros))
+        parts = [g.Gather(g.tensor(tensor), indices) for tensor in tensors]
+        element = g.element(g.node.outputs[0])
+        if matrix.scales.element != element:
+            parts[1] = g.cast(parts[1], FLOAT)
+        (rows,) = g.emit("DequantizeLinear", parts, {"axis": -1, "block_size": matrix.block})
+        return g.replace(g.cast(rows, element))
+
+
+def _gather_packed(g: Rewriter, matrix: Matrix, indices: str) -> bool:
+    count, length = matrix.rows.dims
+    codes, scales, zeros, bits, block = packed_matrix(g, matrix, g.element(g.node.outputs[0]), True)
+    blocks = length // block
+    inputs = [
+        g.tensor(codes._replace(dims=(count, length * bits // 8))),
+        indices,
+        g.tensor(scales._replace(dims=(count, blocks))),
+        g.tensor(zeros._replace(dims=(count, zeros.element_count // count))) if zeros else "",
+    ]
+    attributes = {"bits": bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
+    return g.replace(*g.emit(GATHER, inputs, attributes))

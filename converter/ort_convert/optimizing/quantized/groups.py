@@ -1,0 +1,263 @@
+"""Turn an operator between DequantizeLinear and QuantizeLinear nodes into its integer kernel."""
+
+from math import prod
+
+import numpy as np
+
+from ort_convert.graph.elements import INT8, INT32, UINT8
+from ort_convert.graph.model import Node, Tensor
+from ort_convert.optimizing.matching import DEQUANTIZE, fixed, input_at, ints, values
+from ort_convert.optimizing.quantized.quantization import (
+    Quantized,
+    dequantized,
+    described,
+    operands,
+    parameters,
+    quantized,
+)
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.weights import Array, array_of, mapped, tiles
+from ort_convert.rewriting.emitter import NotExpressibleError
+
+LARGEST_BIAS = 2**30  # It leaves the sums of the product room in 32 bits.
+# The kernels round a sum or a product to 32 bits before they saturate it.
+MOST_STEPS = 2.0**22
+# From this many elements on, the float kernel and its two conversions beat QLinearSoftmax.
+LARGE_SOFTMAX = 1 << 16
+# QLinearSoftmax overflows where 1 / scale is over e ** 5 times the count of what it sums.
+SOFTMAX_HEADROOM = 148
+LARGEST_WINDOW = 1 << 23  # A pool sums its bytes in 32 bits.
+
+
+def _inputs(g: Rewriter, *names: str) -> list[Quantized]:
+    found = [dequantized(g.graph, name) for name in names]
+    if not all(found):
+        raise NotExpressibleError("an input is not made of bytes with one scale")
+    return list(filter(None, found))
+
+
+def _output(g: Rewriter, node: Node) -> Quantized:
+    found = quantized(g.graph, node.outputs[0])
+    if found is None:
+        raise NotExpressibleError("the result is not quantised to bytes with one scale")
+    return found
+
+
+def _like(g: Rewriter, found: Quantized, result: Quantized) -> tuple[str, str, str]:
+    """The operands with the result's sign, which a constant can be given."""
+    constant = g.graph.constant(found.value)
+    if found.element == result.element or constant is None:
+        return operands(g, found)
+    offset = 128 if result.element == UINT8 else -128
+    flipped = mapped(constant, result.element, lambda block: block.astype(np.int16) + offset)
+    zero = g.constant(found.zero + offset, result.element)
+    return g.tensor(flipped), parameters(g, found)[0], zero
+
+
+def _bias(g: Rewriter, name: str, x: Quantized, w: Quantized, y: Quantized | None) -> str:
+    """In steps of the two scales' product. A float bias moves by a fraction of an output step."""
+    graph, unit = g.graph, x.scale * w.scales.astype(np.float64)
+    if g.rank(name) != 1 or (len(unit) > 1 and graph.size(name, 0) != len(unit)):
+        raise NotExpressibleError("the bias is no vector")
+    found = described(graph, graph.producer(name, *DEQUANTIZE))
+    stored = found and found.element == INT32 and graph.constant(found.value)
+    if found and stored and not found.zeros.any():
+        is_small = (abs(array_of(stored).astype(np.int64)) < LARGEST_BIAS).all()
+        if is_small and (abs(found.scales / unit - 1) < 1e-6).all():
+            return found.value
+    real = values(graph, name)
+    if (
+        real is None
+        or y is None
+        or (unit > y.scale / 8).any()
+        or not (abs(real / unit) < LARGEST_BIAS).all()
+    ):
+        raise NotExpressibleError("the bias has a scale of its own")
+    return g.constant(np.rint(real / unit), INT32)
+
+
+def _check_product(
+    g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_row: bool
+) -> None:
+    """`is_by_row` if the first axis of the weights is that of the result's channels."""
+    if x.element == INT8 and g.run.settings.target_platform != "arm" and g.run.only_records:
+        raise NotExpressibleError("x86 has no fast kernel for signed activations")
+    if y and x.scale * w.scales.max() / y.scale > 256:
+        raise NotExpressibleError("the result's steps are too fine for the kernel")
+    shape = g.shape(w.value) or ()
+    summed = shape[1:] if is_by_row else shape[-2:][:1]
+    sizes = fixed(summed) if shape else None
+    if sizes is None and g.node.operation.label == "MatMul":
+        sizes = fixed((g.graph.size(x.value, -1),))
+    room = (2**31 - 1 - LARGEST_BIAS * bool(input_at(g.node, 2))) // 255
+    if sizes is None or 255 * prod(sizes) > room:
+        weights = g.graph.constant(w.value)
+        if weights is None or _largest_sum(weights, w.zeros, is_by_row) > room:
+            raise NotExpressibleError("a sum may not fit in 32 bits")
+
+
+def _largest_sum(weights: Tensor, zeros: Array, is_by_row: bool) -> int:
+    """Of one channel's weights above their zero point, or of those below it."""
+    dims = weights.dims if weights.dims[1:] else (*weights.dims, 1)
+    count = dims[0 if is_by_row else -1]
+    dims = (count, prod(dims[1:])) if is_by_row else (prod(dims[:-1]), count)
+    sums, zeros = np.zeros((2, count), np.int64), np.broadcast_to(zeros, count)
+    for region, block in tiles(weights._replace(dims=dims)):
+        channels = region[0 if is_by_row else 1]
+        steps = (block.T if is_by_row else block).astype(np.int16) - zeros[channels]
+        sums[:, channels] += [side.clip(0).sum(0, np.int64) for side in (steps, -steps)]
+    return int(sums.max(initial=0))
+
+
+@rule("Conv", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
+    (x,), w, y = (
+        _inputs(g, node.inputs[0]),
+        dequantized(g.graph, node.inputs[1], 0),
+        _output(g, node),
+    )
+    if w is None or (w.zeros != w.zeros[0]).any() or x.element != y.element:
+        return False
+    if not _has_depth(g, x.value, 1, w.value, 1):
+        return False
+    _check_product(g, x, w, y, is_by_row=True)
+    bias = input_at(node, 2) and _bias(g, node.inputs[2], x, w, y)
+    inputs = (*operands(g, x), *operands(g, w), *parameters(g, y), bias)
+    return g.commit({y.value: g.again(node, *inputs, label="QLinearConv")})
+
+
+@rule("MatMul", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
+    graph, (a,) = g.graph, _inputs(g, node.inputs[0])
+    b = dequantized(graph, node.inputs[1], 1 if graph.rank(node.inputs[1]) == 2 else None)
+    if b is None or not _has_depth(g, node.inputs[0], -1, node.inputs[1], -2):
+        return False
+    y = quantized(graph, node.outputs[0])
+    y = y if y and y.element == a.element else None
+    _check_product(g, a, b, y, is_by_row=False)
+    if y:
+        return g.commit(
+            {y.value: g.QLinearMatMul(*operands(g, a), *operands(g, b), *parameters(g, y))}
+        )
+    (a_scale, a_zero), (b_scale, b_zero) = parameters(g, a), parameters(g, b)
+    return g.replace(g.ms.MatMulIntegerToFloat(a.value, b.value, a_scale, b_scale, a_zero, b_zero))
+
+
+def _has_depth(g: Rewriter, a: str, a_axis: int, b: str, b_axis: int) -> bool:
+    """The integer kernels leave their output unwritten where there is nothing to sum."""
+    graph, is_positive = g.graph, g.graph.draft.shapes.is_positive
+    return is_positive(graph.size(a, a_axis)) or is_positive(graph.size(b, b_axis))
+
+
+@rule("Gemm", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
+    graph, operation, (a,) = g.graph, node.operation, _inputs(g, node.inputs[0])
+    is_turned = int(bool(operation.get("transB")))
+    b, y = dequantized(graph, node.inputs[1], 1 - is_turned), quantized(graph, node.outputs[0])
+    if (
+        b is None
+        or operation.get("alpha") != 1
+        or (input_at(node, 2) and operation.get("beta") != 1)
+    ):
+        return False
+    if not _has_depth(g, node.inputs[0], 0 if operation.get("transA") else 1, b.value, is_turned):
+        return False
+    y = y if y and y.element == a.element else None
+    _check_product(g, a, b, y, is_by_row=bool(is_turned))
+    bias = input_at(node, 2) and _bias(g, node.inputs[2], a, b, y)
+    inputs = (*operands(g, a), *operands(g, b), bias, *(parameters(g, y) if y else ()))
+    result = g.again(node, *inputs, label="com.microsoft.QGemm", beta=None)
+    return g.commit({y.value if y else node.outputs[0]: result})
+
+
+@rule("Add", "Mul", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_arithmetic(g: Rewriter, node: Node) -> bool:
+    (a, b), y = _inputs(g, *node.inputs), _output(g, node)
+    is_sum = node.operation.label == "Add"
+    largest = 255 * (a.scale + b.scale if is_sum else 255 * a.scale * b.scale)
+    if largest / y.scale > (MOST_STEPS / 16 if is_sum else MOST_STEPS * 256):
+        return False
+    inputs = (*_like(g, a, y), *_like(g, b, y), *parameters(g, y))
+    label = f"com.microsoft.QLinear{node.operation.op_type}"
+    return g.commit({y.value: g.again(node, *inputs, label=label)})
+
+
+@rule("Concat", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_concat(g: Rewriter, node: Node) -> bool:
+    parts, y = _inputs(g, *node.inputs), _output(g, node)
+    inputs = [name for part in parts for name in _like(g, part, y)]
+    if any(g.element(name) != y.element for name in inputs[::3]):
+        return False
+    result = g.again(node, *parameters(g, y), *inputs, label="com.microsoft.QLinearConcat")
+    return g.commit({y.value: result})
+
+
+@rule("Where", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_where(g: Rewriter, node: Node) -> bool:
+    (a, b), y = _inputs(g, *node.inputs[1:]), _output(g, node)
+    inputs = (node.inputs[0], *_like(g, a, y), *_like(g, b, y), *parameters(g, y))
+    return g.commit({y.value: g.again(node, *inputs, label="com.microsoft.QLinearWhere")})
+
+
+def _fuse_unary(g: Rewriter, node: Node, **changes: int | None) -> bool:
+    (x,), y = _inputs(g, node.inputs[0]), _output(g, node)
+    label = f"com.microsoft.QLinear{node.operation.op_type}"
+    inputs = (*operands(g, x), *parameters(g, y))
+    attributes = {a.name: a for a in node.operation.attributes} | changes
+    return x.element == y.element and g.commit({y.value: g.emit(label, inputs, attributes)[0]})
+
+
+@rule("Sigmoid", "LeakyRelu", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_activation(g: Rewriter, node: Node) -> bool:
+    return _fuse_unary(g, node)
+
+
+@rule("AveragePool", "GlobalAveragePool", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
+    (x,), y, operation = _inputs(g, node.inputs[0]), _output(g, node), node.operation
+    window = ints(node, "kernel_shape") or (g.shape(x.value) or ())[2:]
+    # The kernel raises an error beyond these ratios of scales.
+    if not 2**-8 < x.scale / y.scale < 255 or not 3 <= g.rank(x.value) <= 5:
+        return False
+    if not 0 < prod(fixed(window) or [0]) < LARGEST_WINDOW:
+        raise NotExpressibleError("the sum over the window may not fit in 32 bits")
+    if operation.label == "GlobalAveragePool":
+        return _fuse_unary(g, node)
+    # On a window larger than its image the kernel miscounts, or divides by zero.
+    pads = ints(node, "pads") or (0,) * 2 * len(window)
+    sides = zip(
+        (g.shape(x.value) or ())[2:],
+        ints(node, "kernel_shape"),
+        pads,
+        pads[len(window) :],
+        strict=False,
+    )
+    lowest = g.graph.draft.shapes.sizes.lowest
+    if operation.get("auto_pad") in ("NOTSET", "VALID") and any(
+        before + max(1, lowest(size)) + after < span for size, span, before, after in sides
+    ):
+        raise NotExpressibleError("the window may be larger than the image")
+    # The kernel counts a last window's overhang, and has no dilations.
+    if operation.get("ceil_mode") and operation.get("count_include_pad"):
+        return False
+    dilations = ints(node, "dilations")
+    if dilations and (max(dilations) > 1 or g.run.only_records):  # An action copies attributes.
+        return False
+    return _fuse_unary(g, node, dilations=None)
+
+
+@rule("Softmax", stage=Stage.QUANTIZE, level=CPU, exact=True)
+def fuse_quantized_softmax(g: Rewriter, node: Node) -> bool:
+    (x,), y = _inputs(g, node.inputs[0]), _output(g, node)
+    shape, axis = g.shape(x.value) or (), node.operation.get("axis")
+    if not shape or prod(size for size in shape if isinstance(size, int)) >= LARGE_SOFTMAX:
+        return False
+    if not all(map(g.graph.draft.shapes.is_positive, shape)):  # It gives no empty output.
+        return False
+    spanned = shape[axis:] if node.operation.since_version < 13 else [shape[axis]]
+    length = prod(size for size in spanned if isinstance(size, int))
+    steps = np.floor(np.float32(1) / np.float32(y.scale))
+    # Signed results wrap around where they should saturate.
+    if steps > SOFTMAX_HEADROOM * length or (y.element == INT8 and y.zero + steps > y.limits[1]):
+        return False
+    return _fuse_unary(g, node, opset=node.operation.since_version)

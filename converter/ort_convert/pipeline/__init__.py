@@ -1,0 +1,1 @@
+"""The two directions, stage by stage."""

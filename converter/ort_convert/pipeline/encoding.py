@@ -1,0 +1,95 @@
+"""Plan the bytes of an ORT file, from an ONNX file or from the model of another ORT file."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ort_convert.checks.limits import too_large
+from ort_convert.checks.verdict import Lowered, wire_and_check
+from ort_convert.graph.model import Model, OrtModel
+from ort_convert.graph.walk import all_graphs
+from ort_convert.lowering.renewal import renew
+from ort_convert.onnx_format.source_map import SourceMap
+from ort_convert.operators.target import Target
+from ort_convert.ort_format.models import build_file
+from ort_convert.pipeline.growth import growth_warnings
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.stages import lower
+from ort_convert.storage.external import file_name
+from ort_convert.storage.links import side_path
+from ort_convert.storage.onnx_file import read_onnx
+from ort_convert.streams.payloads import SIZE_LIMIT, Payload, length_of
+from ort_convert.streams.source import Source
+from ort_convert.supplement.subtract import make_supplement
+
+QDQ_WARNING = (
+    "The model is in QDQ form, and the runtime never fuses a .ort file at load. Without --optimize "
+    "cpu it computes in float on the CPU, and can be several times slower."
+)
+
+
+class Encoded(NamedTuple):
+    """An ORT file that is yet to be written."""
+
+    pieces: list[Payload]
+    lowered: Lowered
+    supplement_bytes: int
+    nodes_before: int
+    side_files: list[Path]
+
+    @property
+    def size(self) -> int:
+        return sum(map(length_of, self.pieces))
+
+
+def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
+    file = model, source_map = read_onnx(source)
+    lowered = lower(model, target, options)
+    plain = build_file(lowered.model)
+    pieces = [plain.tables, *plain.weights]
+    if level := options.optimize:
+        lowered.warnings.extend(
+            growth_warnings(file, source.size, lowered.model, plain.length, level)
+        )
+    elif _is_qdq(lowered.model):
+        lowered.warnings.append(QDQ_WARNING)
+    if options.supplement:
+        source_map.check_external_data()
+        unused = (data for side_file in source_map.external.values() for data in side_file)
+        spare = sum(data.length for data in unused if data not in plain.data)
+        if plain.length + spare >= SIZE_LIMIT:  # Its positions would not fit the index.
+            raise too_large(plain.length + spare, spare)
+        pieces.append(make_supplement(source, source_map, plain))
+    supplement_bytes = length_of(pieces[-1]) if options.supplement else 0
+    side_files = side_paths(source, source_map)
+    return within_limit(Encoded(pieces, lowered, supplement_bytes, node_count(model), side_files))
+
+
+def side_paths(source: Source, source_map: SourceMap) -> list[Path]:
+    return [
+        side_path(source.path, file_name(file.location)) if source.path else file.path
+        for file in source_map.external
+    ]
+
+
+def rewritten(model: OrtModel, target: Target) -> Encoded:
+    nodes_before = node_count(model)
+    lowered = wire_and_check(model, target, renew(model, target))
+    plain = build_file(lowered.model)
+    return within_limit(Encoded([plain.tables, *plain.weights], lowered, 0, nodes_before, []))
+
+
+def within_limit(encoded: Encoded) -> Encoded:
+    if encoded.size >= SIZE_LIMIT:
+        raise too_large(encoded.size, encoded.supplement_bytes)
+    return encoded
+
+
+def node_count(model: Model) -> int:
+    return sum(len(graph.nodes) for graph in all_graphs(model.graph))
+
+
+def _is_qdq(model: OrtModel) -> bool:
+    """Whether it has quantised values, but no operator that computes on them."""
+    return any(":DequantizeLinear:" in identifier for identifier in model.resolver) and not any(
+        "Integer" in identifier or ":QLinear" in identifier for identifier in model.resolver
+    )

@@ -1,0 +1,97 @@
+"""Decide, for each node of a typed model, on its partition or the reason why it has none."""
+
+import json
+from collections.abc import Callable, Container
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ort_convert.graph.model import Node
+from ort_convert.graph.walk import all_graphs
+from ort_convert.providers import coreml, nnapi
+from ort_convert.providers.partitions import partition
+from ort_convert.providers.site import Check, Reason, RefusedError, Site
+from ort_convert.providers.units import Unit, quantized_units, single_units
+from ort_convert.providers.values import Values
+
+
+class Provider(NamedTuple):
+    operators: frozenset[str]
+    check: Check = lambda site: None
+    units: Callable[[Values], list[Unit]] = single_units
+    needed_nearby: Callable[[Values, Unit], list[str]] = lambda values, unit: []
+    left_to_the_cpu: Callable[[Values], set[Node]] = lambda values: set()
+    fault_of_partition: Callable[[Values, list[Node]], str] = lambda values, nodes: ""
+
+
+class Placement(NamedTuple):
+    partitions: list[list[Node]]
+    reasons: dict[Node, Reason]
+    leaders: dict[Node, Node]  # For each node of the main graph, the main node of its unit.
+
+
+@cache
+def listed() -> dict[str, Any]:
+    """The wheel's operators for each provider, and its release."""
+    return dict(json.loads(Path(__file__).with_name("operators.json").read_bytes()))
+
+
+def provider_named(name: str) -> Provider:
+    if name == "coreml":
+        return Provider(_with(name, coreml.UNLISTED_IN_PROGRAMS), coreml.check_program)
+    if name == "coreml-neuralnetwork":
+        return Provider(_with(name, coreml.UNLISTED_IN_NETWORKS), coreml.check_network)
+    if name == "nnapi":
+        return Provider(
+            _with(name, nnapi.UNLISTED),
+            nnapi.check,
+            quantized_units,
+            nnapi.needed_nearby,
+            nnapi.left_to_the_cpu,
+            nnapi.fault_of_partition,
+        )
+    raise ValueError(f"provider is 'coreml', 'coreml-neuralnetwork', 'nnapi' or None, not {name!r}")
+
+
+def place(values: Values, provider: Provider) -> Placement:
+    units, left = provider.units(values), provider.left_to_the_cpu(values)
+    verdicts = {unit: _judge(Site(unit, values), provider) for unit in units}
+
+    def takes(unit: Unit, made: Container[str]) -> bool:
+        if verdicts[unit]:
+            return False
+        if unit.node in left:
+            verdicts[unit] = Reason("condition", "it comes after a NonMaxSuppression")
+        elif not all(name in made for name in provider.needed_nearby(values, unit)):
+            verdicts[unit] = Reason("condition", "its uint8 input must be made in its partition")
+        return not verdicts[unit]
+
+    partitions = []
+    for members in partition(units, takes):
+        nodes = [node for unit in members for node in unit.nodes]
+        if fault := provider.fault_of_partition(values, nodes):
+            for unit in members:
+                verdicts[unit] = Reason("condition", fault, unit.output.name)
+        else:
+            partitions.append(nodes)
+    reasons = {node: reason for unit, reason in verdicts.items() if reason for node in unit.nodes}
+    for graph in all_graphs(values.graph)[1:]:
+        reasons |= dict.fromkeys(graph.nodes, Reason("condition", "it is in a subgraph"))
+    return Placement(partitions, reasons, {n: unit.node for unit in units for n in unit.nodes})
+
+
+def _with(name: str, unlisted: tuple[str, ...]) -> frozenset[str]:
+    return frozenset([*listed()[name], *unlisted])
+
+
+def _judge(site: Site, provider: Provider) -> Reason | None:
+    if site.operation.label not in provider.operators:
+        return Reason("operator", "the provider lacks the operator")
+    try:
+        provider.check(site)
+    except RefusedError as refusal:
+        return refusal.reason
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        # Nothing has proved that the shapes in an ORT file fit its nodes.
+        return Reason("condition", "its inputs do not fit the operator")
+    return None

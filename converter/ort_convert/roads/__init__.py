@@ -1,1 +1,0 @@
-"""The way from each format to the other, stage by stage."""

@@ -1,0 +1,1 @@
+"""Compare two models: field by field, and by running both."""

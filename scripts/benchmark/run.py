@@ -1,0 +1,352 @@
+"""Time and peak memory of whole processes, ours beside the floor and the runtime's own writer.
+
+floor: `import onnx` and one copy of the file. peer: an ONNX Runtime session that saves the model
+with optimisations off. Exits 1 if a target is missed. Needs Linux and the dev dependencies.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from scripts.benchmark.chart import chart
+
+MODELS = {
+    "minilm_q8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
+SCRIPTS = Path(__file__).resolve().parent
+SESSION = SCRIPTS / "session.py"
+OURS = str(Path(sys.executable).with_name("ort-convert"))
+FLOOR = "import onnx, shutil, sys; shutil.copyfile(*sys.argv[1:])"
+PEER = """import onnxruntime as ort, sys
+options = ort.SessionOptions()
+options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+options.optimized_model_filepath = sys.argv[2]
+options.add_session_config_entry("session.save_model_format", sys.argv[2].split(".")[-1].upper())
+ort.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])"""
+AFTER_START_UP = """import sys, time
+from ort_convert.cli import console
+_, tiny, timed, *flags = sys.argv
+for source in (tiny, timed):
+    sys.argv[1:], start = ["to-ort", source, "-o", "out.ort", *flags], time.process_time()
+    assert console() == 0
+print(time.process_time() - start)"""
+FETCH = "import huggingface_hub, sys; print(huggingface_hub.hf_hub_download(*sys.argv[1:]))"
+OFFICIAL = ("-m", "onnxruntime.tools.convert_onnx_models_to_ort")
+MEMORY_LIMIT = 150  # MB
+Command = Sequence[str | Path]
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+ENVIRONMENT.setdefault("ORT_DISABLE_TELEMETRY", "1")
+ENVIRONMENT["PYTHONPATH"] = str(SCRIPTS.parents[1])  # The work happens in a scratch folder.
+missed: list[str] = []
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+    cpu_seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+
+
+def python(*arguments: str | Path) -> Command:
+    return [sys.executable, *arguments]
+
+
+def output_of(command: Command) -> str:
+    result = subprocess.run(command, env=ENVIRONMENT, text=True, capture_output=True)
+    if result.returncode:
+        sys.exit(f"failed: {command}\n{result.stderr}")
+    return result.stdout.strip()
+
+
+def run_once(command: Command) -> Cost:
+    """This process imports nothing large: a child's peak memory starts from its parent's."""
+    for stale in Path().glob("out*"):
+        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+    Path("out").mkdir()
+    start = time.perf_counter()
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(command, env=ENVIRONMENT, stdout=quiet, stderr=quiet)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {command}")
+    return Cost(
+        time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime
+    )
+
+
+def side_by_side(runs: int, *commands: Command) -> list[Cost]:
+    """Take turns, so that a noisy moment hits all alike. The first round only warms the caches."""
+    rounds = [[run_once(command) for command in commands] for _ in range(runs + 1)][1:]
+    return [
+        Cost(
+            statistics.median(c.seconds for c in costs),
+            max(c.megabytes for c in costs),
+            statistics.median(c.cpu_seconds for c in costs),
+        )
+        for costs in zip(*rounds, strict=True)
+    ]
+
+
+def row(*cells: object, is_head: bool = False) -> None:
+    print("\n" * is_head + "| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if is_head:
+        print("|---" * len(cells) + "|")
+
+
+def expect(holds: bool, target: str) -> None:
+    if not holds:
+        missed.append(target)
+
+
+def fetch(name: str) -> Path:
+    return Path(output_of(python("-c", FETCH, *MODELS[name])))
+
+
+def generate(*arguments: object) -> None:
+    output_of(python(SCRIPTS / "models.py", *map(str, arguments)))
+
+
+def models(runs: int) -> None:
+    head = ("floor", "peer", "to-ort", "to floor", "to peer", "peer export", "to-onnx", "verify")
+    row("model", *head, is_head=True)
+    for name in MODELS:
+        source = fetch(name)
+        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        output_of(python("-c", PEER, source, "theirs.ort"))
+        floor, peer, ours, export, back, verify = side_by_side(
+            runs,
+            python("-c", FLOOR, source, "out.onnx"),
+            python("-c", PEER, source, "out.ort"),
+            [OURS, "to-ort", source, "-o", "out.ort"],
+            python("-c", PEER, "theirs.ort", "out.onnx"),
+            [OURS, "to-onnx", "ours.ort", "-o", "out.onnx"],
+            [OURS, "verify", source, "ours.ort"],
+        )
+        to_floor, to_peer = ours.seconds / floor.seconds, ours.seconds / peer.seconds
+        label = f"{name}, {source.stat().st_size / 1e6:.0f} MB"
+        row(label, floor, peer, ours, f"{to_floor:.2f}", f"{to_peer:.2f}", export, back, verify)
+        tolerance = 1.1 if name == "minilm_q8" else 1.0
+        expect(to_floor <= 2, f"{name}: to-ort within twice the floor")
+        expect(
+            to_peer <= (1 / 3 if name == "kokoro" else tolerance), f"{name}: to-ort against peer"
+        )
+        expect(back.seconds <= export.seconds * tolerance, f"{name}: to-onnx against the export")
+        expect(max(c.megabytes for c in (ours, back, verify)) < MEMORY_LIMIT, f"{name}: memory")
+
+
+def sizes(runs: int) -> None:
+    row("model", "runtime's file", "ours", "ours, stripped", "inspect", is_head=True)
+    for name in MODELS:
+        source = fetch(name)
+        output_of(python("-c", PEER, source, "theirs.ort"))
+        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        output_of([OURS, "strip", "ours.ort", "-o", "bare.ort"])
+        theirs, ours, bare = (os.path.getsize(f"{n}.ort") for n in ("theirs", "ours", "bare"))
+        (inspect,) = side_by_side(runs, [OURS, "inspect", source])
+        row(
+            name, f"{theirs:,} B", f"{ours / theirs - 1:+.2%}", f"{bare / theirs - 1:+.2%}", inspect
+        )
+        expect(ours <= theirs * 1.01 and bare <= theirs, f"{name}: size")
+        expect(inspect.seconds < 1, f"{name}: inspect within a second")
+
+
+def memory(_: int) -> None:
+    row("1.9 GB of weights", "to-ort", "to-onnx", is_head=True)
+    for kind in ("inline", "external"):
+        generate(kind, "large.onnx")
+        there = run_once([OURS, "to-ort", "large.onnx"])
+        back = run_once([OURS, "to-onnx", "large.ort", "-o", "out/large.onnx"])
+        row(kind, there, back)
+        expect(max(there.megabytes, back.megabytes) < MEMORY_LIMIT, f"1.9 GB {kind}: memory")
+        for path in Path().glob("large.*"):
+            path.unlink()
+
+
+def growth(kind: str, counts: Sequence[int], runs: int, *flags: str) -> None:
+    """A row for a tenfold size. The first count is tiny, and takes the start-up off the clock."""
+    for size in counts:
+        generate(kind, f"{size}.onnx", size)
+    tiny, *timed = (f"{size}.onnx" for size in counts)
+    commands = [python("-c", AFTER_START_UP, tiny, path, *flags) for path in timed]
+    rounds = [[float(output_of(c).split()[-1]) for c in commands] for _ in range(runs)]
+    few, many = map(statistics.median, zip(*rounds, strict=True))
+    row(kind, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}")
+    expect(many <= 12 * few, " ".join([f"{kind}: linear time", *flags]))
+
+
+def scaling(runs: int) -> None:
+    row("to-ort, CPU time after start-up", "5,000", "50,000", "ratio", is_head=True)
+    for kind in ("nodes", "initializers", "subgraphs"):
+        growth(kind, (2, 5000, 50_000), runs)
+
+
+def width_scaling(runs: int) -> None:
+    row("to-ort, CPU time after start-up", "1,000", "10,000", "ratio", is_head=True)
+    for kind in ("carried", "float16"):
+        growth(kind, (2, 1000, 10_000), runs)
+
+
+def update(_: int) -> None:
+    generate("zoo", "sources", 500)
+    command = [OURS, "to-ort", "sources", "-o", "assets", "--optimize", "cpu", "--update"]
+    first = run_once(command).seconds
+    again = statistics.median(run_once(command).seconds for _ in range(5))
+    print(f"\n--update of 500 small models: {first:.2f} s, and then {again:.2f} s")
+    expect(5 * again < first, "a second update within a fifth of the first")
+
+
+def optimizer_scaling(runs: int) -> None:
+    row("--optimize cpu, CPU time after start-up", "10,000", "100,000", "ratio", is_head=True)
+    for kind in ("convolutions", "activations"):
+        growth(kind, (20, 10_000, 100_000), min(runs, 3), "--optimize", "cpu")
+        expect_fused(optimizing("20.onnx"), kind)
+
+
+def optimizer_memory(_: int) -> None:
+    row("--optimize cpu, Conv and BatchNorm", "CPU time", "peak memory", is_head=True)
+    peaks = []
+    for kind, megabytes in (("wide", 100), ("wide", 1000), ("deep", 1000)):
+        generate(kind, "large.onnx", megabytes)
+        cost = run_once(optimizing("large.onnx"))
+        row(f"{megabytes:,} MB, {kind}", f"{cost.cpu_seconds:.2f} s", f"{cost.megabytes:.0f} MB")
+        # A weight that was folded lies in the file twice: the supplement keeps the source's.
+        expect(os.path.getsize("out.ort") > 1.9e6 * megabytes, f"{megabytes} MB: weights folded")
+        peaks.append(cost.megabytes)
+    # The deep model has ten times the nodes too, and memory does follow those.
+    expect(peaks[1] <= 1.1 * peaks[0] and max(peaks) < MEMORY_LIMIT, "flat memory at cpu")
+    Path("large.onnx").unlink()
+
+
+def optimizing(path: str) -> Command:
+    return [OURS, "to-ort", path, "-o", "out.ort", "--optimize", "cpu"]
+
+
+def expect_fused(command: Command, kind: str) -> None:
+    (report,) = json.loads(output_of([*command, "--json"]))
+    expect(4 * report["nodes_after"] <= report["nodes_before"], f"{kind}: the rules fire")
+
+
+def startup(runs: int) -> None:
+    (cost,) = side_by_side(3 * runs, [OURS, "--help"])
+    print(f"\n--help: {cost.seconds * 1000:.0f} ms")
+    expect(cost.seconds < 0.1, "--help within 100 ms")
+
+
+def batch(runs: int) -> None:
+    generate("zoo", "zoo", 500)
+    official = python(*OFFICIAL, "zoo", "--output_dir", "out")
+    theirs, ours = side_by_side(min(runs, 3), official, [OURS, "to-ort", "zoo", "-o", "out"])
+    print(f"\n500 small models: official {theirs.seconds:.2f} s, to-ort {ours.seconds:.2f} s")
+    expect(3 * ours.seconds <= theirs.seconds, "500 models three times faster")
+
+
+def write_plain_and_optimized(source: Path) -> None:
+    output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+    output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize", "cpu"])
+
+
+def device(runs: int) -> None:
+    """What an app sees: session start and private memory."""
+    head = (".onnx", "peer's .ort", "peer's, in place", "ours, in place", "optimised, in place")
+    row("model", *head, is_head=True)
+    for name in MODELS:
+        source = fetch(name)
+        output_of(python("-c", PEER, source, "theirs.ort"))
+        write_plain_and_optimized(source)
+        files = [(str(source), "copy"), ("theirs.ort", "copy")]
+        files += [(path, "map") for path in ("theirs.ort", "ours.ort", "optimized.ort")]
+        commands = [python(SESSION, "start", *file) for file in files]
+        rounds = [[output_of(command) for command in commands] for _ in range(runs)]
+        cells = []
+        for lines in zip(*rounds, strict=True):
+            samples = [map(float, line.split()) for line in lines]
+            start, private = map(statistics.median, zip(*samples, strict=True))
+            cells.append(f"{start * 1e3:,.0f} ms, {private:.0f} MB")
+        row(name, *cells)
+
+
+def inference(_: int) -> None:
+    row("one inference", ".onnx", ".ort", ".ort, optimised", is_head=True)
+    generate("qdq", "qdq.onnx")
+    for name in [*MODELS, "qdq"]:
+        source = fetch(name) if name in MODELS else Path("qdq.onnx")
+        write_plain_and_optimized(source)
+        line = output_of(python(SESSION, "inference", name, source, "ours.ort", "optimized.ort"))
+        row(name, *(f"{float(seconds) * 1e3:.1f} ms" for seconds in line.split()))
+
+
+def race(runs: int) -> None:
+    """Our `cpu` file against the official converter's. It draws the chart of the docs anew."""
+    row("model", "official", "ours to that", "size", "conversion, official", "ours", is_head=True)
+    shares = {}
+    for name in output_of(python(SCRIPTS / "zoo.py")).split():
+        source = f"{name}.onnx"
+        official = python(*OFFICIAL, source, "--optimization_style", "Fixed")
+        ours = [OURS, "to-ort", source, "-o", "ours.ort", "--optimize", "cpu", "--no-supplement"]
+        floor, theirs, cost = side_by_side(
+            min(runs, 3), python("-c", "import onnx"), official, ours
+        )
+        line = output_of(python(SESSION, "race", f"{name}.npz", "ours.ort", f"{name}.ort"))
+        seconds, shares[name] = map(float, line.split())
+        size = os.path.getsize("ours.ort") / os.path.getsize(f"{name}.ort")
+        row(name, f"{seconds * 1e3:.1f} ms", f"{shares[name]:.2f}", f"{size:.2f}", theirs, cost)
+        expect(shares[name] <= 1.03 and size <= 1.02, f"{name}: no slower or larger than official")
+        is_cheap = cost.cpu_seconds - floor.cpu_seconds <= theirs.cpu_seconds / 2
+        expect(is_cheap and cost.megabytes <= 200, f"{name}: cost of optimising")
+    mean = statistics.geometric_mean(shares.values())
+    print(f"\nGeometric mean: {mean:.2f}")
+    expect(mean <= 0.9, "a mean of 0.90 in the race")
+    (SCRIPTS.parents[1] / "docs" / "race.svg").write_text(chart(shares))
+
+
+PARTS: list[Callable[[int], None]] = [
+    models,
+    sizes,
+    memory,
+    scaling,
+    width_scaling,
+    optimizer_scaling,
+    optimizer_memory,
+    startup,
+    batch,
+    update,
+    device,
+    inference,
+    race,
+]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {part.__name__: part for part in PARTS}
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default: all"
+    )
+    parser.add_argument("--runs", type=int, default=9)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"unknown parts: {sorted(unknown)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name in arguments.parts or parts:
+            parts[name](arguments.runs)
+    print("".join(f"\nMISSED {target}" for target in missed) or "\nAll targets are met.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Renew the generated files of the package."""
