@@ -93,6 +93,12 @@ def linear():
     return model(text, w=floats(16, 16))
 
 
+def conv():
+    text = """g (float[1, 8, 6, 6] x) => (float[1, 16, 4, 4] y) {
+        v = Neg(w) c = Conv(x, v) y = Relu(c) }"""
+    return model(text, w=floats(16, 8, 3, 3))
+
+
 def branching():
     return model(
         """g (bool c, float[2] x) => (float[2] y) {
@@ -123,7 +129,7 @@ def with_side_file(path, location):
     return Path(path)
 
 
-def session(source, save_to=None, optimize=False, library=None):
+def session(source, save_to=None, optimize=False, library=None, **entries):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
@@ -131,6 +137,8 @@ def session(source, save_to=None, optimize=False, library=None):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if save_to:
         options.optimized_model_filepath = str(save_to)
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
     if library:
         options.register_custom_ops_library(library)
     if isinstance(source, onnx.ModelProto):
@@ -142,8 +150,12 @@ def run(source, /, **feeds):
     return session(source).run(None, {name: np.asarray(value) for name, value in feeds.items()})
 
 
-def written_by_runtime(proto, optimize=False):
-    session(proto, "theirs.ort", optimize)
+def written_by_runtime(proto, optimize=False, saves_fusions=False, is_arm=False):
+    """As the official converter does it, in its style Runtime if it `saves_fusions`."""
+    entries = {"session.qdqisint8allowed": str(int(is_arm))}
+    if saves_fusions:
+        entries["optimization.minimal_build_optimizations"] = "save"
+    session(proto, "theirs.ort", optimize or saves_fusions, **entries)
     return Path("theirs.ort").read_bytes()
 
 

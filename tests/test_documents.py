@@ -75,7 +75,7 @@ def test_one_table_lists_the_rules():
 
 def test_public_names_change_only_on_purpose():
     verbs = "to_ort to_onnx dumps loads load weights verify diff inspect validate"
-    verbs += " required_operators convert_all"
+    verbs += " required_operators convert_all strip"
     results = "Report Summary Difference Validation Verification RequiredOperators"
     errors = "ConvertError InvalidModelError UnsupportedModelError"
     found = {getattr(ort_convert, name).__name__ for name in ort_convert.__all__}

@@ -4,14 +4,13 @@ The names in `__all__` are the public interface. They load on first use, so that
 answers `--help` without waiting for onnx or numpy.
 """
 
-import sys
 from importlib import import_module
 
 TYPE_CHECKING = False  # Type checkers take this as true, and it saves importing `typing`.
 if TYPE_CHECKING:
     from ort_convert.api.batch.converting import convert_all
     from ort_convert.api.configs import required_operators
-    from ort_convert.api.convert import dumps, load, loads, to_onnx, to_ort
+    from ort_convert.api.convert import dumps, load, loads, strip, to_onnx, to_ort
     from ort_convert.api.examine import inspect, validate, weights
     from ort_convert.api.verify import diff, verify
     from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
@@ -36,6 +35,7 @@ __all__ = [
     "load",
     "loads",
     "required_operators",
+    "strip",
     "to_onnx",
     "to_ort",
     "validate",
@@ -45,20 +45,13 @@ __all__ = [
 _HOMES = {
     "inspecting.summary": ("Summary",),
     "errors": ("ConvertError", "InvalidModelError", "UnsupportedModelError"),
-    "results": (
-        *("Difference", "OutputComparison", "Problem", "Report", "RequiredOperators"),
-        *("Validation", "Verification"),
-    ),
+    "results": ("Difference", "Report", "RequiredOperators", "Validation", "Verification"),
     "api.batch.converting": ("convert_all",),
     "api.configs": ("required_operators",),
     "api.convert": ("dumps", "load", "loads", "strip", "to_onnx", "to_ort"),
     "api.examine": ("inspect", "validate", "weights"),
     "api.verify": ("diff", "verify"),
 }
-
-# A pickle names the module in which a release defined a result or a verb.
-for _former in ("batch", "configs", "convert", "examine", "findings", "report", "verification"):
-    sys.modules[f"{__name__}.{_former}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """A drop-in for `python -m onnxruntime.tools.convert_onnx_models_to_ort` and its function.
 
-Arguments, defaults and output names are the official tool's. It needs the `runtime` extra.
+Arguments, defaults and output names are the official tool's. The optimiser is ours, so only a
+custom operator library needs onnxruntime.
 """
 
 import argparse
@@ -9,24 +10,28 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
-from ort_convert import runtime
 from ort_convert.api.batch.jobs import plan_jobs
 from ort_convert.api.configs import required_operators
 from ort_convert.api.convert import to_onnx
 from ort_convert.cli.output import guarded, say
 from ort_convert.errors import ConvertError, describe_error, naming
-from ort_convert.pipeline.by_runtime import OFF_ARM_WARNING
-from ort_convert.pipeline.to_ort import Options, write_ort
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.to_ort import write_ort
 from ort_convert.storage.atomic import staged
 from ort_convert.storage.folders import has_model_name
-from ort_convert.streams.payloads import FileRange
 from ort_convert.streams.source import StrPath, open_source
 
 __all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
 
 LEVEL_VARIABLE = "ORT_CONVERT_ONNX_MODELS_TO_ORT_OPTIMIZATION_LEVEL"
+# Our level for each of the runtime's, in the style Fixed and in the style Runtime.
+LEVELS = {
+    "disable": (None, None),
+    "basic": ("standard", "standard"),
+    **dict.fromkeys(("extended", "layout", "all"), ("cpu", "standard")),
+}
 
 
 class OptimizationStyle(enum.Enum):
@@ -51,35 +56,30 @@ def convert_onnx_models_to_ort(
     given = Path(model_path_or_dir)
     given.stat()
     level = os.environ.get(LEVEL_VARIABLE, "all")
-    if level not in runtime.LEVELS:
-        raise ConvertError(f"{LEVEL_VARIABLE} must be one of {', '.join(runtime.LEVELS)}.")
+    if level not in LEVELS:
+        raise ConvertError(f"{LEVEL_VARIABLE} must be one of {', '.join(LEVELS)}.")
     if given.is_file() and not has_model_name(given, (".onnx",)):
         raise ConvertError("not a model to convert. Name a *.onnx file or a folder.", str(given))
     for style in optimization_styles or ():
-        options = Options(
-            optimize=style.name.lower(),
-            custom_op_library=custom_op_library_path,
-            target_platform=target_platform,
-            optimization_level=level,
-        )
+        keywords: Any = {
+            "optimize": LEVELS[level][style.name == "Runtime"],
+            "custom_op_library": custom_op_library_path,
+            "target_platform": target_platform,
+        }
+        options = Options.of(keywords)
         options.target()
         tag = f".{level}" * (level != "all") + ".with_runtime_opt" * (style.name == "Runtime")
         jobs = plan_jobs([given], output_dir, f"{tag}.ort")
-        with TemporaryDirectory() as scratch:
-            needs: list[Path] = []
-            converted = 0
-            for source, destination in jobs:
-                try:
-                    replayed = Path(scratch, f"{converted}.ort")
-                    needs += _convert(
-                        source, destination, replayed, options, save_optimized_onnx_model
-                    )
-                    converted += 1
-                except (ConvertError, OSError) as error:
-                    if not allow_conversion_failures:
-                        raise
-                    say(f"error: {describe_error(error)}")
-            config = required_operators(needs, types=enable_type_reduction).config
+        written: list[Path] = []
+        for source, destination in jobs:
+            try:
+                _convert(source, destination, options, save_optimized_onnx_model)
+                written.append(destination)
+            except (ConvertError, OSError) as error:
+                if not allow_conversion_failures:
+                    raise
+                say(f"error: {describe_error(error)}")
+        config = required_operators(written, types=enable_type_reduction).config
         name = "required_operators" + "_and_types" * enable_type_reduction + f"{tag}.config"
         folder = Path(output_dir or (given if given.is_dir() else given.parent))
         with staged() as staging:
@@ -87,39 +87,22 @@ def convert_onnx_models_to_ort(
             staging.write(
                 folder / (name if given.is_dir() else f"{given.stem}.{name}"), [config.encode()]
             )
-        say(f"{style.name}: converted {converted} of {len(jobs)} models")
+        say(f"{style.name}: converted {len(written)} of {len(jobs)} models")
 
 
-def _convert(
-    source: Path, destination: Path, replayed: Path, options: Options, save_onnx: bool
-) -> list[Path]:
-    """Return the files whose operators a build needs: a saved fusion may be replayed or not."""
-    settings = options.session_settings()
-    mode = "apply" if options.optimize == "runtime" else None
+def _convert(source: Path, destination: Path, options: Options, save_onnx: bool) -> None:
     with naming(source), open_source(source) as opened:
-        warnings = write_ort(opened, destination, options, make_folder=True).warnings
-        for warning in warnings:
+        for warning in write_ort(opened, destination, options, make_folder=True).warnings:
             say(f"warning: {source}: {warning}")
-        if OFF_ARM_WARNING in warnings:  # What the runtime makes here is not what the file holds.
-            if save_onnx:
-                to_onnx(destination, destination.with_suffix(".optimized.onnx"))
-            return [destination]
-        if mode:
-            runtime.optimize(opened, replayed, settings, mode)
         if save_onnx:
-            viewable = replayed.with_suffix(".onnx")
-            runtime.optimize(opened, viewable, settings, mode)
-            with staged() as staging, open_source(viewable) as written:
-                whole = FileRange(written, 0, written.size)
-                staging.write(destination.with_suffix(".optimized.onnx"), [whole])
-    return [destination, replayed] if mode else [destination]
+            to_onnx(destination, destination.with_suffix(".optimized.onnx"), optimized=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m ort_convert.compat",
         description=__doc__,
-        epilog=f"{LEVEL_VARIABLE} sets the level: {', '.join(runtime.LEVELS)} (the default).",
+        epilog=f"{LEVEL_VARIABLE} sets the level: {', '.join(LEVELS)} (the default).",
     )
     styles = [style.name for style in OptimizationStyle]
     add = parser.add_argument
@@ -130,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--custom_op_library", type=Path, help="a shared library of custom operators")
     add("--save_optimized_onnx_model", action="store_true", help="also save the graph as ONNX")
     add("--allow_conversion_failures", action="store_true", help="go on, and exit 0, after one")
-    add("--target_platform", choices=["arm", "amd64"], help="arm allows int8 and ARM-only kernels")
+    add("--target_platform", choices=["arm", "amd64"], help="arm keeps int8 activations signed")
     arguments = vars(parser.parse_args(argv))
     arguments["optimization_styles"] = [
         OptimizationStyle[s] for s in arguments.pop("optimization_style")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 Progress = Callable[[str, float], None]  # Gets a stage's name, and the share of it that is done.
 
@@ -26,7 +25,7 @@ class Report:
     sha256: str | None = None
     """Of the output. Only `convert_all` spends the time on it."""
     error: str | None = None
-    """Why `convert_all` wrote nothing for this model. The other verbs raise instead."""
+    """Why `convert_all` wrote nothing for this model. The other functions raise instead."""
     supplement_bytes: int = 0
     """The part of `output_bytes` that only serves to restore the source."""
     nodes_before: int = 0
@@ -40,10 +39,6 @@ class Report:
     """`to-ort --update` found the output current, and left it."""
     notes: tuple[str, ...] = ()
     """Advice, such as the release to name for a faster file."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # An older pickle lacks the field, and a factory leaves no default on the class.
-        vars(self).update({"optimizations": {}} | state)
 
 
 @dataclass(frozen=True)

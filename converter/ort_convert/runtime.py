@@ -1,13 +1,13 @@
-"""All that needs ONNX Runtime itself: optimising, running, and asking a custom operator's types."""
+"""All that needs ONNX Runtime itself: running a model, and asking a custom operator's types."""
 
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
 from ort_convert.graph.model import Model
@@ -15,36 +15,22 @@ from ort_convert.graph.value_types import ValueType, parse_type
 from ort_convert.onnx_format.write_model import write_model
 from ort_convert.operators.releases import RELEASES
 from ort_convert.streams.payloads import joined
-from ort_convert.streams.source import Source, StrPath
+from ort_convert.streams.source import StrPath
 
-LEVELS = {
-    "disable": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "layout": "ORT_ENABLE_LAYOUT",
-    "all": "ORT_ENABLE_ALL",
-}
 FATAL_ONLY = 4  # Errors come back as exceptions; the log would only repeat them.
 SECONDS_PER_LOOK = 0.1  # How often a waiting thread attends to signals, time limits and progress.
 WORKER = "ort-convert runtime"
 
 
-class Settings(NamedTuple):
-    level: str = "disable"
-    target_platform: str | None = None
-    custom_op_library: StrPath | None = None
-    dims: Mapping[str, int] = {}
-
-
-def require(alternative: str = "") -> Any:
-    """Return the onnxruntime module. If it is missing, the error ends with `alternative`."""
+def require() -> Any:
+    """The onnxruntime module."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
     except ImportError:
         raise ConvertError(
             "this needs ONNX Runtime. Install ort-convert with its `runtime` extra, or run "
-            f"`pip install onnxruntime`. {alternative}".rstrip()
+            "`pip install onnxruntime`."
         ) from None
     return onnxruntime
 
@@ -73,22 +59,16 @@ def _utf8(path: Path) -> str:
 
 
 def _session(
-    model: Path | bytes, settings: Settings, save_to: Path | None = None, **entries: str
+    model: Path | bytes, library: StrPath | None, optimizes: bool = False, **entries: str
 ) -> Any:
     onnxruntime = require()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads = 1
-    levels = onnxruntime.GraphOptimizationLevel
-    # Older releases lack `layout`, and their `all` ends with the layout passes.
-    level = getattr(levels, LEVELS[settings.level], levels.ORT_ENABLE_ALL)
-    options.graph_optimization_level = level
-    if settings.custom_op_library is not None:
-        options.register_custom_ops_library(_utf8(Path(settings.custom_op_library).resolve(True)))
-    for name, size in settings.dims.items():
-        options.add_free_dimension_override_by_name(name, size)
-    if save_to:
-        options.optimized_model_filepath = str(save_to)
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if library is not None:
+        options.register_custom_ops_library(_utf8(Path(library).resolve(True)))
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     return onnxruntime.InferenceSession(
@@ -100,33 +80,10 @@ def _session(
     )
 
 
-def optimize(source: Source, destination: Path, settings: Settings, mode: str | None) -> None:
-    """Have the runtime write the optimised model, in the format of the destination's suffix.
-
-    `mode` is "save" to record fusions for replay at load, or "apply" to make those fusions alone.
-    """
-    entries = {
-        "session.load_model_format": "ONNX",
-        "session.save_model_format": destination.suffix[1:].upper(),
-        "session.qdqisint8allowed": str(int(settings.target_platform == "arm")),
-        "mlas.disable_kleidiai": "1",  # On a CPU with SME it lays Conv out for that CPU alone.
-    }
-    if mode:
-        entries["optimization.minimal_build_optimizations"] = mode
-    with _refusing("optimise the model", "Convert it without --optimize."):
-        _session(source.path or source.read(0, source.size), settings, destination, **entries)
-
-
-def check_loads(path: Path, library: StrPath | None) -> None:
-    with _refusing("load the optimised model", "Convert it without --optimize."):
-        replay = {"session.enable_saved_runtime_optimizations": "1"}
-        _session(path, Settings(level="all", custom_op_library=library), None, **replay)
-
-
 def runner(
     path: Path,
     library: StrPath | None,
-    level: str = "disable",
+    optimizes: bool = False,
     data: bytes | None = None,
     on_wait: Callable[[], None] = lambda: None,
     **entries: str,
@@ -134,11 +91,10 @@ def runner(
     """Load a model, or `data` in its place. The result maps inputs and a time limit to outputs."""
     if data:
         entries["session.model_external_initializers_file_folder_path"] = _utf8(path.parent)
-    settings = Settings(level=level, custom_op_library=library)
 
     @_refusing(f"load {path.name}", "Run `validate` on it to see what else is known.")
     def load() -> Any:
-        return _session(data or path, settings, None, **entries)
+        return _session(data or path, library, optimizes, **entries)
 
     session = _interruptibly(load, on_wait)
 
@@ -189,11 +145,12 @@ def is_busy() -> bool:
 
 
 def custom_type_probe(library: StrPath) -> Callable[[Model], list[ValueType]]:
+    require()
     Path(library).stat()
 
     def output_types(model: Model) -> list[ValueType]:
         with _refusing("load this custom operator", "Check the library and the node's inputs."):
-            session = _session(joined(write_model(model)), Settings(custom_op_library=library))
+            session = _session(joined(write_model(model)), library)
             return [parse_type(output.type) for output in session.get_outputs()]
 
     return output_types

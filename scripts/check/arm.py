@@ -1,8 +1,8 @@
-"""Convert models on an emulated aarch64 CPU, plain and at `cpu` and `fixed`, and run them there.
+"""Convert models on an emulated aarch64 CPU, plain and at both levels, and run them there.
 
-Plain and `cpu` must give the bytes that this machine gives. All three must compute what the source
+All three files must have the bytes that this machine gives, and compute what the source
 does in the aarch64 runtime, as `verify --run` judges it, with the inputs in NAME.inputs.npz if that
-lies beside the model. A `fixed` file that differs on this machine too is listed, but no miss.
+lies beside the model.
 Needs uv and micromamba. Exits 1 on a miss.
 """
 
@@ -26,15 +26,14 @@ import ort_convert
 from ort_convert import ConvertError
 from scripts.common.wheels import arm_python, arm_wheels
 
-Level = Literal["cpu", "fixed"] | None
-LEVELS: dict[str, Level] = {"plain": None, "cpu": "cpu", "fixed": "fixed"}
+Level = Literal["cpu", "standard"] | None
+LEVELS: dict[str, Level] = {"plain": None, "cpu": "cpu", "standard": "standard"}
 PACKAGES = ("onnxruntime", "onnx", "numpy", "protobuf", "ml_dtypes", "flatbuffers")
 PURE_PACKAGES = ("typing_extensions", "packaging")
 REFUSED = "refused"
 SAME, ALIKE = "same bytes", "computes alike"
 BOTH_REFUSE = "refused on both machines"
-THEIR_FAULT = "the runtime's optimiser changes the result on both machines"
-PASSES = (SAME, ALIKE, BOTH_REFUSE, THEIR_FAULT)
+PASSES = (SAME, ALIKE, BOTH_REFUSE)
 
 
 def convert(source: Path, destination: Path, level: Level) -> str:
@@ -79,9 +78,7 @@ def verdicts(path: Path, level: Level, digest: str, running: str, scratch: Path)
     here = convert(path, scratch, level)
     if digest.startswith(REFUSED):
         return [BOTH_REFUSE if here.startswith(REFUSED) else f"only on ARM, {digest}"]
-    if level == "fixed" and running.startswith("differs") and judge(path, scratch) != ALIKE:
-        running = THEIR_FAULT
-    return [running] if level == "fixed" else [SAME if here == digest else "other bytes", running]
+    return [SAME if here == digest else "other bytes", running]
 
 
 def compare(models: list[Path], scratch: Path) -> bool:

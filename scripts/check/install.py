@@ -1,4 +1,4 @@
-"""Install the built wheel, or the git URL, into a fresh environment, and optimise a model there."""
+"""Install the built wheel, or the git URL, into a fresh environment, and run every level there."""
 
 import argparse
 import os
@@ -31,9 +31,11 @@ def main() -> None:
         run("uv", "pip", "install", "--quiet", "--python", "env", package)
         run(programs / "python", "-c", NO_RUNTIME)
         run(programs / "python", ROOT / "examples/make_model.py")
-        run(programs / "ort-convert", "to-ort", "tiny.onnx", "--optimize", "cpu")
+        for level in ("standard", "runtime", "cpu", "fixed"):
+            run(programs / "ort-convert", "to-ort", "tiny.onnx", "--optimize", level)
+            run(programs / "ort-convert", "verify", "tiny.onnx", "tiny.ort")
         run(programs / "python", "-c", IS_FUSED)
-        run(programs / "ort-convert", "verify", "tiny.onnx", "tiny.ort")
+        run(programs / "python", "-m", "ort_convert.compat", "tiny.onnx", "--save_optimized")
 
 
 if __name__ == "__main__":

@@ -10,16 +10,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_convert
-from ort_convert import UnsupportedModelError, runtime
+from ort_convert import UnsupportedModelError
 from ort_convert.lowering import expansion
 from tests.support import floats, model, run
 
-LEVELS = [None, "standard", "cpu", "fixed", "runtime"]
-
-
-@pytest.fixture(autouse=True)
-def without_optimizer(monkeypatch):
-    monkeypatch.setattr(runtime, "optimize", lambda *_: pytest.fail("the runtime would run away"))
+LEVELS = [None, "standard", "cpu"]
 
 
 def doubling_functions(depth, leaf="b = Neg(a)"):
@@ -85,7 +80,7 @@ def test_many_large_sparse_inputs_are_never_made_dense(level):
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
-    assert os.listdir() == ([] if level in ("fixed", "runtime") else ["m.ort"])
+    assert os.listdir() == ["m.ort"]
 
 
 def test_a_sparse_input_comes_back_dense_across_chunks():

@@ -9,8 +9,19 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_convert
-from ort_convert import UnsupportedModelError, compat
-from tests.support import assert_converts, floats, has, model, needs, rebuilt, run, save, tables
+from ort_convert import UnsupportedModelError
+from tests.support import (
+    assert_converts,
+    floats,
+    has,
+    model,
+    needs,
+    rebuilt,
+    run,
+    save,
+    tables,
+    written_by_runtime,
+)
 
 QUANTIZATION = {"s": np.float32(0.1), "t": np.float32(1 / 256), "z": np.uint8(0)}
 
@@ -109,7 +120,7 @@ def packed_product(extra=""):
 
 
 @pytest.mark.parametrize("extra", ["", ", weight_prepacked = 0"])
-@pytest.mark.parametrize("options", [{}, {"optimize": "fixed", "runtime_version": "1.20"}])
+@pytest.mark.parametrize("options", [{}, {"optimize": "cpu", "runtime_version": "1.20"}])
 def test_a_default_that_came_later_is_left_out(extra, options):
     if extra and options:
         needs("the attribute in the source", onnxruntime="1.28")
@@ -136,20 +147,9 @@ def test_a_late_attribute_in_use_is_named():
 def test_an_unused_default_opset_keeps_no_release_out():
     text = "g (float[2] x) => (float[2] y) { y = ai.onnx.ml.Binarizer(x) }"
     opset = 24 if has(onnxruntime="1.24") else 21
-    for options in ({}, {"optimize": "fixed"}):
+    for options in ({}, {"optimize": "cpu"}):
         report = ort_convert.to_ort(model(text, opset), "m.ort", runtime_version="1.15", **options)
         assert report.oldest_runtime == "1.15"
-
-
-def test_a_refusal_says_that_the_optimiser_made_the_node():
-    needs("an optimiser that makes MatMulNBits of 8 bits", onnxruntime="1.25")
-    text = """g (float[1, 32] x) => (float[1, 8] y) {
-        d = DequantizeLinear<axis = 0, block_size = 32>(w, s) y = MatMul(x, d) }"""
-    source = model(text, 21, w=np.ones((32, 8), np.int8), s=floats(1, 8))
-    assert ort_convert.to_ort(source, "m.ort", optimize="fixed").oldest_runtime == "1.23"
-    with pytest.raises(UnsupportedModelError, match=r"optimiser made this.*MatMulNBits.*8 bits"):
-        ort_convert.dumps(source, optimize="fixed", runtime_version="1.20")
-    assert ort_convert.dumps(source, runtime_version="1.20")
 
 
 def test_saved_fusions_count_towards_the_oldest_release():
@@ -157,9 +157,10 @@ def test_saved_fusions_count_towards_the_oldest_release():
     text = """g (uint8[1, 8] x) => (uint8[1, 8] y) {
         d = DequantizeLinear(x, s, z) p = Softmax(d) y = QuantizeLinear(p, t, z) }"""
     source = model(text, **QUANTIZATION)
-    assert ort_convert.to_ort(source, "m.ort", optimize="runtime").oldest_runtime == "1.32"
+    written_by_runtime(source, saves_fusions=True)
+    assert ort_convert.to_ort("theirs.ort", "m.ort").oldest_runtime == "1.32"
     assert not ort_convert.validate("m.ort", runtime_version="1.20").ok
-    report = ort_convert.to_ort(source, "m.ort", optimize="runtime", runtime_version="1.20")
+    report = ort_convert.to_ort("theirs.ort", "m.ort", runtime_version="1.20")
     assert (report.oldest_runtime, "1.20 lacks it" in report.warnings[0]) == ("1.15", True)
     assert tables(Path("m.ort").read_bytes()).graph.saved_optimizations == []
 
@@ -172,15 +173,14 @@ def test_saved_fusions_count_towards_the_oldest_release():
         "w = QuantizeLinear(b, s, z)",
     ],
 )
-def test_a_fusion_that_fails_on_replay_is_dropped(body, capsys):
+def test_a_fusion_that_fails_on_replay_is_dropped(body):
     text = f"g (uint8[2, 2] x) => {body} d = DequantizeLinear(x, s, z) }}"
-    save(model(text, **QUANTIZATION))
-    assert compat.main(["model.onnx"]) == 0
-    assert "fails to replay it" in capsys.readouterr().err
+    written_by_runtime(str(save(model(text, **QUANTIZATION))), saves_fusions=True)
+    assert "fails to replay it" in ort_convert.to_ort("theirs.ort", "m.ort").warnings[0]
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.enable_saved_runtime_optimizations", "1")
     x = np.uint8([[1, 2], [3, 4]])
-    replayed = onnxruntime.InferenceSession("model.with_runtime_opt.ort", options)
+    replayed = onnxruntime.InferenceSession("m.ort", options)
     np.testing.assert_allclose(replayed.run(None, {"x": x}), run("model.onnx", x=x), rtol=1e-6)
 
 
@@ -188,7 +188,8 @@ def test_a_signed_product_that_fails_on_replay_is_dropped_for_arm():
     text = """g (int8[2, 2] x) => (float[2, 2] y) {
         d = DequantizeLinear(x, s, z) v = DequantizeLinear(w, s, z) y = MatMul(d, v) }"""
     source = save(model(text, w=np.int8([[1, -2], [3, 4]]), s=np.float32(0.1), z=np.int8(0)))
-    (warning,) = ort_convert.to_ort(source, optimize="runtime", target_platform="arm").warnings
+    written_by_runtime(str(source), saves_fusions=True, is_arm=True)
+    (warning,) = ort_convert.to_ort("theirs.ort", "model.ort", target_platform="arm").warnings
     assert "fails to replay it" in warning
     assert ort_convert.verify(source, "model.ort", run=True).ok
 

@@ -127,7 +127,7 @@ def test_qdq_models_get_a_warning_instead_of_the_note(cli):
     )
     (line,) = cli("to-ort", save(model(text, s=np.float32(0.1))))[2].splitlines()
     assert line.startswith("warning: model.onnx: The model is in QDQ form")
-    assert cli("to-ort", "--optimize", "model.onnx")[::2] == (0, "")
+    assert cli("to-ort", "--no-supplement", "--optimize", "model.onnx")[::2] == (0, "")
 
 
 def test_help_imports_nothing_heavy():
@@ -154,8 +154,8 @@ def test_everything_but_running_works_without_onnxruntime():
         "ops-config m.ort",
     ]
     result = python(code, *without, "to-ort m.onnx --optimize", "verify m.onnx --run")
-    assert result.stdout.endswith("[0, 0, 0, 0, 0, 1, 1]\n")
-    assert result.stderr.count("pip install onnxruntime") == 2
+    assert result.stdout.endswith("[0, 0, 0, 0, 0, 0, 1]\n")
+    assert result.stderr.count("pip install onnxruntime") == 1
 
 
 def test_a_console_without_unicode():

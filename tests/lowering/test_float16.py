@@ -54,18 +54,6 @@ def test_operators_with_a_body_match_at_every_opset(op_type):
     assert set(map(sweep.judge, cases)) - {"the source fails"} == {"match"}
 
 
-@pytest.mark.parametrize("style", ["fixed", "runtime"])
-def test_allow_unsupported_keeps_float16_from_the_runtimes_optimiser(style):
-    source = model("g (float16[2] x) => (float16[2] y) { s = Add(x, x) y = Sigmoid(s) }")
-    report = ort_convert.to_ort(source, "m.ort", optimize=style, allow_unsupported=True)
-    assert ort_convert.inspect("m.ort").op_type_counts == {"Add": 1, "Sigmoid": 1}
-    assert "would cast float16" in report.warnings[0]
-    source.graph.node.add(op_type="Neg", input=["x"], output=["unused"])
-    data = ort_convert.dumps(source, optimize=style, allow_unsupported=True)
-    assert data == ort_convert.dumps(source, optimize="standard", allow_unsupported=True)
-    assert op_types(tables(data).graph) == ["Add", "Sigmoid"]
-
-
 def test_allow_unsupported_keeps_float16():
     source = model("g (float16[2] x) => (float16[2] y) { s = Add(x, x) y = Softmax(s) }")
     stored = tables(ort_convert.dumps(source, allow_unsupported=True))

@@ -121,16 +121,6 @@ def test_a_size_is_a_natural_number():
         ort_convert.dumps(heads(), dims={"N": -1})
 
 
-def test_the_runtime_optimises_with_named_sizes():
-    assert shapes(ort_convert.dumps(heads(), optimize="fixed", dims={"N": 3, "T": 5}))["x"] == (
-        3,
-        5,
-        8,
-    )
-    with pytest.raises(ConvertError, match="by name"):
-        ort_convert.dumps(heads(), optimize="fixed", shapes={"m": [3, 5]})
-
-
 def test_in_a_folder_a_name_need_only_occur_once(capsys):
     save(heads(), "models/a.onnx")
     save(model("g (float[K] x) => (float[K] y) { y = Neg(x) }"), "models/b.onnx")

@@ -7,7 +7,8 @@ import numpy as np
 
 import ort_convert
 from ort_convert.graph.walk import all_graphs
-from ort_convert.pipeline.to_ort import Options, lower
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.stages import lower
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.source import Source
 from tests.support import NEWEST, run, runnable, tables
@@ -30,7 +31,7 @@ def optimized(proto, /, *feeds, level="cpu", tolerance=1e-5, **options):
     for feed in feeds:
         for actual, expected in zip(run(here, **feed), run(proto, **feed), strict=True):
             assert_close(actual, expected, tolerance)
-    settings = Options(optimize=level, **NEWEST | options)
+    settings = Options.of({"optimize": level} | NEWEST | options)
     source = read_onnx(Source.of_bytes(proto.SerializeToString()))[0]
     fired = dict(lower(source, settings.target(), settings).optimizations)
     graphs = all_graphs(tables(data).graph)

@@ -75,7 +75,7 @@ def test_work_on_a_wide_concat_grows_as_the_graph_does(build, monkeypatch):
 
 
 def test_float16_that_would_not_fit_as_float32_stays(monkeypatch):
-    monkeypatch.setattr("ort_convert.optimizing.MOST_WIDENED", 10_000)
+    monkeypatch.setattr("ort_convert.optimizing.driver.MOST_WIDENED", 10_000)
     text = "g (float16[1, 64] x) => (float16[1, 64] y) { y = MatMul(x, w) }"
     source = model(text, w=floats(64, 64).astype("e"))
     report = ort_convert.to_ort(source, "m.ort", optimize="cpu", supplement=False)
@@ -83,7 +83,7 @@ def test_float16_that_would_not_fit_as_float32_stays(monkeypatch):
 
 
 def test_a_file_that_only_its_supplement_takes_over_the_limit_says_so(monkeypatch):
-    for module in ("roads.encoding", "checks.limits"):
+    for module in ("pipeline.encoding", "checks.limits"):
         monkeypatch.setattr(f"ort_convert.{module}.SIZE_LIMIT", 24_000)
     text = "g (float[1, 64] x) => (float[] y) { t = Sin(w) y = MatMul(x, t) }"
     source = model(text, w=floats(64, 64))

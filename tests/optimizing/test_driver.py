@@ -5,6 +5,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_convert
+from ort_convert.optimizing import RULES
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.to_ort import encode
+from ort_convert.streams.source import Source
 from tests.optimizing.support import optimized
 from tests.support import floats, model, save, session, tables
 
@@ -125,10 +129,45 @@ def test_unknown_operators_are_neither_merged_nor_folded():
     ],
 )
 def test_branch_that_folding_shows_to_fail_still_loads(then):
-    proto = choosing(then, before="size = Cast<to=7>(three)", three=np.float32([3]))
-    assert optimized(proto, CHOICES[1]).fired == {}
+    before = "size = Cast<to=7>(three) n = Neg(w) x = Add(input, n)"
+    proto = choosing(then, before=before, three=np.float32([3]), w=floats(2))
+    proto.graph.input[1].name = "input"
+    proto.graph.node.extend([helper.make_node("Abs", ["w"], ["a"])])
+    proto.graph.node.extend([helper.make_node("Mul", ["y", "a"], ["z"])])
+    proto.graph.output[0].name = "z"
+    found = optimized(proto, {"input": floats(2), "c": False})
+    assert found.fired == {"fold_constants": 1}  # The Abs behind the branch.
     (warning,) = ort_convert.to_ort(save(proto), optimize="cpu").warnings
     assert "not optimised" in warning
+
+
+def test_layers_before_a_failing_branch_are_optimised():
+    before = "size = Cast<to=7>(three) m = MatMul(x, w) h = Mul(m, two)"
+    weights = {"three": np.float32([3]), "w": floats(2, 2), "two": np.float32(2)}
+    proto = choosing("p = Squeeze(h, size)", "q = Abs(h)", before, **weights)
+    assert "Mul" not in optimized(proto, CHOICES[1]).operators
+
+
+def test_a_budget_ends_rules_that_undo_each_other(monkeypatch):
+    def swap(g, node):
+        return g.replace(g.Add(*node.inputs[::-1]))
+
+    monkeypatch.setitem(
+        RULES, "swap", RULES["remove_no_op"]._replace(name="swap", labels=("Add",), function=swap)
+    )
+    proto = model("g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=floats(2))
+    assert optimized(proto, X).operators == {"Add": 1}
+    (warning,) = ort_convert.to_ort(save(proto), optimize="cpu").warnings
+    assert "undoing each other: swap" in warning
+
+
+def test_a_rule_that_gives_up_keeps_its_reason():
+    text = "g (float[1] x) => (float[99999] y) { [wide] e = Expand(w, size) y = Add(x, e) }"
+    source = Source.of_bytes(model(text, w=floats(1), size=np.int64([99999])).SerializeToString())
+    with encode(source, Options(level="cpu")) as encoded:
+        left, *_ = encoded.lowered.left
+    assert (left.rule, left.node.name) == ("fold_constants", "wide")
+    assert "much larger" in left.reason
 
 
 def size(proto):

@@ -1,8 +1,10 @@
-"""Our own levels, through each verb and command that takes them."""
+"""The levels, through each function and command that takes them."""
 
 import os
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,11 @@ import onnx
 import pytest
 
 import ort_convert
-from ort_convert.cli import progress
+from ort_convert.cli import options, progress
 from ort_convert.optimizing import RULES
-from ort_convert.pipeline.to_ort import Options, write_ort
+from ort_convert.pipeline.keywords import DEFAULTS, Keywords
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.to_ort import write_ort
 from ort_convert.streams.source import open_source
 from tests.support import floats, linear, model, op_types, python, run, save, tables
 
@@ -72,8 +76,26 @@ def test_configs_follow_the_level(cli):
     assert config == cli("ops-config", "model.ort")[1]
     skipping = cli("ops-config", "model.onnx", "--optimize", "cpu", "--skip-rule", FUSION)[1]
     assert "Conv" in skipping and "FusedConv" not in skipping
-    with pytest.raises(ValueError, match="convert first"):
-        ort_convert.required_operators("model.onnx", optimize="fixed")
+
+
+@pytest.mark.parametrize(("alias", "level"), [("fixed", "cpu"), ("runtime", "standard")])
+def test_the_official_names_are_our_levels(cli, alias, level):
+    assert cli("to-ort", save(block()), "--optimize", alias)[0] == 0
+    assert Path("model.ort").read_bytes() == ort_convert.dumps(block(), optimize=level)
+
+
+@pytest.mark.parametrize("arguments", ["model.onnx --optimize", "--optimize model.onnx"])
+def test_a_bare_optimize_is_cpu(cli, arguments):
+    save(block())
+    assert cli("to-ort", *arguments.split())[0] == 0
+    assert Path("model.ort").read_bytes() == ort_convert.dumps(block(), optimize="cpu")
+
+
+def test_keywords_are_shown_and_checked():
+    assert {*options.KEYWORDS} == DEFAULTS.keys() == Keywords.__annotations__.keys()
+    assert DEFAULTS.keys() < signature(ort_convert.to_ort).parameters.keys()
+    with pytest.raises(TypeError, match="'optimise'"):
+        ort_convert.dumps(block(), optimise="cpu")
 
 
 @levels
@@ -91,7 +113,7 @@ def test_a_skipped_rule_must_exist_and_have_a_level():
         ort_convert.dumps(block(), optimize="cpu", skip_rules="fuse")
     assert all(name in str(caught.value) for name in RULES)
     with pytest.raises(ValueError, match="only the levels cpu and standard"):
-        ort_convert.dumps(block(), optimize="fixed", skip_rules=[FUSION])
+        ort_convert.dumps(block(), optimize=None, skip_rules=[FUSION])
 
 
 @pytest.mark.parametrize("command", ["to-ort", "verify", "ops-config"])
@@ -110,7 +132,7 @@ def test_an_ort_file_is_optimised_from_its_source(level):
         assert ort_convert.dumps(data, optimize=level) == expected
 
 
-@pytest.mark.parametrize("first", [None, "cpu", "fixed"])
+@pytest.mark.parametrize("first", [None, "cpu"])
 def test_without_a_supplement_the_remedy_works(first):
     ort_convert.to_ort(block(), "bare.ort", supplement=False, optimize=first)
     with pytest.raises(ort_convert.UnsupportedModelError, match="Run `to-onnx` on it first"):
@@ -149,13 +171,11 @@ def test_portable_looks_into_functions(body, is_exact):
 
 
 def test_growth_names_the_weights_that_did_it():
-    text = """g (float[1, 64] x) => (float[8192, 64] y) {
-        n = Neg(w) h = MatMul(x, n) wide = Expand(row, shape) y = Add(h, wide) }"""
-    source = model(text, w=floats(64, 1), row=floats(64), shape=np.int64([8192, 64]))
-    (warning,) = ort_convert.to_ort(source, "m.ort", optimize="fixed").warnings
-    assert 'larger: "wide" (2,097,152 bytes)' in warning
-    assert '"n"' not in warning
-    assert ort_convert.to_ort(source, "m.ort", optimize="standard").warnings == ()
+    text = """g (float16[1, 64] x, float[1, 64] v) => (float16[1, 64] y, float[1, 1] h) {
+        n = Neg(w) h = MatMul(v, n) y = MatMul(x, half) }"""
+    source = model(text, w=floats(64, 1), half=floats(64, 64).astype(np.float16))
+    (warning,) = ort_convert.to_ort(source, "m.ort", optimize="cpu").warnings
+    assert re.search(r'larger: "[^"]*half[^"]*" \(16,384 bytes\)\. ', warning)
 
 
 def test_growth_counts_side_files_and_widened_weights():
@@ -166,7 +186,7 @@ def test_growth_counts_side_files_and_widened_weights():
     assert ort_convert.to_ort("model.onnx", optimize="standard").warnings == ()
 
 
-@pytest.mark.parametrize("level", ["cpu", "fixed"])
+@pytest.mark.parametrize("level", ["cpu", "standard"])
 def test_tables_that_grow_are_no_reason_to_warn(level):
     report = ort_convert.to_ort(linear(), "m.ort", optimize=level, supplement=False)
     assert (report.output_bytes > 1.1 * report.source_bytes, report.warnings) == (True, ())
@@ -175,8 +195,8 @@ def test_tables_that_grow_are_no_reason_to_warn(level):
 def test_progress_rises_through_each_stage():
     calls = []
     with open_source(save(block())) as source:
-        options = Options(optimize="cpu", on_progress=lambda *call: calls.append(call))
-        write_ort(source, Path("m.ort"), options)
+        checked = Options(level="cpu", on_progress=lambda *call: calls.append(call))
+        write_ort(source, Path("m.ort"), checked)
     assert calls == sorted(calls)
     assert {stage for stage, _ in calls} == {"optimising", "writing"}
     assert all(0 <= share <= 1 for _, share in calls)
@@ -198,8 +218,7 @@ from ort_convert.cli import main
 assert main(["to-ort", "model.onnx"]) == 0
 assert not [name for name in sys.modules if name.startswith("ort_convert.optimizing")]
 assert main(["to-ort", "model.onnx", "--optimize", "cpu", "-o", "cpu.ort"]) == 0
-assert main(["to-ort", "model.onnx", "--optimize", "fixed"]) == 1"""
+assert main(["to-ort", "model.onnx", "--optimize", "runtime"]) == 0"""
     result = python(code)
     assert result.returncode == 0, result.stderr
-    assert "`to-ort --optimize cpu` optimises without it" in result.stderr
     assert os.path.exists("cpu.ort")

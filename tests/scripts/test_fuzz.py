@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import ort_convert
-from tests.pipeline.test_by_runtime import conv
-from tests.support import ROOT, branching, linear, python, save, written_by_runtime
+from tests.support import ROOT, branching, conv, linear, python, save, written_by_runtime
 
 if sys.platform != "linux":
     pytest.skip("needs fork and a limit on the address space", allow_module_level=True)

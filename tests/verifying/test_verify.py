@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import ort_convert
-from ort_convert import runtime
 from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.streams.source import Source, open_source
+from ort_convert.streams.source import Source
 from ort_convert.verifying import trials
 from ort_convert.verifying.steering import dividing_values, steering_values
-from tests.support import floats, model, needs, save, session
+from tests.support import floats, model, needs, save, session, written_by_runtime
 from tests.verifying.support import against, unary
 
 ALL_SETS = ("safe", "signed", "large", "small", "positive", "unit")
@@ -20,12 +19,8 @@ REPLAY = "with its saved fusions replayed"
 
 def optimised(source, style="fixed"):
     """Verify what the runtime makes of the source, whether or not `to_ort` would ship it."""
-    with open_source(save(source)) as opened:
-        mode = "save" if style == "runtime" else None
-        runtime.optimize(
-            opened, opened.path.with_suffix(".ort"), runtime.Settings(level="all"), mode
-        )
-    return ort_convert.verify("model.onnx", "model.ort", run=True)
+    written_by_runtime(str(save(source)), optimize=True, saves_fusions=style == "runtime")
+    return ort_convert.verify("model.onnx", "theirs.ort", run=True)
 
 
 def read(proto):
@@ -120,10 +115,14 @@ def network(kind, fault=""):
 KINDS = ["float", "float16", "qdq", "dynamic", "weights only"]
 
 
-@pytest.mark.parametrize("style", ["fixed", "runtime"])
+@pytest.mark.parametrize("writer", ["cpu", "standard", "the runtime"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_sound_optimised_files_pass(kind, style):
-    ort_convert.to_ort(save(network(kind)), optimize=style)
+def test_sound_optimised_files_pass(kind, writer):
+    source = save(network(kind))
+    if writer == "the runtime":
+        source.with_suffix(".ort").write_bytes(written_by_runtime(str(source), optimize=True))
+    else:
+        ort_convert.to_ort(source, optimize=writer)
     result = ort_convert.verify("model.onnx", "model.ort", run=True)
     assert (result.ok, result.input_sets) == (True, ALL_SETS)
 
@@ -137,8 +136,8 @@ def test_a_saved_fusion_that_fails_on_replay_is_caught():
 @pytest.mark.parametrize("fault", ["weight", "bias", "relu", "swap"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_planted_faults_are_caught(kind, fault):
-    ort_convert.to_ort(save(network(kind, fault), "bad.onnx"), "bad.ort", optimize="fixed")
-    result = ort_convert.verify(save(network(kind)), "bad.ort", run=True)
+    written_by_runtime(network(kind, fault), optimize=True)
+    result = ort_convert.verify(save(network(kind)), "theirs.ort", run=True)
     assert not result.ok
     assert result.outputs[0].largest_error > result.outputs[0].allowed_error
 

@@ -1,18 +1,19 @@
-"""The verb behind `ops-config`: the operators that a reduced build of the runtime must keep."""
+"""The function behind `ops-config`: the operators that a reduced build of the runtime must keep."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ort_convert.api.batch.shared_sizes import for_all
-from ort_convert.api.convert import OwnLevel, Platform
 from ort_convert.build_config.build_reading import read_as_build
 from ort_convert.build_config.operator_config import OperatorConfig, parse_config
 from ort_convert.build_config.requirements import Need, config_for_all, needs_of
 from ort_convert.build_config.shortfall import config_shortfall, model_shortfall
 from ort_convert.errors import InvalidModelError, join_places, naming, printable
 from ort_convert.pipeline.encoding import side_paths
-from ort_convert.pipeline.options import OWN_LEVELS, Options, check_skipped, rule_names, sizing
+from ort_convert.pipeline.keywords import Keywords, showing_keywords
+from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import lower
 from ort_convert.results import RequiredOperators
 from ort_convert.storage.folders import find_models
@@ -21,20 +22,17 @@ from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.source import StrPath, open_source
 
+if TYPE_CHECKING:
+    from typing import Unpack
 
+
+@showing_keywords
 def required_operators(
     paths: StrPath | Iterable[StrPath],
     *,
     types: bool = False,
     check: StrPath | None = None,
-    runtime_version: str | None = None,
-    allow_unsupported: bool = False,
-    custom_op_library: StrPath | None = None,
-    optimize: OwnLevel | None = None,
-    target_platform: Platform | None = None,
-    skip_rules: str | Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    **options: "Unpack[Keywords]",
 ) -> RequiredOperators:
     """Merge what models, folders of models and other configs need into one config.
 
@@ -47,24 +45,9 @@ def required_operators(
         check: The config of an existing build, to hold the needs against, types included. It is
             read as the build reads it: a line at which the build stops is an error.
     """
-    if optimize not in (None, *OWN_LEVELS):
-        raise ValueError(
-            f"optimize is 'cpu', 'standard' or None, not {optimize!r}. For the other levels, "
-            "convert first and pass the .ort file"
-        )
-    options = Options(
-        runtime_version=runtime_version,
-        allow_unsupported=allow_unsupported,
-        custom_op_library=custom_op_library,
-        optimize=optimize,
-        target_platform=target_platform,
-        skip_rules=rule_names(skip_rules),
-        sizing=sizing(dims, shapes),
-    )
-    check_skipped(options.skip_rules, optimize)
     files = _files(paths)
-    options = for_all(options, files)
-    inputs = [_read(path, options) for path in files]
+    checked = for_all(Options.of(options), files)
+    inputs = [_read(path, checked) for path in files]
     missing, warnings = ((), ()) if check is None else _check(check, inputs)
     merged = config_for_all(inputs)
     if not types and not any(isinstance(one, OperatorConfig) and one.types for one in inputs):

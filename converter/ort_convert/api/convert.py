@@ -1,13 +1,13 @@
-"""The verbs that convert.
+"""The functions that convert.
 
 What needs onnx is imported where it is used, since restoring does without it.
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
+from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.results import Report
 from ort_convert.storage.atomic import check_distinct, staged
@@ -19,26 +19,16 @@ from ort_convert.streams.payloads import FileRange, joined
 from ort_convert.streams.source import Source, StrPath, open_source
 
 if TYPE_CHECKING:
+    from typing import Unpack
+
     from onnx import ModelProto
 
-OwnLevel = Literal["cpu", "standard"]
-Optimization = Literal["cpu", "standard", "fixed", "runtime"]
-Platform = Literal["arm", "amd64"]
 
-
+@showing_keywords
 def to_ort(
     source: "StrPath | ModelProto",
     destination: StrPath | None = None,
-    *,
-    supplement: bool = True,
-    optimize: Optimization | None = None,
-    runtime_version: str | None = None,
-    allow_unsupported: bool = False,
-    custom_op_library: StrPath | None = None,
-    target_platform: Platform | None = None,
-    skip_rules: str | Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    **options: "Unpack[Keywords]",
 ) -> Report:
     """Write a model as `.ort`: by default beside the source, replacing an older file.
 
@@ -47,8 +37,7 @@ def to_ort(
     Args:
         supplement: Append what `to_onnx` needs to restore the source exactly.
         optimize: `"cpu"` for the CPU provider, or `"standard"`, which keeps to standard operators,
-            for the others. `"fixed"` and `"runtime"` leave the work to ONNX Runtime: they need the
-            `runtime` extra, and the source cannot be restored.
+            for the others. `"fixed"` and `"runtime"` are the official converter's names for them.
         runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
         allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
         custom_op_library: A library of custom operators to ask for their types. Needs the extra.
@@ -57,55 +46,25 @@ def to_ort(
         dims: Sizes for the named dimensions of the inputs, such as `{"batch": 1}`.
         shapes: Whole shapes for inputs. They also fix their named dimensions in other inputs.
     """
-    from ort_convert.pipeline.options import Options, rule_names, sizing
+    from ort_convert.pipeline.options import Options
     from ort_convert.pipeline.to_ort import write_ort
 
-    options = Options(
-        supplement=supplement,
-        optimize=optimize,
-        runtime_version=runtime_version,
-        allow_unsupported=allow_unsupported,
-        custom_op_library=custom_op_library,
-        target_platform=target_platform,
-        skip_rules=rule_names(skip_rules),
-        sizing=sizing(dims, shapes),
-    )
+    checked = Options.of(options)
     if destination is None:
         if not isinstance(source, str | os.PathLike):
             raise ValueError("a model in memory needs a destination; `dumps` gives bytes instead")
         destination = Path(source).with_suffix(".ort")
     with open_input(source) as opened:
-        return write_ort(opened, Path(destination), options)
+        return write_ort(opened, Path(destination), checked)
 
 
-def dumps(
-    model: ModelInput,
-    *,
-    supplement: bool = True,
-    optimize: Optimization | None = None,
-    runtime_version: str | None = None,
-    allow_unsupported: bool = False,
-    custom_op_library: StrPath | None = None,
-    target_platform: Platform | None = None,
-    skip_rules: str | Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> bytes:
-    """Return the bytes that `to_ort` would write. The model is not modified."""
-    from ort_convert.pipeline.options import Options, rule_names, sizing
+@showing_keywords
+def dumps(model: ModelInput, **options: "Unpack[Keywords]") -> bytes:
+    """Return the bytes that `to_ort` would write with these options. The model is not modified."""
+    from ort_convert.pipeline.options import Options
     from ort_convert.pipeline.to_ort import encode
 
-    options = Options(
-        supplement=supplement,
-        optimize=optimize,
-        runtime_version=runtime_version,
-        allow_unsupported=allow_unsupported,
-        custom_op_library=custom_op_library,
-        target_platform=target_platform,
-        skip_rules=rule_names(skip_rules),
-        sizing=sizing(dims, shapes),
-    )
-    with open_input(model) as opened, encode(opened, options) as encoded:
+    with open_input(model) as opened, encode(opened, Options.of(options)) as encoded:
         return joined(encoded.pieces)
 
 

@@ -1,4 +1,4 @@
-"""The verbs that look at a model of either format: `inspect`, `validate` and `weights`."""
+"""The functions that look at a model of either format: `inspect`, `validate` and `weights`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,19 +1,20 @@
-"""The verbs that prove a conversion: `verify` and `diff`."""
+"""The functions that prove a conversion: `verify` and `diff`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ort_convert.api.convert import Optimization, Platform, to_onnx
+from ort_convert.api.convert import to_onnx
 from ort_convert.api.verify_folders import verify_folders
 from ort_convert.errors import ConvertError, InvalidModelError, naming
+from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.to_onnx import decode
-from ort_convert.results import Difference, Verification
+from ort_convert.results import Difference, Progress, Verification
 from ort_convert.runtime import installed_release
 from ort_convert.storage.external import SideFiles, holds_ranges
 from ort_convert.storage.formats import identify, require_ort
@@ -23,6 +24,9 @@ from ort_convert.streams.source import Source, StrPath, open_source
 from ort_convert.supplement.footer import read_footer
 from ort_convert.verifying.verdicts import concluded
 
+if TYPE_CHECKING:
+    from typing import Unpack
+
 NO_SUPPLEMENT = Difference(
     "model",
     "the .ort file has no supplement, so its source cannot be restored. Use --run to compare "
@@ -30,20 +34,16 @@ NO_SUPPLEMENT = Difference(
 )
 
 
+@showing_keywords
 def verify(
     source: StrPath,
     converted: StrPath | None = None,
     *,
     run: bool = False,
     inputs: Mapping[str, Any] | StrPath | None = None,
-    dims: Mapping[str, int] | None = None,
-    custom_op_library: StrPath | None = None,
     tolerance: float | None = None,
-    optimize: Optimization | None = None,
-    target_platform: Platform | None = None,
-    skip_rules: str | Iterable[str] = (),
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    on_progress: Callable[[str, float], None] | None = None,
+    on_progress: Progress | None = None,
+    **options: "Unpack[Keywords]",
 ) -> Verification:
     """Check that an `.ort` file restores to its source. Without one, convert to a temporary file.
 
@@ -62,13 +62,13 @@ def verify(
         custom_op_library: The library of the model's custom operators.
         tolerance: The largest absolute difference to allow in any output, in place of the
             automatic rule. Implies `run`.
-        optimize: With `target_platform` and `skip_rules`, as in `to_ort`. Only without `converted`.
+        options: The other options of `to_ort`. Only without `converted`.
         on_progress: Is called with the name of a stage, and the share of it that is done.
     """
-    if converted is not None and (optimize or target_platform or skip_rules):
-        raise ValueError(
-            "optimize, target_platform and skip_rules say how to convert, so leave out `converted`"
-        )
+    if converted is not None and (asked := conversion_only(options)):
+        raise ValueError(f"{', '.join(asked)}: this says how to convert, so leave out `converted`")
+    dims, shapes = options.get("dims"), options.get("shapes")
+    custom_op_library = options.get("custom_op_library")
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise ConvertError(f"the tolerance is {tolerance}. Give a finite number, 0 or more.")
     if os.path.isdir(source):
@@ -87,20 +87,10 @@ def verify(
             if identify(original) == "ort":
                 raise InvalidModelError("the file is ORT. Name the ONNX source first, then this.")
             if converted is None:
-                from ort_convert.pipeline.options import Options, rule_names, sizing
-                from ort_convert.pipeline.to_ort import write_ort
-
                 converted = Path(scratch, "converted.ort")
-                options = Options(
-                    runtime_version=installed_release() if run else None,
-                    custom_op_library=custom_op_library,
-                    optimize=optimize,
-                    target_platform=target_platform,
-                    skip_rules=rule_names(skip_rules),
-                    sizing=sizing(dims, shapes),
-                    on_progress=on_progress,
-                )
-                fired = _skippable(write_ort(original, converted, options).optimizations)
+                if run and not options.get("runtime_version"):
+                    options["runtime_version"] = installed_release()
+                fired = _convert(original, converted, options, on_progress)
         restoring = _check_restoring(original, converted, run)
         if not run:
             return restoring
@@ -121,9 +111,22 @@ def verify(
     )
 
 
-def _skippable(fired: Iterable[str]) -> list[str]:
-    from ort_convert.optimizing import RULES
+def conversion_only(options: Keywords) -> list[str]:
+    """The options that mean nothing for a file that is converted already."""
+    shared = ("custom_op_library", "dims", "shapes")
+    return [name for name, value in options.items() if value and name not in shared]
 
+
+def _convert(
+    original: Source, converted: Path, options: Keywords, on_progress: Progress | None
+) -> list[str]:
+    """Return the rules that have fired, and that can be skipped."""
+    from ort_convert.optimizing import RULES
+    from ort_convert.pipeline.options import Options
+    from ort_convert.pipeline.to_ort import write_ort
+
+    checked = Options.of(options)._replace(on_progress=on_progress)
+    fired = write_ort(original, converted, checked).optimizations
     return sorted(name for name in fired if not RULES[name].is_required)
 
 

@@ -8,10 +8,9 @@ from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.graph.elements import FIRST_FLOAT8, element_name
 from ort_convert.graph.model import Graph, Model, Node, OrtModel, Tensor
 from ort_convert.graph.value_types import TensorType, innermost
-from ort_convert.graph.walk import all_graphs, node_place, placed_graphs
+from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.operators.catalogue import (
     RUNTIME_DOMAINS,
-    arm_kernels,
     newest_opset,
     operator_version,
     releases_with_element,
@@ -151,20 +150,6 @@ def _fault_needs(
                     node_place(place, node),
                     fault,
                 )
-
-
-def needs_arm(model: Model, target: Target) -> bool:
-    """Whether a node has a kernel on ARM, in some release, and none in the target on x86."""
-    on_x86, on_arm = target._replace(platform=None), target._replace(platform="arm")
-    for graph in all_graphs(model.graph):
-        for node in graph.nodes:
-            if node.operation.identifier in arm_kernels():
-                signature = signature_of(node, graph.types)
-                everywhere = _releases(node, signature, model, on_x86)
-                added = _releases(node, signature, model, on_arm) - everywhere
-                if added and not everywhere & target.release:
-                    return True
-    return False
 
 
 def _releases(node: Node, signature: Signature, model: Model, target: Target) -> Releases:

@@ -1,4 +1,4 @@
-"""The last two stages of every road to ORT: check a model against its target, and wire it."""
+"""The last two stages of every conversion to ORT: check a model against its target, and wire it."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.support import check_support
 from ort_convert.checks.wiring import wire
 from ort_convert.errors import Reporter, raise_error
-from ort_convert.graph.model import Model, OrtModel
+from ort_convert.graph.model import Model, Node, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
@@ -20,6 +20,7 @@ class Lowered(NamedTuple):
     warnings: list[str]
     optimizations: Mapping[str, int] = {}  # How often each rule has fired.
     notes: Sequence[str] = ()  # Advice, where nothing is wrong.
+    left: Sequence[tuple[str, Node, str]] = ()  # Each rule that gave up, on which node, and why.
 
 
 def check_and_wire(

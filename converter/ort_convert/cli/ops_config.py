@@ -16,9 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--types", action="store_true", help="limit operators to the element types in use")
     add("-o", "--output", metavar="OUT", help="default: print it")
     add("--check", metavar="CONFIG", help="list what a build made from this config lacks")
-    options.add_own_level(parser)
-    options.add_sizes(parser)
-    options.add_target(parser)
+    options.add_conversion(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -31,14 +29,7 @@ def run(arguments: Namespace) -> int:
         arguments.paths,
         types=arguments.types,
         check=arguments.check,
-        runtime_version=arguments.runtime_version,
-        allow_unsupported=arguments.allow_unsupported,
-        custom_op_library=arguments.custom_op_library,
-        optimize=arguments.optimize,
-        target_platform=arguments.target_platform,
-        skip_rules=options.skipped_rules(arguments),
-        dims=arguments.dims,
-        shapes=arguments.shapes,
+        **options.keywords(arguments),
     )
     if arguments.output:
         with (

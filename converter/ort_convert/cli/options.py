@@ -1,65 +1,85 @@
 """Arguments that several commands take."""
 
-from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from typing import TYPE_CHECKING, Any, cast
 
-OWN_LEVELS = ("cpu", "standard")
+if TYPE_CHECKING:
+    from argparse import _ActionsContainer
+
+    from ort_convert.pipeline.keywords import Keywords
+
+LEVELS = ("cpu", "standard", "fixed", "runtime")
+KEYWORDS = (
+    *("supplement", "optimize", "runtime_version", "target_platform", "dims", "shapes"),
+    *("skip_rules", "allow_unsupported", "custom_op_library"),
+)
 
 
 def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def add_runtime_version(parser: ArgumentParser) -> None:
-    parser.add_argument(
+def add_conversion(parser: ArgumentParser) -> None:
+    """The flags that decide what `to-ort` writes. `keywords` reads them."""
+    group = parser.add_argument_group("how to convert")
+    add = group.add_argument
+    add(
+        "--optimize",
+        nargs="?",
+        const="cpu",
+        default=SUPPRESS,
+        metavar="LEVEL",
+        help="`cpu` is fastest on the CPU; `standard` keeps to standard operators, for CoreML, "
+        "NNAPI and other providers",
+    )
+    add(
         "--runtime-version",
         metavar="X.Y",
         type=_release,
-        help="refuse what this release of ONNX Runtime cannot run",
+        help="the release of ONNX Runtime in your app: use its kernels, and refuse what it lacks",
     )
-
-
-def add_custom_op_library(parser: ArgumentParser) -> None:
-    parser.add_argument(
+    add(
+        "--target-platform",
+        choices=["arm", "amd64"],
+        help="the only processors that the file must suit; arm keeps int8 activations signed",
+    )
+    add_sizes(group)
+    add(
+        "--skip-rule",
+        action="append",
+        default=[],
+        dest="skip_rules",
+        metavar="NAME",
+        help="leave out this rule of the optimiser; may be repeated",
+    )
+    add(
+        "--allow-unsupported",
+        action="store_true",
+        help="keep nodes that have no CPU kernel, and float16 as it is, for other providers",
+    )
+    add(
         "--custom-op-library",
         metavar="LIB",
         help="the shared library of the model's custom operators (needs onnxruntime)",
     )
 
 
-def add_target(parser: ArgumentParser) -> None:
-    add_runtime_version(parser)
-    parser.add_argument(
-        "--allow-unsupported",
-        action="store_true",
-        help="keep nodes that have no CPU kernel, and float16 as it is, for other providers",
-    )
-    add_custom_op_library(parser)
+def keywords(arguments: Namespace) -> "Keywords":
+    """For the library. A level that is left out stays out."""
+    given: Any = {name: value for name, value in vars(arguments).items() if name in KEYWORDS}
+    if given.get("optimize", "cpu") not in LEVELS:
+        arguments.usage_error(f"--optimize takes {', '.join(LEVELS)}, not {given['optimize']!r}")
+    if arguments.skip_rules:
+        from ort_convert.pipeline.options import Options
+
+        try:
+            Options.of(given)
+        except ValueError as error:
+            arguments.usage_error(f"--skip-rule: {error}")
+    return cast("Keywords", given)
 
 
-def add_own_level(parser: ArgumentParser) -> None:
-    """For the commands that convert on their way."""
-    parser.add_argument("--optimize", choices=OWN_LEVELS, help="convert as to-ort does with this")
-    add_tuning(parser)
-
-
-def add_tuning(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--target-platform",
-        choices=["arm", "amd64"],
-        help="with --optimize: arm allows int8 QDQ fusions, and kernels that only ARM has",
-    )
-    parser.add_argument(
-        "--skip-rule",
-        action="append",
-        default=[],
-        dest="skip_rules",
-        metavar="NAME",
-        help="with --optimize cpu or standard: leave this rewrite out; may be repeated",
-    )
-
-
-def add_sizes(parser: ArgumentParser) -> None:
+def add_sizes(parser: "_ActionsContainer") -> None:
     parser.add_argument(
         "--dim",
         action=_AddPair,
@@ -109,16 +129,6 @@ def _shape(text: str) -> tuple[str, list[int]]:
 
 def _is_size(text: str) -> bool:
     return text.strip().isdecimal() and int(text) < 2**31
-
-
-def skipped_rules(arguments: Namespace) -> frozenset[str]:
-    from ort_convert.pipeline.options import check_skipped
-
-    try:
-        check_skipped(arguments.skip_rules, arguments.optimize)
-    except ValueError as error:
-        arguments.usage_error(f"--skip-rule: {error}")
-    return frozenset(arguments.skip_rules)
 
 
 def positive(text: str) -> int:

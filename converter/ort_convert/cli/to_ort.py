@@ -15,10 +15,10 @@ from ort_convert.cli.progress import counting_models, following_stages
 if TYPE_CHECKING:
     from ort_convert.api.batch.jobs import Job
     from ort_convert.api.batch.updating import Ledger
+    from ort_convert.pipeline.keywords import Keywords
     from ort_convert.results import Report
 
 HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
-LEVELS = (*options.OWN_LEVELS, "fixed", "runtime")
 LARGE_SUPPLEMENT = 0.1  # Of the file.
 
 
@@ -26,18 +26,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL_OR_DIR", help="a folder is searched at every depth")
     add("-o", "--output", metavar="OUT", help="a file, or a folder (default: beside each model)")
-    add("--no-supplement", action="store_true", help="leave out what restores the source exactly")
     add(
-        "--optimize",
-        nargs="?",
-        const="fixed",
-        metavar="LEVEL",
-        help="`cpu` for release on the CPU; `standard` keeps standard operators, for other "
-        "providers; `fixed` (if no level is named) and `runtime` leave it to onnxruntime",
+        "--no-supplement",
+        action="store_false",
+        dest="supplement",
+        help="leave out what restores the source exactly",
     )
-    options.add_tuning(parser)
-    options.add_sizes(parser)
-    options.add_target(parser)
+    options.add_conversion(parser)
     add(
         "--jobs", type=options.positive, metavar="N", help="models at a time (default: one per CPU)"
     )
@@ -51,14 +46,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    if arguments.optimize not in (None, *LEVELS):
+    level = vars(arguments).get("optimize", "cpu")
+    if level not in options.LEVELS and os.path.exists(level):
         # In `--optimize model.onnx`, the flag has taken the path for its value.
-        if not os.path.exists(arguments.optimize):
-            arguments.usage_error(
-                f"--optimize takes cpu, standard, fixed or runtime, not {arguments.optimize!r}"
-            )
-        arguments.models.append(arguments.optimize)
-        arguments.optimize = "fixed"
+        arguments.models.append(level)
+        arguments.optimize = "cpu"
+    keywords = options.keywords(arguments)
     if not arguments.models:
         arguments.usage_error("name a model or a folder")
 
@@ -84,7 +77,7 @@ def run(arguments: Namespace) -> int:
         depfile.check(jobs, known, [ledger.path] if ledger else [])
     removed = 0
     try:
-        known |= _convert(pending, jobs, arguments, ledger)
+        known |= _convert(pending, jobs, keywords, arguments, ledger)
         for orphan in ledger.remove_orphans(list(map(Path, models))) if ledger else ():
             say(f"removed: {orphan}: its source is gone")
             removed += 1
@@ -100,25 +93,19 @@ def run(arguments: Namespace) -> int:
 
 
 def _convert(
-    jobs: list["Job"], all_jobs: list["Job"], arguments: Namespace, ledger: "Ledger | None"
+    jobs: list["Job"],
+    all_jobs: list["Job"],
+    keywords: "Keywords",
+    arguments: Namespace,
+    ledger: "Ledger | None",
 ) -> dict["Job", "Report"]:
     if not jobs:
         return {}
     from ort_convert.api.batch.converting import run_jobs
     from ort_convert.api.batch.shared_sizes import for_all
-    from ort_convert.pipeline.options import Options, sizing
+    from ort_convert.pipeline.options import Options
 
-    settings = Options(
-        supplement=not arguments.no_supplement,
-        optimize=arguments.optimize,
-        runtime_version=arguments.runtime_version,
-        allow_unsupported=arguments.allow_unsupported,
-        custom_op_library=arguments.custom_op_library,
-        target_platform=arguments.target_platform,
-        skip_rules=options.skipped_rules(arguments),
-        sizing=sizing(arguments.dims, arguments.shapes),
-    )
-    settings = for_all(settings, [source for source, _ in all_jobs])
+    settings = for_all(Options.of(keywords), [source for source, _ in all_jobs])
     workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1)
     with ExitStack() as stack:
         advance = stack.enter_context(counting_models(len(jobs)))
@@ -150,11 +137,13 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         failed = len(reports) - len(written) - unchanged
         show(f"{counted(len(written), 'model')} converted ({total}), {updated}{failed} failed")
     elif written:
-        show(_describe(written[0], is_optimized=bool(arguments.optimize)))
+        show(_describe(written[0], is_optimized="optimize" in arguments))
     for note in dict.fromkeys(note for report in written for note in report.notes):
         say(f"note: {note}")
     if written:
-        for note in _on_supplements(written) if arguments.optimize else _on_optimizing(written):
+        for note in (
+            _on_supplements(written) if "optimize" in arguments else _on_optimizing(written)
+        ):
             say(f"note: {note}")
 
 

@@ -23,7 +23,6 @@ def open_ledger(arguments: Namespace) -> Ledger:
     recipe |= {"ort-convert": __version__, "code": _digest_of_code(), "onnx": version("onnx")}
     if library := arguments.custom_op_library:
         recipe["custom_op_library"] = identity(Path(library))
-    if library or arguments.optimize in ("fixed", "runtime"):
         from ort_convert import runtime
 
         recipe["onnxruntime"] = runtime.require().__version__

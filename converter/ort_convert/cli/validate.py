@@ -10,7 +10,7 @@ HELP = "list every reason why a model would be refused, or would not load"
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
-    options.add_runtime_version(parser)
+    parser.add_argument("--runtime-version", metavar="X.Y", type=options._release)
     options.add_sizes(parser)
     options.add_json(parser)
 

@@ -25,42 +25,31 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("converted", nargs="?", metavar="MODEL.ort", help="default: convert to a temporary file")
     add("--run", action="store_true", help="run both and compare the outputs (needs onnxruntime)")
     add("--inputs", metavar="FILE.npz", help="run on these arrays; other inputs are made up")
-    options.add_sizes(parser)
     add(
         "--tolerance",
         type=_tolerance,
         metavar="T",
         help="the largest absolute difference to allow (default: what rounding explains)",
     )
-    options.add_own_level(parser)
-    options.add_custom_op_library(parser)
+    options.add_conversion(parser)
     options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
-    if arguments.converted and (
-        arguments.optimize or arguments.target_platform or arguments.skip_rules
-    ):
-        arguments.usage_error(
-            "--optimize, --target-platform and --skip-rule say how to convert, so name no MODEL.ort"
-        )
+    from ort_convert.api.verify import conversion_only, verify
 
-    from ort_convert.api.verify import verify
-
+    keywords = options.keywords(arguments)
+    if arguments.converted and conversion_only(keywords):
+        arguments.usage_error("flags such as --optimize say how to convert, so name no MODEL.ort")
     with _leaving_at_once(), following_stages() as on_progress:
         result = verify(
             arguments.source,
             arguments.converted,
             run=arguments.run,
             inputs=arguments.inputs,
-            dims=arguments.dims,
-            shapes=arguments.shapes,
-            custom_op_library=arguments.custom_op_library,
-            optimize=arguments.optimize,
-            target_platform=arguments.target_platform,
-            skip_rules=options.skipped_rules(arguments),
             tolerance=arguments.tolerance,
             on_progress=on_progress,
+            **keywords,
         )
     if arguments.json:
         show_json(result)

@@ -1,18 +1,21 @@
-"""Notice where folding would keep a file from loading, and keep a copy to go back to.
+"""Notice where folding would keep a file from loading, and what to leave alone so that it loads.
 
 The runtime checks every node against the sizes and constants that it sees, even in a branch that
 never runs. Folding lets it see more.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.model import Graph, Node
-from ort_convert.graph.walk import all_graphs, renamed
+from ort_convert.graph.walk import all_graphs, names_read, renamed
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.optimizing.matching import MOST_VALUES
 from ort_convert.optimizing.weights import array_of, is_plain
 from ort_convert.rewriting.editor import Editor
+
+# The kernels of other operators, such as BeamSearch, go by the names and shapes in their graphs.
+CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 def copied(graph: Graph, names: Mapping[str, str]) -> Graph:
@@ -23,9 +26,45 @@ def copied(graph: Graph, names: Mapping[str, str]) -> Graph:
     return copy
 
 
-def misfit(graph: Editor) -> Node | None:
-    """A node that its inputs show to be unable to run."""
-    return next((node for node in graph.nodes() if not _fits(graph, node)), None)
+def editable(graph: Editor) -> list[Editor]:
+    owners = (node for node in graph.nodes() if node.operation.label in CONTROL_FLOW)
+    inner = (editable(editor) for node in owners for editor in graph.subgraphs(node))
+    return [graph, *(editor for editors in inner for editor in editors)]
+
+
+def failing_nodes(root: Editor) -> dict[int, Node]:
+    """Nodes in subgraphs that their inputs show to be unable to run.
+
+    The key is the source's index of the node in the main graph that holds one.
+    """
+    return {
+        owner.index: node
+        for owner in root.nodes()
+        if owner.operation.label in CONTROL_FLOW
+        for subgraph in root.subgraphs(owner)
+        for graph in editable(subgraph)
+        for node in graph.nodes()
+        if not _fits(graph, node)
+    }
+
+
+def hiding_places(graph: Graph, owners: Container[int]) -> Iterator[set[str]]:
+    """Values to leave alone, so that the owners' subgraphs see no more than in the source.
+
+    First the sizes and constants upstream of them, and should that not do, all that is upstream.
+    """
+    held = [node for node in graph.nodes if node.index in owners and node.operation.subgraphs]
+    results = {name for node in held for name in node.outputs}
+    upstream = set(results)
+    for node in reversed(graph.nodes):
+        if not upstream.isdisjoint(node.outputs):
+            upstream.update(names_read(node))
+    data = set(graph.inputs) - set(graph.constant_names)
+    for node in graph.nodes:
+        if node.operation.label not in ("Shape", "Size") and not data.isdisjoint(names_read(node)):
+            data.update(node.outputs)
+    yield (results | (upstream - data)) - {""}
+    yield upstream - {""}
 
 
 def _fits(graph: Editor, node: Node) -> bool:

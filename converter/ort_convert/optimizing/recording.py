@@ -16,7 +16,6 @@ from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node, OrtGraph, OrtNode, SavedOptimization, Selection
 from ort_convert.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
 from ort_convert.operators.signatures import resolver_entry
-from ort_convert.operators.target import Target
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.optimizing.quantized.pairs import returns_same
 from ort_convert.optimizing.quantized.quantization import dequantized, quantized
@@ -41,9 +40,7 @@ ACTIONS = {
 }
 
 
-def with_saved_fusions(
-    lowered: Lowered, source: Draft, target: Target, settings: Settings
-) -> Lowered:
+def with_saved_fusions(lowered: Lowered, source: Draft, settings: Settings) -> Lowered:
     """Add records, and their resolver entries, to the wired form of a draft."""
     model = lowered.model
     draft = Draft(model, source.release, source.shapes, source.fresh_name)
@@ -71,7 +68,7 @@ def with_saved_fusions(
                 schema = draft.schema(operation.op_type, operation.domain)
                 if record.produced and schema:
                     model.resolver.setdefault(operation.identifier, resolver_entry(schema))
-    releases = check_support(model, target, raise_error).releases
+    releases = check_support(model, settings.target, raise_error).releases
     return lowered._replace(releases=releases, optimizations=dict(sorted(counts.items())))
 
 

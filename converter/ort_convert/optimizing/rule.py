@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ort_convert.graph.model import Node
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.kernel_faults import Fault, Use, faults_of
 from ort_convert.operators.releases import ALL_RELEASES, NEWEST_RELEASE, NO_RELEASES, Releases
 from ort_convert.operators.signatures import Signature
+from ort_convert.operators.target import Target
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import Emitter, NotExpressibleError
@@ -16,13 +17,14 @@ from ort_convert.streams.payloads import Payload
 
 STANDARD, CPU = "standard", "cpu"
 ANY_OPERATOR = "*"
+T = TypeVar("T")
 
 
 class Stage(Enum):
-    """In running order. An earlier stage sees patterns that a later one would take apart."""
+    """What a rule is for. `driver.STAGES` has the order."""
 
-    SIMPLIFY = auto()  # These rules also run in each later stage.
-    SHARE = auto()  # One sweep in running order, after simplifying and again at the end.
+    SIMPLIFY = auto()
+    SHARE = auto()
     RECOGNIZE = auto()
     QUANTIZE = auto()
     FOLD = auto()
@@ -32,11 +34,9 @@ class Stage(Enum):
 
 class Settings(NamedTuple):
     level: str
+    target: Target
     releases: Releases  # All of these must run what a rule writes.
-    is_release_named: bool = False
     skip_rules: frozenset[str] = frozenset()
-    target_platform: str | None = None
-    keeps_float16: bool = False  # Whether it is left without casts, for another provider.
     on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
 
 
@@ -64,7 +64,9 @@ class Rewriter(Emitter):
         super().__init__(graph, node)
         self.run = run
         self.is_for_cpu = run.settings.level == CPU
+        self.target = run.settings.target
         self.releases = run.settings.releases
+        self.reason = ""  # Why the rule at work has given up, if it said.
         self.is_exact = False  # Whether the rule at work changes no bit of a float.
         self.later_releases = NO_RELEASES  # Those that have a kernel which it was refused.
         self._inherited: list[Fault] = []
@@ -74,7 +76,7 @@ class Rewriter(Emitter):
         if not (self.is_for_cpu or schema.standard or operation.label == self.node.operation.label):
             raise NotExpressibleError(f"{operation.label} is no standard operator")
         releases = draft.kernel_releases(operation, signature)
-        if self.run.settings.keeps_float16 and not self.is_for_cpu and not releases:
+        if self.target.allow_unsupported and not self.is_for_cpu and not releases:
             releases = draft.kernel_releases(operation, signature.widened())
         lack = f"has no kernel for {operation.label} as {signature}"
         for fault in self._faults(node):
@@ -85,6 +87,13 @@ class Rewriter(Emitter):
             if releases & NEWEST_RELEASE:
                 self.later_releases = (self.later_releases or ALL_RELEASES) & releases.unbroken()
             raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}")
+
+    def require(self, found: T | None, reason: str) -> T:
+        """Give up unless this is there, or true. The reason is for the user, so ask only once the
+        pattern is recognised."""
+        if found is None or found is False:
+            raise NotExpressibleError(reason)
+        return found
 
     def either(self, first: Callable[[], str], second: Callable[[], str]) -> str:
         """One of two ways that are equally fast, so that a later release gains nothing."""
@@ -122,7 +131,7 @@ class Rewriter(Emitter):
 
     def _faults(self, node: Node) -> list[Fault]:
         use = Use(node.operation, node.inputs, self.type_of, self.constant_of)
-        return faults_of(use, self.run.settings.target_platform)
+        return faults_of(use, self.target.platform)
 
 
 class Rehearsal(Rewriter):
@@ -149,10 +158,11 @@ class Rule(NamedTuple):
     is_required: bool
 
     def apply(self, g: Rewriter, node: Node) -> bool:
-        g.is_exact, g.later_releases = self.is_exact, NO_RELEASES
+        g.is_exact, g.later_releases, g.reason = self.is_exact, NO_RELEASES, ""
         try:
             return self.function(g, node)
-        except NotExpressibleError:
+        except NotExpressibleError as error:
+            g.reason = str(error)
             return False
 
 
@@ -163,6 +173,8 @@ def rule(
     *labels: str, stage: Stage, level: str = STANDARD, exact: bool = False, required: bool = False
 ) -> Callable[[Apply], Apply]:
     """List a function that returns whether it has rewritten the node, or raises if it cannot.
+
+    Its docstring opens with the graph before and after, joined by an arrow.
 
     Args:
         exact: It changes no bit of a float, or is a QDQ group's step to integers. Any other rule

@@ -46,12 +46,13 @@ def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
     lowered = lower(model, target, options)
     plain = build_file(lowered.model)
     pieces = [plain.tables, *plain.weights]
-    if level := options.optimize:
+    if not options.level:
+        lowered.warnings.extend([QDQ_WARNING] * _is_qdq(lowered.model))
+    elif lowered.optimizations:
+        remedy = "--skip-rule" if options.level == "standard" else "--optimize standard"
         lowered.warnings.extend(
-            growth_warnings(file, source.size, lowered.model, plain.length, level)
+            growth_warnings(file, source.size, lowered.model, plain.length, remedy)
         )
-    elif _is_qdq(lowered.model):
-        lowered.warnings.append(QDQ_WARNING)
     if options.supplement:
         source_map.check_external_data()
         unused = (data for side_file in source_map.external.values() for data in side_file)

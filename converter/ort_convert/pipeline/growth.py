@@ -15,7 +15,7 @@ MOST_NAMED = 5
 
 
 def growth_warnings(
-    source: OnnxFile, source_size: int, result: Model, result_size: int, level: str
+    source: OnnxFile, source_size: int, result: Model, result_size: int, remedy: str
 ) -> list[str]:
     """The source's size is without its side files, and the result's without its supplement."""
     source_size += sum(file.path.stat().st_size for file in source.source_map.external)
@@ -30,7 +30,6 @@ def growth_warnings(
     grown = sorted(_without_match(after, before), key=_length, reverse=True)
     named = [f"{quote(t.name)} ({_length(t):,} bytes)" for t in grown[:MOST_NAMED]]
     others = f" and {len(grown) - MOST_NAMED:,} more" * (len(grown) > MOST_NAMED)
-    remedy = "--skip-rule" if level == "standard" else "--optimize standard"
     return [
         f"Optimising made the model {result_size / source_size - 1:.0%} larger than its source. "
         f"These weights are new or larger: {', '.join(named)}{others}. If size matters more than "

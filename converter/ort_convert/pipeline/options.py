@@ -1,4 +1,4 @@
-"""The options of the road to ORT, and what they mean to its stages."""
+"""The options of a conversion to ORT: as callers give them, and as the stages read them."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,58 +8,66 @@ from ort_convert import runtime
 from ort_convert.lowering.sizing import NO_SIZING, Sizing
 from ort_convert.operators.releases import NEWEST_RELEASE, parse_release
 from ort_convert.operators.target import Target
+from ort_convert.pipeline.keywords import DEFAULTS, Keywords
 from ort_convert.results import Progress
 from ort_convert.streams.source import StrPath
 
-OWN_LEVELS, RUNTIME_LEVELS = ("cpu", "standard"), ("fixed", "runtime")
+# `fixed` and `runtime` are the official converter's names.
+LEVELS = {None: None, "cpu": "cpu", "standard": "standard", "fixed": "cpu", "runtime": "standard"}
+PLATFORMS = (None, "arm", "amd64")
 LARGEST_SIZE = 2**31 - 1
-WITHOUT_RUNTIME = "`to-ort --optimize cpu` optimises without it."
 
 
 class Options(NamedTuple):
-    """The keyword arguments of `to_ort`, and those that only a command has."""
-
     supplement: bool = True
-    optimize: str | None = None
+    level: str | None = None
     runtime_version: str | None = None
     allow_unsupported: bool = False
     custom_op_library: StrPath | None = None
     target_platform: str | None = None
-    optimization_level: str = "all"
     skip_rules: frozenset[str] = frozenset()
-    on_progress: Progress | None = None
     sizing: Sizing = NO_SIZING
+    on_progress: Progress | None = None
 
-    def session_settings(self) -> runtime.Settings:
-        return runtime.Settings(
-            level=self.optimization_level,
-            target_platform=self.target_platform,
-            custom_op_library=self.custom_op_library,
+    @classmethod
+    def of(cls, given: Keywords) -> "Options":
+        """Raises for a wrong keyword or value, as a function with these parameters would."""
+        for name in sorted(given.keys() - DEFAULTS.keys()):
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+        full = DEFAULTS | given
+        skipped = full["skip_rules"] or ()
+        options = cls(
+            supplement=full["supplement"],
+            level=LEVELS[_one_of(LEVELS, "optimize", full["optimize"])],
+            runtime_version=full["runtime_version"],
+            allow_unsupported=full["allow_unsupported"],
+            custom_op_library=full["custom_op_library"],
+            target_platform=_one_of(PLATFORMS, "target_platform", full["target_platform"]),
+            skip_rules=frozenset([skipped] if isinstance(skipped, str) else skipped),
+            sizing=sizing(full["dims"], full["shapes"]),
         )
+        if options.runtime_version:
+            parse_release(options.runtime_version)
+        if options.skip_rules:
+            _check_skipped(options.skip_rules, options.level)
+        return options
 
     def target(self) -> Target:
-        """Check the options, and say what they mean to lowering."""
-        if self.optimize not in (None, *OWN_LEVELS, *RUNTIME_LEVELS):
-            raise ValueError(
-                f"optimize is 'cpu', 'standard', 'fixed', 'runtime' or None, not {self.optimize!r}"
-            )
-        if self.target_platform not in (None, "arm", "amd64"):
-            raise ValueError(f"target_platform is 'arm' or 'amd64', not {self.target_platform!r}")
-        check_skipped(self.skip_rules, self.optimize)
-        release = parse_release(self.runtime_version) if self.runtime_version else NEWEST_RELEASE
-        library = self.custom_op_library
-        if library:
-            runtime.require()
-        elif self.optimize in RUNTIME_LEVELS:
-            runtime.require(WITHOUT_RUNTIME)
-        probe = runtime.custom_type_probe(library) if library else None
+        version, library = self.runtime_version, self.custom_op_library
         return Target(
-            release=release,
+            release=parse_release(version) if version else NEWEST_RELEASE,
             allow_unsupported=self.allow_unsupported,
-            custom_output_types=probe,
-            is_named=bool(self.runtime_version),
+            repacks=bool(self.level),
+            custom_output_types=runtime.custom_type_probe(library) if library else None,
+            is_named=bool(version),
             platform=self.target_platform,
         )
+
+
+def _one_of(choices: Iterable[str | None], keyword: str, value: str | None) -> str | None:
+    if value not in list(choices):
+        raise ValueError(f"{keyword} is one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
 
 
 def sizing(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | None) -> Sizing:
@@ -75,18 +83,12 @@ def _size(given: int) -> int:
     return size
 
 
-def rule_names(given: str | Iterable[str] | None) -> frozenset[str]:
-    return frozenset([given] if isinstance(given, str) else given or ())
-
-
-def check_skipped(names: Iterable[str], level: str | None) -> None:
-    if not names:
-        return
+def _check_skipped(names: frozenset[str], level: str | None) -> None:
     from ort_convert.optimizing import RULES
 
-    if unknown := sorted(map(repr, set(names) - RULES.keys())):
+    if unknown := sorted(map(repr, names - RULES.keys())):
         raise ValueError(
             f"there is no rule {' or '.join(unknown)}. The rules are {', '.join(sorted(RULES))}"
         )
-    if level not in OWN_LEVELS:
+    if not level:
         raise ValueError("only the levels cpu and standard have rules to skip")

@@ -8,15 +8,13 @@ from ort_convert.graph.model import OnnxModel
 from ort_convert.lowering import legalize, resolve, widen
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
-from ort_convert.pipeline.options import OWN_LEVELS, Options
+from ort_convert.pipeline.options import Options
 from ort_convert.rewriting.draft import Draft
 
 
-def lower(source: OnnxModel, target: Target, options: Options | None = None) -> Lowered:
-    options = options or Options()
-    target = target._replace(repacks=options.optimize in OWN_LEVELS)
+def lower(source: OnnxModel, target: Target, options: Options) -> Lowered:
     draft = resolve(source, target, sizing=options.sizing)
-    if options.optimize in OWN_LEVELS:
+    if options.level:
         return _optimized(draft, target, options)
     legalize(draft, target)
     return check_and_wire(draft.model, target, draft.warnings)
@@ -31,21 +29,19 @@ def _optimized(draft: Draft, target: Target, options: Options) -> Lowered:
     rounded = rounded_products(draft)
     widen(draft, target)
     settings = Settings(
-        level=str(options.optimize),
+        level=str(options.level),
+        target=target,
         releases=releases_to_keep(draft.model, target),
-        is_release_named=target.is_named,
         skip_rules=options.skip_rules,
-        target_platform=options.target_platform,
-        keeps_float16=options.allow_unsupported,
         on_progress=partial(options.on_progress, "optimising") if options.on_progress else None,
     )
-    counts, gains_from = optimize(draft, settings, rounded)
+    counts, gains_from, left = optimize(draft, settings, rounded)
     legalize(draft, target, is_widened=True)
     lowered = check_and_wire(draft.model, target, draft.warnings)
     notes = [_advice_on_releases(gains_from)] if gains_from and not target.is_named else []
-    lowered = lowered._replace(optimizations=counts, notes=notes)
+    lowered = lowered._replace(optimizations=counts, notes=notes, left=left)
     if settings.level == "standard":
-        return with_saved_fusions(lowered, draft, target, settings)
+        return with_saved_fusions(lowered, draft, settings)
     return lowered
 
 

@@ -1,4 +1,4 @@
-"""The road from ORT to ONNX: restore the source if a supplement allows it, else lift the tables."""
+"""From ORT to ONNX: restore the source if a supplement allows it, else lift the tables."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The road to ORT: from ONNX, from the runtime's optimised file, or from another ORT file."""
+"""Write an ORT file, from ONNX or from another ORT file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +12,7 @@ from ort_convert.errors import InvalidModelError, UnsupportedModelError, raise_e
 from ort_convert.lowering.repairs import needs_renewal
 from ort_convert.operators.target import Target
 from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count, rewritten, within_limit
-from ort_convert.pipeline.options import RUNTIME_LEVELS, Options
-from ort_convert.pipeline.stages import lower
+from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import restored
 from ort_convert.results import Progress, Report
 from ort_convert.storage.atomic import check_distinct, staged
@@ -23,8 +22,6 @@ from ort_convert.streams.payloads import FileRange, Payload, length_of
 from ort_convert.streams.source import Source
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
-
-__all__ = ["Options", "encode", "lower", "write_ort"]
 
 
 def write_ort(
@@ -70,18 +67,13 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
     target = options.target()
     if identify(source) == "ort":
-        if needs_source := bool(options.optimize or options.sizing):
-            _check_optimizable(source, options.optimize)
+        if needs_source := bool(options.level or options.sizing):
+            _check_optimizable(source)
         if needs_source or _is_outdated(source, target):
             with restored(source) as original:
                 yield from_onnx(original, target, options)._replace(side_files=[])
         else:
             yield _from_ort(source, target, options.supplement)
-    elif options.optimize in RUNTIME_LEVELS:
-        from ort_convert.pipeline.by_runtime import optimized_by_runtime
-
-        with optimized_by_runtime(source, target, options) as encoded:
-            yield encoded
     else:
         yield from_onnx(source, target, options)
     source.check_unchanged()
@@ -95,11 +87,7 @@ def _reporting(encoded: Encoded, on_progress: Progress) -> Iterator[Payload]:
         written += length_of(piece)
 
 
-def _check_optimizable(source: Source, level: str | None) -> None:
-    if level in RUNTIME_LEVELS:
-        raise UnsupportedModelError(
-            "the runtime optimises ONNX models only. Run `to-onnx` on this file first."
-        )
+def _check_optimizable(source: Source) -> None:
     if read_footer(source) is None:
         check_plain(source, read_ort(source))
         raise UnsupportedModelError(

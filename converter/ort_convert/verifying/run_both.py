@@ -91,10 +91,12 @@ class _Sessions:
             self.on_progress(stage, share)
 
     def load(
-        self, path: Path, kind: str, level: str = "disable", data: bytes | None = None, **more: str
+        self, path: Path, kind: str, optimizes: bool = False, data: bytes | None = None, **more: str
     ) -> Run:
         entries = {f"session.{k}": v for k, v in {"load_model_format": kind, **more}.items()}
-        return runner(path, self.library, level, data, lambda: self.report(*self.latest), **entries)
+        return runner(
+            path, self.library, optimizes, data, lambda: self.report(*self.latest), **entries
+        )
 
 
 def _references(sessions: _Sessions, path: Path) -> References:
@@ -102,14 +104,16 @@ def _references(sessions: _Sessions, path: Path) -> References:
     return References(
         plain=cache(load),
         jittered=cache(lambda: load(data=jittered(path.read_bytes()))),
-        fused=cache(lambda: load("all")),
-        fused_without_overflow=cache(lambda: load("all", x64quantprecision="1")),
+        fused=cache(lambda: load(optimizes=True)),
+        fused_without_overflow=cache(lambda: load(optimizes=True, x64quantprecision="1")),
     )
 
 
 def _replaying(sessions: _Sessions, converted: Path) -> Run:
     with naming(REPLAYED):
-        return sessions.load(converted, "ORT", "all", enable_saved_runtime_optimizations="1")
+        return sessions.load(
+            converted, "ORT", optimizes=True, enable_saved_runtime_optimizations="1"
+        )
 
 
 def _other_interface(source: Graph, converted: Graph) -> Iterator[Difference]:

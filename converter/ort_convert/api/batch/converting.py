@@ -1,7 +1,7 @@
 """Convert many models, going on past those that fail."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from ort_convert.api.batch.jobs import Job, plan_jobs
 from ort_convert.api.batch.shared_sizes import for_all
-from ort_convert.api.convert import Optimization, Platform
 from ort_convert.errors import ConvertError, describe_error
-from ort_convert.pipeline.options import Options, rule_names, sizing
+from ort_convert.pipeline.keywords import Keywords, showing_keywords
+from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_ort import write_ort
 from ort_convert.results import Report
 from ort_convert.streams.payloads import FileRange
@@ -20,23 +20,17 @@ from ort_convert.streams.source import StrPath, open_source
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+    from typing import Unpack
 
 
+@showing_keywords
 def convert_all(
     sources: StrPath | Iterable[StrPath],
     *,
     output_dir: StrPath | None = None,
     executor: "Executor | None" = None,
     on_report: Callable[[Report], None] | None = None,
-    supplement: bool = True,
-    optimize: Optimization | None = None,
-    runtime_version: str | None = None,
-    allow_unsupported: bool = False,
-    custom_op_library: StrPath | None = None,
-    target_platform: Platform | None = None,
-    skip_rules: str | Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    **options: "Unpack[Keywords]",
 ) -> list[Report]:
     """Run `to_ort` on files, and on the `.onnx` files in folders. Return one report for each.
 
@@ -49,18 +43,9 @@ def convert_all(
             here, one by one.
         on_report: Called with each report as it comes in.
     """
-    options = Options(
-        supplement=supplement,
-        optimize=optimize,
-        runtime_version=runtime_version,
-        allow_unsupported=allow_unsupported,
-        custom_op_library=custom_op_library,
-        target_platform=target_platform,
-        skip_rules=rule_names(skip_rules),
-        sizing=sizing(dims, shapes),
-    )
+    checked = Options.of(options)
     jobs = plan_jobs([sources] if isinstance(sources, str | os.PathLike) else sources, output_dir)
-    return run_jobs(jobs, options, executor, on_report, with_digests=True)
+    return run_jobs(jobs, checked, executor, on_report, with_digests=True)
 
 
 def run_jobs(
@@ -71,7 +56,7 @@ def run_jobs(
     with_digests: bool,
 ) -> list[Report]:
     """In place of an executor, a number starts so many processes."""
-    options.target()  # A wrong option is the caller's mistake, not each model's.
+    options.target()  # A missing library is the caller's mistake, not each model's.
     if not options.sizing.is_shared:
         options = for_all(options, [source for source, _ in jobs])
     if executor is None:

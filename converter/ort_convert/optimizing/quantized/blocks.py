@@ -167,7 +167,7 @@ def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
     try:
         return _gather(g, matrix, node.inputs[1])
     except NotExpressibleError:
-        if g.run.settings.is_release_named:
+        if g.target.is_named:
             raise
     # The model has no plain file, so needing a newer release is better than a refusal.
     g.releases, g.later_releases = NEWEST_RELEASE, NO_RELEASES

@@ -80,7 +80,7 @@ def _check_product(
     g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_row: bool
 ) -> None:
     """`is_by_row` if the first axis of the weights is that of the result's channels."""
-    if x.element == INT8 and g.run.settings.target_platform != "arm" and g.run.only_records:
+    if x.element == INT8 and g.target.platform != "arm" and g.run.only_records:
         raise NotExpressibleError("x86 has no fast kernel for signed activations")
     if y and x.scale * w.scales.max() / y.scale > 256:
         raise NotExpressibleError("the result's steps are too fine for the kernel")

@@ -142,7 +142,7 @@ def _is_chained(graph: Editor, first: Quantized, last: Quantized) -> bool:
 def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
     """x86 multiplies unsigned by signed bytes, and ARM is as fast with either."""
     graph, found = g.graph, described(g.graph, node)
-    if not found or found.element != INT8 or g.run.settings.target_platform == "arm":
+    if not found or found.element != INT8 or g.target.platform == "arm":
         return False
     if found.axis is not None or graph.constant(node.inputs[0]):
         return False
@@ -275,7 +275,7 @@ def make_saturating_weights_unsigned(g: Rewriter, node: Node) -> bool:
     # Accelerators take scales per channel for signed weights only.
     if not (x and w) or (w.axis is not None and not g.is_for_cpu):
         return False
-    if x.element == INT8 and (not g.is_for_cpu or g.run.settings.target_platform == "arm"):
+    if x.element == INT8 and (not g.is_for_cpu or g.target.platform == "arm"):
         return False
     array = array_of(weights).astype(np.int16)
     rows = np.moveaxis(array, 1 if is_by_row else -2, -1).reshape(-1, depth)
