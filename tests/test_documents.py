@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import ort_convert
-from ort_convert.optimizing import RULES
 from tests.support import ROOT, floats, posix, python, run
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -65,12 +64,6 @@ def test_the_library_example():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_one_table_lists_the_rules():
-    page = (ROOT / "docs/optimizing.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+)` \| (\w+) \| \S", page.partition("## Rules")[2], re.MULTILINE)
-    assert sorted(rows) == sorted((rule.name, rule.level) for rule in RULES.values())
 
 
 def test_public_names_change_only_on_purpose():

@@ -157,6 +157,11 @@ class Rule(NamedTuple):
     is_exact: bool
     is_required: bool
 
+    @property
+    def summary(self) -> str:
+        """The graph before and after, in one line."""
+        return (self.function.__doc__ or "").partition("\n")[0]
+
     def apply(self, g: Rewriter, node: Node) -> bool:
         g.is_exact, g.later_releases, g.reason = self.is_exact, NO_RELEASES, ""
         try:

@@ -31,7 +31,10 @@ LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in fl
 
 @rule("DequantizeLinear", stage=Stage.SIMPLIFY, exact=True, required=True)
 def widen_four_bit_weights(g: Rewriter, node: Node) -> bool:
-    """The format holds no four-bit tensor. At `cpu`, later rules pack them again."""
+    """DQ(4-bit weights)  →  DQ(the same numbers in 8 bits).
+
+    The format holds no four-bit tensor. At `cpu`, later rules pack them again.
+    """
     x, scale, *zero = node.inputs
     if g.graph.element(x) not in WIDER:
         return False
@@ -49,6 +52,7 @@ def _wide(g: Rewriter, name: str) -> str:
 
 @rule("Transpose", stage=Stage.RECOGNIZE, exact=True)
 def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
+    """Transpose(DQ(w))  →  DQ(w stored transposed), for constant w."""
     graph, order = g.graph, permutation(g.graph, node)
     source = graph.producer(node.inputs[0], *DEQUANTIZE)
     given = [graph.constant(name) for name in source.inputs if name] if source else []
@@ -69,6 +73,7 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
 
 @rule("MatMul", "Gemm", stage=Stage.FOLD, level=CPU)
 def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
+    """MatMul(x, DQ(w))  →  MatMulNBits(x, w), for float x and constant w; likewise for Gemm."""
     graph, operation, x = g.graph, node.operation, node.inputs[0]
     if graph.constant(node.inputs[1]) or graph.producer(x, *DEQUANTIZE):
         return False
@@ -130,6 +135,7 @@ def _terms(g: Rewriter, x: str, depth: int, block: int) -> str:
 
 @rule("Add", stage=Stage.FUSE, level=CPU)
 def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
+    """MatMulNBits(x, w) + bias  →  MatMulNBits(x, w, bias)."""
     graph = g.graph
     for name, bias in (node.inputs, node.inputs[::-1]):
         product = graph.sole_producer(name, MATMUL)
@@ -142,6 +148,7 @@ def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
 
 @rule("Gather", stage=Stage.RECOGNIZE, level=CPU, exact=True)
 def fuse_block_gather(g: Rewriter, node: Node) -> bool:
+    """Gather(DQ(table), i)  →  GatherBlockQuantized(table, i), or else DQ(Gather(table, i))."""
     if node.operation.get("axis") not in (0, -2) or g.element(node.inputs[0]) not in FLOATS:
         return False
     matrix = quantized_matrix(g, node.inputs[0], is_by_column=False)
@@ -155,6 +162,7 @@ def fuse_block_gather(g: Rewriter, node: Node) -> bool:
 
 @rule(GATHER, stage=Stage.RECOGNIZE, level=CPU, exact=True, required=True)
 def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
+    """GatherBlockQuantized(a 4-bit table)  →  the same lookup in a table stored as bytes."""
     graph, operation = g.graph, node.operation
     rows, _, scales, zeros = (graph.constant(input_at(node, index)) for index in range(4))
     if not (rows and scales) or rows.element not in WIDER or (input_at(node, 3) and not zeros):

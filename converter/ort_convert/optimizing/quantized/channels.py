@@ -74,6 +74,7 @@ def _may_be_empty(g: Rewriter, pool: Node) -> bool:
 
 @rule("QLinearConv", *POOLS, "MaxPool", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def put_channels_last(g: Rewriter, node: Node) -> bool:
+    """QLinearConv(x)  →  Transpose(QLinearConv(Transpose(x))), channels last; also pools."""
     graph, label, (x, *others) = g.graph, node.operation.label, node.inputs
     if node.operation.get("channels_last") or len(node.outputs) > 1:
         return False
@@ -92,6 +93,7 @@ def put_channels_last(g: Rewriter, node: Node) -> bool:
 
 @rule(*DATA_INPUTS, stage=Stage.LAY_OUT, level=CPU, exact=True)
 def sink_channel_transpose(g: Rewriter, node: Node) -> bool:
+    """QLinearAdd(Transpose(a), Transpose(b))  →  Transpose(QLinearAdd(a, b)), and the like."""
     graph, inputs, data = g.graph, list(node.inputs), DATA_INPUTS[node.operation.label]
     turned = [name for name in inputs[data] if _untransposed(graph, name)]
     others = [x for x in inputs[data] if not (_untransposed(graph, x) or graph.constant(x))]
@@ -111,7 +113,10 @@ def sink_channel_transpose(g: Rewriter, node: Node) -> bool:
 
 @rule(*QUANTIZE, stage=Stage.LAY_OUT, level=CPU, exact=True)
 def sink_transpose_through_float(g: Rewriter, node: Node) -> bool:
-    """Through a change of scale, or an activation that has no integer kernel."""
+    """Q(f(DQ(Transpose(x))))  →  Transpose(Q(f(DQ(x)))), where f is an activation or absent.
+
+    Through a change of scale, or an activation that has no integer kernel.
+    """
     graph, name = g.graph, node.inputs[0]
     activation = graph.sole_producer(name, *UNARY)
     found = dequantized(graph, activation.inputs[0] if activation else name)
@@ -126,6 +131,7 @@ def sink_transpose_through_float(g: Rewriter, node: Node) -> bool:
 
 @rule("Pad", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def pad_channels_last(g: Rewriter, node: Node) -> bool:
+    """Pad(Transpose(x))  →  Transpose(Pad(x)), for 8-bit x with its channels last."""
     source, pads = _untransposed(g.graph, node.inputs[0]), known_ints(g.graph, input_at(node, 1))
     if not (source and pads) or input_at(node, 3) or len(pads) != 2 * g.rank(source):
         return False
@@ -136,6 +142,7 @@ def pad_channels_last(g: Rewriter, node: Node) -> bool:
 
 @rule("Resize", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def resize_channels_last(g: Rewriter, node: Node) -> bool:
+    """Resize(Transpose(x))  →  Transpose(Resize(x)), for 8-bit x and the mode `nearest`."""
     graph, operation, x = g.graph, node.operation, node.inputs[0]
     index = 3 if input_at(node, 3) else 1 if operation.since_version < 11 else 2
     source, per_axis = _untransposed(graph, x), graph.constant(input_at(node, index))

@@ -111,6 +111,7 @@ def _largest_sum(weights: Tensor, zeros: Array, is_by_row: bool) -> int:
 
 @rule("Conv", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
+    """Q(Conv(DQ(x), DQ(w)))  →  QLinearConv(x, w)."""
     (x,), w, y = (
         _inputs(g, node.inputs[0]),
         dequantized(g.graph, node.inputs[1], 0),
@@ -128,6 +129,7 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
 
 @rule("MatMul", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
+    """Q(MatMul(DQ(a), DQ(b)))  →  QLinearMatMul(a, b); without the Q, MatMulIntegerToFloat."""
     graph, (a,) = g.graph, _inputs(g, node.inputs[0])
     b = dequantized(graph, node.inputs[1], 1 if graph.rank(node.inputs[1]) == 2 else None)
     if b is None or not _has_depth(g, node.inputs[0], -1, node.inputs[1], -2):
@@ -151,6 +153,7 @@ def _has_depth(g: Rewriter, a: str, a_axis: int, b: str, b_axis: int) -> bool:
 
 @rule("Gemm", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
+    """Q(Gemm(DQ(a), DQ(b)))  →  QGemm(a, b), with or without the Q."""
     graph, operation, (a,) = g.graph, node.operation, _inputs(g, node.inputs[0])
     is_turned = int(bool(operation.get("transB")))
     b, y = dequantized(graph, node.inputs[1], 1 - is_turned), quantized(graph, node.outputs[0])
@@ -172,6 +175,7 @@ def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
 
 @rule("Add", "Mul", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_arithmetic(g: Rewriter, node: Node) -> bool:
+    """Q(DQ(a) + DQ(b))  →  QLinearAdd(a, b), and likewise QLinearMul."""
     (a, b), y = _inputs(g, *node.inputs), _output(g, node)
     is_sum = node.operation.label == "Add"
     largest = 255 * (a.scale + b.scale if is_sum else 255 * a.scale * b.scale)
@@ -184,6 +188,7 @@ def fuse_quantized_arithmetic(g: Rewriter, node: Node) -> bool:
 
 @rule("Concat", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_concat(g: Rewriter, node: Node) -> bool:
+    """Q(Concat(DQ(a), DQ(b), ...))  →  QLinearConcat(a, b, ...)."""
     parts, y = _inputs(g, *node.inputs), _output(g, node)
     inputs = [name for part in parts for name in _like(g, part, y)]
     if any(g.element(name) != y.element for name in inputs[::3]):
@@ -194,6 +199,7 @@ def fuse_quantized_concat(g: Rewriter, node: Node) -> bool:
 
 @rule("Where", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_where(g: Rewriter, node: Node) -> bool:
+    """Q(Where(c, DQ(a), DQ(b)))  →  QLinearWhere(c, a, b)."""
     (a, b), y = _inputs(g, *node.inputs[1:]), _output(g, node)
     inputs = (node.inputs[0], *_like(g, a, y), *_like(g, b, y), *parameters(g, y))
     return g.commit({y.value: g.again(node, *inputs, label="com.microsoft.QLinearWhere")})
@@ -209,11 +215,13 @@ def _fuse_unary(g: Rewriter, node: Node, **changes: int | None) -> bool:
 
 @rule("Sigmoid", "LeakyRelu", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_activation(g: Rewriter, node: Node) -> bool:
+    """Q(Sigmoid(DQ(x)))  →  QLinearSigmoid(x), and likewise QLinearLeakyRelu."""
     return _fuse_unary(g, node)
 
 
 @rule("AveragePool", "GlobalAveragePool", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
+    """Q(AveragePool(DQ(x)))  →  QLinearAveragePool(x), and likewise QLinearGlobalAveragePool."""
     (x,), y, operation = _inputs(g, node.inputs[0]), _output(g, node), node.operation
     window = ints(node, "kernel_shape") or (g.shape(x.value) or ())[2:]
     # The kernel raises an error beyond these ratios of scales.
@@ -248,6 +256,7 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
 
 @rule("Softmax", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_softmax(g: Rewriter, node: Node) -> bool:
+    """Q(Softmax(DQ(x)))  →  QLinearSoftmax(x), for small tensors."""
     (x,), y = _inputs(g, node.inputs[0]), _output(g, node)
     shape, axis = g.shape(x.value) or (), node.operation.get("axis")
     if not shape or prod(size for size in shape if isinstance(size, int)) >= LARGE_SOFTMAX:

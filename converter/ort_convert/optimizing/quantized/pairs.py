@@ -45,7 +45,10 @@ RARE = 0.005  # The share of pairs of weights that may be able to saturate.
 
 @rule(*QUANTIZE, stage=Stage.SIMPLIFY, exact=True)
 def quantize_weights(g: Rewriter, node: Node) -> bool:
-    """Training with fake quantisation leaves float weights before a QuantizeLinear."""
+    """Q(float weights)  →  8-bit weights.
+
+    Training with fake quantisation leaves float weights before a QuantizeLinear.
+    """
     graph, weights = g.graph, g.graph.constant(node.inputs[0])
     found = weights and described(graph, node)
     if not (weights and found) or found.element not in BYTES:
@@ -69,7 +72,10 @@ def quantize_weights(g: Rewriter, node: Node) -> bool:
 
 @rule(*QUANTIZE, stage=Stage.SIMPLIFY, exact=True)
 def merge_quantization_pairs(g: Rewriter, node: Node) -> bool:
-    """Quantising gives back the integers that were just dequantised."""
+    """Q(DQ(x))  →  x, where both have the same scale and zero point.
+
+    Quantising gives back the integers that were just dequantised.
+    """
     graph = g.graph
     before = described(graph, graph.producer(node.inputs[0], *DEQUANTIZE))
     after = before and described(graph, node)
@@ -86,7 +92,10 @@ def returns_same(before: Quantized, after: Quantized) -> bool:
 
 @rule(*QUANTIZE, stage=Stage.RECOGNIZE, exact=True)
 def fold_clip_into_range(g: Rewriter, node: Node) -> bool:
-    """QuantizeLinear saturates. At `cpu`, bounds within its range clip the integers instead."""
+    """Q(Clip(x))  →  Q(x), where Q saturates at the bounds anyway; likewise for Relu.
+
+    At `cpu`, bounds within its range clip the integers instead.
+    """
     graph, found = g.graph, described(g.graph, node)
     clip = graph.sole_producer(node.inputs[0])
     clipped = bounds(graph, clip)
@@ -108,7 +117,10 @@ def fold_clip_into_range(g: Rewriter, node: Node) -> bool:
 
 @rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU, exact=True)
 def skip_wider_quantization(g: Rewriter, node: Node) -> bool:
-    """A pair before it that clips no more, and rounds by under a step, changes one at most."""
+    """Q(DQ(Q(x)))  →  the last Q(x), where that moves the result by one step at most.
+
+    A pair before it that clips no more, and rounds by under a step, changes one at most.
+    """
     graph, last = g.graph, quantized(g.graph, node.inputs[0])
     middle = last and dequantized(graph, node.inputs[0])
     first = middle and described(graph, graph.sole_producer(middle.value, *QUANTIZE))
@@ -140,7 +152,10 @@ def _is_chained(graph: Editor, first: Quantized, last: Quantized) -> bool:
 
 @rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU, exact=True)
 def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
-    """x86 multiplies unsigned by signed bytes, and ARM is as fast with either."""
+    """DQ(Q(x)) in int8  →  DQ(Q(x)) in uint8, unless the target platform is ARM.
+
+    x86 multiplies unsigned by signed bytes, and ARM is as fast with either.
+    """
     graph, found = g.graph, described(g.graph, node)
     if not found or found.element != INT8 or g.target.platform == "arm":
         return False
@@ -167,6 +182,7 @@ def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
 
 @rule("Mul", "Div", stage=Stage.QUANTIZE, level=CPU)
 def fold_scale_into_dequantize(g: Rewriter, node: Node) -> bool:
+    """DQ(x, scale) * s  →  DQ(x, scale * s), for one positive number s."""
     step = line(g.graph, node)
     found = step and dequantized(g.graph, step.x)
     if not (step and found) or not SCALE_RANGE[0] < found.scale * step.scale < SCALE_RANGE[1]:
@@ -180,7 +196,9 @@ def fold_scale_into_dequantize(g: Rewriter, node: Node) -> bool:
 
 @rule("Mul", "Div", stage=Stage.QUANTIZE, exact=True)
 def quantize_constant_factor(g: Rewriter, node: Node) -> bool:
-    """Make a whole group of a factor that only changes the scale, and so rounds no value anew.
+    """Q(DQ(x) * s)  →  Q(DQ(x) * DQ(s in 8 bits)), at `standard` only.
+
+    Make a whole group of a factor that only changes the scale, and so rounds no value anew.
 
     The node cannot go, as it does at `cpu`: accelerators give each tensor a single scale.
     """
@@ -209,7 +227,10 @@ def moves_data(node: Node) -> bool:
 
 @rule(*MOVES, stage=Stage.QUANTIZE, level=CPU, exact=True)
 def move_integers(g: Rewriter, node: Node) -> bool:
-    """Move the bytes, and dequantise afterwards, where a QuantizeLinear may then cancel it."""
+    """Reshape(DQ(x))  →  DQ(Reshape(x)), and likewise for Gather, MaxPool, Slice and others.
+
+    Move the bytes, and dequantise afterwards, where a QuantizeLinear may then cancel it.
+    """
     graph, label = g.graph, node.operation.label
     found = dequantized(graph, node.inputs[0])
     if not found or not moves_data(node) or node.inputs[0] in node.inputs[1:]:
@@ -235,7 +256,10 @@ def move_integers(g: Rewriter, node: Node) -> bool:
 
 @rule("Pad", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def pad_integers(g: Rewriter, node: Node) -> bool:
-    """The zero point stands for exactly zero."""
+    """Pad(DQ(x), 0)  →  DQ(Pad(x, the zero point)).
+
+    The zero point stands for exactly zero.
+    """
     graph, filler = g.graph, input_at(node, 2)
     found = dequantized(graph, node.inputs[0])
     if not found or len(node.inputs) < 2 or (filler and scalar(graph, filler) != 0):
@@ -246,6 +270,7 @@ def pad_integers(g: Rewriter, node: Node) -> bool:
 
 @rule(*QUANTIZE, stage=Stage.QUANTIZE, level=CPU, exact=True)
 def quantize_before_moving(g: Rewriter, node: Node) -> bool:
+    """Q(Reshape(x))  →  Reshape(Q(x)), and likewise for other nodes that only reorder."""
     graph = g.graph
     move = graph.sole_producer(node.inputs[0], *REORDERS)
     found = move and quantized(graph, node.inputs[0])
@@ -257,7 +282,9 @@ def quantize_before_moving(g: Rewriter, node: Node) -> bool:
 
 @rule("Conv", "MatMul", "Gemm", stage=Stage.RECOGNIZE, exact=True)
 def make_saturating_weights_unsigned(g: Rewriter, node: Node) -> bool:
-    """x86 without VNNI adds two products of unsigned and signed bytes in 16 bits, and saturates.
+    """int8 weights of a Conv, MatMul or Gemm  →  uint8, where x86 could saturate a short sum.
+
+    x86 without VNNI adds two products of unsigned and signed bytes in 16 bits, and saturates.
 
     In a short sum that ruins the result, and the exact kernel for unsigned weights costs little.
     """

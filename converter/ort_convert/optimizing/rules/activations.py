@@ -115,6 +115,7 @@ def _attribute(value: float) -> float:
 
 @rule("Erf", stage=Stage.RECOGNIZE)
 def fuse_gelu(g: Rewriter, node: Node) -> bool:
+    """x * (1 + Erf(x / √2)) / 2  →  Gelu(x)."""
     found = _gating(g.graph, node, node.inputs[0])
     if not found or len(found.coefficients) != 2 or found.coefficients[0]:
         return False
@@ -130,6 +131,7 @@ def fuse_gelu(g: Rewriter, node: Node) -> bool:
 
 @rule("Tanh", stage=Stage.RECOGNIZE)
 def fuse_tanh_gelu(g: Rewriter, node: Node) -> bool:
+    """x * (1 + Tanh(√(2/π) * (x + 0.044715 * x³))) / 2  →  Gelu(x) in its tanh form."""
     found = _gating(g.graph, node, node.inputs[0])
     if not found or len(found.coefficients) != 4 or any(found.coefficients[::2]):
         return False
@@ -146,6 +148,7 @@ def fuse_tanh_gelu(g: Rewriter, node: Node) -> bool:
 
 @rule("Sigmoid", stage=Stage.RECOGNIZE, level=CPU)
 def fuse_silu(g: Rewriter, node: Node) -> bool:
+    """x * Sigmoid(a * x)  →  QuickGelu(x, alpha=a)."""
     found = _gating(g.graph, node, node.inputs[0])
     if not found or len(found.coefficients) != 2 or found.coefficients[0] or found.shift:
         return False
@@ -186,6 +189,7 @@ def bounds(graph: Editor, node: Node | None) -> tuple[str, float, float] | None:
 
 @rule(*CLIPS, stage=Stage.SIMPLIFY, exact=True)
 def merge_clips(g: Rewriter, node: Node) -> bool:
+    """Clip(Clip(x))  →  Clip(x), and likewise for Relu, Min and Max, with constant bounds."""
     outer = bounds(g.graph, node)
     inner = outer and bounds(g.graph, g.graph.sole_producer(outer[0]))
     if not (outer and inner):
@@ -199,7 +203,10 @@ def merge_clips(g: Rewriter, node: Node) -> bool:
 
 @rule("Clip", stage=Stage.RECOGNIZE)
 def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
-    """Also as the gate of hard-swish: `x * clip(x + 3, 0, 6) / 6`."""
+    """Clip(a * x + b, 0, c) / c  →  HardSigmoid(x).
+
+    Also as the gate of hard-swish: `x * clip(x + 3, 0, 6) / 6`.
+    """
     graph, found = g.graph, bounds(g.graph, node)
     if found is None or found[1] != 0 or not 2**-8 <= found[2] <= 2**8:
         return False
@@ -240,7 +247,10 @@ def hard_swish_of(graph: Editor, product: Node) -> str:
 
 @rule("com.microsoft.FastGelu", "Gelu", stage=Stage.FUSE, level=CPU)
 def fuse_bias_into_gelu(g: Rewriter, node: Node) -> bool:
-    """For the tanh form only: BiasGelu is slower than the Add and the Gelu that it replaces."""
+    """Gelu(x + bias)  →  FastGelu(x, bias), for the tanh form of Gelu.
+
+    For the tanh form only: BiasGelu is slower than the Add and the Gelu that it replaces.
+    """
     graph = g.graph
     add = graph.sole_producer(node.inputs[0], "Add")
     if add is None or input_at(node, 1) or node.operation.get("approximate", "tanh") != "tanh":

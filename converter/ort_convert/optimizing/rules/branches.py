@@ -11,6 +11,7 @@ from ort_convert.optimizing.rule import Rewriter, Stage, rule
 
 @rule("If", stage=Stage.SIMPLIFY, exact=True)
 def inline_constant_branch(g: Rewriter, node: Node) -> bool:
+    """If(a constant)  →  the nodes of the branch that it takes."""
     graph, condition = g.graph, scalar(g.graph, node.inputs[0])
     if condition is None or not all(graph.element(name) for name in node.outputs if name):
         return False

@@ -27,6 +27,7 @@ PARAMETERS = {
 
 @rule("Conv", "AveragePool", "MaxPool", stage=Stage.FOLD)
 def fold_pad_into_window(g: Rewriter, node: Node) -> bool:
+    """Conv(Pad(x))  →  Conv(x) with more padding, for a Pad of zeros; likewise for pools."""
     graph, operation = g.graph, node.operation
     pad = graph.sole_producer(node.inputs[0], "Pad")
     added = pad and _zeros_added(graph, pad)
@@ -100,6 +101,7 @@ def _open_conv(graph: Editor, name: str) -> Node | None:
 
 @rule("Add", stage=Stage.FUSE, level=CPU)
 def fuse_residual_into_conv(g: Rewriter, node: Node) -> bool:
+    """Conv(x, w, b) + z  →  FusedConv(x, w, b, z), where z has the shape of the result."""
     graph = g.graph
     if node.inputs[0] == node.inputs[1] or not same_shape(graph, *node.inputs):
         return False
@@ -113,6 +115,7 @@ def fuse_residual_into_conv(g: Rewriter, node: Node) -> bool:
 
 @rule(*PARAMETERS, "Clip", "Mul", stage=Stage.FUSE, level=CPU, exact=True)
 def fuse_activation_into_conv(g: Rewriter, node: Node) -> bool:
+    """Relu(Conv(x, w))  →  FusedConv(x, w), and likewise for Clip and other activations."""
     graph, name, x, readers = g.graph, node.operation.label, node.inputs[0], 1
     if name == "Mul":
         name, x, readers = "HardSwish", hard_swish_of(graph, node), 2

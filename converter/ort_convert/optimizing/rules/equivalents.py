@@ -8,6 +8,7 @@ from ort_convert.optimizing.rule import Rewriter, Stage, rule
 
 @rule("Pow", stage=Stage.LAY_OUT, exact=True)
 def multiply_for_power(g: Rewriter, node: Node) -> bool:
+    """Pow(x, 2)  →  x * x, and in float32 likewise for the powers 3 and 4."""
     x, power = node.inputs[0], exponent(g.graph, node)
     # Each product rounds, which float16 cannot afford twice.
     powers = (2, 3, 4) if g.element(x) == FLOAT else (2,)
@@ -21,7 +22,10 @@ def multiply_for_power(g: Rewriter, node: Node) -> bool:
 
 @rule("Add", "Sub", "Mul", "Div", stage=Stage.LAY_OUT, exact=True)
 def make_operand_scalar(g: Rewriter, node: Node) -> bool:
-    """Against a last axis of size 1, the kernels take a vector of one number element by element."""
+    """x * [c]  →  x * c, where the last axis of x has size 1; likewise for +, - and /.
+
+    Against a last axis of size 1, the kernels take a vector of one number element by element.
+    """
     graph = g.graph
     for index, (name, x) in enumerate((node.inputs, node.inputs[::-1])):
         operand = graph.constant(name)
@@ -34,7 +38,10 @@ def make_operand_scalar(g: Rewriter, node: Node) -> bool:
 
 @rule("Softmax", "LogSoftmax", stage=Stage.RECOGNIZE, exact=True)
 def remove_flattening_around_softmax(g: Rewriter, node: Node) -> bool:
-    """onnx's version converter leaves these, also where the last axis alone is meant."""
+    """Reshape(Softmax(Flatten(x)))  →  Softmax(x), over the last axis; also LogSoftmax.
+
+    onnx's version converter leaves these, also where the last axis alone is meant.
+    """
     graph = g.graph
     flatten = graph.sole_producer(node.inputs[0], "Flatten")
     back = graph.sole_consumer(node.outputs[0], "Reshape")

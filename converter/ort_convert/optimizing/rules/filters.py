@@ -15,7 +15,9 @@ LONG_SIGNAL = 1 << 10  # The outputs per channel that pay for the nodes around t
 
 @rule("Conv", "com.microsoft.FusedConv", stage=Stage.LAY_OUT, level=CPU)
 def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
-    """The kernel copies a window for each output, which few output channels do not repay.
+    """Conv(x, a long filter)  →  Conv(x, 8 shifted copies of it) at 8 times the stride.
+
+    The kernel copies a window for each output, which few output channels do not repay.
 
     With shifted copies of the filter as channels, one window serves eight neighbouring outputs.
     """

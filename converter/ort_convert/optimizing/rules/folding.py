@@ -46,6 +46,7 @@ FOLDABLE = (*EVALUATORS, *RESHAPES, "Cast", "Transpose")
 
 @rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True)
 def remove_dead_node(g: Rewriter, node: Node) -> bool:
+    """A node whose outputs nothing reads  →  nothing."""
     graph = g.graph
     if any(map(graph.use_count, node.outputs)) or not any(node.outputs):
         return False
@@ -55,6 +56,7 @@ def remove_dead_node(g: Rewriter, node: Node) -> bool:
 
 @rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True)
 def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
+    """Shape(x), and arithmetic on it  →  a constant, where those sizes are known."""
     if len(node.outputs) != 1 or node.outputs[0] not in g.graph.graph.integers:
         return False
     (output,) = node.outputs
@@ -67,6 +69,7 @@ def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
 
 @rule(*FOLDABLE, stage=Stage.SIMPLIFY, exact=True)
 def fold_constants(g: Rewriter, node: Node) -> bool:
+    """An operator on constants  →  its result, unless that is much larger than they are."""
     graph, label = g.graph, node.operation.label
     # From the back, since the inputs of a long Concat become constants from the front.
     if not all(graph.constant(name) for name in reversed(node.inputs) if name):
@@ -98,7 +101,10 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
 
 @rule("Range", stage=Stage.SIMPLIFY, exact=True, required=True)
 def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
-    """The kernel takes lists of one number, but once all are constant the file would not load."""
+    """Range([a], [b], [c])  →  Range(a, b, c), for constant bounds.
+
+    The kernel takes lists of one number, but once all are constant the file would not load.
+    """
     bounds = list(filter(None, map(g.graph.constant, node.inputs)))
     if [bound.element_count for bound in bounds] != [1, 1, 1] or not any(b.dims for b in bounds):
         return False
@@ -108,7 +114,10 @@ def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
 
 @rule("Resize", "Upsample", "Slice", stage=Stage.SHARE, exact=True, required=True)
 def hide_disputed_operand(g: Rewriter, node: Node) -> bool:
-    """Folding can reveal an input's size, from which onnx then infers another than the kernel's."""
+    """Resize or Slice(x, c)  →  the same on Identity(c), where onnx would infer a wrong size.
+
+    Folding can reveal an input's size, from which onnx then infers another than the kernel's.
+    """
     position = min(2, len(node.inputs) - 1)  # The scales, or the ends.
     if node.operation.label == "Slice":
         if min(known_ints(g.graph, input_at(node, 4)) or [1]) > 0:

@@ -47,6 +47,7 @@ def reshaped(g: Rewriter, x: str, shape: Shape) -> str:
 
 @rule("Reshape", stage=Stage.SIMPLIFY, exact=True)
 def fix_reshape_target(g: Rewriter, node: Node) -> bool:
+    """Reshape(x, a computed shape)  →  Reshape(x, a constant shape)."""
     if len(node.inputs) < 2 or g.graph.constant(node.inputs[1]):
         return False
     return g.replace(reshaped(g, node.inputs[0], g.shape(node.outputs[0])))
@@ -54,6 +55,7 @@ def fix_reshape_target(g: Rewriter, node: Node) -> bool:
 
 @rule(*RESHAPES, stage=Stage.SIMPLIFY, exact=True)
 def merge_reshapes(g: Rewriter, node: Node) -> bool:
+    """Reshape(Reshape(x))  →  Reshape(x), and likewise for Squeeze, Unsqueeze and Flatten."""
     first = g.graph.producer(node.inputs[0], *RESHAPES)
     if first is None:
         return False
@@ -66,6 +68,7 @@ def merge_reshapes(g: Rewriter, node: Node) -> bool:
 
 @rule("Transpose", stage=Stage.SIMPLIFY, exact=True)
 def merge_transposes(g: Rewriter, node: Node) -> bool:
+    """Transpose(Transpose(x))  →  Transpose(x)."""
     first = g.graph.producer(node.inputs[0], "Transpose")
     inner, outer = first and permutation(g.graph, first), permutation(g.graph, node)
     if not (first and inner and outer) or len(inner) != len(outer):
@@ -75,7 +78,7 @@ def merge_transposes(g: Rewriter, node: Node) -> bool:
 
 @rule("Transpose", stage=Stage.FOLD, exact=True)
 def transpose_to_reshape(g: Rewriter, node: Node) -> bool:
-    """Only axes of size 1 change places, so no data moves."""
+    """Transpose(x)  →  Reshape(x), where only axes of size 1 change places."""
     shape, order = g.shape(node.inputs[0]), permutation(g.graph, node)
     if shape is None or order is None or len(shape) != len(order):
         return False
@@ -87,7 +90,10 @@ def transpose_to_reshape(g: Rewriter, node: Node) -> bool:
 
 @rule("Transpose", stage=Stage.FOLD, exact=True)
 def cancel_transposes(g: Rewriter, node: Node) -> bool:
-    """Across elementwise nodes, all of whose inputs were transposed the other way."""
+    """Transpose(f(Transpose(x)))  →  f(x), for elementwise f and opposite Transposes.
+
+    All inputs of the elementwise nodes must have been transposed the other way, or be constant.
+    """
     graph, order = g.graph, permutation(g.graph, node)
     if not order or not graph.producer(node.inputs[0], *ELEMENTWISE):
         return False
@@ -129,6 +135,7 @@ def _turned(g: Rewriter, name: str, order: Sequence[int], crossed: dict[Node, st
 
 @rule("Slice", stage=Stage.FUSE, exact=True)
 def slices_to_split(g: Rewriter, node: Node) -> bool:
+    """Slice(x), Slice(x), ...  →  Split(x), where the slices cover one axis end to end."""
     graph, x = g.graph, node.inputs[0]
     span = _span(graph, node)
     if span is None or not 1 < graph.use_count(x) <= MOST_SLICES:

@@ -26,7 +26,11 @@ LEAST_TRANSPOSED = 96  # Over fewer channels, the spelled norm is the faster.
 
 @rule(*MEANS, stage=Stage.RECOGNIZE)
 def fuse_norm(g: Rewriter, node: Node) -> bool:
-    """A layer, instance or RMS norm. Its gain and bias are folded in afterwards."""
+    """(x - mean) / Sqrt(variance + ε)  →  a layer or instance norm, or with no mean an RMS norm.
+
+    Its gain and bias are folded in afterwards. For a release whose kernel is inexact under a large
+    mean, a layer norm keeps its centring outside.
+    """
     norm = spelled_norm(g.graph, node)
     if norm is None:
         return False
@@ -69,6 +73,7 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
 
 @rule(*AFFINE, stage=Stage.RECOGNIZE)
 def fold_affine_into_norm(g: Rewriter, node: Node) -> bool:
+    """Norm(x, gain, bias) * s + t  →  Norm(x, gain * s, bias * s + t), for constant s and t."""
     graph, step = g.graph, affine(g.graph, node)
     labels = ("LayerNormalization", "InstanceNormalization", *RMS_NORMS)
     norm = step and graph.sole_producer(step.x, *labels)

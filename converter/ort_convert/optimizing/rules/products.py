@@ -35,6 +35,7 @@ def _is_matrix(graph: Editor, name: str) -> bool:
 
 @rule("Add", stage=Stage.FOLD)
 def matmul_to_gemm(g: Rewriter, node: Node) -> bool:
+    """MatMul(a, b) + c  →  Gemm(a, b, c), where a and b have two axes."""
     graph = g.graph
     for name, bias in (node.inputs, node.inputs[::-1]):
         product = graph.sole_producer(name, "MatMul")
@@ -59,11 +60,13 @@ def _swapped(graph: Editor, name: str) -> str:
 
 @rule("Gemm", stage=Stage.FOLD)
 def fold_transpose_into_gemm(g: Rewriter, node: Node) -> bool:
+    """Gemm(Transpose(a), b)  →  Gemm(a, b, transA=1), and likewise for b."""
     return _fold_transposes(g, node, "Gemm")
 
 
 @rule("MatMul", FUSED_MATMUL, stage=Stage.FUSE, level=CPU)
 def fuse_transpose_into_matmul(g: Rewriter, node: Node) -> bool:
+    """MatMul(a, Transpose(b))  →  FusedMatMul(a, b, transB=1), and likewise for a."""
     if node.operation.get("transBatchA") or node.operation.get("transBatchB"):
         return False
     is_plain = all((g.graph.rank(name) or 0) > 1 for name in node.inputs)
@@ -80,6 +83,7 @@ def _fold_transposes(g: Rewriter, node: Node, label: str) -> bool:
 
 @rule("Mul", "Div", "MatMul", FUSED_MATMUL, stage=Stage.FUSE, level=CPU)
 def fuse_scale_into_matmul(g: Rewriter, node: Node) -> bool:
+    """MatMul(a, b) * s or MatMul(a * s, b)  →  FusedMatMul(a, b, alpha=s), for one number s."""
     graph = g.graph
     if step := line(graph, node):
         product, factor = graph.sole_producer(step.x, "MatMul", FUSED_MATMUL), step.scale
@@ -101,6 +105,7 @@ def fuse_scale_into_matmul(g: Rewriter, node: Node) -> bool:
 
 @rule("Relu", "Sigmoid", "Tanh", "LeakyRelu", "HardSigmoid", stage=Stage.FUSE, level=CPU)
 def fuse_activation_into_gemm(g: Rewriter, node: Node) -> bool:
+    """Relu(Gemm(a, b))  →  FusedGemm(a, b), and likewise for Sigmoid and other activations."""
     gemm = g.graph.sole_producer(node.inputs[0], "Gemm")
     if gemm is None or _is_quantized(g.graph, gemm):
         return False
@@ -115,6 +120,7 @@ def fuse_activation_into_gemm(g: Rewriter, node: Node) -> bool:
 
 @rule("MatMulInteger", stage=Stage.RECOGNIZE, level=CPU)
 def fuse_scales_into_integer_matmul(g: Rewriter, node: Node) -> bool:
+    """Cast(MatMulInteger(a, b)) * (s * t)  →  MatMulIntegerToFloat(a, b, s, t)."""
     graph, (a, b) = g.graph, node.inputs[:2]
     cast = graph.sole_consumer(node.outputs[0], "Cast")
     scaling = cast and graph.sole_consumer(cast.outputs[0], "Mul")
@@ -140,6 +146,7 @@ def fuse_scales_into_integer_matmul(g: Rewriter, node: Node) -> bool:
 
 @rule("Add", stage=Stage.RECOGNIZE, level=CPU)
 def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
+    """MatMulIntegerToFloat(a, b) + bias  →  MatMulIntegerToFloat(a, b, bias)."""
     graph = g.graph
     for name, bias in (node.inputs, node.inputs[::-1]):
         product = graph.sole_producer(name, *BIAS_INPUT)
@@ -157,7 +164,10 @@ def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
 
 @rule(TO_FLOAT, stage=Stage.FUSE, level=CPU, exact=True)
 def fuse_dynamic_quantization(g: Rewriter, node: Node) -> bool:
-    """Only for its sole reader: products that share an input share its quantisation too."""
+    """MatMulIntegerToFloat(DynamicQuantizeLinear(x), w)  →  DynamicQuantizeMatMul(x, w).
+
+    Only for its sole reader: products that share an input share its quantisation too.
+    """
     graph = g.graph
     a, b, a_scale, b_scale, a_zero, b_zero, bias = (input_at(node, n) for n in range(7))
     quantize = graph.producer(a, "DynamicQuantizeLinear")

@@ -74,6 +74,7 @@ RETURNS_FIRST_INPUT: dict[str, Callable[[Editor, Node], bool]] = {
 
 @rule(*RETURNS_FIRST_INPUT, stage=Stage.SIMPLIFY, exact=True)
 def remove_no_op(g: Rewriter, node: Node) -> bool:
+    """An Identity, Cast, Reshape, Slice or the like that leaves x as it is  →  x."""
     if any(map(g.graph.use_count, node.outputs[1:])):
         return False
     is_no_op = RETURNS_FIRST_INPUT[node.operation.label](g.graph, node)
@@ -90,6 +91,7 @@ def _pass_on(g: Rewriter, node: Node, source: str) -> bool:
 
 @rule(*NEUTRAL, stage=Stage.SIMPLIFY, exact=True)
 def remove_neutral_operand(g: Rewriter, node: Node) -> bool:
+    """x + 0, x - 0, x * 1, x / 1 or Pow(x, 1)  →  x."""
     graph, label = g.graph, node.operation.label
     orders = [node.inputs, node.inputs[::-1]] if label in ("Add", "Mul") else [node.inputs]
     for x, operand in orders:
@@ -101,7 +103,10 @@ def remove_neutral_operand(g: Rewriter, node: Node) -> bool:
 
 @rule("Cast", stage=Stage.SIMPLIFY, exact=True)
 def skip_lossless_cast(g: Rewriter, node: Node) -> bool:
-    """Cast straight from the narrower type, which the one between holds exactly."""
+    """Cast(Cast(x, a wider type), t)  →  Cast(x, t).
+
+    Cast straight from the narrower type, which the one between holds exactly.
+    """
     first = g.graph.producer(node.inputs[0], "Cast")
     if first is None:
         return False
@@ -112,7 +117,10 @@ def skip_lossless_cast(g: Rewriter, node: Node) -> bool:
 
 @rule(ANY_OPERATOR, stage=Stage.SHARE, exact=True)
 def share_equal_sizes(g: Rewriter, node: Node) -> bool:
-    """Take a size from the first node that computes it, by whatever way."""
+    """Two computations of the same size  →  the first of them.
+
+    Take a size from the first node that computes it, by whatever way.
+    """
     graph = g.graph
     known = graph.graph.integers.get(node.outputs[0]) if len(node.outputs) == 1 else None
     if known is None or None in known:
@@ -122,6 +130,7 @@ def share_equal_sizes(g: Rewriter, node: Node) -> bool:
 
 @rule(ANY_OPERATOR, stage=Stage.SHARE, exact=True)
 def share_equal_nodes(g: Rewriter, node: Node) -> bool:
+    """Two nodes with the same operator, attributes and inputs  →  the first of them."""
     graph, operation = g.graph, node.operation
     is_pure = operation.op_type not in RANDOM and not operation.subgraphs
     if not is_pure or (operation.domain and operation.label not in DEQUANTIZE):

@@ -38,6 +38,10 @@ LEAST_MOVED_IN_FLOAT16 = 2.0**-4
 
 @rule(*AFFINE, "BatchNormalization", stage=Stage.FOLD)
 def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
+    """Conv(x, w, b) * s + t  →  Conv(x, w * s, b * s + t), as for a BatchNormalization.
+
+    Also for ConvTranspose, Gemm and MatMul, with constants that vary by channel at most.
+    """
     graph = g.graph
     step = affine(graph, node)
     layer = step and graph.sole_producer(step.x, *LAYERS)
@@ -64,7 +68,10 @@ def _composed(first: Affine, second: Affine) -> Affine:
 
 @rule("Mul", "Div", "Neg", stage=Stage.FOLD)
 def fold_scale_upstream(g: Rewriter, node: Node) -> bool:
-    """Take one number back through Reshapes, biases and products, as in attention."""
+    """Reshape(MatMul(x, w) + b) * s  →  Reshape(MatMul(x, w * s) + b * s), for one number s.
+
+    Take one number back through Reshapes, biases and products, as in attention.
+    """
     step = line(g.graph, node)
     if step is None or not 1 / MOST_MOVED <= abs(step.scale) <= MOST_MOVED:
         return False
@@ -111,6 +118,7 @@ def _constant(g: Rewriter, exact: Array, like: str) -> str:
 
 @rule(*LAYERS, stage=Stage.FOLD)
 def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
+    """Conv(x * s + t, w, b)  →  Conv(x, w * s, a new bias), and likewise for matrix products."""
     graph = g.graph
     step = affine(graph, graph.sole_producer(node.inputs[0]))
     if step is None or not graph.constant(node.inputs[1]):
@@ -150,6 +158,7 @@ def _are_powers_of_two(numbers: Array) -> Array:
 
 @rule("Div", stage=Stage.LAY_OUT, exact=True)
 def divide_by_multiplying(g: Rewriter, node: Node) -> bool:
+    """x / c  →  x * (1 / c), where c is a power of two."""
     step = affine(g.graph, node)
     if step is None or g.element(step.x) != FLOAT or is_in_group(g.graph, node):
         return False

@@ -8,6 +8,7 @@ from ort_convert.optimizing.weights import HELD
 
 @rule("Transpose", stage=Stage.SIMPLIFY)
 def read_tied_weights_transposed(g: Rewriter, node: Node) -> bool:
+    """MatMul(x, Transpose(w))  →  Gemm or FusedMatMul(x, w, transB=1), for large tied w."""
     graph, (name,), (turned,) = g.graph, node.inputs, node.outputs
     weights = graph.constant(name)
     if weights is None or weights.element not in FLOATS or weights.expected_length <= HELD:
