@@ -6,11 +6,11 @@ from ort_convert.graph.elements import STRING
 from ort_convert.graph.model import TEXT_ERRORS, Graph, Node, Tensor
 from ort_convert.graph.walk import attribute_tensors
 from ort_convert.onnx_format.numbers import Varints
+from ort_convert.operators.traits import Trait, op_types_with
 from ort_convert.streams.payloads import FileRange, length_of
 
 UNREAD = "(no reader)"
-# These only prepare a weight for the node that reads their result.
-PREPARING = frozenset({"DequantizeLinear", "Cast", "Transpose", "Identity"})
+PREPARING = op_types_with(Trait.PREPARES_WEIGHTS)
 MOST_PREPARING = 4
 
 

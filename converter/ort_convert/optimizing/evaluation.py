@@ -148,7 +148,6 @@ EVALUATORS: dict[str, Evaluate] = {
     "Trilu": _triangle,
     "Where": _plain(np.where),
 }
-MOVES_DATA = {"Concat", "ConstantOfShape", "Expand", "Gather", "Slice", "Tile", "Trilu", "Where"}
 # IEEE arithmetic has one answer for these.
 CORRECTLY_ROUNDED = {
     "Abs",

@@ -9,13 +9,14 @@ from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Shape
 from ort_convert.onnx_format.numbers import unpack_ints
+from ort_convert.operators.traits import Trait, labels_with
 from ort_convert.optimizing.weights import Array, array_of
 from ort_convert.rewriting.editor import Editor
 
 FLOATS = (FLOAT, FLOAT16)  # Attributes are float32, so they cannot hold the constants of float64.
 DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
-RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+RESHAPES = labels_with(Trait.RESHAPES)
 AFFINE = ("Mul", "Add", "Sub", "Div", "Neg")
 MOST_VALUES = 1 << 16  # Of a constant that a rule reads whole.
 

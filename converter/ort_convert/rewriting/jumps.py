@@ -19,11 +19,6 @@ from ort_convert.rewriting.noise import REALS, Value, home, is_round
 from ort_convert.streams.payloads import read_all
 
 MOST_FOLLOWED = 6
-# These are never negative if none of their float inputs is.
-KEEP_SIGN = {
-    *("Add", "AveragePool", "Cast", "Div", "GlobalAveragePool", "Mul", "ReduceMean", "ReduceSum"),
-    *("Reshape", "Sqrt", "Squeeze", "Transpose", "Unsqueeze"),
-}
 MOST_READ = 1 << 16
 
 
@@ -123,7 +118,7 @@ def _is_never_negative(graph: Editor, name: str, steps: int = MOST_FOLLOWED) -> 
         return any(x and _is_never_negative(graph, x, steps - 1) for x in floors)
     data = [x for x in inputs if _is_real(graph, x)]
     return (
-        label in KEEP_SIGN
+        has(label, Trait.KEEPS_SIGN)
         and bool(data)
         and all(_is_never_negative(graph, x, steps - 1) for x in data)
     )

@@ -15,6 +15,7 @@ from onnx import NodeProto, TensorProto
 from onnx.helper import make_node, make_opsetid, make_tensor_value_info
 
 from ort_convert.errors import UnsupportedModelError, one_line
+from ort_convert.operators.traits import Trait, op_types_with
 
 # The size of the noise, relative to the value that it is put on.
 LAST_BITS: dict[int, float] = {
@@ -34,15 +35,8 @@ MOST_INFERRED_FROM = 4096  # Elements. Shapes, axes and the like have fewer.
 LAST_OPSET_THAT_DRAWS = 21
 NOISE, NOISE_LENGTH = "ort_convert/jitter/noise", 65521
 
-# Other operators stay exact, since masks, sizes and indices pass through them as floats too.
-ROUNDING = {
-    *("Attention", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Einsum", "Erf"),
-    *("FusedConv", "FusedGemm", "FusedMatMul", "GRU", "Gelu", "Gemm", "GlobalAveragePool"),
-    *("GroupNormalization", "InstanceNormalization", "LSTM", "LayerNormalization", "LogSoftmax"),
-    *("MatMul", "MultiHeadAttention", "RMSNormalization", "RNN", "ReduceMean", "Sigmoid"),
-    *("SkipLayerNormalization", "Softmax", "Tanh"),
-}
-ROUNDING_IN_FLOAT16 = {"Add", "Div", "Exp", "Log", "Mul", "Pow", "Softplus", "Sqrt", "Sub", "Sum"}
+ROUNDING = op_types_with(Trait.ROUNDS)
+ROUNDING_IN_FLOAT16 = op_types_with(Trait.ROUNDS_IN_FLOAT16)
 
 
 def jittered(data: bytes) -> bytes:

@@ -8,12 +8,13 @@ import numpy as np
 
 from ort_convert.graph.model import Graph
 from ort_convert.onnx_format.arrays import Array, largest_error
+from ort_convert.operators.traits import Trait, labels_with
 
 Run = Callable[[dict[str, Any], float | None], dict[str, Any]]  # Inputs and seconds to outputs.
 
 TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-3  # Relative to an output's largest value.
 NEAR_ZERO = 5e-7  # Kernels such as Sigmoid's are exact to the last bits of 1, not of their result.
-REARRANGING = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+REARRANGING = {*labels_with(Trait.RESHAPES), "Identity", "Transpose"}
 
 
 class Gap(NamedTuple):

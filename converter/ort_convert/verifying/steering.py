@@ -6,6 +6,7 @@ from itertools import product
 
 from ort_convert.graph.elements import ELEMENTS
 from ort_convert.graph.model import Function, FunctionKey, Graph, Model, Node, OnnxModel
+from ort_convert.operators.traits import Trait, op_types_with
 
 # Per operator, the operands whose values set the size of its output or the number of its rounds.
 WORK_OPERANDS = {
@@ -28,10 +29,7 @@ SHAPERS = {
     **dict.fromkeys(("ConstantOfShape", "EyeLike", "RandomNormalLike", "RandomUniformLike"), 0),
     **dict.fromkeys(("CastLike", "Expand", "Reshape", "Tile"), 1),
 }
-RANDOM_OPERATORS = {
-    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
-    *("RandomUniformLike", "Sampling"),
-}
+RANDOM_OPERATORS = op_types_with(Trait.RANDOM)
 
 
 def is_random(model: Model) -> bool:

@@ -8,11 +8,11 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT8, UINT8
 from ort_convert.graph.model import Node
+from ort_convert.operators.traits import Trait, has, labels_with
 from ort_convert.optimizing.matching import (
     DEQUANTIZE,
     MOST_VALUES,
     QUANTIZE,
-    RESHAPES,
     input_at,
     ints,
     line,
@@ -33,10 +33,8 @@ from ort_convert.optimizing.weights import HELD, Array, array_of, derived, tiles
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
 
-REORDERS = (*RESHAPES, "Transpose", "DepthToSpace", "SpaceToDepth")
-SELECTS = ("Gather", "GatherElements", "MaxPool", "Slice", "Split")
-REPEATS = ("Expand", "Resize", "Tile")
-MOVES = (*REORDERS, *SELECTS, *REPEATS)
+REORDERS = labels_with(Trait.REORDERS)
+MOVES = labels_with(Trait.REORDERS | Trait.SELECTS | Trait.REPEATS)
 COARSEST = 1.5  # The steps of a pair that is skipped, in those of the next.
 MOST_FOLLOWED = 16
 SHORT_SUM = 128
@@ -236,7 +234,7 @@ def move_integers(g: Rewriter, node: Node) -> bool:
     if not found or not moves_data(node) or node.inputs[0] in node.inputs[1:]:
         return False
     after = quantized(graph, node.outputs[0])
-    if label in REPEATS and not after:
+    if has(label, Trait.REPEATS) and not after:
         return False
     # A dilated window may hold only padding, and then gives the lowest number of its type.
     if max(ints(node, "dilations"), default=1) > 1:

@@ -11,8 +11,9 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.value_types import shape_of
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.operators.inference import READS_CONSTANTS
+from ort_convert.operators.traits import Trait, has
 from ort_convert.optimizing.disputes import is_disputed, may_become
-from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, MOVES_DATA, is_like_kernel
+from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, is_like_kernel
 from ort_convert.optimizing.matching import (
     MOST_VALUES,
     RESHAPES,
@@ -244,7 +245,7 @@ def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result:
         raise NotExpressibleError("it fails, or its kernel has rules of its own") from None
     if array.shape != result.dims:
         raise NotExpressibleError("the kernel gives another shape")
-    is_arithmetic = result.element in (FLOAT, FLOAT16, DOUBLE) and label not in MOVES_DATA
+    is_arithmetic = result.element in (FLOAT, FLOAT16, DOUBLE) and not has(label, Trait.COPIES)
     # Which NaN an operation makes depends on the CPU.
     if is_arithmetic and (not np.isfinite(array).all() or _has_subnormals(array)):
         raise NotExpressibleError("the result leaves the range of its type")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Shape
+from ort_convert.operators.traits import Trait, labels_with
 from ort_convert.optimizing.matching import (
     RESHAPES,
     input_at,
@@ -17,12 +18,7 @@ from ort_convert.optimizing.weights import is_plain, transposed
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import NotExpressibleError
 
-ELEMENTWISE = (
-    *("Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish"),
-    *("LeakyRelu", "Log", "Max", "Min", "Mul", "Neg", "Pow", "PRelu", "Reciprocal", "Relu"),
-    *("Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh"),
-    *("com.microsoft.Gelu", "com.microsoft.QuickGelu"),
-)
+ELEMENTWISE = labels_with(Trait.ELEMENTWISE)
 MOST_NODES_CROSSED = 12
 MOST_SLICES = 64
 

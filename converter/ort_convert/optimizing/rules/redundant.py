@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64
 from ort_convert.graph.model import Node
+from ort_convert.operators.traits import Trait, op_types_with
 from ort_convert.optimizing.disputes import may_become
 from ort_convert.optimizing.matching import (
     DEQUANTIZE,
@@ -23,10 +24,7 @@ from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
 
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
-RANDOM = {
-    *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
-    "RandomUniformLike",
-}
+RANDOM = op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
 WIDER = {(FLOAT16, FLOAT), (INT32, INT64), (BOOL, INT32), (BOOL, INT64), (BOOL, FLOAT)}
 WHOLE_AXIS = 2**63 - 1
 
