@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 import onnx
+from hypothesis import settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
@@ -28,6 +29,12 @@ from ort_convert.onnx_format.numbers import pack_floats, pack_ints
 from ort_convert.onnx_format.read_tensors import TYPED_FIELDS
 from ort_convert.streams.payloads import FileRange
 from ort_convert.streams.source import Source
+
+
+def share(divisor):
+    """A part of the profile's examples, for a test whose examples are costly."""
+    return settings(max_examples=max(1, settings().max_examples // divisor))
+
 
 # ---- Records, as ort_format saves and loads them ----
 
