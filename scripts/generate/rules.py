@@ -13,7 +13,7 @@ INTRODUCTION = """\
 # Rules
 
 These are the rewrites that [the optimiser](optimizing.md) makes, in subgraphs too. Each row shows
-the graph before and after. A rule fires only where it can prove that the model computes the same.
+the graph before and after. A rule fires only where it can prove its conditions.
 
 `--optimize standard` applies the rules of level `standard`, and `--optimize cpu` those of both
 levels. At `cpu`, a `standard` rule may write one of the runtime's own operators.
@@ -23,8 +23,8 @@ them:
 
 {required}
 
-Q stands for QuantizeLinear and DQ for DequantizeLinear. Inputs that do not matter to a rewrite, such
-as most scales and zero points, are left out.
+Q stands for QuantizeLinear and DQ for DequantizeLinear. Inputs that do not matter to a rewrite,
+such as most scales and zero points, are left out.
 """
 # Per heading, the modules whose rules it lists.
 SECTIONS = {
