@@ -1,5 +1,6 @@
 """Small models for the operators that the optimiser writes, and their faults. See runtimes.py."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,11 @@ FUSIONS = {
         f"{INPUT} h = Softmax(a) r = QuantizeLinear(h, fine) y = DequantizeLinear(r, fine)",
         "QLinearSoftmax",
     ),
+    "own_quantizers": (
+        ROWS,
+        re.sub(r"\w+Linear", r"com.microsoft.\g<0>", f"{INPUT} h = Transpose(a) {OUTPUT}"),
+        "Transpose",
+    ),
     **{name: (shape, f"{INPUT} {nodes} {OUTPUT}", name) for name, (shape, nodes) in GROUPS.items()},
 }
 BLOCKS = "u = DequantizeLinear<axis = {axis}, block_size = 32>({bits}, steps{zeros})"
@@ -171,6 +177,8 @@ def _case(name: str, shape: tuple[int, ...], nodes: str, opset: int) -> Case:
         f'<ir_version: 8, opset_import: ["": {opset}]> '
         f"{name} (float{list(shape)} x) => (float[{unknown}] y) {{ {nodes} }}"
     )
+    if any(node.domain for node in model.graph.node):
+        model.opset_import.add(domain="com.microsoft", version=1)
     read = {value for node in model.graph.node for value in node.input}
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(array, key) for key, array in arrays.items() if key in read

@@ -13,7 +13,8 @@ from tests.support import NEWEST, op_types, run, tables
 def test_the_fusion_fires_and_lifts_to_standard_operators(case):
     data = ort_convert.dumps(case.model, optimize="cpu", **NEWEST)
     assert (FUSIONS | LATER_FUSIONS)[case.name][2] in op_types(tables(data).graph)
-    assert ort_convert.loads(data, portable=True) == case.model
+    is_standard = not any(node.domain for node in case.model.graph.node)
+    assert ort_convert.loads(data, portable=is_standard) == case.model
     portable = ort_convert.loads(data, optimized=True, portable=True)
     onnx.checker.check_model(portable, full_check=True)
     assert {node.domain for node in portable.graph.node} == {""}

@@ -91,6 +91,17 @@ _ROWS = (
         "Concat ConstantOfShape Expand Gather Slice Tile Trilu Where",
     ),
     (Trait.PREPARES_WEIGHTS | Trait.NO_MULTIPLY_ADDS, "Cast DequantizeLinear Identity Transpose"),
+    (
+        Trait.NO_MULTIPLY_ADDS,
+        "And AveragePool BatchNormalization Ceil Cos Dropout DynamicQuantizeLinear Equal Floor "
+        "GlobalAveragePool Greater GreaterOrEqual If InstanceNormalization LayerNormalization "
+        "Less LessOrEqual LogSoftmax Loop Mod Not Or Pad QuantizeLinear RMSNormalization Range "
+        "ReduceL2 ReduceMax ReduceMean ReduceProd ReduceSum Round Scan Shape "
+        "SimplifiedLayerNormalization Sin Size Softmax Sum Upsample ms.DequantizeLinear "
+        "ms.FastGelu ms.GatherBlockQuantized ms.NhwcMaxPool ms.QLinearAdd ms.QLinearAveragePool "
+        "ms.QLinearConcat ms.QLinearGlobalAveragePool ms.QLinearLeakyRelu ms.QLinearMul "
+        "ms.QLinearSigmoid ms.QLinearSoftmax ms.QLinearWhere ms.QuantizeLinear",
+    ),
 )
 
 
