@@ -8,6 +8,7 @@ import ort_convert
 from ort_convert.optimizing import RULES
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_ort import encode
+from ort_convert.rewriting.reasons import Cause
 from ort_convert.streams.source import Source
 from tests.optimizing.support import optimized
 from tests.support import floats, model, save, session, tables
@@ -165,9 +166,9 @@ def test_a_rule_that_gives_up_keeps_its_reason():
     text = "g (float[1] x) => (float[99999] y) { [wide] e = Expand(w, size) y = Add(x, e) }"
     source = Source.of_bytes(model(text, w=floats(1), size=np.int64([99999])).SerializeToString())
     with encode(source, Options(level="cpu")) as encoded:
-        left, *_ = encoded.lowered.left
-    assert (left.rule, left.node.name) == ("fold_constants", "wide")
-    assert "much larger" in left.reason
+        (left,) = encoded.lowered.left
+    assert (left.rule, left.node.name, left.cause) == ("fold_constants", "wide", Cause.FILE_SIZE)
+    assert left.reason == "the result is much larger than its inputs"
 
 
 def size(proto):

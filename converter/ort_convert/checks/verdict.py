@@ -12,6 +12,7 @@ from ort_convert.graph.model import Model, Node, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
+from ort_convert.rewriting.reasons import Cause
 
 
 class Lowered(NamedTuple):
@@ -20,7 +21,8 @@ class Lowered(NamedTuple):
     warnings: list[str]
     optimizations: Mapping[str, int] = {}  # How often each rule has fired.
     notes: Sequence[str] = ()  # Advice, where nothing is wrong.
-    left: Sequence[tuple[str, Node, str]] = ()  # Each rule that gave up, on which node, and why.
+    # Each rule that gave up, on which node, and why.
+    left: Sequence[tuple[str, Node, str, Cause]] = ()
 
 
 def check_and_wire(

@@ -16,6 +16,7 @@ from ort_convert.optimizing.rule import (
     ANY_OPERATOR,
     CPU,
     RULES,
+    Reason,
     Rehearsal,
     Rewriter,
     Rule,
@@ -27,6 +28,7 @@ from ort_convert.optimizing.sharing import share_names, share_payloads, widened_
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.links import FEW_INPUTS
+from ort_convert.rewriting.reasons import Cause
 from ort_convert.streams.payloads import SIZE_LIMIT
 
 # Rules that simplify also run in each later stage, wherever another rule has fired.
@@ -51,7 +53,8 @@ class Left(NamedTuple):
 
     rule: str
     node: Node
-    reason: str
+    reason: str  # The first obstacle that it met. There may be more.
+    cause: Cause
 
 
 class Outcome(NamedTuple):
@@ -77,7 +80,7 @@ class Driver:
         }
         nodes = sum(len(inner.nodes) for inner in all_graphs(graph))
         self.budget = SPARE_FIRINGS + FIRINGS_PER_NODE * nodes
-        self.reasons: dict[tuple[str, Node], str] = {}
+        self.reasons: dict[tuple[str, Node], Reason] = {}
         self.counts: Counter[str] = Counter()
         self.gains_from = NO_RELEASES
         skipped = [RULES[name] for name in sorted(settings.skip_rules)]
@@ -105,8 +108,11 @@ class Driver:
                 "file is right, but may be slower. Try --skip-rule with one of them."
             )
         kept = {node for graph in all_graphs(self.draft.model.graph) for node in graph.nodes}
-        left = [Left(*key, reason) for key, reason in self.reasons.items() if key[1] in kept]
-        return Outcome(dict(sorted(self.counts.items())), self.gains_from, left)
+        left: dict[tuple[Node, Reason], Left] = {}  # Two rules may meet the same obstacle.
+        for (name, node), reason in self.reasons.items():
+            if node in kept:
+                left.setdefault((node, reason), Left(name, node, *reason))
+        return Outcome(dict(sorted(self.counts.items())), self.gains_from, list(left.values()))
 
     def _run_stages(self) -> Editor:
         self.run.tied = share_payloads(self.draft.model.graph)
@@ -196,8 +202,10 @@ class Driver:
             rules = [rule for rule in rules if rule.is_required]
         for rule in rules:
             has_fired = rule.apply(g, node)
-            if g.reason:
+            if g.reason and not has_fired:
                 self.reasons[rule.name, node] = g.reason
+            elif self.reasons:  # An earlier one no longer holds.
+                self.reasons.pop((rule.name, node), None)
             if g.later_releases:
                 self._note_gain(rule, g, has_fired)
             if has_fired:

@@ -7,8 +7,8 @@ from ort_convert.optimizing.matching import FLOATS, along, input_at, ints, value
 from ort_convert.optimizing.rule import Rewriter
 from ort_convert.optimizing.weights import HELD, Array, checked, scaled, tiles
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import NotExpressibleError
 from ort_convert.rewriting.noise import is_trained
+from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.streams.payloads import CHUNK_SIZE
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -25,7 +25,7 @@ def with_output_affine(g: Rewriter, layer: Node, scale: Array, shift: Array) -> 
     if cancels(shift, MOST_CANCELLED) and (
         cancels(shift, MOST_CANCELLED_OF_NOISE) or not is_trained(weights)
     ):
-        raise NotExpressibleError("the shift would cancel most of the product")
+        raise NotExpressibleError("the shift would cancel most of the product", Cause.ROUNDING)
     dims, groups = weights.dims, layer.operation.get("group", 1)
     if label in CONVOLUTIONS:
         axis, rank, count = 1, len(dims), dims[0] if label == "Conv" else dims[1] * groups
@@ -91,15 +91,17 @@ def _weights(g: Rewriter, layer: Node, scale: Array) -> Tensor:
     graph, name = g.graph, layer.inputs[1]
     weights, groups = graph.constant(name), layer.operation.get("group", 1)
     if weights is None or weights.element not in FLOATS or not weights.element_count:
-        raise NotExpressibleError("the weights are not constant")
+        raise NoMatchError("the weights are not constant")
     rank = len(weights.dims)
     if (rank < 3 if layer.operation.label in CONVOLUTIONS else rank != 2) or groups < 1:
-        raise NotExpressibleError("the weights have an unusual shape")
+        raise NoMatchError("the weights have an unusual shape")
     if weights.dims[0] % groups:
         raise NotExpressibleError("the groups do not fit the weights")
     is_shared = _has_other_readers(graph, name) or weights.payload in g.run.tied
     if is_shared and weights.expected_length > HELD and (scale != 1).any():
-        raise NotExpressibleError("the weights would be stored twice")
+        raise NotExpressibleError(
+            "other nodes share the weights, which would be stored twice", Cause.FILE_SIZE
+        )
     return weights
 
 
@@ -119,7 +121,7 @@ def _per_channel(array: Array, axis: int, rank: int, count: int) -> Array:
     """A vector, which stays one number where all channels share it."""
     found = along(array, axis, rank, count if array.size > 1 else 1)
     if found is None:
-        raise NotExpressibleError("the constant varies along another axis than the channels")
+        raise NoMatchError("the constant varies along another axis than the channels")
     return found
 
 
@@ -136,6 +138,7 @@ def _bias(g: Rewriter, layer: Node, count: int) -> Array:
         return np.zeros(1)
     bias = values(g.graph, layer.inputs[2])
     if bias is None:
+        g.match(lambda graph: graph.constant(layer.inputs[2]))
         raise NotExpressibleError("the bias is not constant")
     scaled_bias: Array = _per_channel(bias, -1, 2, count) * layer.operation.get("beta", 1)
     return scaled_bias
@@ -146,7 +149,7 @@ def _rebuilt(
 ) -> str:
     label = layer.operation.label
     if label == "MatMul" and bias.any():
-        raise NotExpressibleError("MatMul has no bias")
+        raise NoMatchError("MatMul has no bias")
     has_bias = bias.any() or input_at(layer, 2)
     new_bias = ""
     if has_bias:

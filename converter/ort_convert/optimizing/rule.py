@@ -10,9 +10,11 @@ from ort_convert.operators.kernel_faults import Fault, Use, faults_of
 from ort_convert.operators.releases import ALL_RELEASES, NEWEST_RELEASE, NO_RELEASES, Releases
 from ort_convert.operators.signatures import Signature
 from ort_convert.operators.target import Target
+from ort_convert.optimizing.near_misses import Lenient, other_readers
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import Emitter, NotExpressibleError
+from ort_convert.rewriting.emitter import Emitter
+from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.streams.payloads import Payload
 
 STANDARD, CPU = "standard", "cpu"
@@ -38,6 +40,11 @@ class Settings(NamedTuple):
     releases: Releases  # All of these must run what a rule writes.
     skip_rules: frozenset[str] = frozenset()
     on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
+
+
+class Reason(NamedTuple):
+    text: str
+    cause: Cause
 
 
 class Run:
@@ -66,7 +73,7 @@ class Rewriter(Emitter):
         self.is_for_cpu = run.settings.level == CPU
         self.target = run.settings.target
         self.releases = run.settings.releases
-        self.reason = ""  # Why the rule at work has given up, if it said.
+        self.reason: Reason | None = None  # Why the rule at work has given up, if it said.
         self.is_exact = False  # Whether the rule at work changes no bit of a float.
         self.later_releases = NO_RELEASES  # Those that have a kernel which it was refused.
         self._inherited: list[Fault] = []
@@ -74,7 +81,7 @@ class Rewriter(Emitter):
     def admit(self, node: Node, schema: Schema, signature: Signature) -> None:
         draft, operation = self.graph.draft, node.operation
         if not (self.is_for_cpu or schema.standard or operation.label == self.node.operation.label):
-            raise NotExpressibleError(f"{operation.label} is no standard operator")
+            raise NotExpressibleError(f"{operation.label} is no standard operator", Cause.LEVEL)
         releases = draft.kernel_releases(operation, signature)
         if self.target.allow_unsupported and not self.is_for_cpu and not releases:
             releases = draft.kernel_releases(operation, signature.widened())
@@ -86,14 +93,36 @@ class Rewriter(Emitter):
         if lacking := self.releases - releases:
             if releases & NEWEST_RELEASE:
                 self.later_releases = (self.later_releases or ALL_RELEASES) & releases.unbroken()
-            raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}")
+            cause = Cause.RELEASE if releases & NEWEST_RELEASE else Cause.OTHER
+            raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}", cause)
 
-    def require(self, found: T | None, reason: str) -> T:
+    def require(self, found: T | None, reason: str, cause: Cause = Cause.OTHER) -> T:
         """Give up unless this is there, or true. The reason is for the user, so ask only once the
         pattern is recognised."""
         if found is None or found is False:
-            raise NotExpressibleError(reason)
+            raise NotExpressibleError(reason, cause)
         return found
+
+    def require_readers(self, name: str, count: int = 1) -> None:
+        """Give up unless the pattern's own nodes, so many of them, are all that read the value."""
+        if self.graph.use_count(name) != count:
+            raise other_readers(self.graph, name)
+
+    def match(self, find: Callable[[Editor], T]) -> T:
+        """What `find` sees in the graph, which it may only read. If it fails just because of a
+        second reader or an overridable weight, give up with that reason."""
+        found = find(self.graph)
+        if not found:
+            view = Lenient(self.graph)
+            if find(view) and view.obstacle:
+                raise view.obstacle
+        return found
+
+    def give_up(self, error: NotExpressibleError) -> bool:
+        """Keep the reason, if it is one for the user."""
+        if not isinstance(error, NoMatchError):
+            self.reason = Reason(str(error), error.cause)
+        return False
 
     def either(self, first: Callable[[], str], second: Callable[[], str]) -> str:
         """One of two ways that are equally fast, so that a later release gains nothing."""
@@ -127,7 +156,10 @@ class Rewriter(Emitter):
     def check_rounding(self, *names: str) -> None:
         """Give up if the last bit of one of these values matters."""
         if any(self.run.rounding.is_delicate(self.graph, name) for name in names):
-            raise NotExpressibleError("a change in rounding would reach an operator that jumps")
+            raise NotExpressibleError(
+                "a change in rounding would reach an operator that jumps, such as Floor or Less",
+                Cause.ROUNDING,
+            )
 
     def _faults(self, node: Node) -> list[Fault]:
         use = Use(node.operation, node.inputs, self.type_of, self.constant_of)
@@ -163,12 +195,11 @@ class Rule(NamedTuple):
         return (self.function.__doc__ or "").partition("\n")[0]
 
     def apply(self, g: Rewriter, node: Node) -> bool:
-        g.is_exact, g.later_releases, g.reason = self.is_exact, NO_RELEASES, ""
+        g.is_exact, g.later_releases, g.reason = self.is_exact, NO_RELEASES, None
         try:
             return self.function(g, node)
         except NotExpressibleError as error:
-            g.reason = str(error)
-            return False
+            return g.give_up(error)
 
 
 RULES: dict[str, Rule] = {}
@@ -179,7 +210,8 @@ def rule(
 ) -> Callable[[Apply], Apply]:
     """List a function that returns whether it has rewritten the node, or raises if it cannot.
 
-    Its docstring opens with the graph before and after, joined by an arrow.
+    Its docstring opens with the graph before and after, joined by an arrow. Where its pattern is
+    absent it returns False or raises NoMatchError: any other error is a reason that users see.
 
     Args:
         exact: It changes no bit of a float, or is a QDQ group's step to integers. Any other rule

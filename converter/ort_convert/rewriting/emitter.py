@@ -18,12 +18,11 @@ from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, 
 from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators
+from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
+
+__all__ = ["INT64_MAX", "Emitter", "NotExpressibleError", "attribute", "is_default"]
 
 INT64_MAX = 2**63 - 1
-
-
-class NotExpressibleError(Exception):
-    """The operators at hand cannot say this. The graph is as it was."""
 
 
 class Emitter(StandardOperators):
@@ -81,9 +80,11 @@ class Emitter(StandardOperators):
             return draft.checked[key]
         schema = draft.schema(op_type, domain)
         if schema is None:
-            raise NotExpressibleError(f"opset {self.opset} has no {op_type}")
+            raise NotExpressibleError(f"opset {self.opset} has no {op_type}", Cause.OPSET)
         if "broadcast" in schema.attributes:
-            raise NotExpressibleError(f"{op_type} does not broadcast in opset {self.opset}")
+            raise NotExpressibleError(
+                f"{op_type} does not broadcast in opset {self.opset}", Cause.OPSET
+            )
         # An attribute that the opset lacks, such as ceil_mode, is no loss at its default.
         newest = find_schema(domain, op_type, newest_opset(domain, NEWEST_RELEASE)) or schema
         kept = [
@@ -142,7 +143,9 @@ class Emitter(StandardOperators):
     def rank(self, name: str) -> int:
         shape = self.shape(name)
         if shape is None:
-            raise NotExpressibleError("the file does not give the rank of its input")
+            raise NotExpressibleError(
+                "the file does not give the rank of its input", Cause.OPEN_SIZE
+            )
         return len(shape)
 
     def type_of(self, name: str) -> ValueType | None:
@@ -201,7 +204,7 @@ class Emitter(StandardOperators):
     def _type(self, name: str) -> TensorType:
         found = self.type_of(name)
         if not isinstance(found, TensorType):
-            raise NotExpressibleError("the file does not give the tensor type of its values")
+            raise NoMatchError("the file does not give the tensor type of its values")
         return found
 
 

@@ -18,7 +18,7 @@ from ort_convert.optimizing.quantized.packing import (
 )
 from ort_convert.optimizing.quantized.quantization import BYTES
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 FLOAT_PRODUCTS, INT8_PRODUCTS = 1, 4  # Accuracy levels.
@@ -79,9 +79,9 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
         return False
     matrix = quantized_matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
     if operation.get("transA") or (operation.get("alpha", 1), operation.get("beta", 1)) != (1, 1):
-        return False
+        raise NotExpressibleError("MatMulNBits has no transA, alpha or beta")
     if not matrix.block and matrix.rows.element_count < LARGE_MATRIX:
-        return False
+        raise NotExpressibleError("so small a matrix is left in float")
     columns, depth = matrix.rows.dims
     # What all rows of a vocabulary have in common magnifies the rounding of the input. With weights
     # of one sign, as a mel filter has, it can make a tiny sum negative.
@@ -96,7 +96,7 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
         products = _product(g, terms, matrix._replace(row_block=block), INT8_PRODUCTS)
         y = g.cast(g.with_axes("ReduceSum", products, [0], keepdims=0), g.element(x))
     else:
-        raise NotExpressibleError("an integer kernel would round the input")
+        raise NotExpressibleError("an integer kernel would round the input", Cause.ROUNDING)
     return g.replace(g.plus(y, input_at(node, 2)))
 
 
@@ -185,10 +185,10 @@ def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
 def _gather(g: Rewriter, matrix: Matrix, indices: str) -> bool:
     try:
         return _gather_packed(g, matrix, indices)
-    except NotExpressibleError:
+    except NotExpressibleError as error:
         # Without that kernel, dequantise only the rows that are asked for.
         if not matrix.block or not g.rank(indices):
-            return False
+            return g.give_up(error)
         tensors = filter(None, (matrix.rows, matrix.scales, matrix.zeros))
         parts = [g.Gather(g.tensor(tensor), indices) for tensor in tensors]
         element = g.element(g.node.outputs[0])

@@ -13,7 +13,7 @@ from ort_convert.optimizing.quantized.quantization import BYTES, dequantized, qu
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import array_of, transposed
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import NotExpressibleError
 
 MS = "com.microsoft."
 POOLS = (MS + "QLinearAveragePool", MS + "QLinearGlobalAveragePool")

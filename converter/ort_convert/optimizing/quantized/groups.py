@@ -6,7 +6,7 @@ import numpy as np
 
 from ort_convert.graph.elements import INT8, INT32, UINT8
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.optimizing.matching import DEQUANTIZE, fixed, input_at, ints, values
+from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, fixed, input_at, ints, values
 from ort_convert.optimizing.quantized.quantization import (
     Quantized,
     dequantized,
@@ -17,7 +17,7 @@ from ort_convert.optimizing.quantized.quantization import (
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import Array, array_of, mapped, tiles
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 
 LARGEST_BIAS = 2**30  # It leaves the sums of the product room in 32 bits.
 # The kernels round a sum or a product to 32 bits before they saturate it.
@@ -27,20 +27,30 @@ LARGE_SOFTMAX = 1 << 16
 # QLinearSoftmax overflows where 1 / scale is over e ** 5 times the count of what it sums.
 SOFTMAX_HEADROOM = 148
 LARGEST_WINDOW = 1 << 23  # A pool sums its bytes in 32 bits.
+MIXED_SIGNS = "the group mixes int8 and uint8 activations"
 
 
 def _inputs(g: Rewriter, *names: str) -> list[Quantized]:
-    found = [dequantized(g.graph, name) for name in names]
-    if not all(found):
-        raise NotExpressibleError("an input is not made of bytes with one scale")
-    return list(filter(None, found))
+    if not all(g.graph.producer(name, *DEQUANTIZE) for name in names):
+        raise NoMatchError("an input is not dequantised")
+    return [_bytes(g, name) for name in names]
+
+
+def _bytes(g: Rewriter, name: str, axis: int | None = None) -> Quantized:
+    """With one scale, or one per position on that axis."""
+    if not g.graph.producer(name, *DEQUANTIZE):
+        raise NoMatchError("an input is not dequantised")
+    found = g.match(lambda graph: dequantized(graph, name, axis))
+    scales = "one constant float32 scale" + " in all or per output channel" * (axis is not None)
+    return g.require(found, f"the input {name!r} is not quantised to 8 bits with {scales}")
 
 
 def _output(g: Rewriter, node: Node) -> Quantized:
-    found = quantized(g.graph, node.outputs[0])
-    if found is None:
-        raise NotExpressibleError("the result is not quantised to bytes with one scale")
-    return found
+    name = node.outputs[0]
+    if not any(reader.operation.label in QUANTIZE for reader in g.graph.consumers(name)):
+        raise NoMatchError("the result is not quantised")
+    found = g.match(lambda graph: quantized(graph, name))
+    return g.require(found, "the result is not quantised to 8 bits with one constant float32 scale")
 
 
 def _like(g: Rewriter, found: Quantized, result: Quantized) -> tuple[str, str, str]:
@@ -93,7 +103,8 @@ def _check_product(
     if sizes is None or 255 * prod(sizes) > room:
         weights = g.graph.constant(w.value)
         if weights is None or _largest_sum(weights, w.zeros, is_by_row) > room:
-            raise NotExpressibleError("a sum may not fit in 32 bits")
+            cause = Cause.OPEN_SIZE if sizes is None else Cause.OTHER
+            raise NotExpressibleError("a sum may not fit in 32 bits", cause)
 
 
 def _largest_sum(weights: Tensor, zeros: Array, is_by_row: bool) -> int:
@@ -112,15 +123,10 @@ def _largest_sum(weights: Tensor, zeros: Array, is_by_row: bool) -> int:
 @rule("Conv", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     """Q(Conv(DQ(x), DQ(w)))  →  QLinearConv(x, w)."""
-    (x,), w, y = (
-        _inputs(g, node.inputs[0]),
-        dequantized(g.graph, node.inputs[1], 0),
-        _output(g, node),
-    )
-    if w is None or (w.zeros != w.zeros[0]).any() or x.element != y.element:
-        return False
-    if not _has_depth(g, x.value, 1, w.value, 1):
-        return False
+    (x,), w, y = _inputs(g, node.inputs[0]), _bytes(g, node.inputs[1], 0), _output(g, node)
+    g.require(not (w.zeros != w.zeros[0]).any(), "the weights' zero points differ by channel")
+    g.require(x.element == y.element, MIXED_SIGNS)
+    _check_depth(g, x.value, 1, w.value, 1)
     _check_product(g, x, w, y, is_by_row=True)
     bias = input_at(node, 2) and _bias(g, node.inputs[2], x, w, y)
     inputs = (*operands(g, x), *operands(g, w), *parameters(g, y), bias)
@@ -131,9 +137,8 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
 def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
     """Q(MatMul(DQ(a), DQ(b)))  →  QLinearMatMul(a, b); without the Q, MatMulIntegerToFloat."""
     graph, (a,) = g.graph, _inputs(g, node.inputs[0])
-    b = dequantized(graph, node.inputs[1], 1 if graph.rank(node.inputs[1]) == 2 else None)
-    if b is None or not _has_depth(g, node.inputs[0], -1, node.inputs[1], -2):
-        return False
+    b = _bytes(g, node.inputs[1], 1 if graph.rank(node.inputs[1]) == 2 else None)
+    _check_depth(g, node.inputs[0], -1, node.inputs[1], -2)
     y = quantized(graph, node.outputs[0])
     y = y if y and y.element == a.element else None
     _check_product(g, a, b, y, is_by_row=False)
@@ -145,10 +150,11 @@ def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
     return g.replace(g.ms.MatMulIntegerToFloat(a.value, b.value, a_scale, b_scale, a_zero, b_zero))
 
 
-def _has_depth(g: Rewriter, a: str, a_axis: int, b: str, b_axis: int) -> bool:
+def _check_depth(g: Rewriter, a: str, a_axis: int, b: str, b_axis: int) -> None:
     """The integer kernels leave their output unwritten where there is nothing to sum."""
     graph, is_positive = g.graph, g.graph.draft.shapes.is_positive
-    return is_positive(graph.size(a, a_axis)) or is_positive(graph.size(b, b_axis))
+    has_depth = is_positive(graph.size(a, a_axis)) or is_positive(graph.size(b, b_axis))
+    g.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
 
 
 @rule("Gemm", stage=Stage.QUANTIZE, level=CPU, exact=True)
@@ -156,15 +162,10 @@ def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
     """Q(Gemm(DQ(a), DQ(b)))  →  QGemm(a, b), with or without the Q."""
     graph, operation, (a,) = g.graph, node.operation, _inputs(g, node.inputs[0])
     is_turned = int(bool(operation.get("transB")))
-    b, y = dequantized(graph, node.inputs[1], 1 - is_turned), quantized(graph, node.outputs[0])
-    if (
-        b is None
-        or operation.get("alpha") != 1
-        or (input_at(node, 2) and operation.get("beta") != 1)
-    ):
-        return False
-    if not _has_depth(g, node.inputs[0], 0 if operation.get("transA") else 1, b.value, is_turned):
-        return False
+    b, y = _bytes(g, node.inputs[1], 1 - is_turned), quantized(graph, node.outputs[0])
+    if operation.get("alpha") != 1 or (input_at(node, 2) and operation.get("beta") != 1):
+        raise NotExpressibleError("alpha or beta is not 1")
+    _check_depth(g, node.inputs[0], 0 if operation.get("transA") else 1, b.value, is_turned)
     y = y if y and y.element == a.element else None
     _check_product(g, a, b, y, is_by_row=bool(is_turned))
     bias = input_at(node, 2) and _bias(g, node.inputs[2], a, b, y)
@@ -180,7 +181,7 @@ def fuse_quantized_arithmetic(g: Rewriter, node: Node) -> bool:
     is_sum = node.operation.label == "Add"
     largest = 255 * (a.scale + b.scale if is_sum else 255 * a.scale * b.scale)
     if largest / y.scale > (MOST_STEPS / 16 if is_sum else MOST_STEPS * 256):
-        return False
+        raise NotExpressibleError("the result's steps are too fine for the kernel")
     inputs = (*_like(g, a, y), *_like(g, b, y), *parameters(g, y))
     label = f"com.microsoft.QLinear{node.operation.op_type}"
     return g.commit({y.value: g.again(node, *inputs, label=label)})
@@ -192,7 +193,7 @@ def fuse_quantized_concat(g: Rewriter, node: Node) -> bool:
     parts, y = _inputs(g, *node.inputs), _output(g, node)
     inputs = [name for part in parts for name in _like(g, part, y)]
     if any(g.element(name) != y.element for name in inputs[::3]):
-        return False
+        raise NotExpressibleError(MIXED_SIGNS)
     result = g.again(node, *parameters(g, y), *inputs, label="com.microsoft.QLinearConcat")
     return g.commit({y.value: result})
 
@@ -210,7 +211,8 @@ def _fuse_unary(g: Rewriter, node: Node, **changes: int | None) -> bool:
     label = f"com.microsoft.QLinear{node.operation.op_type}"
     inputs = (*operands(g, x), *parameters(g, y))
     attributes = {a.name: a for a in node.operation.attributes} | changes
-    return x.element == y.element and g.commit({y.value: g.emit(label, inputs, attributes)[0]})
+    g.require(x.element == y.element, MIXED_SIGNS)
+    return g.commit({y.value: g.emit(label, inputs, attributes)[0]})
 
 
 @rule("Sigmoid", "LeakyRelu", stage=Stage.QUANTIZE, level=CPU, exact=True)
@@ -226,9 +228,10 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     window = ints(node, "kernel_shape") or (g.shape(x.value) or ())[2:]
     # The kernel raises an error beyond these ratios of scales.
     if not 2**-8 < x.scale / y.scale < 255 or not 3 <= g.rank(x.value) <= 5:
-        return False
+        raise NotExpressibleError("the kernel does not take this rank, or scales so far apart")
     if not 0 < prod(fixed(window) or [0]) < LARGEST_WINDOW:
-        raise NotExpressibleError("the sum over the window may not fit in 32 bits")
+        cause = Cause.OPEN_SIZE if fixed(window) is None else Cause.OTHER
+        raise NotExpressibleError("the sum over the window may not fit in 32 bits", cause)
     if operation.label == "GlobalAveragePool":
         return _fuse_unary(g, node)
     # On a window larger than its image the kernel miscounts, or divides by zero.
@@ -244,13 +247,14 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     if operation.get("auto_pad") in ("NOTSET", "VALID") and any(
         before + max(1, lowest(size)) + after < span for size, span, before, after in sides
     ):
-        raise NotExpressibleError("the window may be larger than the image")
+        cause = Cause.OTHER if fixed((g.shape(x.value) or ())[2:]) else Cause.OPEN_SIZE
+        raise NotExpressibleError("the window may be larger than the image", cause)
     # The kernel counts a last window's overhang, and has no dilations.
     if operation.get("ceil_mode") and operation.get("count_include_pad"):
-        return False
+        raise NotExpressibleError("the kernel miscounts with ceil_mode and count_include_pad")
     dilations = ints(node, "dilations")
     if dilations and (max(dilations) > 1 or g.run.only_records):  # An action copies attributes.
-        return False
+        raise NotExpressibleError("the kernel has no dilations")
     return _fuse_unary(g, node, dilations=None)
 
 
@@ -259,14 +263,15 @@ def fuse_quantized_softmax(g: Rewriter, node: Node) -> bool:
     """Q(Softmax(DQ(x)))  →  QLinearSoftmax(x), for small tensors."""
     (x,), y = _inputs(g, node.inputs[0]), _output(g, node)
     shape, axis = g.shape(x.value) or (), node.operation.get("axis")
-    if not shape or prod(size for size in shape if isinstance(size, int)) >= LARGE_SOFTMAX:
-        return False
+    g.require(bool(shape), "the rank of the input is not known", Cause.OPEN_SIZE)
+    if prod(size for size in shape if isinstance(size, int)) >= LARGE_SOFTMAX:
+        raise NotExpressibleError("at this size the float kernel is faster")
     if not all(map(g.graph.draft.shapes.is_positive, shape)):  # It gives no empty output.
-        return False
+        raise NotExpressibleError("an axis may be empty", Cause.OPEN_SIZE)
     spanned = shape[axis:] if node.operation.since_version < 13 else [shape[axis]]
     length = prod(size for size in spanned if isinstance(size, int))
     steps = np.floor(np.float32(1) / np.float32(y.scale))
     # Signed results wrap around where they should saturate.
     if steps > SOFTMAX_HEADROOM * length or (y.element == INT8 and y.zero + steps > y.limits[1]):
-        return False
+        raise NotExpressibleError("the kernel would overflow at the result's scale")
     return _fuse_unary(g, node, opset=node.operation.since_version)

@@ -19,7 +19,7 @@ from ort_convert.optimizing.quantized.packing import (
 from ort_convert.optimizing.quantized.quantization import BYTES
 from ort_convert.optimizing.rule import Rewriter
 from ort_convert.optimizing.weights import Array, array_of, mapped, tiles, transposed
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import NoMatchError, NotExpressibleError
 
 BLOCK_SIZES = (256, 128, 64, 32, 16)
 ROW_BLOCK = 32  # The kernel rounds its input per block too, and an outlier coarsens all of one.
@@ -57,10 +57,11 @@ def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
         owner = owner.outer
         node = owner.producer(name, *DEQUANTIZE)
     if node is None:
-        raise NotExpressibleError("the weights are not quantised")
+        raise NoMatchError("the weights are not quantised")
     rows, scales, zeros = (owner.constant(input_at(node, index)) for index in range(3))
     if not (rows and scales) or (input_at(node, 2) and not zeros) or len(rows.dims) != 2:
-        raise NotExpressibleError("the weights are no constant matrix")
+        g.match(lambda view: all(view.constant(x) for x in node.inputs if x))
+        raise NoMatchError("the weights are no constant matrix")
     if rows.element not in BYTES or scales.element not in FLOATS or not rows.element_count:
         raise NotExpressibleError("the weights have an unusual type")
     block, along = node.operation.get("block_size", 0), 0 if is_by_column else 1

@@ -31,7 +31,7 @@ from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.activations import CLIPS, bounds
 from ort_convert.optimizing.weights import HELD, Array, array_of, derived, tiles
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 REORDERS = labels_with(Trait.REORDERS)
 MOVES = labels_with(Trait.REORDERS | Trait.SELECTS | Trait.REPEATS)
@@ -126,11 +126,12 @@ def skip_wider_quantization(g: Rewriter, node: Node) -> bool:
         return False
     if not returns_same(middle, first) or first.scale > COARSEST * last.scale:
         return False
-    if _is_chained(graph, first, last):
-        raise NotExpressibleError("along a chain of pairs the steps would add up")
     ends = (np.array(first.limits) - first.zero) * first.scale
-    is_wider = tuple(last.steps(ends)) == last.limits
-    return is_wider and g.replace(g.again(node, first.node.inputs[0], *node.inputs[1:]))
+    if tuple(last.steps(ends)) != last.limits:
+        return False
+    if _is_chained(graph, first, last):
+        raise NotExpressibleError("along a chain of pairs the steps would add up", Cause.ROUNDING)
+    return g.replace(g.again(node, first.node.inputs[0], *node.inputs[1:]))
 
 
 def _is_chained(graph: Editor, first: Quantized, last: Quantized) -> bool:

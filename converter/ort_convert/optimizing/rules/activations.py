@@ -24,7 +24,7 @@ from ort_convert.optimizing.matching import (
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import Array, checked
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 MOST_STEPS = 6
 TANH_GELU = (math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715)
@@ -116,27 +116,31 @@ def _attribute(value: float) -> float:
 @rule("Erf", stage=Stage.RECOGNIZE)
 def fuse_gelu(g: Rewriter, node: Node) -> bool:
     """x * (1 + Erf(x / √2)) / 2  →  Gelu(x)."""
-    found = _gating(g.graph, node, node.inputs[0])
-    if not found or len(found.coefficients) != 2 or found.coefficients[0]:
+    match = g.match(lambda graph: _gelu(graph, node))
+    if match is None:
         return False
-    # A rounded √2, as float16 has, stays as it is: it becomes a scale on either side.
-    stretch = abs(found.coefficients[1]) * math.sqrt(2)
-    scale = found.scale if found.coefficients[1] > 0 else -found.scale  # As in erfc(-x).
-    if not is_close(scale, found.shift) or not 0.5 < stretch < 2:
-        return False
+    found, stretch, scale = match
     x = _times(g, found.x, stretch)
     y = g.either(lambda: g.Gelu(x), lambda: g.ms.Gelu(x))
     return g.commit({found.output: _times(g, y, 2 * scale / stretch)})
 
 
+def _gelu(graph: Editor, erf: Node) -> tuple[Gating, float, float] | None:
+    """With the factors before and behind it."""
+    found = _gating(graph, erf, erf.inputs[0])
+    if not found or len(found.coefficients) != 2 or found.coefficients[0]:
+        return None
+    # A rounded √2, as float16 has, stays as it is: it becomes a scale on either side.
+    stretch = abs(found.coefficients[1]) * math.sqrt(2)
+    scale = found.scale if found.coefficients[1] > 0 else -found.scale  # As in erfc(-x).
+    return (found, stretch, scale) if is_close(scale, found.shift) and 0.5 < stretch < 2 else None
+
+
 @rule("Tanh", stage=Stage.RECOGNIZE)
 def fuse_tanh_gelu(g: Rewriter, node: Node) -> bool:
     """x * (1 + Tanh(√(2/π) * (x + 0.044715 * x³))) / 2  →  Gelu(x) in its tanh form."""
-    found = _gating(g.graph, node, node.inputs[0])
-    if not found or len(found.coefficients) != 4 or any(found.coefficients[::2]):
-        return False
-    wanted = zip((*found.coefficients[1::2], found.scale), (*TANH_GELU, found.shift), strict=True)
-    if not all(is_close(*pair) for pair in wanted):
+    found = g.match(lambda graph: _tanh_gelu(graph, node))
+    if found is None:
         return False
     x = found.x
     if g.graph.rank(x):  # FastGelu refuses a scalar.
@@ -146,14 +150,29 @@ def fuse_tanh_gelu(g: Rewriter, node: Node) -> bool:
     return g.commit({found.output: _times(g, y, 2 * found.scale)})
 
 
+def _tanh_gelu(graph: Editor, tanh: Node) -> Gating | None:
+    found = _gating(graph, tanh, tanh.inputs[0])
+    if not found or len(found.coefficients) != 4 or any(found.coefficients[::2]):
+        return None
+    wanted = zip((*found.coefficients[1::2], found.scale), (*TANH_GELU, found.shift), strict=True)
+    return found if all(is_close(*pair) for pair in wanted) else None
+
+
 @rule("Sigmoid", stage=Stage.RECOGNIZE, level=CPU)
 def fuse_silu(g: Rewriter, node: Node) -> bool:
     """x * Sigmoid(a * x)  →  QuickGelu(x, alpha=a)."""
-    found = _gating(g.graph, node, node.inputs[0])
-    if not found or len(found.coefficients) != 2 or found.coefficients[0] or found.shift:
+    found = g.match(lambda graph: _silu(graph, node))
+    if found is None:
         return False
     y = g.ms.QuickGelu(found.x, alpha=_attribute(found.coefficients[1]))
     return g.commit({found.output: _times(g, y, found.scale)})
+
+
+def _silu(graph: Editor, sigmoid: Node) -> Gating | None:
+    found = _gating(graph, sigmoid, sigmoid.inputs[0])
+    if not found or len(found.coefficients) != 2 or found.coefficients[0] or found.shift:
+        return None
+    return found
 
 
 def bounds(graph: Editor, node: Node | None) -> tuple[str, float, float] | None:
@@ -214,7 +233,9 @@ def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
 
     def gate(x: str, scale: float, shift: float) -> str:
         if abs(shift) > MOST_CANCELLED * top:
-            raise NotExpressibleError("the rounding of the shift would move the ramp")
+            raise NotExpressibleError(
+                "the rounding of the shift would move the ramp", Cause.ROUNDING
+            )
         return g.HardSigmoid(x, alpha=_attribute(scale / top), beta=_attribute(shift / top))
 
     gating = _gating(graph, node, argument)

@@ -15,6 +15,7 @@ from ort_convert.optimizing.matching import (
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.activations import bounds, hard_swish_of
 from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 FUSED_CONV = "com.microsoft.FusedConv"
 # The attributes of each activation, in the order of `activation_params`.
@@ -29,20 +30,23 @@ PARAMETERS = {
 def fold_pad_into_window(g: Rewriter, node: Node) -> bool:
     """Conv(Pad(x))  →  Conv(x) with more padding, for a Pad of zeros; likewise for pools."""
     graph, operation = g.graph, node.operation
-    pad = graph.sole_producer(node.inputs[0], "Pad")
-    added = pad and _zeros_added(graph, pad)
+    pad = graph.producer(node.inputs[0], "Pad")
+    added = pad and g.match(lambda view: _zeros_added(view, pad))
     if not (pad and added) or operation.get("auto_pad") not in ("NOTSET", "VALID"):
         return False
     own = ints(node, "pads") if operation.get("auto_pad") == "NOTSET" else ()
-    if len(own) not in (0, len(added)) or not _is_never_empty(g, pad.inputs[0], added):
+    if len(own) not in (0, len(added)):
         return False
+    g.require_readers(node.inputs[0])
+    is_filled = _is_never_empty(g, pad.inputs[0], added)
+    g.require(is_filled, "a padded axis may be empty, which only Pad accepts", Cause.OPEN_SIZE)
     pads = [new + old for new, old in zip(added, own or [0] * len(added), strict=True)]
     changes: dict[str, Any] = {"pads": pads, "auto_pad": "NOTSET"}
     if operation.label != "Conv" and not _pool_takes(graph, node, pad.inputs[0], pads):
-        return False
+        raise NotExpressibleError("the pool's own padding would not act like these zeros")
     if operation.label == "AveragePool":
         if any(own) and not operation.get("count_include_pad"):
-            return False
+            raise NotExpressibleError("the pool counts these zeros, but not its own padding")
         changes["count_include_pad"] = 1
     return g.replace(g.again(node, pad.inputs[0], *node.inputs[1:], **changes))
 
@@ -94,7 +98,7 @@ def _zeros_added(graph: Editor, pad: Node) -> list[int] | None:
 def _open_conv(graph: Editor, name: str) -> Node | None:
     """A convolution that has no activation yet, and that is no quantised group in float."""
     conv = graph.producer(name, "Conv", FUSED_CONV)
-    if conv is None or conv.operation.get("activation") or graph.is_output(name):
+    if conv is None or conv.operation.get("activation"):
         return None
     return None if all(graph.producer(x, *DEQUANTIZE) for x in conv.inputs[:2]) else conv
 
@@ -103,14 +107,25 @@ def _open_conv(graph: Editor, name: str) -> Node | None:
 def fuse_residual_into_conv(g: Rewriter, node: Node) -> bool:
     """Conv(x, w, b) + z  →  FusedConv(x, w, b, z), where z has the shape of the result."""
     graph = g.graph
-    if node.inputs[0] == node.inputs[1] or not same_shape(graph, *node.inputs):
+    convs = {x: c for x in node.inputs if (c := _open_conv(graph, x)) and not input_at(c, 3)}
+    if not convs or node.inputs[0] == node.inputs[1] or _broadcasts(graph, *node.inputs):
         return False
-    for name in node.inputs:
-        conv = _open_conv(graph, name)
-        if conv and graph.use_count(name) == 1 and not input_at(conv, 3):
-            inputs = (*conv.inputs[:2], input_at(conv, 2), other_input(node, name))
-            return g.replace(g.again(conv, *inputs, label=FUSED_CONV))
-    return False
+    is_alike = same_shape(graph, *node.inputs)
+    g.require(is_alike, "the two terms are not known to have the same shape", Cause.OPEN_SIZE)
+    name = min(convs, key=graph.use_count)
+    g.require_readers(name)
+    conv = convs[name]
+    inputs = (*conv.inputs[:2], input_at(conv, 2), other_input(node, name))
+    return g.replace(g.again(conv, *inputs, label=FUSED_CONV))
+
+
+def _broadcasts(graph: Editor, left: str, right: str) -> bool:
+    """Whether the shapes are meant to differ, as those of a bias and an image are."""
+    first, second = graph.shape(left), graph.shape(right)
+    if first is None or second is None:
+        return False
+    pairs = zip(first, second, strict=False)
+    return len(first) != len(second) or any((a == 1) != (b == 1) for a, b in pairs)
 
 
 @rule(*PARAMETERS, "Clip", "Mul", stage=Stage.FUSE, level=CPU, exact=True)
@@ -120,10 +135,14 @@ def fuse_activation_into_conv(g: Rewriter, node: Node) -> bool:
     if name == "Mul":
         name, x, readers = "HardSwish", hard_swish_of(graph, node), 2
     conv = _open_conv(graph, x)
-    if conv is None or graph.use_count(x) != readers:
+    if conv is None:
         return False
+    product = graph.sole_consumer(node.outputs[0], "Mul") if name == "HardSigmoid" else None
+    if product and hard_swish_of(graph, product):
+        return False  # The Mul is tried for both.
+    g.require_readers(x, readers)
     if name == "Clip":
-        clipped = bounds(graph, node)
+        clipped = g.match(lambda view: bounds(view, node))
         if clipped is None:
             return False
         parameters = [float(bound) for bound in clipped[1:]]

@@ -35,7 +35,7 @@ from ort_convert.optimizing.weights import (
     transposed,
 )
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 FREE_GROWTH = 512  # Bytes: about what a node and its types take.
 MOST_GROWTH = 1 << 16  # Of all other folds together.
@@ -73,7 +73,7 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     """An operator on constants  →  its result, unless that is much larger than they are."""
     graph, label = g.graph, node.operation.label
     # From the back, since the inputs of a long Concat become constants from the front.
-    if not all(graph.constant(name) for name in reversed(node.inputs) if name):
+    if not g.match(lambda view: all(view.constant(x) for x in reversed(node.inputs) if x)):
         return False
     inputs = list(map(graph.constant, node.inputs))
     given, element = list(filter(None, inputs)), graph.element(node.outputs[0])
@@ -179,7 +179,8 @@ def _growth(g: Rewriter, node: Node, result: Tensor) -> int:
     if label == "Transpose" or (widens and (g.run.widens_weights or is_slight)):
         return 0  # At each run these would cost more than the products that read them.
     if widens:
-        raise NotExpressibleError("the weights stay float16")
+        cause = Cause.FILE_SIZE if g.is_for_cpu else Cause.LEVEL
+        raise NotExpressibleError("the weights stay float16", cause)
     given = {name: graph.constant(name) for name in node.inputs}
     freed = sum(
         tensor.expected_length // _readers(graph, name)
@@ -188,7 +189,7 @@ def _growth(g: Rewriter, node: Node, result: Tensor) -> int:
     )
     growth = max(0, result.expected_length - freed - FREE_GROWTH)
     if growth and g.run.growth + growth > MOST_GROWTH:
-        raise NotExpressibleError("the result is much larger than its inputs")
+        raise NotExpressibleError("the result is much larger than its inputs", Cause.FILE_SIZE)
     return growth
 
 
@@ -204,7 +205,7 @@ def _transpose(g: Rewriter, node: Node, tensor: Tensor) -> Tensor:
 def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
     before, after = dtype_of(tensor.element), dtype_of(element)
     if element == FLOAT16 and tensor.element != FLOAT:
-        raise NotExpressibleError("the kernel may round twice")
+        raise NotExpressibleError("the kernel may round twice", Cause.ROUNDING)
     if before.kind == "f" and after.kind != "b" and not np.can_cast(before, after):
         _count_reading(g, tensor)
         limits = np.finfo(after) if after.kind == "f" else np.iinfo(after)
@@ -261,7 +262,7 @@ def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result:
 def _check_underflow(exact: Array) -> None:
     """Between float16 nodes the CPU keeps float32, in which an epsilon survives."""
     if exact.any() and not exact.astype(np.float16).any():
-        raise NotExpressibleError("the constant would vanish in float16")
+        raise NotExpressibleError("the constant would vanish in float16", Cause.ROUNDING)
 
 
 def _has_subnormals(array: Array) -> bool:

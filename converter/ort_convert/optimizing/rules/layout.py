@@ -16,7 +16,7 @@ from ort_convert.optimizing.matching import (
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.weights import is_plain, transposed
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 
 ELEMENTWISE = labels_with(Trait.ELEMENTWISE)
 MOST_NODES_CROSSED = 12
@@ -26,8 +26,9 @@ MOST_SLICES = 64
 def reshaped(g: Rewriter, x: str, shape: Shape) -> str:
     """Reshape with a constant target that is right for every input, empty ones too."""
     before = g.shape(x)
-    if shape is None or 0 in shape or None in shape:
-        raise NotExpressibleError("the shape is not known, or is empty")
+    if shape is None or None in shape:
+        raise NotExpressibleError("the shape of the result is not known", Cause.OPEN_SIZE)
+    g.require(0 not in shape, "the result is empty")
     if shape == before:
         return x
     is_positive = g.graph.draft.shapes.is_positive
@@ -37,7 +38,7 @@ def reshaped(g: Rewriter, x: str, shape: Shape) -> str:
     ]
     others = [size for size, entry in zip(shape, target, strict=True) if entry != -1]
     if -1 in target and (target.count(-1) > 1 or not all(map(is_positive, others))):
-        raise NotExpressibleError("the kernel cannot derive the open sizes")
+        raise NotExpressibleError("no constant shape can stand for the open sizes", Cause.OPEN_SIZE)
     return g.reshape(x, *target)
 
 
@@ -96,8 +97,10 @@ def cancel_transposes(g: Rewriter, node: Node) -> bool:
     crossed: dict[Node, str] = {}
     result = _turned(g, node.inputs[0], order, crossed)
     readers = {reader for inner in crossed for reader in graph.consumers(inner.outputs[0])}
-    if not readers <= {node, *crossed} or any(graph.is_output(n.outputs[0]) for n in crossed):
-        return False
+    is_private = readers <= {node, *crossed} and not any(
+        graph.is_output(n.outputs[0]) for n in crossed
+    )
+    g.require(is_private, "a value between the Transposes is also used elsewhere", Cause.READERS)
     return g.replace(result)
 
 
@@ -111,18 +114,18 @@ def _turned(g: Rewriter, name: str, order: Sequence[int], crossed: dict[Node, st
         is_shared = graph.use_count(name) > 1 or name not in graph.initializers
         is_shared = is_shared or tensor.payload in g.run.tied
         if not is_plain(tensor.element) or (is_shared and tensor.element_count > max(dims)):
-            raise NotExpressibleError("the constant would be stored twice")
+            raise NoMatchError("the constant would be stored twice")
         return g.tensor(transposed(tensor._replace(dims=dims), order))
     node = graph.producer(name, "Transpose", *ELEMENTWISE)
     if node is None or graph.rank(name) != len(order) or len(crossed) > MOST_NODES_CROSSED:
-        raise NotExpressibleError("an input would need a Transpose")
+        raise NoMatchError("an input would need a Transpose")
     if node.operation.label == "Transpose":
         inner = permutation(graph, node) or ()
         if [inner[axis] for axis in order if inner] != sorted(order):
-            raise NotExpressibleError("the Transposes do not cancel")
+            raise NoMatchError("the Transposes do not cancel")
         return node.inputs[0]
     if graph.use_count(name) > MOST_NODES_CROSSED:
-        raise NotExpressibleError("other nodes read the value")
+        raise NoMatchError("other nodes read the value")
     if node not in crossed:
         crossed[node] = ""
         crossed[node] = g.again(node, *(_turned(g, x, order, crossed) for x in node.inputs))

@@ -9,6 +9,7 @@ from ort_convert.operators.kernel_faults import STABLE_VARIANCE
 from ort_convert.optimizing.matching import (
     AFFINE,
     MOST_VALUES,
+    Affine,
     affine,
     broadcasts_into,
     fixed,
@@ -18,9 +19,11 @@ from ort_convert.optimizing.matching import (
 from ort_convert.optimizing.moments import MEANS, Norm, spelled_norm
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.weights import checked
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
+NORMS = ("LayerNormalization", "InstanceNormalization", *RMS_NORMS)
 LEAST_TRANSPOSED = 96  # Over fewer channels, the spelled norm is the faster.
 
 
@@ -31,7 +34,7 @@ def fuse_norm(g: Rewriter, node: Node) -> bool:
     Its gain and bias are folded in afterwards. For a release whose kernel is inexact under a large
     mean, a layer norm keeps its centring outside.
     """
-    norm = spelled_norm(g.graph, node)
+    norm = g.match(lambda graph: spelled_norm(graph, node))
     if norm is None:
         return False
     rank, count = g.rank(norm.x), len(norm.axes)
@@ -39,7 +42,7 @@ def fuse_norm(g: Rewriter, node: Node) -> bool:
     if order == sorted(order):
         y = _normalized(g, norm.x, count, norm)
     elif count == 1 and g.graph.size(norm.x, norm.axes[0]) in range(LEAST_TRANSPOSED):
-        return False
+        raise NotExpressibleError("over so few channels the separate nodes are faster")
     else:  # The kernels span the last axes.
         y = _normalized(g, g.Transpose(norm.x, perm=order), count, norm)
         y = g.Transpose(y, perm=[order.index(axis) for axis in range(rank)])
@@ -56,8 +59,9 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
     if is_spatial and is_filled and isinstance(channels, int) and 0 < channels <= MOST_VALUES:
         ones, zeros = g.like(np.ones(channels), x), g.like(np.zeros(channels), x)
         return g.InstanceNormalization(x, ones, zeros, epsilon=norm.epsilon)
-    if sizes is None or not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
-        raise NotExpressibleError("the kernel needs a scale of known size")
+    sizes = g.require(sizes, "the size of a normalised axis is open", Cause.OPEN_SIZE)
+    if not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
+        raise NotExpressibleError("the norm spans too many values, or only one")
     ones, attributes = g.like(np.ones(sizes), x), {"axis": -count, "epsilon": norm.epsilon}
     if norm.mean:
         # Old kernels take E[x²] - E[x]², which a large mean ruins, and new ones round the mean in
@@ -74,11 +78,10 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
 @rule(*AFFINE, stage=Stage.RECOGNIZE)
 def fold_affine_into_norm(g: Rewriter, node: Node) -> bool:
     """Norm(x, gain, bias) * s + t  →  Norm(x, gain * s, bias * s + t), for constant s and t."""
-    graph, step = g.graph, affine(g.graph, node)
-    labels = ("LayerNormalization", "InstanceNormalization", *RMS_NORMS)
-    norm = step and graph.sole_producer(step.x, *labels)
-    if not (step and norm) or norm.outputs[0] != step.x:
+    graph, found = g.graph, g.match(lambda view: _norm_before(view, node))
+    if found is None:
         return False
+    norm, step = found
     x, label = norm.inputs[0], norm.operation.label
     gain = values(graph, norm.inputs[1])
     bias = values(graph, norm.inputs[2]) if input_at(norm, 2) else np.zeros(())
@@ -102,3 +105,13 @@ def fold_affine_into_norm(g: Rewriter, node: Node) -> bool:
     )
     has_bias = input_at(norm, 2) or step.shift.any()
     return g.replace(g.again(norm, x, new_gain, new_bias if has_bias else ""))
+
+
+def _norm_before(graph: Editor, node: Node) -> tuple[Node, Affine] | None:
+    if not any(graph.producer(name, *NORMS) for name in node.inputs):
+        return None
+    step = affine(graph, node)
+    norm = step and graph.sole_producer(step.x, *NORMS)
+    if not (step and norm) or norm.outputs[0] != step.x:
+        return None
+    return (norm, step) if all(graph.constant(name) for name in norm.inputs[1:] if name) else None

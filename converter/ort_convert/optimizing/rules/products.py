@@ -15,6 +15,7 @@ from ort_convert.optimizing.matching import (
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.scales import MOST_MOVED
 from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 
 FUSED_MATMUL = "com.microsoft.FusedMatMul"
 TO_FLOAT = "com.microsoft.MatMulIntegerToFloat"
@@ -36,17 +37,32 @@ def _is_matrix(graph: Editor, name: str) -> bool:
 @rule("Add", stage=Stage.FOLD)
 def matmul_to_gemm(g: Rewriter, node: Node) -> bool:
     """MatMul(a, b) + c  →  Gemm(a, b, c), where a and b have two axes."""
-    graph = g.graph
     for name, bias in (node.inputs, node.inputs[::-1]):
-        product = graph.sole_producer(name, "MatMul")
-        if product is None or name == bias or _is_quantized(graph, product):
-            continue
-        is_plain = graph.element(name) in FLOATS and set(map(graph.rank, product.inputs)) == {2}
-        depth = graph.size(product.inputs[1], 0)  # Old kernels leave the bias out where it is 0.
-        fits = broadcasts_into(graph.shape(bias), graph.shape(name))
-        if is_plain and fits and graph.draft.shapes.is_positive(depth):
-            return g.replace(g.Gemm(*product.inputs, bias))
+        if product := g.graph.producer(name, "MatMul"):
+            try:
+                _check_gemm(g, product, bias)
+            except NotExpressibleError as error:
+                g.give_up(error)  # The other term may be a product too.
+            else:
+                return g.replace(g.Gemm(*product.inputs, bias))
     return False
+
+
+def _check_gemm(g: Rewriter, product: Node, bias: str) -> None:
+    graph, name = g.graph, product.outputs[0]
+    ranks = set(map(graph.rank, product.inputs))
+    is_plain = graph.element(name) in FLOATS and not _is_quantized(graph, product)
+    if name == bias or not is_plain or ranks - {2, None} or (graph.rank(bias) or 0) > 2:
+        raise NoMatchError("it is no product of float matrices with a bias")
+    g.require_readers(name)
+    g.require(ranks == {2}, "the rank of a factor is not known", Cause.OPEN_SIZE)
+    shapes = graph.shape(bias), graph.shape(name)
+    if not broadcasts_into(*shapes):
+        cause = Cause.OPEN_SIZE if None in map(fixed, shapes) else Cause.OTHER
+        raise NotExpressibleError("the bias may have a larger shape than the product", cause)
+    # Old kernels leave the bias out where there is nothing to sum.
+    has_depth = graph.draft.shapes.is_positive(graph.size(product.inputs[1], 0))
+    g.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
 
 
 def _swapped(graph: Editor, name: str) -> str:
@@ -106,13 +122,13 @@ def fuse_scale_into_matmul(g: Rewriter, node: Node) -> bool:
 @rule("Relu", "Sigmoid", "Tanh", "LeakyRelu", "HardSigmoid", stage=Stage.FUSE, level=CPU)
 def fuse_activation_into_gemm(g: Rewriter, node: Node) -> bool:
     """Relu(Gemm(a, b))  →  FusedGemm(a, b), and likewise for Sigmoid and other activations."""
-    gemm = g.graph.sole_producer(node.inputs[0], "Gemm")
+    gemm = g.graph.producer(node.inputs[0], "Gemm")
     if gemm is None or _is_quantized(g.graph, gemm):
         return False
-    if not g.graph.draft.shapes.is_positive(
-        g.graph.size(gemm.inputs[1], gemm.operation.get("transB"))
-    ):
-        return False
+    g.require_readers(node.inputs[0])
+    depth = g.graph.size(gemm.inputs[1], gemm.operation.get("transB"))
+    has_depth = g.graph.draft.shapes.is_positive(depth)
+    g.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
     attributes = {f"activation_{a.name}": a for a in node.operation.attributes}
     label, name = "com.microsoft.FusedGemm", node.operation.op_type
     return g.replace(g.again(gemm, *gemm.inputs, label=label, activation=name, **attributes))

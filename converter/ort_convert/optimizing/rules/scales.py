@@ -23,7 +23,8 @@ from ort_convert.optimizing.matching import (
 )
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.weights import Array, checked
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.editor import Editor
+from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 
 MOVES = (*RESHAPES, "Transpose")
 # Per operator, the inputs that its output is proportional to when all are scaled alike.
@@ -42,11 +43,10 @@ def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
 
     Also for ConvTranspose, Gemm and MatMul, with constants that vary by channel at most.
     """
-    graph = g.graph
-    step = affine(graph, node)
-    layer = step and graph.sole_producer(step.x, *LAYERS)
-    if not (step and layer):
+    graph, found = g.graph, g.match(lambda view: _layer_before(view, node))
+    if found is None:
         return False
+    layer, step = found
     if layer.operation.label == "MatMul" and node.operation.label == "BatchNormalization":
         product = with_output_affine(g, layer, step.scale, np.zeros(()))
         return g.replace(g.Add(product, _constant(g, step.shift, step.x)))
@@ -60,6 +60,17 @@ def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
             break
         last, step = after, _composed(step, further)
     return g.commit({last.outputs[0]: with_output_affine(g, layer, step.scale, step.shift)})
+
+
+def _layer_before(graph: Editor, node: Node) -> tuple[Node, Affine] | None:
+    if not any(graph.producer(name, *LAYERS) for name in node.inputs):
+        return None
+    step = affine(graph, node)
+    layer = step and graph.sole_producer(step.x, *LAYERS)
+    if not (step and layer and graph.constant(layer.inputs[1])):
+        return None
+    needs_bias = node.operation.label != "BatchNormalization" and step.shift.any()
+    return None if needs_bias and layer.operation.label == "MatMul" else (layer, step)
 
 
 def _composed(first: Affine, second: Affine) -> Affine:
@@ -85,7 +96,7 @@ def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
     graph = g.graph
     node = graph.sole_producer(name)
     if node is None or not steps or any(node.inputs.count(x) > 1 for x in node.inputs if x):
-        raise NotExpressibleError("nothing takes the scale")
+        raise NoMatchError("nothing takes the scale")
     label, inputs, step = node.operation.label, list(node.inputs), affine(graph, node)
     if label in LAYERS and graph.constant(inputs[1]):
         return with_output_affine(g, node, factor, np.zeros(()))
@@ -102,7 +113,7 @@ def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
         except NotExpressibleError:
             return g.MatMul(inputs[0], _absorbing(g, inputs[1], factor, steps - 1))
     if label not in SCALED_INPUTS:
-        raise NotExpressibleError("nothing takes the scale")
+        raise NoMatchError("nothing takes the scale")
     for index in SCALED_INPUTS[label]:
         if input_at(node, index):
             found = values(graph, inputs[index])
@@ -121,12 +132,14 @@ def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
     """Conv(x * s + t, w, b)  →  Conv(x, w * s, a new bias), and likewise for matrix products."""
     graph = g.graph
     step = affine(graph, graph.sole_producer(node.inputs[0]))
-    if step is None or not graph.constant(node.inputs[1]):
+    if step is None or not g.match(lambda view: view.constant(node.inputs[1])):
         return False
     if earlier := affine(graph, graph.sole_producer(step.x, "Mul", "Div")):
         step = _composed(earlier, step)
     if step.shift.any() and (cancels(step.shift) or not _is_rounded(g, step)):
-        raise NotExpressibleError("the layer would subtract numbers that the source never forms")
+        raise NotExpressibleError(
+            "the layer would subtract large numbers, and lose precision", Cause.ROUNDING
+        )
     if not 1 / MOST_MOVED <= abs(step.scale).max(initial=0) <= MOST_MOVED:
         return False
     if takes_shift(node) or not step.shift.any():

@@ -1,0 +1,29 @@
+"""Why a rewrite is given up."""
+
+from enum import Enum, auto
+
+
+class Cause(Enum):
+    """The kind of obstacle, by which a report can name the remedy."""
+
+    READERS = auto()  # A value inside the pattern has another reader, or is an output.
+    OPEN_SIZE = auto()  # A size or a rank is not known.
+    OVERRIDABLE = auto()  # A weight is also an input of the graph.
+    RELEASE = auto()  # A targeted release lacks what the newest has.
+    LEVEL = auto()  # Only `cpu` may do it.
+    OPSET = auto()  # The model's opset cannot say it.
+    ROUNDING = auto()  # The result could change by more than its last bits.
+    FILE_SIZE = auto()  # The file would grow.
+    OTHER = auto()
+
+
+class NotExpressibleError(Exception):
+    """The operators at hand cannot say this. The graph is as it was."""
+
+    def __init__(self, reason: str, cause: Cause = Cause.OTHER) -> None:
+        super().__init__(reason)
+        self.cause = cause
+
+
+class NoMatchError(NotExpressibleError):
+    """The pattern is not there, so a user has nothing to be told."""
