@@ -175,7 +175,7 @@ def op_types(graph):
 
 def assert_converts(proto, /, **feeds):
     """The file is sound, computes exactly what its source does, and restores. Return its tables."""
-    data = ort_convert.dumps(proto, runtime_version=RELEASE)
+    data = ort_convert.dumps(proto, runtime_version=RELEASE, optimize=None)
     assert ort_convert.validate(data).problems == ()
     np.testing.assert_equal(run(data, **feeds), run(proto, **feeds))
     assert ort_convert.loads(data).SerializeToString() == proto.SerializeToString()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ort_convert.inspecting.summary import Summary
     from ort_convert.results import Difference, Report, RequiredOperators, Validation, Verification
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ConvertError",
     "Difference",

@@ -28,6 +28,10 @@ class InvalidModelError(ConvertError):
     """The file is damaged, or the model breaks the rules of its format."""
 
 
+class ChangedTensorError(InvalidModelError):
+    """The numbers of a tensor are not those that were converted."""
+
+
 class UnsupportedModelError(ConvertError):
     """The model is sound, but the format or the runtime cannot take it."""
 

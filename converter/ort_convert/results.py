@@ -39,6 +39,8 @@ class Report:
     """`to-ort --update` found the output current, and left it."""
     notes: tuple[str, ...] = ()
     """Advice, such as the release to name for a faster file."""
+    traces_left_out: int = 0
+    """The exporter's stack traces that the file does not hold, or that did not come back."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ MODELS = {
 SCRIPTS = Path(__file__).resolve().parent
 SESSION = SCRIPTS / "session.py"
 OURS = str(Path(sys.executable).with_name("ort-convert"))
+PLAIN = (OURS, "to-ort", "--optimize", "none")
 FLOOR = "import onnx, shutil, sys; shutil.copyfile(*sys.argv[1:])"
 PEER = """import onnxruntime as ort, sys
 options = ort.SessionOptions()
@@ -125,13 +126,13 @@ def models(runs: int) -> None:
     row("model", *head, is_head=True)
     for name in MODELS:
         source = fetch(name)
-        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        output_of([*PLAIN, source, "-o", "ours.ort"])
         output_of(python("-c", PEER, source, "theirs.ort"))
         floor, peer, ours, export, back, verify = side_by_side(
             runs,
             python("-c", FLOOR, source, "out.onnx"),
             python("-c", PEER, source, "out.ort"),
-            [OURS, "to-ort", source, "-o", "out.ort"],
+            [*PLAIN, source, "-o", "out.ort"],
             python("-c", PEER, "theirs.ort", "out.onnx"),
             [OURS, "to-onnx", "ours.ort", "-o", "out.onnx"],
             [OURS, "verify", source, "ours.ort"],
@@ -153,7 +154,7 @@ def sizes(runs: int) -> None:
     for name in MODELS:
         source = fetch(name)
         output_of(python("-c", PEER, source, "theirs.ort"))
-        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        output_of([*PLAIN, source, "-o", "ours.ort"])
         output_of([OURS, "strip", "ours.ort", "-o", "bare.ort"])
         theirs, ours, bare = (os.path.getsize(f"{n}.ort") for n in ("theirs", "ours", "bare"))
         (inspect,) = side_by_side(runs, [OURS, "inspect", source])
@@ -168,7 +169,7 @@ def memory(_: int) -> None:
     row("1.9 GB of weights", "to-ort", "to-onnx", is_head=True)
     for kind in ("inline", "external"):
         generate(kind, "large.onnx")
-        there = run_once([OURS, "to-ort", "large.onnx"])
+        there = run_once([*PLAIN, "large.onnx"])
         back = run_once([OURS, "to-onnx", "large.ort", "-o", "out/large.onnx"])
         row(kind, there, back)
         expect(max(there.megabytes, back.megabytes) < MEMORY_LIMIT, f"1.9 GB {kind}: memory")
@@ -191,13 +192,13 @@ def growth(kind: str, counts: Sequence[int], runs: int, *flags: str) -> None:
 def scaling(runs: int) -> None:
     row("to-ort, CPU time after start-up", "5,000", "50,000", "ratio", is_head=True)
     for kind in ("nodes", "initializers", "subgraphs"):
-        growth(kind, (2, 5000, 50_000), runs)
+        growth(kind, (2, 5000, 50_000), runs, "--optimize", "none")
 
 
 def width_scaling(runs: int) -> None:
     row("to-ort, CPU time after start-up", "1,000", "10,000", "ratio", is_head=True)
     for kind in ("carried", "float16"):
-        growth(kind, (2, 1000, 10_000), runs)
+        growth(kind, (2, 1000, 10_000), runs, "--optimize", "none")
 
 
 def update(_: int) -> None:
@@ -223,8 +224,10 @@ def optimizer_memory(_: int) -> None:
         generate(kind, "large.onnx", megabytes)
         cost = run_once(optimizing("large.onnx"))
         row(f"{megabytes:,} MB, {kind}", f"{cost.cpu_seconds:.2f} s", f"{cost.megabytes:.0f} MB")
-        # A weight that was folded lies in the file twice: the supplement keeps the source's.
-        expect(os.path.getsize("out.ort") > 1.9e6 * megabytes, f"{megabytes} MB: weights folded")
+        expect(os.path.getsize("out.ort") < 1.08e6 * megabytes, f"{megabytes} MB: no second copy")
+        expect_fused(optimizing("large.onnx"), f"{megabytes} MB", share=2)
+        back = run_once([OURS, "to-onnx", shutil.move("out.ort", "large.ort"), "-o", "out.onnx"])
+        expect(back.megabytes < MEMORY_LIMIT, f"{megabytes} MB: memory of restoring")
         peaks.append(cost.megabytes)
     # The deep model has ten times the nodes too, and memory does follow those.
     expect(peaks[1] <= 1.1 * peaks[0] and max(peaks) < MEMORY_LIMIT, "flat memory at cpu")
@@ -235,9 +238,9 @@ def optimizing(path: str) -> Command:
     return [OURS, "to-ort", path, "-o", "out.ort", "--optimize", "cpu"]
 
 
-def expect_fused(command: Command, kind: str) -> None:
+def expect_fused(command: Command, kind: str, share: int = 4) -> None:
     (report,) = json.loads(output_of([*command, "--json"]))
-    expect(4 * report["nodes_after"] <= report["nodes_before"], f"{kind}: the rules fire")
+    expect(share * report["nodes_after"] <= report["nodes_before"], f"{kind}: the rules fire")
 
 
 def startup(runs: int) -> None:
@@ -255,7 +258,7 @@ def batch(runs: int) -> None:
 
 
 def write_plain_and_optimized(source: Path) -> None:
-    output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+    output_of([*PLAIN, source, "-o", "ours.ort"])
     output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize", "cpu"])
 
 
@@ -313,6 +316,33 @@ def race(runs: int) -> None:
     (SCRIPTS.parents[1] / "docs" / "race.svg").write_text(chart(shares))
 
 
+def default(runs: int) -> None:
+    """What the command with no flags costs, and what the way back does. Times are CPU times."""
+    head = ("size", "conversion, official", "ours", "share", "plain restore", "restore", "ratio")
+    row("model", *head, is_head=True)
+    for name in output_of(python(SCRIPTS / "zoo.py")).split():
+        source = f"{name}.onnx"
+        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        # Four-bit weights have no plain file.
+        level = "standard" if "int4" in name else "none"
+        output_of([OURS, "to-ort", source, "-o", "plain.ort", "--optimize", level])
+        floor, theirs, ours, plain, back = side_by_side(
+            min(runs, 3),
+            python("-c", "import onnx"),
+            python(*OFFICIAL, source, "--optimization_style", "Fixed"),
+            [OURS, "to-ort", source, "-o", "out.ort"],
+            [OURS, "to-onnx", "plain.ort", "-o", "out.onnx"],
+            [OURS, "to-onnx", "ours.ort", "-o", "out.onnx"],
+        )
+        size = os.path.getsize("ours.ort") / max(map(os.path.getsize, (source, f"{name}.ort")))
+        share = (ours.cpu_seconds - floor.cpu_seconds) / theirs.cpu_seconds
+        ratio = back.cpu_seconds / plain.cpu_seconds
+        row(name, f"{size:.2f}", theirs, ours, f"{share:.2f}", plain, back, f"{ratio:.1f}")
+        expect(size <= 1.08, f"{name}: size with the supplement")
+        expect(share <= 0.5 and ours.megabytes <= 200, f"{name}: cost of a default conversion")
+        expect(ratio <= 3, f"{name}: restoring within three plain restores")
+
+
 PARTS: list[Callable[[int], None]] = [
     models,
     sizes,
@@ -327,6 +357,7 @@ PARTS: list[Callable[[int], None]] = [
     device,
     inference,
     race,
+    default,
 ]
 
 

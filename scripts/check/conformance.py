@@ -55,13 +55,13 @@ def ours(case: Case) -> set[str]:
     data, found = None, set()
     source = case.model.SerializeToString()
     with suppress(ort_convert.UnsupportedModelError):
-        anyway = ort_convert.dumps(source, allow_unsupported=True)
+        anyway = ort_convert.dumps(source, allow_unsupported=True, optimize=None)
         found |= {EXACT_ANYWAY} if ort_convert.loads(anyway) == case.model else {DIFFERS}
-        data = ort_convert.dumps(source)
+        data = ort_convert.dumps(source, optimize=None)
     found |= judge(case, data)
     if data and LOADS in found:
         found |= {EXACT} if ort_convert.loads(data).SerializeToString() == source else {DIFFERS}
-        lifted = ort_convert.loads(ort_convert.dumps(source, supplement=False))
+        lifted = ort_convert.loads(ort_convert.dumps(source, supplement=False, optimize=None))
         found |= {VALID} if is_valid(lifted.SerializeToString()) else {INVALID}
     return found
 

@@ -53,7 +53,7 @@ def collect_seeds(folders: list[Path]) -> Seeds:
 def mutant(seeds: Seeds, run: int, number: int) -> tuple[bytes, bytes]:
     """A seed, and what became of it."""
     random = Random(f"{run}/{number}")
-    kind = random.choice(["onnx", "onnx", "plain", "plain", "supplemented"])
+    kind = random.choice(["onnx", "onnx", "plain", "plain", "supplemented", "supplemented"])
     seed = random.choice(seeds[kind])
     return seed, random.choice(MUTATIONS[kind])(seed, random)
 
@@ -63,7 +63,8 @@ def round_trip(path: Path, out: Path, allow_unsupported: bool) -> None:
     report = ort_convert.to_ort(path, out / "model.ort", allow_unsupported=allow_unsupported)
     if path.suffix == ".onnx":
         assert ort_convert.validate(report.destination).ok, "our own file is unsound"
-        assert ort_convert.verify(path, report.destination).identical, "it does not restore"
+        verdict = ort_convert.verify(path, report.destination)
+        assert verdict.ok if report.traces_left_out else verdict.identical, "it does not restore"
 
 
 def read_weights(path: Path) -> None:

@@ -11,6 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from ort_convert.onnx_format.raw_message import is_repeated
+from ort_convert.ort_format.generated.supplement_generated import Supplement
 from ort_convert.supplement.footer import CHECKED_FIELDS, FOOTER, HEADER
 
 NUMBERS = (0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 16, 22, 64, 255, 2**15, 2**31 - 1, -1, -2, -(2**31))
@@ -50,7 +51,33 @@ def spoil_supplement(data: bytes, random: Random) -> bytes:
     head = data[:end]
     for _ in range(random.randint(1, 2)):
         head = spoil_words(head, random, len(data) - FOOTER.size - index_length)
-    return head + struct.pack("<I", zlib.crc32(head[start:])) + data[end + 4 :]
+    return _sealed(head + data[end:], start)
+
+
+def spoil_recipes(data: bytes, random: Random) -> bytes:
+    """Change a recipe's words, or the factors and residuals, and make the checksum fit again."""
+    start, index_length = data.rindex(HEADER), FOOTER.unpack(data[-FOOTER.size :])[2]
+    index_start = len(data) - FOOTER.size - index_length
+    bindings: Any = Supplement
+    index = bindings.GetRootAs(data[index_start:])
+    first, end = start + len(HEADER), index.ChecksumsPosition()
+    if not index.RecipesLength():
+        return spoil_supplement(data, random)
+    if first + 4 <= end and random.random() < 0.4:
+        at, new = random.randrange(first, end - 3), random.randbytes(random.choice([1, 4]))
+    else:
+        words = index.RecipesAsNumpy()
+        place = random.randrange(len(words))
+        at = data.index(words.tobytes(), index_start) + 4 * place
+        old = int(words[place])
+        number = random.choice([random.choice(NUMBERS), old + 1, old - 1, old * 2, old // 2])
+        new = struct.pack("<I", number % 2**32)
+    return _sealed(data[:at] + new + data[at + len(new) :], start)
+
+
+def _sealed(data: bytes, start: int) -> bytes:
+    end = len(data) - FOOTER.size + CHECKED_FIELDS.size
+    return data[:end] + struct.pack("<I", zlib.crc32(data[start:end])) + data[end + 4 :]
 
 
 def spoil_fields(data: bytes, random: Random) -> bytes:
@@ -111,5 +138,5 @@ Mutation = Callable[[bytes, Random], bytes]
 MUTATIONS: dict[str, list[Mutation]] = {
     "onnx": [spoil_bytes, spoil_fields, spoil_fields],
     "plain": [spoil_bytes, spoil_words, spoil_words],
-    "supplemented": [spoil_bytes, spoil_supplement, spoil_supplement],
+    "supplemented": [spoil_bytes, spoil_supplement, spoil_recipes],
 }

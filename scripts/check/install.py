@@ -31,7 +31,7 @@ def main() -> None:
         run("uv", "pip", "install", "--quiet", "--python", "env", package)
         run(programs / "python", "-c", NO_RUNTIME)
         run(programs / "python", ROOT / "examples/make_model.py")
-        for level in ("standard", "runtime", "cpu", "fixed"):
+        for level in ("none", "standard", "runtime", "cpu", "fixed"):
             run(programs / "ort-convert", "to-ort", "tiny.onnx", "--optimize", level)
             run(programs / "ort-convert", "verify", "tiny.onnx", "tiny.ort")
         run(programs / "python", "-c", IS_FUSED)

@@ -87,7 +87,7 @@ def judge(case: Case) -> str:
     if expected is None:
         return "the source fails"
     try:
-        data = ort_convert.dumps(source, supplement=False)
+        data = ort_convert.dumps(source, supplement=False, optimize=None)
     except ort_convert.ConvertError:
         with tempfile.TemporaryDirectory() as scratch:
             unwritable = load_error(source, Path(scratch, "theirs.ort"))

@@ -182,7 +182,9 @@ def test_merging_warns_of_a_fault_that_it_passes_on(cli, text, fault):
 
 
 def checked(source, build):
-    return ort_convert.required_operators(source, check=config(build, "build.config"))
+    return ort_convert.required_operators(
+        source, optimize=None, check=config(build, "build.config")
+    )
 
 
 def build_keeps(path, name, opset, registration):

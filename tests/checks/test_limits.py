@@ -50,9 +50,14 @@ def test_functions_are_counted_before_they_are_expanded(level):
 
 def test_calls_do_not_count_as_nodes(monkeypatch):
     monkeypatch.setattr(expansion, "MAX_NODES", 64)
-    assert ort_convert.inspect(ort_convert.dumps(doubling_functions(6))).graph_node_count == 64
+    assert (
+        ort_convert.inspect(
+            ort_convert.dumps(doubling_functions(6), optimize=None)
+        ).graph_node_count
+        == 64
+    )
     with pytest.raises(UnsupportedModelError, match="to 128 nodes, and the limit is 64"):
-        ort_convert.dumps(doubling_functions(7))
+        ort_convert.dumps(doubling_functions(7), optimize=None)
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -85,7 +90,7 @@ def test_many_large_sparse_inputs_are_never_made_dense(level):
 
 def test_a_sparse_input_comes_back_dense_across_chunks():
     source = with_sparse(1_000_003, are_inputs=True)
-    lifted = ort_convert.loads(ort_convert.dumps(source, supplement=False))
+    lifted = ort_convert.loads(ort_convert.dumps(source, supplement=False, optimize=None))
     dense = numpy_helper.to_array(lifted.graph.initializer[0])
     assert (np.flatnonzero(dense).tolist(), dense.size) == ([3, 1_000_002], 1_000_003)
     assert run(lifted, x=np.ones(1, "f")) == [6]
@@ -101,6 +106,6 @@ def test_load_refuses_what_shared_ranges_would_grow_to(supplement):
         tensor.data_location = onnx.TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value="w.bin")
     Path("m.onnx").write_bytes(source.SerializeToString())
-    assert ort_convert.to_ort("m.onnx", supplement=supplement).output_bytes < 5e6
+    assert ort_convert.to_ort("m.onnx", supplement=supplement, optimize=None).output_bytes < 5e6
     with pytest.raises(UnsupportedModelError, match=r"8,000,\d+,\d+ bytes"):
         ort_convert.load("m.ort")

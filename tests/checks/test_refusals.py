@@ -124,25 +124,29 @@ CASES = [
 @pytest.mark.parametrize(("error", "text", "message"), CASES)
 def test_conversion_and_validation_refuse_alike(error, text, message):
     with pytest.raises(error, match=message) as raised:
-        ort_convert.to_ort(model(text), "model.ort")
+        ort_convert.to_ort(model(text), "model.ort", optimize=None)
     assert os.listdir() == []
     problem = ort_convert.validate(model(text)).problems[0]
     assert f"{problem.place}: {problem.message}" == str(raised.value)
 
 
 def test_allow_unsupported_writes_it_anyway():
-    report = ort_convert.to_ort(model(CASES[0][1]), "model.ort", allow_unsupported=True)
+    report = ort_convert.to_ort(
+        model(CASES[0][1]), "model.ort", allow_unsupported=True, optimize=None
+    )
     assert report.oldest_runtime is None
     assert ort_convert.load("model.ort") == model(CASES[0][1])
 
 
 def test_allow_unsupported_writes_no_opset_or_type_that_does_not_exist():
     with pytest.raises(InvalidModelError, match="opset 0 does not exist"):
-        ort_convert.dumps(model(f"{PLAIN} {{ y = Softmax(x) }}", 0), allow_unsupported=True)
+        ort_convert.dumps(
+            model(f"{PLAIN} {{ y = Softmax(x) }}", 0), allow_unsupported=True, optimize=None
+        )
     source = linear()
     source.graph.input.append(helper.make_tensor_value_info("spare", 64, [1]))
     with pytest.raises(InvalidModelError, match=r'"spare": tensor\(type 64\) is no type'):
-        ort_convert.dumps(source, allow_unsupported=True)
+        ort_convert.dumps(source, allow_unsupported=True, optimize=None)
 
 
 def test_four_bit_initializers_point_to_the_optimiser():
@@ -151,23 +155,23 @@ def test_four_bit_initializers_point_to_the_optimiser():
     with pytest.raises(
         UnsupportedModelError, match=r'initializer\[0\] "w": .* int4.*--optimize cpu'
     ):
-        ort_convert.dumps(source, allow_unsupported=True)
+        ort_convert.dumps(source, allow_unsupported=True, optimize=None)
     assert run(ort_convert.dumps(source, optimize="cpu"), s=np.float32(2))[0].tolist() == [2, -4]
     unused = linear()
     unused.graph.initializer.append(
         helper.make_tensor("spare", onnx.TensorProto.INT4, [2], [1, -2])
     )
-    assert tables(ort_convert.dumps(unused)).graph.constant_names == ["w"]
-    assert ort_convert.loads(ort_convert.dumps(unused)) == unused
+    assert tables(ort_convert.dumps(unused, optimize=None)).graph.constant_names == ["w"]
+    assert ort_convert.loads(ort_convert.dumps(unused, optimize=None)) == unused
 
 
 def test_complex_tensors_which_the_runtime_does_not_load():
     source = model("g () => (complex64[1] y) { y = Identity(w) }", w=np.complex64([1j]))
     with pytest.raises(UnsupportedModelError, match="complex64"):
-        ort_convert.dumps(source)
+        ort_convert.dumps(source, optimize=None)
     unused = linear()
     unused.graph.initializer.append(onnx.numpy_helper.from_array(np.complex64([1j]), "spare"))
-    assert run(ort_convert.dumps(unused), x=floats(1, 16))
+    assert run(ort_convert.dumps(unused, optimize=None), x=floats(1, 16))
 
 
 def nested_ifs(depth):
@@ -189,10 +193,10 @@ def nested_ifs(depth):
 
 def test_eighteen_nested_subgraphs_load_and_nineteen_are_refused():
     np.testing.assert_equal(
-        run(ort_convert.dumps(nested_ifs(18)), c=True, x=floats(2)), [-floats(2)]
+        run(ort_convert.dumps(nested_ifs(18), optimize=None), c=True, x=floats(2)), [-floats(2)]
     )
     with pytest.raises(UnsupportedModelError, match="nested more than 18 deep"):
-        ort_convert.dumps(nested_ifs(19))
+        ort_convert.dumps(nested_ifs(19), optimize=None)
 
 
 def chain(count):
@@ -205,19 +209,19 @@ def chain(count):
 
 def test_our_table_count_is_the_verifiers():
     for source in (branching(), linear(), chain(5), nested_ifs(3)):
-        file = read_ort(Source.of_bytes(ort_convert.dumps(source)))
+        file = read_ort(Source.of_bytes(ort_convert.dumps(source, optimize=None)))
         assert limits.table_count(file.model) == file.table_count
         assert limits.table_depth(file.model) == file.table_depth
 
 
 def test_shapes_are_dropped_before_a_large_graph_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "MAX_TABLES", 1000)
-    assert ort_convert.to_ort(chain(60), "m.ort").warnings == ()
-    assert "left out" in ort_convert.to_ort(chain(150), "m.ort").warnings[0]
-    types = tables(ort_convert.dumps(chain(150))).graph.types
+    assert ort_convert.to_ort(chain(60), "m.ort", optimize=None).warnings == ()
+    assert "left out" in ort_convert.to_ort(chain(150), "m.ort", optimize=None).warnings[0]
+    types = tables(ort_convert.dumps(chain(150), optimize=None)).graph.types
     assert (types["v0"].shape, types["v1"].shape) == ((1, 2, 3, 4), None)
     with pytest.raises(UnsupportedModelError, match="verifier stops at 1,000"):
-        ort_convert.dumps(chain(250))
+        ort_convert.dumps(chain(250), optimize=None)
 
 
 def test_two_gibibytes_are_refused_before_any_copy(monkeypatch):
@@ -228,7 +232,7 @@ def test_two_gibibytes_are_refused_before_any_copy(monkeypatch):
         sparse_file.truncate(2**31)
     monkeypatch.delattr("ort_convert.storage.atomic.Staging.create")
     with pytest.raises(UnsupportedModelError, match="ends at 2 GiB"):
-        ort_convert.to_ort(save(source))
+        ort_convert.to_ort(save(source), optimize=None)
 
 
 @pytest.mark.parametrize(
@@ -243,12 +247,12 @@ def test_two_gibibytes_are_refused_before_any_copy(monkeypatch):
 def test_oldest_release_and_format_label(text, opset, oldest, version):
     if opset == 23:
         needs("opset 23", onnx="1.18")
-    report = ort_convert.to_ort(model(text, opset), "m.ort", runtime_version=oldest)
+    report = ort_convert.to_ort(model(text, opset), "m.ort", runtime_version=oldest, optimize=None)
     assert (report.oldest_runtime, report.format_version) == (oldest, version)
-    assert ort_convert.to_ort(model(text, opset), "m.ort").oldest_runtime == oldest
+    assert ort_convert.to_ort(model(text, opset), "m.ort", optimize=None).oldest_runtime == oldest
     if oldest != "1.15":
         with pytest.raises(UnsupportedModelError, match=f"1.15 lacks .*Target release {oldest} or"):
-            ort_convert.dumps(model(text, opset), runtime_version="1.15")
+            ort_convert.dumps(model(text, opset), runtime_version="1.15", optimize=None)
 
 
 def test_a_release_that_lacks_the_operator_or_is_unknown():
@@ -259,9 +263,9 @@ def test_a_release_that_lacks_the_operator_or_is_unknown():
     with pytest.raises(
         UnsupportedModelError, match=r"1.15 has no CPU kernel for com.microsoft.MatMulNBits"
     ):
-        ort_convert.dumps(source, runtime_version="1.15")
+        ort_convert.dumps(source, runtime_version="1.15", optimize=None)
     with pytest.raises(ValueError, match=r"give one from 1.15 to 1.32"):
-        ort_convert.dumps(source, runtime_version="1.9")
+        ort_convert.dumps(source, runtime_version="1.9", optimize=None)
 
 
 def test_custom_operators():
@@ -273,10 +277,10 @@ def test_custom_operators():
     )
     source.opset_import.add(domain="ai.onnx.contrib", version=1)
     with pytest.raises(UnsupportedModelError, match=r'type of "n".* is not known.*value_info'):
-        ort_convert.dumps(source, allow_unsupported=True)
-    learnt = ort_convert.dumps(source, custom_op_library=library)
+        ort_convert.dumps(source, allow_unsupported=True, optimize=None)
+    learnt = ort_convert.dumps(source, custom_op_library=library, optimize=None)
     source.graph.value_info.extend(helper.make_tensor_value_info(name, 1, None) for name in "np")
-    for data in (learnt, ort_convert.dumps(source, allow_unsupported=True)):
+    for data in (learnt, ort_convert.dumps(source, allow_unsupported=True, optimize=None)):
         assert session(data, library=library).run(None, {"x": np.float32([-1, 2])})[0].tolist() == [
             1,
             2,
@@ -300,4 +304,4 @@ def test_an_old_if_with_unequal_branches_loads_or_is_refused():
 
     assert_converts(branches("Reshape(x, t)"), c=False, x=np.ones(2, "f"))
     with pytest.raises(InvalidModelError, match="from opset 11"):
-        ort_convert.dumps(branches("Unsqueeze<axes = [0]>(x)"))
+        ort_convert.dumps(branches("Unsqueeze<axes = [0]>(x)"), optimize=None)

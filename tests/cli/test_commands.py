@@ -120,12 +120,12 @@ def test_two_sources_with_one_output_are_refused_before_any_work(cli):
     assert (status, "would both be written" in errors, os.path.exists("out")) == (1, True, False)
 
 
-def test_qdq_models_get_a_warning_instead_of_the_note(cli):
+def test_qdq_models_get_a_warning_if_left_plain(cli):
     text = (
         "g (uint8[2] x) => (uint8[2] y) { d = DequantizeLinear(x, s) r = Sigmoid(d) "
         "y = QuantizeLinear(r, s) }"
     )
-    (line,) = cli("to-ort", save(model(text, s=np.float32(0.1))))[2].splitlines()
+    (line,) = cli("to-ort", save(model(text, s=np.float32(0.1))), "--optimize=none")[2].splitlines()
     assert line.startswith("warning: model.onnx: The model is in QDQ form")
     assert cli("to-ort", "--no-supplement", "--optimize", "model.onnx")[::2] == (0, "")
 

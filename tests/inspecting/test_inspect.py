@@ -23,7 +23,7 @@ def test_json_of_a_model_and_of_its_ort_agree(cli):
     source = linear()
     source.producer_name, source.doc_string, source.model_version = "maker", "about", 3
     helper.set_model_props(source, {"labels": "a,b"})
-    ort_convert.to_ort(save(source))
+    ort_convert.to_ort(save(source), optimize=None)
     before, after = (
         json.loads(cli("inspect", name, "--json")[1]) for name in ("model.onnx", "model.ort")
     )
@@ -45,7 +45,7 @@ def test_json_of_a_model_and_of_its_ort_agree(cli):
     assert (after["format_version"], after["alignment"]) == (5, 64)
     assert after["graph_bytes"] + after["supplement_bytes"] + 1024 == after["byte_count"]
     assert after["byte_count"] - after["supplement_bytes"] == len(
-        ort_convert.dumps(source, supplement=False)
+        ort_convert.dumps(source, supplement=False, optimize=None)
     )
 
 
@@ -131,7 +131,9 @@ def test_weights_are_read_only_views(form):
     parts = helper.make_tensor("sparse", 1, [1], [4.0]), helper.make_tensor("", 7, [1, 2], [1, 0])
     source.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 2]))
     path = save(source, save_as_external_data=form == "external", size_threshold=100)
-    found = ort_convert.weights(ort_convert.to_ort(path).destination if form == "ort" else path)
+    found = ort_convert.weights(
+        ort_convert.to_ort(path, optimize=None).destination if form == "ort" else path
+    )
     expected = ARRAYS | {
         "typed": np.int32([-1, 2]),
         "k": np.int64([4]),

@@ -38,7 +38,7 @@ def test_paths_bytes_and_protos_of_both_formats():
         source,
         source.SerializeToString(),
         save(source),
-        ort_convert.dumps(source),
+        ort_convert.dumps(source, optimize=None),
         written_by_runtime(source, True),
     ):
         assert ort_convert.validate(given).ok
@@ -64,7 +64,7 @@ def test_wrong_annotations_are_warnings():
 
 def test_runtime_version_applies_to_both_formats():
     source = model("g (float[2] x) => (float[2] y) { y = Relu(x) }", 21)
-    for given in (source, ort_convert.dumps(source)):
+    for given in (source, ort_convert.dumps(source, optimize=None)):
         assert ort_convert.validate(given, runtime_version="1.18").ok
         assert (
             "lacks opset 21"
@@ -114,7 +114,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_each_wiring_fault_is_named(message):
-    stored = tables(ort_convert.dumps(branching()))
+    stored = tables(ort_convert.dumps(branching(), optimize=None))
     assert ort_convert.validate(rebuilt(stored)).ok
     FAULTS[message](stored)
     assert any(message in p.message for p in ort_convert.validate(rebuilt(stored)).problems)
@@ -122,13 +122,13 @@ def test_each_wiring_fault_is_named(message):
 
 @pytest.mark.parametrize("message", [*list(FAULTS)[:5], *list(FAULTS)[6:9]])
 def test_rewriting_mends_the_wiring(message):
-    stored = tables(ort_convert.dumps(branching()))
+    stored = tables(ort_convert.dumps(branching(), optimize=None))
     FAULTS[message](stored)
-    assert ort_convert.validate(ort_convert.dumps(rebuilt(stored))).problems == ()
+    assert ort_convert.validate(ort_convert.dumps(rebuilt(stored), optimize=None)).problems == ()
 
 
 def test_the_verifiers_limits(monkeypatch):
-    data = ort_convert.dumps(linear())
+    data = ort_convert.dumps(linear(), optimize=None)
     monkeypatch.setattr("ort_convert.checks.limits.MAX_TABLES", 20)
     monkeypatch.setattr("ort_convert.checks.limits.MAX_TABLE_DEPTH", 5)
     assert ["verifier stops at" in p.message for p in ort_convert.validate(data).problems] == [

@@ -53,7 +53,7 @@ def single_node(label, inputs, mask, attributes, opset, results=None):
 
 
 def assert_rewritten(source, feeds, expected):
-    data = ort_convert.dumps(source, supplement=False, allow_unsupported=True)
+    data = ort_convert.dumps(source, supplement=False, allow_unsupported=True, optimize=None)
     lifted = ort_convert.loads(data, portable=True)
     onnx.checker.check_model(lifted, full_check=True)
     assert [opset.domain for opset in lifted.opset_import] == [""]

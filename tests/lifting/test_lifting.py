@@ -58,7 +58,7 @@ def test_old_format_versions_lift_and_can_be_renewed(version):
     stored.format_version, stored.resolver, stored.model_version = version, {}, 2**63 - 1
     assert assert_lifts(rebuilt(wire(stored)), branching(), c=False, x=floats(2)).model_version == 0
     assert "Minimal builds do not load" in ort_convert.validate(rebuilt(stored)).warnings[0]
-    renewed = ort_convert.dumps(rebuilt(stored))
+    renewed = ort_convert.dumps(rebuilt(stored), optimize=None)
     assert tables(renewed).format_version == 5
     np.testing.assert_equal(run(renewed, c=False, x=floats(2)), [-floats(2)])
 
@@ -70,7 +70,9 @@ def test_ir_3_with_new_initializers_keeps_its_constants_constant():
     )
     source = model(text, 8, 3, w=floats(2))
     assert_lifts(written_by_runtime(source), source, x=floats(2))
-    lifted = assert_lifts(ort_convert.dumps(source, supplement=False), source, x=floats(2))
+    lifted = assert_lifts(
+        ort_convert.dumps(source, supplement=False, optimize=None), source, x=floats(2)
+    )
     assert (lifted.ir_version, [value.name for value in lifted.graph.input]) == (4, ["x"])
 
 
@@ -89,7 +91,10 @@ def test_sparse_initializers_with_narrowed_indices(opset):
         helper.make_tensor("", 7, [2, 2], [0, 1, 1, 2]),
     )
     source.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
-    for data in (written_by_runtime(source), ort_convert.dumps(source, supplement=False)):
+    for data in (
+        written_by_runtime(source),
+        ort_convert.dumps(source, supplement=False, optimize=None),
+    ):
         assert_lifts(data, source, x=floats(2, 3))
 
 
@@ -108,20 +113,20 @@ def test_a_node_output_that_repeats_an_outer_name_is_renamed_but_an_initializer_
 
 def test_an_output_without_a_shape_gets_one_or_a_warning():
     source = model("g (float[2] x, float[] z) => (float[] y, float[] u) { y = Neg(x) u = Neg(z) }")
-    ort_convert.to_ort(source, "m.ort", supplement=False)
+    ort_convert.to_ort(source, "m.ort", supplement=False, optimize=None)
     warnings = ort_convert.to_onnx("m.ort").warnings
     assert [w.split('"')[1] for w in warnings if "rank" in w] == ["z", "u"]
     assert onnx.load("m.onnx").graph.output[0].type.tensor_type.shape.dim[0].dim_value == 2
 
 
 def test_portable_restores_a_source_that_is_standard_already():
-    Path("m.ort").write_bytes(ort_convert.dumps(linear()))
+    Path("m.ort").write_bytes(ort_convert.dumps(linear(), optimize=None))
     assert ort_convert.to_onnx("m.ort", portable=True).exact
 
 
 @given(strategies.model_protos())
 def test_any_plain_file_of_ours_lifts_to_a_model_that_computes_the_same(source):
-    data = ort_convert.dumps(source, supplement=False)
+    data = ort_convert.dumps(source, supplement=False, optimize=None)
     session(data)
     lifted = ort_convert.loads(data)
     if b"\xff\xfe\xfd" not in data:  # Names stay as they are, and the checker wants UTF-8.

@@ -340,5 +340,5 @@ def test_transposed_product_of_unknown_rank():
     source = model(
         "g (float[] a) => (float[2, 3, 3] y) { y = com.microsoft.FusedMatMul<transB = 1>(a, a) }"
     )
-    lifted = ort_convert.loads(ort_convert.dumps(source), portable=True)
+    lifted = ort_convert.loads(ort_convert.dumps(source, optimize=None), portable=True)
     np.testing.assert_allclose(run(lifted, a=f(2, 3, 4)), run(source, a=f(2, 3, 4)), atol=1e-5)

@@ -9,7 +9,10 @@ import ort_convert
 from tests.support import floats, model, needs_opset, run, session, written_by_runtime
 
 HALF = floats(4, 4).astype(np.float16)
-WRITERS = [lambda source: ort_convert.dumps(source, supplement=False), written_by_runtime]
+WRITERS = [
+    lambda source: ort_convert.dumps(source, supplement=False, optimize=None),
+    written_by_runtime,
+]
 each_writer = pytest.mark.parametrize("write", WRITERS, ids=["ours", "the runtime's"])
 
 

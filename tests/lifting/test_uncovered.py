@@ -22,7 +22,7 @@ def refused(reason, *node, opset=17, **options):
 
 
 def lift(source):
-    data = ort_convert.dumps(source, supplement=False, allow_unsupported=True)
+    data = ort_convert.dumps(source, supplement=False, allow_unsupported=True, optimize=None)
     return ort_convert.loads(data, portable=True)
 
 
@@ -71,4 +71,4 @@ def test_a_whole_node(node, opset, message):
         f"g (float[2, 2] x) => (float[2, 2] y) {{ [n] y = com.microsoft.{node} }}", opset
     )
     with pytest.raises(ort_convert.UnsupportedModelError, match=rf'node\[0\] "n": {message}'):
-        ort_convert.loads(ort_convert.dumps(source), portable=True)
+        ort_convert.loads(ort_convert.dumps(source, optimize=None), portable=True)

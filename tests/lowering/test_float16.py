@@ -26,7 +26,7 @@ def test_values_stay_wide_between_nodes_without_a_kernel(between, expected):
         f"g (float16[1] x) => (float16[1] y) {{ s = Mul(x, x) {between} y = Div(m, x) }}"
     )
     assert_converts(source, x=np.float16([300]))
-    assert run(ort_convert.dumps(source), x=np.float16([300])) == [expected]
+    assert run(ort_convert.dumps(source, optimize=None), x=np.float16([300])) == [expected]
 
 
 def test_the_models_own_downcast_cancels_against_an_inserted_upcast():
@@ -56,7 +56,7 @@ def test_operators_with_a_body_match_at_every_opset(op_type):
 
 def test_allow_unsupported_keeps_float16():
     source = model("g (float16[2] x) => (float16[2] y) { s = Add(x, x) y = Softmax(s) }")
-    stored = tables(ort_convert.dumps(source, allow_unsupported=True))
+    stored = tables(ort_convert.dumps(source, allow_unsupported=True, optimize=None))
     assert op_types(stored.graph) == ["Add", "Softmax"]
 
 
@@ -70,13 +70,17 @@ def test_a_branch_sees_a_value_whose_cast_was_cancelled():
         }"""
     )
     x = floats(2).astype(np.float16)
-    np.testing.assert_equal(run(ort_convert.dumps(source), c=True, x=x), [-(x.astype("f") ** 2)])
+    np.testing.assert_equal(
+        run(ort_convert.dumps(source, optimize=None), c=True, x=x), [-(x.astype("f") ** 2)]
+    )
 
 
 def test_layer_normalization_of_mixed_types_sees_a_rounded_input():
     text = "g (float16[2, 8] x) => (float[2, 8] y) { s = Mul(x, x) y = LayerNormalization(s, w) }"
     source, x = model(text, 12, w=floats(8)), floats(2, 8).astype(np.float16)
-    np.testing.assert_allclose(run(ort_convert.dumps(source), x=x), run(source, x=x), atol=1e-5)
+    np.testing.assert_allclose(
+        run(ort_convert.dumps(source, optimize=None), x=x), run(source, x=x), atol=1e-5
+    )
 
 
 @pytest.mark.skipif(not has(onnxruntime="1.31"), reason="needs the newest order of casts")

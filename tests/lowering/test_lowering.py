@@ -73,13 +73,15 @@ def test_a_branch_that_returns_an_outer_value_gets_an_identity():
     branch = source.graph.node[1].attribute[0].g
     branch.ClearField("node")
     branch.output[0].name = "d"
-    np.testing.assert_equal(run(ort_convert.dumps(source), c=True, x=X), [X + X])
+    np.testing.assert_equal(run(ort_convert.dumps(source, optimize=None), c=True, x=X), [X + X])
 
 
 def test_a_branch_may_use_a_name_that_the_outer_graph_defines_later():
     source = branching()
     source.graph.node.append(helper.make_node("Constant", [], ["a"], value_float=1.0))
-    np.testing.assert_equal(run(ort_convert.dumps(source), c=True, x=abs(X)), [2 * abs(X)])
+    np.testing.assert_equal(
+        run(ort_convert.dumps(source, optimize=None), c=True, x=abs(X)), [2 * abs(X)]
+    )
 
 
 def test_nested_functions_with_references_defaults_and_overloads():
@@ -96,7 +98,7 @@ def test_nested_functions_with_references_defaults_and_overloads():
         inner (p) => (q) {{ q = Neg(p) }}""",
         ir=10,
     )
-    data = ort_convert.dumps(source)
+    data = ort_convert.dumps(source, optimize=None)
     np.testing.assert_equal(run(data, x=X), [-abs(X) / 4, -abs(X) / 2, -X])
     assert tables(data).opsets == STANDARD_IMPORTS
 
@@ -110,7 +112,7 @@ def test_inlined_copies_of_a_constant_share_one_payload():
         onnx.numpy_helper.from_array(floats(25_000))
     )
     assert_converts(source, x=X[:1])
-    assert len(ort_convert.dumps(source)) < 105_000
+    assert len(ort_convert.dumps(source, optimize=None)) < 105_000
 
 
 def test_operators_without_a_kernel_are_inlined():
@@ -132,7 +134,7 @@ def test_a_body_from_another_domain_goes_by_the_default_opset(opset):
     source.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items())
     q, k = floats(1, 2, 3, 4), floats(1, 2, 5, 4)
     scores = np.exp(q @ k.swapaxes(2, 3) / 2)
-    (y,) = run(ort_convert.dumps(source), q=q, k=k)
+    (y,) = run(ort_convert.dumps(source, optimize=None), q=q, k=k)
     np.testing.assert_allclose(y, scores / scores.sum(-1, keepdims=True) @ k, atol=1e-5)
 
 
@@ -203,7 +205,7 @@ def test_the_layout_pass_of_a_default_session_finds_its_domain():
         w=np.full((3, 2, 1, 1), 2, np.uint8),
     )
     x = np.arange(32, dtype=np.uint8).reshape(1, 2, 4, 4)
-    outputs = session(ort_convert.dumps(source), optimize=True).run(None, {"x": x})
+    outputs = session(ort_convert.dumps(source, optimize=None), optimize=True).run(None, {"x": x})
     np.testing.assert_equal(outputs, run(source, x=x))
 
 
@@ -254,7 +256,9 @@ def test_stft_of_a_signal_without_its_last_axis():
         size=16,
     )
     assert_converts(source, x=floats(1, 64))
-    onnx.checker.check_model(ort_convert.loads(ort_convert.dumps(source, supplement=False)), True)
+    onnx.checker.check_model(
+        ort_convert.loads(ort_convert.dumps(source, supplement=False, optimize=None)), True
+    )
 
 
 def test_tree_ensemble_is_stored_once():
@@ -265,7 +269,9 @@ def test_tree_ensemble_is_stored_once():
     forest = RandomForestClassifier(20, random_state=0).fit(x, (x[:, 0] > x[:, 1]).astype(int))
     source = to_onnx(forest, x[:1])
     assert_converts(source, X=x[:20])
-    supplement = len(ort_convert.dumps(source)) - len(ort_convert.dumps(source, supplement=False))
+    supplement = len(ort_convert.dumps(source, optimize=None)) - len(
+        ort_convert.dumps(source, supplement=False, optimize=None)
+    )
     assert supplement < source.ByteSize() / 3  # Node modes are strings too short to be worth a cut.
 
 
@@ -280,7 +286,7 @@ def test_tree_ensemble_is_stored_once():
 def test_bernoulli_types(x, attribute, expected):
     source = model(f"g ({x} x) => (int64[?] y) {{ b = Bernoulli{attribute}(x) y = Shape(b) }}")
     assert ort_convert.validate(source).ok
-    assert tables(ort_convert.dumps(source)).graph.types["b"] == expected
+    assert tables(ort_convert.dumps(source, optimize=None)).graph.types["b"] == expected
 
 
 def test_bernoulli_of_a_sequence_is_an_error():
@@ -288,4 +294,4 @@ def test_bernoulli_of_a_sequence_is_an_error():
     (problem,) = ort_convert.validate(source).problems
     assert "does not take the type seq(tensor(float))" in problem.message
     with pytest.raises(ort_convert.InvalidModelError, match="Bernoulli"):
-        ort_convert.dumps(source)
+        ort_convert.dumps(source, optimize=None)

@@ -47,18 +47,18 @@ def test_sizes_reach_subgraphs():
             >
         }>
     }""")
-    found = shapes(ort_convert.dumps(proto, dims={"N": 3}))
+    found = shapes(ort_convert.dumps(proto, dims={"N": 3}, optimize=None))
     assert {found[name] for name in "xvwpqy"} == {(3, 2)}
 
 
 def test_an_output_that_only_shares_a_name_keeps_its_own_size():
     proto = model("g (float[N] x) => (float[N] y) { y = Concat<axis = 0>(x, x) }")
-    assert shapes(ort_convert.dumps(proto, dims={"N": 3}))["y"] == (6,)
+    assert shapes(ort_convert.dumps(proto, dims={"N": 3}, optimize=None))["y"] == (6,)
 
 
 def test_shapes_can_part_inputs_that_share_a_name():
     proto = model("g (float[N] a, float[N] b) => (float[M] y) { y = Concat<axis = 0>(a, b) }")
-    assert shapes(ort_convert.dumps(proto, shapes={"a": [2], "b": [3]}))["y"] == (5,)
+    assert shapes(ort_convert.dumps(proto, shapes={"a": [2], "b": [3]}, optimize=None))["y"] == (5,)
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_wrong_sizes_are_refused(sizes, message, level):
 @pytest.mark.parametrize("target", [[2, 3], [-1, 2]])
 def test_a_size_that_breaks_a_reshape_is_refused_there(target):
     proto = model("g (float[N] x) => (float[A, B] y) { [fold] y = Reshape(x, s) }", s=target)
-    ort_convert.dumps(proto, dims={"N": 6})
+    ort_convert.dumps(proto, dims={"N": 6}, optimize=None)
     with pytest.raises(ConvertError, match='"fold": with the sizes given'):
-        ort_convert.dumps(proto, dims={"N": 7})
+        ort_convert.dumps(proto, dims={"N": 7}, optimize=None)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_flag_may_repeat_itself_but_not_contradict_itself(capsys, flag, one, o
 
 def test_a_size_is_a_natural_number():
     with pytest.raises(ValueError, match="a size is from 0"):
-        ort_convert.dumps(heads(), dims={"N": -1})
+        ort_convert.dumps(heads(), dims={"N": -1}, optimize=None)
 
 
 def test_in_a_folder_a_name_need_only_occur_once(capsys):

@@ -47,7 +47,7 @@ ODD_TENSORS = {
 @pytest.mark.parametrize("tensor", ODD_TENSORS.values(), ids=list(ODD_TENSORS))
 def test_other_encodings_convert_and_come_back_byte_for_byte(tensor):
     source = with_initializer(tensor)
-    data = ort_convert.dumps(source)
+    data = ort_convert.dumps(source, optimize=None)
     assert run(data, x=np.zeros(3, np.int64))[0].tolist() == [1, -2, 3]
     assert joined(decode(Source.of_bytes(data), False).pieces) == source
 
@@ -56,14 +56,14 @@ def test_names_behind_the_operator_belong_to_their_own_node():
     base = model("g (float[1] x) => (float[1] z) { a = Identity(x) }")
     nodes = [text_field(4, "Neg") + text_field(2, y) + text_field(1, x) for x, y in ("ay", "yz")]
     source = base.SerializeToString() + bytes_field(7, b"".join(bytes_field(1, n) for n in nodes))
-    assert run(ort_convert.dumps(source), x=np.float32([5])) == [5]
+    assert run(ort_convert.dumps(source, optimize=None), x=np.float32([5])) == [5]
 
 
 def test_typed_bools_and_stray_bits_read_as_in_the_runtime():
     source = model("g () => (bool[2] a, uint8[2] b) { a = Identity(p) b = Identity(q) }")
     source.graph.initializer.add(name="p", data_type=9, dims=[2], int32_data=[256, 0])
     source.graph.initializer.add(name="q", data_type=2, dims=[2], int32_data=[257, 2])
-    a, b = run(ort_convert.dumps(source))
+    a, b = run(ort_convert.dumps(source, optimize=None))
     assert (a.tolist(), b.tolist()) == ([True, False], [1, 2])
 
 
@@ -80,7 +80,7 @@ def test_typed_bools_and_stray_bits_read_as_in_the_runtime():
 )
 def test_malformed_tensors(tensor, message):
     with pytest.raises(ort_convert.InvalidModelError, match=message):
-        ort_convert.dumps(with_initializer(tensor))
+        ort_convert.dumps(with_initializer(tensor), optimize=None)
 
 
 def test_nesting_is_bounded():
@@ -88,11 +88,11 @@ def test_nesting_is_bounded():
     for _ in range(2000):
         graph = bytes_field(1, bytes_field(5, bytes_field(6, graph) + number_field(20, 5)))
     with pytest.raises(ort_convert.InvalidModelError, match="nested more than 33 deep"):
-        ort_convert.dumps(number_field(1, 8) + bytes_field(7, graph))
+        ort_convert.dumps(number_field(1, 8) + bytes_field(7, graph), optimize=None)
 
 
 def test_a_producer_that_looks_like_the_ort_identifier():
     source = linear()
     source.producer_name = "ORTModule"
     assert source.SerializeToString()[4:8] == b"ORTM"
-    assert isinstance(ort_convert.loads(ort_convert.dumps(source)), onnx.ModelProto)
+    assert isinstance(ort_convert.loads(ort_convert.dumps(source, optimize=None)), onnx.ModelProto)

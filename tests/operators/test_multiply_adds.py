@@ -69,7 +69,7 @@ def test_multiply_adds(case):
 
 
 def test_an_open_size_counts_as_one_until_it_is_fixed(cli):
-    for form in (linear(), ort_convert.dumps(linear())):
+    for form in (linear(), ort_convert.dumps(linear(), optimize=None)):
         summary = ort_convert.inspect(form)
         assert (summary.multiply_adds, summary.multiply_adds_exact) == (256, False)
         assert summary.operator_costs == (OperatorCost("MatMul", 1024, 256),)

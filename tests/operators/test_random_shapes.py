@@ -141,7 +141,7 @@ def count_checked_runs(seed):
         return 0
     claims, refreshed = Claims(proto), Claims(proto)
     refreshed.shapes.refresh(refreshed.graph)
-    exposing, ours = claims.exposing_session(), session(ort_convert.dumps(proto))
+    exposing, ours = claims.exposing_session(), session(ort_convert.dumps(proto, optimize=None))
     count = 0
     for _ in range(12):
         feeds = program.feeds()

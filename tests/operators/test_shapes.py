@@ -108,7 +108,7 @@ def test_sizes_that_share_a_name_are_kept_apart(sizes):
         }"""
     )
     a, b = map(floats, sizes)
-    data = ort_convert.dumps(source)
+    data = ort_convert.dumps(source, optimize=None)
     types = tables(data).graph.types
     assert {types[name] for name in "abyz"} == {TensorType(1, ("N",))}
     assert types["p"] == types["q"] != types["r"] == types["s"]
@@ -267,6 +267,8 @@ def test_lifting_finds_an_outputs_rank_behind_a_computed_shape():
         }"""
     )
     source.graph.output[0].type.tensor_type.ClearField("shape")
-    (output,) = ort_convert.loads(ort_convert.dumps(source, supplement=False)).graph.output
+    (output,) = ort_convert.loads(
+        ort_convert.dumps(source, supplement=False, optimize=None)
+    ).graph.output
     dims = output.type.tensor_type.shape.dim
     assert [dim.dim_param or dim.dim_value for dim in dims] == ["N", 4, 1]

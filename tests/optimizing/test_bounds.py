@@ -11,6 +11,7 @@ from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Tensor
 from ort_convert.optimizing import rule, weights
 from ort_convert.rewriting.editor import Editor
+from ort_convert.streams import tiles
 from tests.optimizing.quantized.support import S8, Net
 from tests.optimizing.support import optimized
 from tests.support import floats, model, op_types, save, tables
@@ -38,9 +39,9 @@ def test_a_weight_with_a_short_first_axis_is_folded_in_parts(nodes, shape):
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("shape", [(1, 2, 3000), (3000, 2, 1), (17, 19, 23)])
 def test_a_transpose_in_parts_is_the_whole_one(shape, order, monkeypatch):
-    monkeypatch.setattr(weights, "CHUNK_SIZE", 512)
-    monkeypatch.setattr(weights, "PASS_SIZE", 2048)
-    monkeypatch.setattr(weights.tiles, "__defaults__", (512,))
+    monkeypatch.setattr(tiles, "CHUNK_SIZE", 512)
+    monkeypatch.setattr(tiles, "PASS_SIZE", 2048)
+    monkeypatch.setattr(tiles.tiles_of, "__defaults__", (512,))
     array = floats(*shape)
     turned = weights.transposed(Tensor("", FLOAT, shape, array.tobytes()), order)
     np.testing.assert_array_equal(weights.array_of(turned), array.transpose(order))

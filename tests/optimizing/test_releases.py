@@ -103,11 +103,13 @@ def test_what_arm_gets_wrong_is_written_for_x86_only(platform, is_fused):
 def test_a_models_own_fault_on_arm_is_refused_only_for_arm():
     text = "g (float[2, 4] x) => (float[] y) { y = com.microsoft.DynamicQuantizeMatMul(x, w, s) }"
     source = model(text, w=np.ones((4, 4), np.uint8), s=np.float32(1))
-    (warning,) = ort_convert.to_ort(source, "m.ort").warnings
+    (warning,) = ort_convert.to_ort(source, "m.ort", optimize=None).warnings
     assert "on some ARM processors" in warning
-    assert ort_convert.to_ort(source, "m.ort", target_platform="amd64").warnings == ()
+    assert (
+        ort_convert.to_ort(source, "m.ort", target_platform="amd64", optimize=None).warnings == ()
+    )
     with pytest.raises(UnsupportedModelError, match="zero point 0"):
-        ort_convert.dumps(source, target_platform="arm")
+        ort_convert.dumps(source, target_platform="arm", optimize=None)
 
 
 def test_a_saved_concat_is_flagged_and_dropped():
@@ -117,7 +119,7 @@ def test_a_saved_concat_is_flagged_and_dropped():
     stored.graph.saved_optimizations = [record._replace(action="*DQ", selection=selection)]
     (problem,) = ort_convert.validate(rebuilt(stored)).problems
     assert "minimal build" in problem.message
-    assert tables(ort_convert.dumps(rebuilt(stored))).graph.saved_optimizations == []
+    assert tables(ort_convert.dumps(rebuilt(stored), optimize=None)).graph.saved_optimizations == []
 
 
 def test_a_claim_starts_behind_the_last_gap():

@@ -58,7 +58,7 @@ def test_standard_saves_the_fusion_and_counts_its_kernel(build, action, kernel):
     assert actions(data) == [action]
     assert operators(data).keys() == {node.op_type for node in built(build).nodes}
     Path("model.ort").write_bytes(data)
-    assert kernel in str(ort_convert.required_operators("model.ort"))
+    assert kernel in str(ort_convert.required_operators("model.ort", optimize=None))
 
 
 @pytest.mark.parametrize(("build", "choices"), NOT_SAVED.values(), ids=NOT_SAVED)

@@ -132,7 +132,7 @@ def test_depth_is_bounded_above_what_the_runtime_loads():
 
 
 def test_every_truncation_is_refused():
-    data = ort_convert.dumps(linear(), supplement=False)
+    data = ort_convert.dumps(linear(), supplement=False, optimize=None)
     for length in range(0, len(data), 7):
         with pytest.raises(InvalidModelError):
             ort_convert.loads(data[:length])
@@ -144,12 +144,13 @@ def test_every_truncation_is_refused():
 def test_bad_root_offset(root, message):
     with pytest.raises(InvalidModelError, match=message):
         ort_convert.loads(
-            struct.pack("<I", root) + ort_convert.dumps(linear(), supplement=False)[4:]
+            struct.pack("<I", root)
+            + ort_convert.dumps(linear(), supplement=False, optimize=None)[4:]
         )
 
 
 def test_newer_format_version():
-    model = tables(ort_convert.dumps(linear()))
+    model = tables(ort_convert.dumps(linear(), optimize=None))
     model.format_version = 7
     with pytest.raises(UnsupportedModelError, match=r'format version is "7".*Upgrade'):
         ort_convert.loads(rebuilt(model))

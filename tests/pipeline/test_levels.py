@@ -53,13 +53,43 @@ def test_the_report_describes_the_file(level, left):
     assert ort_convert.load("model.ort") == block()
 
 
-def test_the_command_prints_nodes_and_advises_on_a_large_supplement(cli):
-    status, printed, notes = cli("to-ort", str(save(block())), "--optimize", "cpu")
-    assert (status, "3 nodes -> 1," in printed, "--no-supplement" in notes) == (0, True, True)
-    assert cli("to-ort", "model.onnx", "--optimize", "cpu", "--no-supplement")[2] == ""
-    assert "--optimize cpu" in cli("to-ort", "model.onnx")[2]
-    save(model("g (float[1, 99] x) => (float[1, 99] y) { y = MatMul(x, w) }", w=floats(99, 99)))
+def test_no_flags_write_the_cpu_file_and_say_so(cli):
+    status, printed, notes = cli("to-ort", save(block()))
+    assert (status, "3 nodes -> 1," in printed) == (0, True)
+    (note,) = notes.splitlines()
+    assert "--optimize standard" in note
+    assert Path("model.ort").read_bytes() == ort_convert.dumps(block(), optimize="cpu")
     assert cli("to-ort", "model.onnx", "--optimize", "cpu")[2] == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "level"), [("--optimize none", None), ("--allow-unsupported", "standard")]
+)
+def test_flags_that_change_the_level(cli, flags, level):
+    assert cli("to-ort", save(block()), *flags.split())[0] == 0
+    assert Path("model.ort").read_bytes() == ort_convert.dumps(block(), optimize=level)
+
+
+def test_an_ort_file_is_only_written_again():
+    for supplement in (True, False):
+        plain = ort_convert.dumps(block(), optimize=None, supplement=supplement)
+        assert op_types(tables(ort_convert.dumps(plain)).graph) == operators(block())
+
+
+def test_other_commands_mean_the_file_that_to_ort_writes(cli):
+    source = model("g (float s) => (float[2] y) { y = DequantizeLinear(w, s) }", 21, 10)
+    source.graph.initializer.append(
+        onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [2], [1, 2])
+    )
+    save(source)
+    for command in ("to-ort", "verify", "validate", "ops-config"):
+        assert cli(command, "model.onnx")[0] == 0
+        assert cli(command, "model.onnx", "--optimize", "none")[0] == 1
+
+
+def test_the_command_advises_on_a_large_supplement(cli):
+    text = "g (float[1, 256] x) => (float[1, 256] y) { t = Tanh(w) y = MatMul(x, t) }"
+    assert "--no-supplement" in cli("to-ort", save(model(text, w=floats(256, 256))))[2]
 
 
 def test_batches_take_the_level_to_their_workers():
@@ -215,7 +245,7 @@ def test_only_our_levels_import_the_optimiser_and_none_needs_the_runtime():
     save(block())
     code = """import sys; sys.modules["onnxruntime"] = None
 from ort_convert.cli import main
-assert main(["to-ort", "model.onnx"]) == 0
+assert main(["to-ort", "model.onnx", "--optimize", "none"]) == 0
 assert not [name for name in sys.modules if name.startswith("ort_convert.optimizing")]
 assert main(["to-ort", "model.onnx", "--optimize", "cpu", "-o", "cpu.ort"]) == 0
 assert main(["to-ort", "model.onnx", "--optimize", "runtime"]) == 0"""

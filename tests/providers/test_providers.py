@@ -66,8 +66,8 @@ def graph(inputs, nodes, opset=17, **weights):
     return source
 
 
-def estimate(source, provider, **sizes):
-    summary = ort_convert.inspect(source, provider=provider, **sizes)
+def estimate(source, provider, optimize=None, **sizes):
+    summary = ort_convert.inspect(source, provider=provider, optimize=optimize, **sizes)
     assert summary.provider_error is None
     found = summary.provider
     assert (
@@ -80,7 +80,7 @@ def estimate(source, provider, **sizes):
 def test_conditions(case):
     given, nodes, *reasons = case
     source = graph(f"{given} x", nodes, **WEIGHTS)
-    stored = ort_convert.dumps(source, allow_unsupported=True)
+    stored = ort_convert.dumps(source, allow_unsupported=True, optimize=None)
     for provider, expected in zip(PROVIDERS, reasons, strict=True):
         found = estimate(source, provider)
         assert found == estimate(stored, provider)
@@ -161,7 +161,9 @@ def test_a_chain_of_open_sizes_takes_memory_by_its_length(size):
     length = 500
     inputs = ", ".join(f"float[{size.format(n)}] x{n}" for n in range(length))
     sums = " ".join(f"v{n} = Add(v{n - 1}, x{n})" for n in range(1, length))
-    stored = ort_convert.dumps(graph(inputs, f"v0 = Neg(x0) {sums} y = Relu(v{length - 1})"))
+    stored = ort_convert.dumps(
+        graph(inputs, f"v0 = Neg(x0) {sums} y = Relu(v{length - 1})"), optimize=None
+    )
     values = Values(tables(stored))
     tracemalloc.start()
     Remedies(values)
@@ -210,7 +212,7 @@ def test_wrong_arguments_raise():
     with pytest.raises(ort_convert.ConvertError, match='no dimension "batch"'):
         ort_convert.inspect(linear(), dims={"batch": 1})
     with pytest.raises(ort_convert.ConvertError, match="sizes of an ORT file"):
-        ort_convert.inspect(ort_convert.dumps(linear()), dims={"N": 1})
+        ort_convert.inspect(ort_convert.dumps(linear(), optimize=None), dims={"N": 1})
 
 
 def test_a_model_that_cannot_be_typed_gets_an_error_and_no_estimate(cli):
@@ -223,7 +225,16 @@ def test_a_model_that_cannot_be_typed_gets_an_error_and_no_estimate(cli):
 
 
 def test_shapes_that_do_not_fit_are_a_reason():
-    stored = tables(ort_convert.dumps(graph("float[1,4] x", "y, z = Split<axis=1>(x)")))
+    stored = tables(
+        ort_convert.dumps(graph("float[1,4] x", "y, z = Split<axis=1>(x)"), optimize=None)
+    )
     stored.graph.types["x"] = stored.graph.types["x"]._replace(shape=())
     (refusal,) = estimate(rebuilt(stored), NNAPI).refusals
     assert "do not fit" in refusal.reason
+
+
+def test_the_estimate_is_of_the_file_that_to_ort_writes_for_a_provider():
+    source = graph("float[2,4] x", "s = Shape(x) r = Relu(x) y = Reshape(r, s)")
+    stored = ort_convert.dumps(source, allow_unsupported=True)
+    found = [ort_convert.inspect(m, provider=PROGRAM).provider for m in (source, stored)]
+    assert found[0] == found[1] != estimate(source, PROGRAM)

@@ -5,7 +5,6 @@ import struct
 import zlib
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 from hypothesis import given, settings
@@ -14,7 +13,7 @@ import ort_convert
 from ort_convert import InvalidModelError, UnsupportedModelError
 from ort_convert.supplement.footer import FOOTER, HEADER
 from tests import strategies
-from tests.support import floats, linear, model, python, save
+from tests.support import floats, linear, python, save
 
 GOLDEN = Path(__file__).with_name("golden")
 
@@ -23,11 +22,11 @@ GOLDEN = Path(__file__).with_name("golden")
 @given(strategies.model_protos())
 def test_any_model_restores_is_left_alone_and_converts_repeatably(source):
     before = source.SerializeToString()
-    data = ort_convert.dumps(source)
+    data = ort_convert.dumps(source, optimize=None)
     assert source.SerializeToString() == before
     assert ort_convert.loads(data).SerializeToString() == before
-    assert ort_convert.dumps(source) == data
-    assert data.startswith(ort_convert.dumps(source, supplement=False) + HEADER)
+    assert ort_convert.dumps(source, optimize=None) == data
+    assert data.startswith(ort_convert.dumps(source, supplement=False, optimize=None) + HEADER)
 
 
 @pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)
@@ -58,7 +57,7 @@ def test_weights_names_and_metadata_are_stored_once():
     source = linear()
     source.graph.node[0].name = "a name that is long enough to cut"
     source.metadata_props.add(key="vocabulary", value="many words " * 9)
-    data = ort_convert.dumps(source)
+    data = ort_convert.dumps(source, optimize=None)
     for part in (floats(16, 16).tobytes(), b"a name that is long", b"many words " * 9):
         assert data.count(part) == 1
 
@@ -69,28 +68,13 @@ def test_the_plain_file_has_no_doc_strings_below_the_models():
     for part in (graph.node[0], graph.initializer[0], graph.input[0], graph.output[0]):
         part.doc_string = "secret trace"
         part.metadata_props.add(key="stack", value="secret trace")
-    assert b"secret" in ort_convert.dumps(source)
-    assert b"secret" not in ort_convert.dumps(source, supplement=False)
-
-
-def test_an_edited_weight_comes_back_edited():
-    old, new = floats(16, 16), floats(16, 16, seed=1)
-    restored = ort_convert.loads(ort_convert.dumps(linear()).replace(old.tobytes(), new.tobytes()))
-    np.testing.assert_equal(onnx.numpy_helper.to_array(restored.graph.initializer[0]), new)
-
-
-def test_an_edited_varint_comes_back_if_it_fits_and_is_refused_if_not():
-    source = model("g (int64[2] x) => (int64[2] y) <int64[2] w = {77, 78}> { y = Add(x, w) }")
-    data, old = ort_convert.dumps(source), struct.pack("<2q", 77, 78)
-    edited = ort_convert.loads(data.replace(old, struct.pack("<2q", 5, 78)))
-    assert list(edited.graph.initializer[0].int64_data) == [5, 78]
-    with pytest.raises(InvalidModelError, match=r"changed the length.*strip"):
-        ort_convert.loads(data.replace(old, struct.pack("<2q", -5, 78)))
+    assert b"secret" in ort_convert.dumps(source, optimize=None)
+    assert b"secret" not in ort_convert.dumps(source, supplement=False, optimize=None)
 
 
 def newer(data):
     plain_length, length, index_length, _, _, magic = FOOTER.unpack(data[-FOOTER.size :])
-    head = data[: -FOOTER.size] + struct.pack("<QQII", plain_length, length, index_length, 2)
+    head = data[: -FOOTER.size] + struct.pack("<QQII", plain_length, length, index_length, 3)
     return head + struct.pack("<I", zlib.crc32(head[plain_length:])) + magic
 
 
@@ -110,7 +94,7 @@ def flipped(data, at):
         ),
         (lambda data: data[:-50], InvalidModelError, "is damaged: its end is cut off"),
         (lambda data: data + b"\n", InvalidModelError, "is damaged: its end is cut off"),
-        (newer, UnsupportedModelError, "newer version 2"),
+        (newer, UnsupportedModelError, "newer version 3"),
         (lambda data: data.replace(b"act\0", b"axe\0"), InvalidModelError, "tables were edited"),
         (
             lambda data: data.replace(HEADER, bytes(8) + HEADER),
@@ -120,7 +104,7 @@ def flipped(data, at):
     ],
 )
 def test_each_kind_of_damage_is_named_and_strip_is_the_way_on(cli, spoil, error, message):
-    Path("m.ort").write_bytes(spoil(ort_convert.dumps(linear())))
+    Path("m.ort").write_bytes(spoil(ort_convert.dumps(linear(), optimize=None)))
     with pytest.raises(error, match=f"{message}.*strip.*to-onnx"):
         ort_convert.to_onnx("m.ort")
     assert os.listdir() == ["m.ort"]
@@ -130,11 +114,11 @@ def test_each_kind_of_damage_is_named_and_strip_is_the_way_on(cli, spoil, error,
     onnx.checker.check_model("m.onnx", full_check=True)
 
 
-def test_no_flipped_bit_outside_the_weights_goes_unnoticed():
-    data = ort_convert.dumps(linear())
+def test_no_flipped_bit_outside_the_padding_goes_unnoticed():
+    data = ort_convert.dumps(linear(), optimize=None)
     weights = data.index(floats(16, 16).tobytes())
     padding = range(weights - 64, weights - 4)
-    for at in {*range(len(data))} - {*range(weights, weights + 1024), *padding}:
+    for at in {*range(len(data))} - {*padding}:
         with pytest.raises(ort_convert.ConvertError):
             ort_convert.loads(flipped(data, at))
 

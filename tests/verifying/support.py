@@ -6,7 +6,7 @@ from tests.support import model, save
 
 def against(source, other, **options):
     """Verify the plain conversion of another model against the source."""
-    ort_convert.to_ort(save(other, "other.onnx"), "other.ort", supplement=False)
+    ort_convert.to_ort(save(other, "other.onnx"), "other.ort", supplement=False, optimize=None)
     return ort_convert.verify(save(source), "other.ort", run=True, **options)
 
 

@@ -47,7 +47,7 @@ def test_any_single_mutation_is_found_at_its_path(source, data):
     else:
         item.doc_string += "!"
         path += " › doc_string"
-    ort_convert.to_ort(source, "a.ort")
+    ort_convert.to_ort(source, "a.ort", optimize=None)
     assert [found.path for found in ort_convert.diff("a.ort", save(mutant, "b.onnx"))] == [path]
 
 
@@ -99,7 +99,7 @@ def test_verify_with_one_file_and_with_two(cli):
     )
     other = linear()
     other.graph.initializer[0].CopyFrom(numpy_helper.from_array(floats(16, 16) + 1, "w"))
-    ort_convert.to_ort(other, "other.ort")
+    ort_convert.to_ort(other, "other.ort", optimize=None)
     status, output, _ = cli("verify", save(linear()), "other.ort", "--dim", "N=3", "--json")
     result = json.loads(output)
     assert (status, result["ok"], result["differences"][0]["differing_elements"]) == (1, False, 256)
@@ -109,7 +109,7 @@ def test_verify_with_one_file_and_with_two(cli):
 
 
 def test_verify_notes_a_source_that_differs_in_spelling_only():
-    ort_convert.to_ort(save(linear()))
+    ort_convert.to_ort(save(linear()), optimize=None)
     with open("model.onnx", "ab") as file:
         file.write(b"\x08\x08")  # ir_version again
     result = ort_convert.verify("model.onnx", "model.ort")
@@ -118,7 +118,7 @@ def test_verify_notes_a_source_that_differs_in_spelling_only():
 
 
 def test_verify_of_a_plain_file_needs_a_run():
-    ort_convert.to_ort(save(linear()), supplement=False)
+    ort_convert.to_ort(save(linear()), supplement=False, optimize=None)
     assert not ort_convert.verify("model.onnx", "model.ort").ok
     assert ort_convert.verify("model.onnx", "model.ort", run=True).ok
 

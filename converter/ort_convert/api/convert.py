@@ -32,12 +32,15 @@ def to_ort(
 ) -> Report:
     """Write a model as `.ort`: by default beside the source, replacing an older file.
 
-    A source that is `.ort` already is written again, aligned and reproducible.
+    A source that is `.ort` already is only written again, aligned and reproducible, unless
+    `optimize` or sizes are given.
 
     Args:
         supplement: Append what `to_onnx` needs to restore the source exactly.
-        optimize: `"cpu"` for the CPU provider, or `"standard"`, which keeps to standard operators,
-            for the others. `"fixed"` and `"runtime"` are the official converter's names for them.
+        keep_traces: Keep the exporter's stack traces, which name folders and quote source code.
+        optimize: `"cpu"` for the CPU provider; `"standard"`, which keeps to standard operators, for
+            the others; None for the operators as exported. With `allow_unsupported` the default is
+            `"standard"`. `"fixed"` and `"runtime"` are the official converter's names for the two.
         runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
         allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
         custom_op_library: A library of custom operators to ask for their types. Needs the extra.
@@ -100,6 +103,7 @@ def to_onnx(
         output_bytes=size,
         exact=decoded.exact,
         warnings=tuple(decoded.warnings),
+        traces_left_out=decoded.traces_left_out,
     )
 
 

@@ -1,7 +1,8 @@
 """The functions that look at a model of either format: `inspect`, `validate` and `weights`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ort_convert.graph.model import Model, OrtModel
 from ort_convert.inspecting.dot import to_dot
@@ -9,7 +10,8 @@ from ort_convert.inspecting.summary import Summary, as_written, refuse_sizes, su
 from ort_convert.inspecting.validation import validate_source
 from ort_convert.inspecting.weights import Weights, mapped
 from ort_convert.onnx_format.arrays import Array
-from ort_convert.pipeline.options import sizing
+from ort_convert.pipeline.keywords import Keywords, showing_keywords
+from ort_convert.pipeline.options import Options
 from ort_convert.providers.estimate import partition_numbers
 from ort_convert.providers.placement import provider_named
 from ort_convert.results import Validation
@@ -19,36 +21,37 @@ from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.source import Source, StrPath, open_source
 
+if TYPE_CHECKING:
+    from typing import Unpack
 
+
+@showing_keywords
 def inspect(
-    model: ModelInput,
-    *,
-    provider: str | None = None,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    model: ModelInput, *, provider: str | None = None, **options: "Unpack[Keywords]"
 ) -> Summary:
     """Describe a model, given as a path, bytes or a `ModelProto`, without reading its weights.
 
     A damaged model does not raise: `parse_ok` is false, and one of the two errors says why.
     `provider` adds an estimate of what "coreml", "coreml-neuralnetwork" or "nnapi" takes. `dims`
     and `shapes` fix an ONNX model's sizes for it and for the multiply-adds; wrong ones raise.
+    For an ONNX model, the estimate is of what `to_ort` writes with `allow_unsupported` and with
+    the other options.
     """
     if provider is not None:
         provider_named(provider)
     with open_input(model) as source:
-        return summarize(source, provider, sizing(dims, shapes))
+        return summarize(source, provider, _for_provider(options))
 
 
-def validate(
-    model: ModelInput,
-    *,
-    runtime_version: str | None = None,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> Validation:
-    """List all that `to_ort` would refuse in an ONNX model, or that is wrong with an ORT file."""
+def _for_provider(options: Keywords) -> Options:
+    return Options.of(options | {"allow_unsupported": True})
+
+
+@showing_keywords
+def validate(model: ModelInput, **options: "Unpack[Keywords]") -> Validation:
+    """List all that `to_ort` would refuse with these options, or that is wrong with an ORT file."""
     with open_input(model) as source:
-        return validate_source(source, runtime_version, sizing(dims, shapes))
+        return validate_source(source, Options.of(options))
 
 
 def weights(path: StrPath) -> Mapping[str, Array]:
@@ -64,21 +67,17 @@ def weights(path: StrPath) -> Mapping[str, Array]:
     return Weights(graph, source, data)
 
 
-def draw(
-    path: StrPath,
-    *,
-    provider: str | None = None,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> str:
-    """The execution graph as Graphviz DOT. With a provider or sizes, as `to-ort` writes it."""
-    sizes = sizing(dims, shapes)
+def draw(path: StrPath, *, provider: str | None = None, **options: "Unpack[Keywords]") -> str:
+    """The execution graph as Graphviz DOT. With a provider or options, as `to-ort` writes it."""
+    checked = _for_provider(options) if provider else Options.of(options)
+    if not provider and not checked.is_level_named:
+        checked = checked._replace(level=None, allow_unsupported=True)
     with open_source(path) as source:
         model = read_either(source)
         if isinstance(model, OrtModel):
-            refuse_sizes(sizes)
-        elif provider or sizes:
-            model = as_written(model, sizes)
+            refuse_sizes(checked.sizing)
+        elif provider or checked.sizing or checked.level:
+            model = as_written(model, checked)
         return to_dot(model.graph, partition_numbers(model, provider) if provider else None)
 
 

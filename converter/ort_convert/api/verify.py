@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ort_convert.api.convert import to_onnx
 from ort_convert.api.verify_folders import verify_folders
-from ort_convert.errors import ConvertError, InvalidModelError, naming
+from ort_convert.errors import ChangedTensorError, ConvertError, InvalidModelError, naming, quote
+from ort_convert.operators.releases import RELEASES
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
-from ort_convert.pipeline.to_onnx import decode
 from ort_convert.results import Difference, Progress, Verification
 from ort_convert.runtime import installed_release
 from ort_convert.storage.external import SideFiles, holds_ranges
@@ -22,11 +22,13 @@ from ort_convert.storage.ort_file import check_plain, read_ort
 from ort_convert.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.streams.source import Source, StrPath, open_source
 from ort_convert.supplement.footer import read_footer
+from ort_convert.supplement.restore import Supplement
 from ort_convert.verifying.verdicts import concluded
 
 if TYPE_CHECKING:
     from typing import Unpack
 
+ONLY_OUTPUTS = "The .ort file has no supplement, so only the outputs were compared."
 NO_SUPPLEMENT = Difference(
     "model",
     "the .ort file has no supplement, so its source cannot be restored. Use --run to compare "
@@ -53,7 +55,7 @@ def verify(
     Args:
         run: Also run both in ONNX Runtime and compare their outputs. Needs the `runtime` extra.
             A file without a supplement is then judged by its outputs alone. Without `converted`,
-            the model is converted for the installed release.
+            a model whose file the installed release could not run is converted for that release.
         inputs: Values to run on, or an `.npz` file of them. The other inputs are made up.
             Implies `run`.
         dims: Sizes for symbolic dimensions of made-up inputs; varied otherwise, unless the `.ort`
@@ -88,9 +90,7 @@ def verify(
                 raise InvalidModelError("the file is ORT. Name the ONNX source first, then this.")
             if converted is None:
                 converted = Path(scratch, "converted.ort")
-                if run and not options.get("runtime_version"):
-                    options["runtime_version"] = installed_release()
-                fired = _convert(original, converted, options, on_progress)
+                fired = _convert(original, converted, options, run, on_progress)
         restoring = _check_restoring(original, converted, run)
         if not run:
             return restoring
@@ -118,7 +118,11 @@ def conversion_only(options: Keywords) -> list[str]:
 
 
 def _convert(
-    original: Source, converted: Path, options: Keywords, on_progress: Progress | None
+    original: Source,
+    converted: Path,
+    options: Keywords,
+    will_run: bool,
+    on_progress: Progress | None,
 ) -> list[str]:
     """Return the rules that have fired, and that can be skipped."""
     from ort_convert.optimizing import RULES
@@ -126,60 +130,98 @@ def _convert(
     from ort_convert.pipeline.to_ort import write_ort
 
     checked = Options.of(options)._replace(on_progress=on_progress)
-    fired = write_ort(original, converted, checked).optimizations
+    report = write_ort(original, converted, checked)
+    if will_run and not checked.runtime_version and (installed := installed_release()):
+        oldest = report.oldest_runtime
+        if oldest and RELEASES.index(oldest) > RELEASES.index(installed):
+            report = write_ort(original, converted, checked._replace(runtime_version=installed))
+    fired = report.optimizations
     return sorted(name for name in fired if not RULES[name].is_required)
 
 
 def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Verification:
+    from ort_convert.onnx_format.traces import without_traces
+
     with naming(converted), open_source(converted) as result:
         require_ort(result)
-        restorable = read_footer(result) is not None
-        identical = restorable and _restores(result, original)
-        if not restorable:  # It has to be sound, but need not have a form in ONNX.
+        if (footer := read_footer(result)) is None:  # It must be sound, if not fit for ONNX.
             check_plain(result, read_ort(result))
+            if will_run:
+                return Verification(True, False, (), (), (ONLY_OUTPUTS,))
+            return Verification(False, False, (NO_SUPPLEMENT,), (), ())
+        try:
+            supplement = Supplement(result, footer)
+        except ChangedTensorError as error:
+            return Verification(False, False, (Difference(error.place, error.cause),), (), ())
+        notes = list(_on_unchecked(supplement.unchecked_tensors()))
+        if traces := supplement.traces_left_out:
+            original, _ = without_traces(original)
+        is_same = _restores(supplement, original)
     assert original.path
-    differences: tuple[Difference, ...] = ()
-    notes: tuple[str, ...] = ()
-    if not restorable and will_run:
-        notes = ("The .ort file has no supplement, so only the outputs were compared.",)
-    elif not restorable:
-        differences = (NO_SUPPLEMENT,)
-    elif not identical and not (differences := diff(original.path, converted)):
-        notes = ("The models are equal, but their files spell the protobuf differently.",)
-    return Verification(not differences, identical, differences, (), notes)
+    differences = () if is_same else diff(original.path, converted)
+    if not is_same and not differences:
+        notes.append("The models are equal, but their files spell the protobuf differently.")
+    if traces and not differences:
+        notes.append(
+            f"The models are equal but for the stack traces that were left out: {traces:,}."
+        )
+    return Verification(not differences, is_same and not traces, differences, (), tuple(notes))
 
 
-def _restores(result: Source, original: Source) -> bool:
-    decoded, find = decode(result, portable=False), SideFiles(original.path)
+def _on_unchecked(names: list[str]) -> Iterator[str]:
+    if names:
+        yield (
+            "A supplement of version 1 has no checksums, so these converted weights were "
+            f"not checked: {', '.join(map(quote, names))}. Add --run, or convert again."
+        )
+
+
+def _restores(supplement: Supplement, original: Source) -> bool:
+    find = SideFiles(original.path)
     return same_bytes(
-        all_chunks(decoded.pieces), FileRange(original, 0, original.size).chunks()
-    ) and all(holds_ranges(find(stored.location).path, stored) for stored in decoded.side_files)
+        all_chunks(supplement.pieces()), FileRange(original, 0, original.size).chunks()
+    ) and all(holds_ranges(find(stored.location).path, stored) for stored in supplement.side_files)
 
 
 def diff(a: StrPath, b: StrPath) -> tuple[Difference, ...]:
     """Every difference between two models, each `.onnx` or `.ort`.
 
     An `.ort` file stands for what `to_onnx` makes of it: its source, if it has a supplement.
+    Stack traces do not count if one of the two has left them out.
     """
+    from ort_convert.onnx_format.traces import without_traces
     from ort_convert.verifying.difference import compare
 
-    with _as_onnx(a) as (left, left_external), _as_onnx(b) as (right, right_external):
-        return tuple(compare(left, right, left_external or right_external))
+    try:
+        with _as_onnx(a) as left, _as_onnx(b) as right:
+            first, second = left.source, right.source
+            if left.lacks_traces or right.lacks_traces:
+                first, second = without_traces(first)[0], without_traces(second)[0]
+            return tuple(compare(first, second, left.is_external or right.is_external))
+    except ChangedTensorError as error:
+        return (Difference(error.place, error.cause),)
+
+
+class _Side(NamedTuple):
+    source: Source
+    is_external: bool  # Whether it has external data.
+    lacks_traces: bool
 
 
 @contextmanager
-def _as_onnx(path: StrPath) -> Iterator[tuple[Source, bool]]:
-    """The model as an ONNX file that has been read once, and whether it has external data."""
+def _as_onnx(path: StrPath) -> Iterator[_Side]:
+    """The model as an ONNX file that has been read once."""
     from ort_convert.storage.onnx_file import read_onnx
 
     with ExitStack() as stack:
-        source = stack.enter_context(open_source(path))
+        source, traces = stack.enter_context(open_source(path)), 0
         with naming(path):
             if identify(source) == "ort":
                 scratch = Path(stack.enter_context(TemporaryDirectory()))
                 # A name that no side file is likely to have.
-                restored = to_onnx(path, scratch / f"{scratch.name}.onnx").destination
-                source = stack.enter_context(open_source(restored))
+                restored = to_onnx(path, scratch / f"{scratch.name}.onnx")
+                source = stack.enter_context(open_source(restored.destination))
+                traces = restored.traces_left_out
             source_map = read_onnx(source).source_map
             source_map.check_external_data()
-        yield source, bool(source_map.external)
+        yield _Side(source, bool(source_map.external), traces > 0)

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ort_convert.cli.options import add_sizes
+from ort_convert.cli import options
 from ort_convert.cli.output import counted, say, show, show_json, size, write
 from ort_convert.errors import naming, printable
 
@@ -29,18 +29,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=PROVIDERS,
         help="estimate which nodes this execution provider takes; --graph colours its partitions",
     )
-    add_sizes(parser)
+    options.add_conversion(parser)
 
 
 def run(arguments: Namespace) -> int:
     from ort_convert.api.examine import draw, inspect
 
-    options = {"provider": arguments.provider, "dims": arguments.dims, "shapes": arguments.shapes}
+    provider, keywords = arguments.provider, options.keywords(arguments)
     with naming(arguments.model):
         if arguments.graph:
-            write(draw(arguments.model, **options), sys.stdout)
+            write(draw(arguments.model, provider=provider, **keywords), sys.stdout)
             return 0
-        summary = inspect(arguments.model, **options)
+        summary = inspect(arguments.model, provider=provider, **keywords)
     if arguments.json:
         show_json(summary)
     elif not summary.proto_parse_error:

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
 
     from ort_convert.pipeline.keywords import Keywords
 
-LEVELS = ("cpu", "standard", "fixed", "runtime")
+LEVELS = ("cpu", "standard", "none", "fixed", "runtime")
 KEYWORDS = (
-    *("supplement", "optimize", "runtime_version", "target_platform", "dims", "shapes"),
-    *("skip_rules", "allow_unsupported", "custom_op_library"),
+    *("supplement", "keep_traces", "optimize", "runtime_version", "target_platform", "dims"),
+    *("shapes", "skip_rules", "allow_unsupported", "custom_op_library"),
 )
 
 
@@ -29,8 +29,8 @@ def add_conversion(parser: ArgumentParser) -> None:
         const="cpu",
         default=SUPPRESS,
         metavar="LEVEL",
-        help="`cpu` is fastest on the CPU; `standard` keeps to standard operators, for CoreML, "
-        "NNAPI and other providers",
+        help="`cpu` (the default) is fastest on the CPU; `standard` keeps to standard operators, "
+        "for CoreML, NNAPI and other providers; `none` leaves the operators as exported",
     )
     add(
         "--runtime-version",
@@ -51,6 +51,11 @@ def add_conversion(parser: ArgumentParser) -> None:
         dest="skip_rules",
         metavar="NAME",
         help="leave out this rule of the optimiser; may be repeated",
+    )
+    add(
+        "--keep-traces",
+        action="store_true",
+        help="keep the exporter's stack traces, which name folders and quote source code",
     )
     add(
         "--allow-unsupported",

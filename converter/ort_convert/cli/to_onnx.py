@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ort_convert.cli.destinations import destination
-from ort_convert.cli.output import say, show, size
+from ort_convert.cli.output import counted, say, show, size
 from ort_convert.errors import naming
 
 HELP = "turn an .ort file back into ONNX: its exact source, or else an equivalent model"
@@ -37,5 +37,7 @@ def run(arguments: Namespace) -> int:
     for warning in report.warnings:
         say(f"note: {warning}")
     way = "restored exactly" if report.exact else "lifted, not exact"
+    if report.traces_left_out:
+        way = f"restored, but for {counted(report.traces_left_out, 'stack trace')}"
     show(f"{report.destination}: {size(report.output_bytes)}, {way}")
     return 0

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from ort_convert.pipeline.keywords import Keywords
     from ort_convert.results import Report
 
-HELP = "convert ONNX models to .ort, or write an .ort file again, aligned"
-LARGE_SUPPLEMENT = 0.1  # Of the file.
+HELP = "convert ONNX models to optimised .ort files, ready to ship"
+LARGE_SUPPLEMENT, LARGE_SHARE = 100_000, 0.1  # Bytes, and of the file.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -137,26 +137,18 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         failed = len(reports) - len(written) - unchanged
         show(f"{counted(len(written), 'model')} converted ({total}), {updated}{failed} failed")
     elif written:
-        show(_describe(written[0], is_optimized="optimize" in arguments))
-    for note in dict.fromkeys(note for report in written for note in report.notes):
+        show(_describe(written[0]))
+    notes = [note for report in written for note in report.notes]
+    for note in (*dict.fromkeys(notes), *_on_supplements(written)):
         say(f"note: {note}")
-    if written:
-        for note in (
-            _on_supplements(written) if "optimize" in arguments else _on_optimizing(written)
-        ):
-            say(f"note: {note}")
-
-
-def _on_optimizing(reports: list["Report"]) -> Iterator[str]:
-    from ort_convert.pipeline.encoding import QDQ_WARNING
-
-    from_onnx = (report for report in reports if not str(report.source).lower().endswith(".ort"))
-    if any(QDQ_WARNING not in report.warnings for report in from_onnx):
-        yield "the runtime never optimises a .ort file at load; --optimize cpu may make it faster"
 
 
 def _on_supplements(reports: list["Report"]) -> Iterator[str]:
-    large = [r for r in reports if r.supplement_bytes > r.output_bytes * LARGE_SUPPLEMENT]
+    large = [
+        r
+        for r in reports
+        if r.supplement_bytes > max(r.output_bytes * LARGE_SHARE, LARGE_SUPPLEMENT)
+    ]
     if large:
         spare, whole = sum(r.supplement_bytes for r in large), sum(r.output_bytes for r in large)
         where = large[0].destination if len(large) == 1 else counted(len(large), "file")
@@ -166,9 +158,13 @@ def _on_supplements(reports: list["Report"]) -> Iterator[str]:
         )
 
 
-def _describe(report: "Report", is_optimized: bool) -> str:
+def _describe(report: "Report") -> str:
     oldest = report.oldest_runtime
     runs = f"ONNX Runtime {oldest} or later" if oldest else "not for the CPU alone"
     way_back = "restores exactly" if report.exact else "no supplement"
+    if report.traces_left_out:
+        way_back = "restores" if report.exact else way_back
+        way_back += f", {counted(report.traces_left_out, 'stack trace')} left out"
+    is_optimized = bool(report.optimizations)
     nodes = f"{counted(report.nodes_before, 'node')} -> {report.nodes_after:,}, " * is_optimized
     return f"{report.destination}: {size(report.output_bytes)}, {nodes}{runs}, {way_back}"

@@ -10,20 +10,14 @@ HELP = "list every reason why a model would be refused, or would not load"
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("--runtime-version", metavar="X.Y", type=options._release)
-    options.add_sizes(parser)
+    options.add_conversion(parser)
     options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
     from ort_convert.api.examine import validate
 
-    result = validate(
-        arguments.model,
-        runtime_version=arguments.runtime_version,
-        dims=arguments.dims,
-        shapes=arguments.shapes,
-    )
+    result = validate(arguments.model, **options.keywords(arguments))
     if arguments.json:
         show_json(result)
         return int(not result.ok)

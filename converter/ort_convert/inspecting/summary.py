@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from ort_convert.errors import ConvertError, InvalidModelError, raise_error
+from ort_convert.errors import ConvertError, InvalidModelError
 from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Graph, Model, OnnxModel, OrtModel, Tensor
 from ort_convert.graph.value_types import Dimension, shape_of, type_name
@@ -11,10 +11,12 @@ from ort_convert.graph.walk import all_graphs, placed_graphs
 from ort_convert.inspecting.stored_weights import Stored, stored_size, stored_weights
 from ort_convert.inspecting.validation import Findings, check_draft, check_ort
 from ort_convert.lowering import legalize, resolve
-from ort_convert.lowering.sizing import NO_SIZING, Sizing
+from ort_convert.lowering.sizing import Sizing
 from ort_convert.operators.multiply_adds import Work, count_work
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.stages import lower
 from ort_convert.providers.estimate import ProviderEstimate, estimate
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
@@ -108,7 +110,8 @@ class Summary:
     provider_error: str | None = None
 
 
-def summarize(source: Source, provider: str | None = None, sizing: Sizing = NO_SIZING) -> Summary:
+def summarize(source: Source, provider: str | None, options: Options) -> Summary:
+    sizing = options.sizing
     findings, kind = Findings(), None
     model: OnnxModel | OrtModel
     try:
@@ -118,7 +121,7 @@ def summarize(source: Source, provider: str | None = None, sizing: Sizing = NO_S
             file = read_ort(source)
             model = file.model
             summary, stored = _describe(model, source.size, source.size - file.plain_length)
-            check_ort(source, file, Target(), findings)
+            check_ort(source, file, Target(), findings, reads_weights=False)
             work = count_work(model.graph)
         else:
             model, source_map = read_onnx(source)
@@ -148,7 +151,7 @@ def summarize(source: Source, provider: str | None = None, sizing: Sizing = NO_S
     if unsound:
         return replace(summary, provider_error=str(unsound))
     try:  # The names in the sizing are gone from the model by now.
-        written = as_written(model, sizing._replace(is_shared=True))
+        written = as_written(model, options._replace(sizing=sizing._replace(is_shared=True)))
         return replace(summary, provider=estimate(written, provider))
     except ConvertError as error:
         return replace(summary, provider_error=str(error))
@@ -171,7 +174,7 @@ def _lower(model: OnnxModel, findings: Findings, sizing: Sizing) -> Work:
     draft = resolve(model, Target(), findings.errors.append, sizing)
     work = count_work(draft.model.graph)
     is_whole = not findings.errors  # A node that cannot be typed is left out.
-    check_draft(draft, Target(), findings)
+    check_draft(draft, Target(), findings, Options())
     return Work(work.by_node, work.is_exact and is_whole)
 
 
@@ -266,10 +269,12 @@ def _alignment(tensors: list[Tensor]) -> int:
     return bits & -bits
 
 
-def as_written(model: Model, sizing: Sizing) -> Model:
-    """An ONNX model as `to-ort --allow-unsupported` lowers it, but with its four-bit weights."""
+def as_written(model: Model, options: Options) -> Model:
     if not isinstance(model, OnnxModel):
         return model
-    draft = resolve(model, Target(allow_unsupported=True, repacks=True), raise_error, sizing)
-    legalize(draft, Target(allow_unsupported=True))
+    if options.level:
+        return lower(model, options.target(), options).model
+    # The plain graph is shown even with four-bit weights, which no file can hold.
+    draft = resolve(model, options.target()._replace(repacks=True), sizing=options.sizing)
+    legalize(draft, options.target())
     return draft.model

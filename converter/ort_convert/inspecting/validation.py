@@ -7,20 +7,21 @@ from ort_convert.checks.limits import too_large, verifier_errors
 from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.stored import check_graph
 from ort_convert.checks.support import check_support
-from ort_convert.checks.verdict import Lowered, check_and_wire
+from ort_convert.checks.verdict import Lowered
 from ort_convert.checks.wiring import schema_of
 from ort_convert.checks.wiring_faults import wiring_faults
 from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
 from ort_convert.graph.model import Model, OnnxModel
 from ort_convert.graph.value_types import types_agree
 from ort_convert.graph.walk import all_graphs, all_operations
-from ort_convert.lowering import legalize, needs_casts, resolve
-from ort_convert.lowering.sizing import NO_SIZING, Sizing
+from ort_convert.lowering import needs_casts, resolve
 from ort_convert.onnx_format.protos import declared_types
 from ort_convert.onnx_format.source_map import SourceMap
-from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES, parse_release
+from ort_convert.operators.releases import NO_RELEASES
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.stages import lower_draft
 from ort_convert.results import Problem, Validation
 from ort_convert.rewriting.draft import Draft
 from ort_convert.storage.formats import MODEL_SUFFIXES, identify
@@ -43,20 +44,18 @@ class Findings:
         return None if self.errors else self.releases.oldest
 
 
-def validate_source(
-    source: Source, runtime_version: str | None, sizing: Sizing = NO_SIZING
-) -> Validation:
-    target = Target(release=parse_release(runtime_version) if runtime_version else NEWEST_RELEASE)
+def validate_source(source: Source, options: Options) -> Validation:
+    target = options.target()
     findings = Findings()
     try:
         kind = identify(source)
         findings.errors += _name_faults(source, kind)
         if kind == "ort":
-            if sizing:
+            if options.sizing:
                 raise ConvertError("the sizes of an ORT file are set. Give them for its source.")
-            check_ort(source, read_ort(source), target, findings, bool(runtime_version))
+            check_ort(source, read_ort(source), target, findings)
         else:
-            check_onnx(*read_onnx(source), target, findings, sizing)
+            check_onnx(*read_onnx(source), target, findings, options)
     except ConvertError as error:
         findings.errors.append(error)
     problems = dict.fromkeys(
@@ -83,23 +82,28 @@ def check_onnx(
     source_map: SourceMap,
     target: Target,
     findings: Findings,
-    sizing: Sizing = NO_SIZING,
+    options: Options,
 ) -> None:
-    lowered = check_draft(resolve(model, target, findings.errors.append, sizing), target, findings)
+    draft = resolve(model, target, findings.errors.append, options.sizing)
+    findings.warnings += _tolerated(model, draft.model)
+    if source_map.external_errors:  # The rules read the weights.
+        target, options = target._replace(repacks=False), options._replace(level=None)
+    lowered = check_draft(draft, target, findings, options)
     reported = {error.cause for error in findings.errors}
     findings.errors += [
         error for error in source_map.external_errors if error.cause not in reported
     ]
-    findings.warnings += [*lowered.warnings, *_tolerated(model, lowered.model)]
+    findings.warnings += lowered.warnings
 
 
-def check_draft(draft: Draft, target: Target, findings: Findings) -> Lowered:
+def check_draft(draft: Draft, target: Target, findings: Findings, options: Options) -> Lowered:
     """Go the rest of the way of `to-ort`."""
     is_unsound = any(isinstance(error, InvalidModelError) for error in findings.errors)
     if is_unsound and needs_casts(draft, target):
         target = target._replace(allow_unsupported=True)  # Casts need a sound graph.
-    legalize(draft, target)
-    lowered = check_and_wire(draft.model, target, draft.warnings, findings.errors.append)
+    if findings.errors:  # So do the rules.
+        target, options = target._replace(repacks=False), options._replace(level=None)
+    lowered = lower_draft(draft, target, options, findings.errors.append)
     findings.releases = lowered.releases
     return lowered
 
@@ -117,7 +121,7 @@ def _tolerated(source: Model, lowered: Model) -> Iterator[str]:
 
 
 def check_ort(
-    source: Source, file: OrtFile, target: Target, findings: Findings, is_targeted: bool = False
+    source: Source, file: OrtFile, target: Target, findings: Findings, reads_weights: bool = True
 ) -> None:
     """A file may be meant for another provider, so a missing kernel is a problem only if asked."""
     model, report = file.model, findings.errors.append
@@ -129,7 +133,7 @@ def check_ort(
     lacking: list[ConvertError] = []
     findings.releases, doubts = check_support(model, target, lacking.append)
     findings.warnings += doubts
-    if is_targeted:
+    if target.is_named and not target.allow_unsupported:
         findings.errors += lacking
     else:
         findings.warnings += map(str, lacking)
@@ -143,7 +147,7 @@ def check_ort(
         )
     try:
         if footer := read_footer(source):
-            Supplement(source, footer)
+            Supplement(source, footer, reads_weights)
         else:
             check_plain(source, file)
     except ConvertError as error:

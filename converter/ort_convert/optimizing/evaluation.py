@@ -12,7 +12,8 @@ import numpy as np
 
 from ort_convert.graph.model import Node
 from ort_convert.optimizing.matching import ints
-from ort_convert.optimizing.weights import Array, array_of
+from ort_convert.optimizing.weights import array_of
+from ort_convert.streams.tiles import Array
 
 # Gets the node, its output's shape and its inputs. Raises one of FAILURES to leave the node alone.
 Evaluate = Callable[..., Any]

@@ -5,11 +5,12 @@ import numpy as np
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.matching import FLOATS, along, input_at, ints, values
 from ort_convert.optimizing.rule import Rewriter
-from ort_convert.optimizing.weights import HELD, Array, checked, scaled, tiles
+from ort_convert.optimizing.weights import HELD, checked, scaled, tiles
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.noise import is_trained
 from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.streams.payloads import CHUNK_SIZE
+from ort_convert.streams.tiles import Array
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 LAYERS = (*CONVOLUTIONS, "MatMul", "Gemm")

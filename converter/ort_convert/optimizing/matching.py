@@ -10,8 +10,9 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Shape
 from ort_convert.onnx_format.numbers import unpack_ints
 from ort_convert.operators.traits import Trait, labels_with
-from ort_convert.optimizing.weights import Array, array_of
+from ort_convert.optimizing.weights import array_of
 from ort_convert.rewriting.editor import Editor
+from ort_convert.streams.tiles import Array
 
 FLOATS = (FLOAT, FLOAT16)  # Attributes are float32, so they cannot hold the constants of float64.
 DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")

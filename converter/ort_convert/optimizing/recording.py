@@ -12,7 +12,7 @@ import numpy as np
 
 from ort_convert.checks.support import check_support
 from ort_convert.checks.verdict import Lowered
-from ort_convert.errors import raise_error
+from ort_convert.errors import Reporter
 from ort_convert.graph.model import Node, OrtGraph, OrtNode, SavedOptimization, Selection
 from ort_convert.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
 from ort_convert.operators.signatures import resolver_entry
@@ -40,7 +40,9 @@ ACTIONS = {
 }
 
 
-def with_saved_fusions(lowered: Lowered, source: Draft, settings: Settings) -> Lowered:
+def with_saved_fusions(
+    lowered: Lowered, source: Draft, settings: Settings, report: Reporter
+) -> Lowered:
     """Add records, and their resolver entries, to the wired form of a draft."""
     model = lowered.model
     draft = Draft(model, source.release, source.shapes, source.fresh_name)
@@ -68,7 +70,7 @@ def with_saved_fusions(lowered: Lowered, source: Draft, settings: Settings) -> L
                 schema = draft.schema(operation.op_type, operation.domain)
                 if record.produced and schema:
                     model.resolver.setdefault(operation.identifier, resolver_entry(schema))
-    releases = check_support(model, settings.target, raise_error).releases
+    releases = check_support(model, settings.target, report).releases
     return lowered._replace(releases=releases, optimizations=dict(sorted(counts.items())))
 
 

@@ -1,37 +1,33 @@
 """Read constants as arrays, and derive new ones that are computed while the file is written."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import product, tee
+from functools import partial
 from math import prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ort_convert.graph.elements import FLOAT16, STRING, UINT64
 from ort_convert.graph.model import Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
-from ort_convert.rewriting.emitter import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.streams.origins import (
+    MOST_FACTORS,
+    Action,
+    Derived,
+    Held,
+    Origin,
+    Step,
+    origins_of,
+)
 from ort_convert.streams.payloads import (
     CHUNK_SIZE,
-    Computed,
     Payload,
-    chunks_of,
     read_all,
-    sized_chunks,
 )
+from ort_convert.streams.tiles import Array, Region, as_chunks, permuted, tiles_of
 
-Array = NDArray[Any]
-Region = tuple[slice, ...]  # A run on each axis.
 HELD = 1 << 12  # Bytes up to which a derived constant is computed at once, and kept.
-PASS_SIZE = 1 << 25  # The bytes of a transposed matrix that one reading of it fills.
 MOST_STEPS = 32  # Of derivation from the source's weights. Each reading repeats them all.
-
-
-class Derived(Computed):
-    __slots__ = ("steps", "turned_from")
-    steps: int
-    turned_from: Tensor | None  # The matrix that this is the transpose of.
 
 
 def is_plain(element: int) -> bool:
@@ -43,32 +39,8 @@ def array_of(tensor: Tensor) -> Array:
     return np.frombuffer(read_all(tensor.payload), dtype_of(tensor.element)).reshape(tensor.dims)
 
 
-def tiling(dims: Sequence[int], most: int) -> Iterator[Region]:
-    """Regions of at most so many elements that follow each other in storage."""
-    if not dims or not all(dims):
-        yield from [()] * (not dims)
-        return
-    axis = next(axis for axis in range(len(dims)) if prod(dims[axis + 1 :]) <= most)
-    step, whole = most // prod(dims[axis + 1 :]), [slice(0, size) for size in dims[axis + 1 :]]
-    for head in product(*map(range, dims[:axis])):
-        for start in range(0, dims[axis], step):
-            run = slice(start, min(start + step, dims[axis]))
-            yield (*(slice(at, at + 1) for at in head), run, *whole)
-
-
-def extent(region: Region) -> tuple[int, ...]:
-    return tuple(run.stop - run.start for run in region)
-
-
 def tiles(tensor: Tensor, size: int = CHUNK_SIZE) -> Iterator[tuple[Region, Array]]:
-    """The tensor in parts of its own rank and of at most `size` bytes, each with its place."""
-    dtype = dtype_of(tensor.element)
-    regions, measured = tee(tiling(tensor.dims, size // dtype.itemsize))
-    lengths = (prod(extent(region)) * dtype.itemsize for region in measured)
-    for region, chunk in zip(
-        regions, sized_chunks(chunks_of(tensor.payload), lengths), strict=True
-    ):
-        yield region, np.frombuffer(chunk, dtype).reshape(extent(region))
+    return tiles_of(tensor.payload, dtype_of(tensor.element), tensor.dims, size)
 
 
 def derived(
@@ -76,72 +48,77 @@ def derived(
     dims: Sequence[int],
     sources: Iterable[Tensor],
     produce: Callable[[], Iterable[Array]],
+    *origins: Origin,
 ) -> Tensor:
-    """A tensor whose elements, in order, are those of the arrays that `produce` gives."""
-    tensor, dtype = Tensor("", element, tuple(dims)), dtype_of(element)
+    """A tensor whose elements, in order, are those of the arrays that `produce` gives.
+
+    With origins, the supplement need not keep a copy of the sources.
+    """
+    tensor = Tensor("", element, tuple(dims))
 
     def chunks() -> Iterator[bytes]:
         with np.errstate(all="ignore"):
-            for array in produce():
-                flat = np.ascontiguousarray(array, dtype).reshape(-1)
-                step = CHUNK_SIZE // dtype.itemsize
-                yield from (flat[at : at + step].tobytes() for at in range(0, len(flat), step))
+            yield from as_chunks(produce(), dtype_of(element))
 
+    payload: Held | Derived
     if tensor.expected_length <= HELD:
-        return tensor._replace(payload=b"".join(chunks()))
-    payload = Derived(tensor.expected_length, chunks)
-    payload.turned_from = None
-    payload.steps = 1 + sum(_steps(source.payload) for source in sources)
-    if payload.steps > MOST_STEPS:
-        raise NotExpressibleError("the weights would take too long to derive")
+        payload = Held(b"".join(chunks()))
+    else:
+        payload = Derived(tensor.expected_length, chunks)
+        payload.depth = 1 + sum(_depth(source.payload) for source in sources)
+        if payload.depth > MOST_STEPS:
+            raise NotExpressibleError("the weights would take too long to derive")
+    payload.origins = origins
     return tensor._replace(payload=payload)
 
 
-def _steps(payload: Payload) -> int:
-    return payload.steps if isinstance(payload, Derived) else 0
+def _depth(payload: Payload) -> int:
+    return payload.depth if isinstance(payload, Derived) else 0
 
 
-def mapped(tensor: Tensor, element: int, change: Callable[[Array], Array]) -> Tensor:
-    """Each element changed on its own."""
-    return derived(element, tensor.dims, [tensor], lambda: (change(t) for _, t in tiles(tensor)))
+def cast(tensor: Tensor, element: int) -> Tensor:
+    before, after = dtype_of(tensor.element), dtype_of(element)
+    back = Origin(tensor.payload, (Step(Action.CAST, (element, tensor.element)),), before.itemsize)
+    is_alike = before.kind == after.kind == "f" or {before.kind, after.kind} <= {"i", "u"}
+    origins = [back] * is_alike
+    return derived(element, tensor.dims, [tensor], lambda: (t for _, t in tiles(tensor)), *origins)
+
+
+def with_other_sign(tensor: Tensor, element: int) -> Tensor:
+    """Signed bytes as unsigned ones that are 128 more, or the reverse."""
+
+    def parts() -> Iterator[Array]:
+        return (tile.view(np.uint8) ^ np.uint8(128) for _, tile in tiles(tensor))
+
+    back = Origin(tensor.payload, (Step(Action.OFFSET, (128,)),))
+    return derived(element, tensor.dims, [tensor], parts, back)
 
 
 def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    dims = [tensor.dims[axis] for axis in order]
-    is_swap = list(order) == [1, 0]
-    origin = tensor.payload.turned_from if isinstance(tensor.payload, Derived) else None
-    if is_swap and origin and origin.dims == tuple(dims):
-        return origin
-    dtype = dtype_of(tensor.element)
-    kept = next((axis for axis, source in enumerate(order) if axis != source), len(order))
+    dims, dtype = tuple(tensor.dims[axis] for axis in order), dtype_of(tensor.element)
 
-    def passes() -> Iterator[Array]:
-        if prod(dims[kept:]) * dtype.itemsize <= CHUNK_SIZE:  # Nothing moves out of its tile.
-            yield from (tile.transpose(order) for _, tile in tiles(tensor))
-            return
-        for wanted in tiling(dims, PASS_SIZE // dtype.itemsize):
-            part = np.empty(extent(wanted), dtype)
-            for region, tile in tiles(tensor):
-                _copy_overlap(tile.transpose(order), [region[axis] for axis in order], part, wanted)
-            yield part
+    def permutation(dims: Sequence[int], order: Iterable[int]) -> tuple[Step, ...]:
+        return (Step(Action.PERMUTE, (dtype.itemsize, *dims, *order)),)
 
-    result = derived(tensor.element, dims, [tensor], passes)
-    if is_swap and isinstance(result.payload, Derived):
-        result.payload.turned_from = tensor
-    return result
+    for origin in origins_of(tensor.payload):
+        if origin.steps == permutation(tensor.dims, order):
+            return Tensor("", tensor.element, dims, origin.parent)
+    back = Origin(tensor.payload, permutation(dims, np.argsort(order).tolist()))
+    parts = partial(permuted, tensor.payload, dtype, tensor.dims, order)
+    return derived(tensor.element, dims, [tensor], parts, back)
 
 
-def _copy_overlap(source: Array, lies: Sequence[slice], part: Array, wanted: Region) -> None:
-    spans = [
-        (max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(lies, wanted, strict=True)
-    ]
-
-    def within(region: Sequence[slice]) -> Region:
-        pairs = zip(spans, region, strict=True)
-        return tuple(slice(start - run.start, stop - run.start) for (start, stop), run in pairs)
-
-    if all(start < stop for start, stop in spans):
-        part[within(wanted)] = source[within(lies)]
+def unscaling(tensor: Tensor, factors: Array) -> tuple[Origin, ...]:
+    """The way back to a tensor from its product with factors that broadcast to it."""
+    dims = tensor.dims
+    sizes = (1,) * (len(dims) - factors.ndim) + factors.shape
+    varying = [axis for axis, size in enumerate(sizes) if size != 1]
+    first, last = (varying[0], varying[-1] + 1) if varying else (0, 0)
+    if prod(dims[first:last]) > min(MOST_FACTORS, tensor.element_count // 2):
+        return ()
+    row = np.broadcast_to(factors.reshape(sizes[first:last]), dims[first:last])
+    step = Step(Action.SCALE, (tensor.element, prod(dims[last:])), row.astype("<f8").tobytes())
+    return (Origin(tensor.payload, (step,), dtype_of(tensor.element).itemsize),)
 
 
 def checked(exact: Array, element: int) -> Array:
@@ -157,13 +134,14 @@ def checked(exact: Array, element: int) -> Array:
 def check_float16(exact: Array, element: int) -> None:
     """Between float16 nodes a kernel may carry float32, so nothing is rounded to float16 anew."""
     if element == FLOAT16 and (np.asarray(exact).astype(np.float16) != exact).any():
-        raise NotExpressibleError("a folded constant would be rounded to float16")
+        raise NotExpressibleError("a folded constant would be rounded to float16", Cause.ROUNDING)
 
 
 def scaled(tensor: Tensor, factors: Array) -> Tensor:
     """Times factors that broadcast to it, unless that takes a weight out of its type's range."""
     if (factors == 1).all():
         return tensor
+    back = unscaling(tensor, factors)
     factors = np.broadcast_to(np.asarray(factors, np.float64), tensor.dims)
     limits = np.finfo(dtype_of(tensor.element))
 
@@ -185,4 +163,4 @@ def scaled(tensor: Tensor, factors: Array) -> Tensor:
     # Where the source has subnormal weights too, new ones must be below the rounding of the rest.
     if underflows and not (had_subnormals and largest * float(limits.eps) ** 0.5 > limits.tiny):
         raise NotExpressibleError("a folded weight would be subnormal")
-    return derived(tensor.element, tensor.dims, [tensor], lambda: (p for _, p in products()))
+    return derived(tensor.element, tensor.dims, [tensor], lambda: (p for _, p in products()), *back)

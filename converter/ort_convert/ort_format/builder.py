@@ -66,6 +66,7 @@ class Flatbuffer(NamedTuple):
     length: int
     strings: dict[str, Ref]
     data: dict[Payload, Ref]
+    tensors: dict[Payload, Ref]  # The part of `data` that is the numbers of tensors.
 
 
 class Builder:
@@ -76,6 +77,7 @@ class Builder:
         self._weights_size = 0
         self._strings: dict[str, Ref] = {}
         self._data: dict[Payload, Ref] = {}
+        self._tensors: dict[Payload, Ref] = {}
         self._vtables: dict[bytes, Ref] = {}
         self._arrays: dict[tuple[Payload, int, int], Ref] = {}
         self._shared: dict[object, dict[Any, Ref]] = {}
@@ -162,7 +164,8 @@ class Builder:
         return self._arrays[key]
 
     def payload(self, payload: Payload) -> Ref:
-        return self.array(payload, 1, alignment_for(length_of(payload)))
+        ref = self._tensors[payload] = self.array(payload, 1, alignment_for(length_of(payload)))
+        return ref
 
     def table(self, table: str, /, **fields: float | None) -> Ref:
         """Save one table. A field that is None stays absent; a zero is written, so -0.0 is."""
@@ -200,7 +203,7 @@ class Builder:
         joined.writelines(reversed(self._chunks))
         tables = joined.getvalue()
         length = len(tables) + self._weights_size
-        return Flatbuffer(tables, self._weights, length, self._strings, self._data)
+        return Flatbuffer(tables, self._weights, length, self._strings, self._data, self._tensors)
 
     def _start_tables(self, layout: Layout) -> Ref:
         vtable = self._vtables.get(layout.vtable)

@@ -9,6 +9,7 @@ from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.walk import all_graphs
 from ort_convert.lowering.renewal import renew
 from ort_convert.onnx_format.source_map import SourceMap
+from ort_convert.onnx_format.traces import drop_traces, without_traces
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.models import build_file
 from ort_convert.pipeline.growth import growth_warnings
@@ -19,11 +20,11 @@ from ort_convert.storage.links import side_path
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.payloads import SIZE_LIMIT, Payload, length_of
 from ort_convert.streams.source import Source
-from ort_convert.supplement.subtract import make_supplement
+from ort_convert.supplement.subtract import with_supplement
 
 QDQ_WARNING = (
-    "The model is in QDQ form, and the runtime never fuses a .ort file at load. Without --optimize "
-    "cpu it computes in float on the CPU, and can be several times slower."
+    "The model is in QDQ form, and the runtime never fuses a .ort file at load. With --optimize "
+    "none it computes in float on the CPU, and can be several times slower."
 )
 
 
@@ -35,13 +36,21 @@ class Encoded(NamedTuple):
     supplement_bytes: int
     nodes_before: int
     side_files: list[Path]
+    traces_left_out: int = 0
 
     @property
     def size(self) -> int:
         return sum(map(length_of, self.pieces))
 
 
+def read_source(source: Source, options: Options) -> tuple[Source, int]:
+    """The ONNX file that is converted, and the stack traces that it leaves out."""
+    is_whole = options.keep_traces or source.size > SIZE_LIMIT
+    return (source, 0) if is_whole else without_traces(source)
+
+
 def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
+    source, traces = read_source(source, options)
     file = model, source_map = read_onnx(source)
     lowered = lower(model, target, options)
     plain = build_file(lowered.model)
@@ -55,14 +64,14 @@ def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
         )
     if options.supplement:
         source_map.check_external_data()
-        unused = (data for side_file in source_map.external.values() for data in side_file)
-        spare = sum(data.length for data in unused if data not in plain.data)
-        if plain.length + spare >= SIZE_LIMIT:  # Its positions would not fit the index.
-            raise too_large(plain.length + spare, spare)
-        pieces.append(make_supplement(source, source_map, plain))
+        try:
+            pieces = with_supplement(source, source_map, plain, traces)
+        except OverflowError as error:
+            raise too_large(error.args[0], error.args[0] - plain.length) from None
     supplement_bytes = length_of(pieces[-1]) if options.supplement else 0
     side_files = side_paths(source, source_map)
-    return within_limit(Encoded(pieces, lowered, supplement_bytes, node_count(model), side_files))
+    nodes = node_count(model)
+    return within_limit(Encoded(pieces, lowered, supplement_bytes, nodes, side_files, traces))
 
 
 def side_paths(source: Source, source_map: SourceMap) -> list[Path]:
@@ -72,11 +81,13 @@ def side_paths(source: Source, source_map: SourceMap) -> list[Path]:
     ]
 
 
-def rewritten(model: OrtModel, target: Target) -> Encoded:
+def rewritten(model: OrtModel, target: Target, options: Options) -> Encoded:
+    traces = 0 if options.keep_traces else drop_traces(model)
     nodes_before = node_count(model)
     lowered = wire_and_check(model, target, renew(model, target))
     plain = build_file(lowered.model)
-    return within_limit(Encoded([plain.tables, *plain.weights], lowered, 0, nodes_before, []))
+    pieces = [plain.tables, *plain.weights]
+    return within_limit(Encoded(pieces, lowered, 0, nodes_before, [], traces))
 
 
 def within_limit(encoded: Encoded) -> Encoded:

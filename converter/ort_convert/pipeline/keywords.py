@@ -13,7 +13,8 @@ class Keywords(TypedDict, total=False):
     """What every public function that converts takes. `to_ort` describes each."""
 
     supplement: bool
-    optimize: Literal["cpu", "standard", "fixed", "runtime"] | None
+    keep_traces: bool
+    optimize: Literal["cpu", "standard", "none", "fixed", "runtime"] | None
     runtime_version: str | None
     allow_unsupported: bool
     custom_op_library: StrPath | None
@@ -25,7 +26,8 @@ class Keywords(TypedDict, total=False):
 
 DEFAULTS: Keywords = {
     "supplement": True,
-    "optimize": None,
+    "keep_traces": False,
+    "optimize": "cpu",
     "runtime_version": None,
     "allow_unsupported": False,
     "custom_op_library": None,

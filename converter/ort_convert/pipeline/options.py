@@ -12,15 +12,17 @@ from ort_convert.pipeline.keywords import DEFAULTS, Keywords
 from ort_convert.results import Progress
 from ort_convert.streams.source import StrPath
 
-# `fixed` and `runtime` are the official converter's names.
-LEVELS = {None: None, "cpu": "cpu", "standard": "standard", "fixed": "cpu", "runtime": "standard"}
+LEVELS = {"cpu": "cpu", "standard": "standard", "none": None, None: None}
+LEVELS |= {"fixed": "cpu", "runtime": "standard"}  # The official converter's names.
 PLATFORMS = (None, "arm", "amd64")
 LARGEST_SIZE = 2**31 - 1
 
 
 class Options(NamedTuple):
     supplement: bool = True
+    keep_traces: bool = False
     level: str | None = None
+    is_level_named: bool = True
     runtime_version: str | None = None
     allow_unsupported: bool = False
     custom_op_library: StrPath | None = None
@@ -35,9 +37,13 @@ class Options(NamedTuple):
         for name in sorted(given.keys() - DEFAULTS.keys()):
             raise TypeError(f"got an unexpected keyword argument {name!r}")
         full = DEFAULTS | given
+        if full["allow_unsupported"] and "optimize" not in given:
+            full["optimize"] = "standard"  # Other providers do not know the CPU's fused operators.
         skipped = full["skip_rules"] or ()
         options = cls(
             supplement=full["supplement"],
+            keep_traces=full["keep_traces"],
+            is_level_named="optimize" in given,
             level=LEVELS[_one_of(LEVELS, "optimize", full["optimize"])],
             runtime_version=full["runtime_version"],
             allow_unsupported=full["allow_unsupported"],

@@ -4,6 +4,7 @@ from functools import partial
 
 from ort_convert.checks.support import releases_to_keep
 from ort_convert.checks.verdict import Lowered, check_and_wire
+from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.model import OnnxModel
 from ort_convert.lowering import legalize, resolve, widen
 from ort_convert.operators.releases import Releases
@@ -11,16 +12,25 @@ from ort_convert.operators.target import Target
 from ort_convert.pipeline.options import Options
 from ort_convert.rewriting.draft import Draft
 
+FOR_THE_CPU = (
+    "optimised for the CPU; for CoreML, NNAPI or another provider, use --optimize standard"
+)
+
 
 def lower(source: OnnxModel, target: Target, options: Options) -> Lowered:
-    draft = resolve(source, target, sizing=options.sizing)
+    return lower_draft(resolve(source, target, sizing=options.sizing), target, options)
+
+
+def lower_draft(
+    draft: Draft, target: Target, options: Options, report: Reporter = raise_error
+) -> Lowered:
     if options.level:
-        return _optimized(draft, target, options)
+        return _optimized(draft, target, options, report)
     legalize(draft, target)
-    return check_and_wire(draft.model, target, draft.warnings)
+    return check_and_wire(draft.model, target, draft.warnings, report)
 
 
-def _optimized(draft: Draft, target: Target, options: Options) -> Lowered:
+def _optimized(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
     # Imported here: a plain conversion does without.
     from ort_convert.optimizing import Settings, optimize
     from ort_convert.optimizing.quantized.consent import rounded_products
@@ -37,11 +47,13 @@ def _optimized(draft: Draft, target: Target, options: Options) -> Lowered:
     )
     counts, gains_from, left = optimize(draft, settings, rounded)
     legalize(draft, target, is_widened=True)
-    lowered = check_and_wire(draft.model, target, draft.warnings)
+    lowered = check_and_wire(draft.model, target, draft.warnings, report)
     notes = [_advice_on_releases(gains_from)] if gains_from and not target.is_named else []
+    if options.level == "cpu" and not options.is_level_named:
+        notes.insert(0, FOR_THE_CPU)
     lowered = lowered._replace(optimizations=counts, notes=notes, left=left)
     if settings.level == "standard":
-        return with_saved_fusions(lowered, draft, settings)
+        return with_saved_fusions(lowered, draft, settings, report)
     return lowered
 
 

@@ -23,6 +23,7 @@ class Decoded(NamedTuple):
     side_files: list[StoredSideFile]
     exact: bool
     warnings: list[str]
+    traces_left_out: int = 0
 
 
 def decode(source: Source, portable: bool, optimized: bool = False) -> Decoded:
@@ -35,7 +36,7 @@ def decode(source: Source, portable: bool, optimized: bool = False) -> Decoded:
     supplement = Supplement(source, footer)
     if optimized or (portable and not _has_portable_source(source)):
         return _lift(read_ort(source), portable)
-    return Decoded(supplement.pieces(), supplement.side_files, True, [])
+    return Decoded(supplement.pieces(), supplement.side_files, True, [], supplement.traces_left_out)
 
 
 @contextmanager

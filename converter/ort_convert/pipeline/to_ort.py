@@ -55,6 +55,7 @@ def write_ort(
         warnings=tuple(lowered.warnings),
         notes=tuple(lowered.notes),
         supplement_bytes=encoded.supplement_bytes,
+        traces_left_out=encoded.traces_left_out,
         nodes_before=encoded.nodes_before,
         nodes_after=node_count(lowered.model),
         optimizations=dict(lowered.optimizations),
@@ -65,15 +66,18 @@ def write_ort(
 @contextmanager
 def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
+    is_ort = identify(source) == "ort"
+    if is_ort and not options.is_level_named:
+        options = options._replace(level=None)
     target = options.target()
-    if identify(source) == "ort":
+    if is_ort:
         if needs_source := bool(options.level or options.sizing):
             _check_optimizable(source)
         if needs_source or _is_outdated(source, target):
             with restored(source) as original:
                 yield from_onnx(original, target, options)._replace(side_files=[])
         else:
-            yield _from_ort(source, target, options.supplement)
+            yield _from_ort(source, target, options)
     else:
         yield from_onnx(source, target, options)
     source.check_unchanged()
@@ -101,11 +105,12 @@ def _is_outdated(source: Source, target: Target) -> bool:
     return read_footer(source) is not None and needs_renewal(read_ort(source).model, target)
 
 
-def _from_ort(source: Source, target: Target, supplement: bool) -> Encoded:
+def _from_ort(source: Source, target: Target, options: Options) -> Encoded:
+    supplement = options.supplement
     file = read_ort(source)
     footer = read_footer(source)
     if footer is None:
-        return rewritten(file.model, target)
+        return rewritten(file.model, target, options)
     # We wrote this file, so it is in order already, and its supplement needs it as it is.
     check_graph(file.model, raise_error)
     releases, doubts = check_support(file.model, target, raise_error)

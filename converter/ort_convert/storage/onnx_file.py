@@ -12,7 +12,7 @@ from ort_convert.onnx_format.protos import as_text, byte_count, external_entries
 from ort_convert.onnx_format.read_model import read_model
 from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.storage.external import SideFiles
-from ort_convert.streams.payloads import SIZE_LIMIT, FileRange, read_all
+from ort_convert.streams.payloads import SIZE_LIMIT, Stream, read_all
 from ort_convert.streams.source import Source
 from ort_convert.supplement.restore import StoredSideFile
 
@@ -34,7 +34,7 @@ def read_onnx(source: Source) -> OnnxFile:
 def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelProto:
     """Parse a model and put its external data into its tensors, as `onnx.load` does."""
     model = parse(onnx.ModelProto, data, 0)
-    ranges: dict[tuple[str, int], list[FileRange]] = {}
+    ranges: dict[tuple[str, int], list[Stream]] = {}
     for side_file in side_files:
         for offset, stored in side_file.ranges:
             ranges.setdefault((side_file.location, offset), []).append(stored)

@@ -53,6 +53,24 @@ class Computed(Stream):
         assert made == self.length  # The file's offsets were planned by it.
 
 
+class Stretch(Stream):
+    __slots__ = ("offset", "whole")
+
+    def __init__(self, whole: "Payload", offset: int, length: int) -> None:
+        self.whole = whole
+        self.offset = offset
+        self.length = length
+
+    def chunks(self) -> Iterator[bytes]:
+        start, end = self.offset, self.offset + self.length
+        for chunk in chunks_of(self.whole):
+            if end <= 0:
+                return
+            if start < len(chunk):
+                yield chunk[max(0, start) : end]
+            start, end = start - len(chunk), end - len(chunk)
+
+
 class Unavailable(Stream):
     """Data that cannot be read. A model that has such a tensor can still be inspected."""
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from ort_convert.errors import InvalidModelError
 from ort_convert.streams.source import Source
 
-VERSION = 1
+VERSION = 2
 HEADER, MAGIC = b"ORTSUPP<", b"ORTSUPP>"
 IDENTIFIER = b"ORTS"
 CHECKED_FIELDS = struct.Struct("<QQII")
 FOOTER = struct.Struct(CHECKED_FIELDS.format + "I8s")
 STRING_CUT = struct.Struct("<II")
-DATA_CUT = struct.Struct("<IIIIBBBx")
+DATA_CUT = struct.Struct("<IIIIBBBB")
 SIDE_RANGE = struct.Struct("<QII")
 WAY_ON = "Run `ort-convert strip`, then `to-onnx`, for an equivalent model instead of the source."
 

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
@@ -15,10 +16,12 @@ from ort_convert.streams.payloads import (
     FileRange,
     Payload,
     Spelling,
+    Stream,
     checksum,
     read_all,
 )
 from ort_convert.streams.source import Source
+from ort_convert.supplement.checksums import ROW, check_tensors, stored_tensors
 from ort_convert.supplement.footer import (
     CHECKED_FIELDS,
     DATA_CUT,
@@ -31,6 +34,7 @@ from ort_convert.supplement.footer import (
     Footer,
     damaged_supplement,
 )
+from ort_convert.supplement.recipes import Rebuilt, allowed_work, load_recipe
 
 MAX_SIDE_FILE = 1 << 40
 
@@ -38,7 +42,7 @@ MAX_SIDE_FILE = 1 << 40
 class StoredSideFile(NamedTuple):
     location: str
     size: int
-    ranges: list[tuple[int, FileRange]]  # The offset in the side file, and the bytes for it.
+    ranges: list[tuple[int, Stream]]  # The offset in the side file, and the bytes for it.
 
 
 class _DataCut(NamedTuple):
@@ -49,6 +53,7 @@ class _DataCut(NamedTuple):
     width: int
     varint: int
     tag: int
+    is_rebuilt: int  # If so, `stored_offset` is the number of a recipe.
 
 
 def _edited(what: str) -> InvalidModelError:
@@ -56,16 +61,21 @@ def _edited(what: str) -> InvalidModelError:
 
 
 class Supplement:
-    """A supplement whose checksums hold."""
+    """A supplement whose checksums hold: those of the weights too, if it `reads_weights`."""
 
-    def __init__(self, source: Source, footer: Footer) -> None:
+    def __init__(self, source: Source, footer: Footer, reads_weights: bool = True) -> None:
         self._source = source
+        self._work_left = allowed_work(source.size)
+        self.version = footer.version
         index = Source.of_bytes(_checked_index(source, footer))
         try:
             Reader(index).root("Supplement", self._load_index)
-        except ConvertError:
-            raise damaged_supplement("its index cannot be read") from None
+        except ConvertError as error:
+            is_named = error.cause.endswith(WAY_ON)
+            raise (error if is_named else damaged_supplement("its index cannot be read")) from None
         self._tables = source.read(0, self._tables_range.length)
+        if reads_weights:
+            check_tensors(source, read_all(self._checksums))
         if checksum([self._tables]) != self._tables_checksum:
             raise _edited("the model's tables were edited or damaged after conversion")
 
@@ -75,11 +85,26 @@ class Supplement:
         self._skeleton = self._range(*map(table.scalar, ("skeleton_position", "skeleton_length")))
         self._strings = required(table.array("strings", STRING_CUT.size), "string cuts")
         self._data = required(table.array("data", DATA_CUT.size), "data cuts")
+        self._checksums = self._range(
+            *map(table.scalar, ("checksums_position", "checksums_length"))
+        )
+        if self._checksums.length % ROW.size:
+            raise damaged_supplement("its checksums are cut off")
+        self.traces_left_out: int = table.scalar("traces_left_out")
+        self.recipes: list[Rebuilt] = []
+        words = iter(table.numbers("recipes", "I") or ())
+        for first in words:
+            self.recipes.append(load_recipe(chain([first], words), self._range))
+        for cut in map(_DataCut._make, DATA_CUT.iter_unpack(self._data)):
+            if cut.is_rebuilt:
+                self._charge(cut.stored_offset, cut.stored_length)
         self.side_files = table.children("side_files", "SideFile", self._load_side_file) or []
 
     def _load_side_file(self, table: Table) -> StoredSideFile:
         rows = SIDE_RANGE.iter_unpack(required(table.array("ranges", SIDE_RANGE.size), "ranges"))
-        ranges = [(offset, self._range(position, length)) for offset, position, length in rows]
+        ranges: list[tuple[int, Stream]] = [(at, self._range(*stored)) for at, *stored in rows]
+        rows = SIDE_RANGE.iter_unpack(table.array("rebuilt", SIDE_RANGE.size) or b"")
+        ranges += [(at, self._charge(*recipe)) for at, *recipe in rows]
         size = table.scalar("size")
         if size > MAX_SIDE_FILE or any(offset + data.length > size for offset, data in ranges):
             raise damaged_supplement("a range lies outside its side file")
@@ -89,6 +114,28 @@ class Supplement:
         if position + length > self._source.size:
             raise damaged_supplement("a range lies outside the file")
         return FileRange(self._source, position, length)
+
+    def _charge(self, number: int, length: int) -> Rebuilt:
+        """A recipe, for one use."""
+        if number >= len(self.recipes) or self.recipes[number].length != length:
+            raise damaged_supplement("a recipe is missing, or has another length than its tensor")
+        self._work_left -= self.recipes[number].work
+        if self._work_left < 0:
+            raise damaged_supplement("its recipes would take too long")
+        return self.recipes[number]
+
+    def unchecked_tensors(self) -> list[str]:
+        """Version 1 has no checksums. These weights are not part of the source either."""
+        if self.version > 1:
+            return []
+        used = {row[2] for row in DATA_CUT.iter_unpack(self._data)}
+        ranges = (data for file in self.side_files for _, data in file.ranges)
+        used |= {data.offset for data in ranges if isinstance(data, FileRange)}
+        return [
+            tensor.name
+            for position, tensor in stored_tensors(self._source)
+            if position > len(self._tables) and position not in used and tensor.element_count
+        ]
 
     def pieces(self) -> Iterator[Payload]:
         """The source file. Small parts are joined; weights stay ranges of the .ort file."""
@@ -121,22 +168,20 @@ class Supplement:
                 yield bytes(pending)
                 pending.clear()
             if data:
-                stored = self._range(position, data.stored_length)
-                yield from self._numbers(
-                    length, stored, Spelling(data.width, data.varint, data.tag)
-                )
+                yield from self._numbers(data)
         yield from (bytes(pending), skeleton.skip(skeleton.remaining))
 
-    def _numbers(self, length: int, data: FileRange, spelling: Spelling) -> Iterator[Payload]:
+    def _numbers(self, cut: _DataCut) -> Iterator[Payload]:
+        length, position, spelling = cut.length, cut.stored_offset, Spelling(*cut[4:7])
+        data = (
+            self.recipes[position] if cut.is_rebuilt else self._range(position, cut.stored_length)
+        )
         is_known = spelling.width in (1, 2, 4, 8) and spelling.varint <= SIGNED_VARINT
-        if not is_known or data.length % spelling.width or data.offset < 4:
+        if not is_known or data.length % spelling.width:
             raise damaged_supplement("it names an unknown encoding")
-        # No checksum covers the weights, or the length that stands before each.
-        is_weight = data.offset > len(self._tables)
-        if (
-            is_weight
-            and int.from_bytes(self._source.read(data.offset - 4, 4), "little") != data.length
-        ):
+        # In version 1, no checksum covers the length that stands before each weight.
+        is_unchecked = self.version == 1 and position > max(4, len(self._tables))
+        if is_unchecked and self._source.read(position - 4, 4) != data.length.to_bytes(4, "little"):
             raise _edited("a tensor's length was edited or damaged after conversion")
         if spelling == VERBATIM:
             length -= data.length
@@ -188,10 +233,10 @@ def _checked_index(source: Source, footer: Footer) -> bytes:
     checked = FileRange(source, start, index_end - start + CHECKED_FIELDS.size)
     if checksum(checked.chunks()) != footer.checksum:
         raise damaged_supplement("its checksum does not match")
-    if footer.version != VERSION:
+    if not 1 <= footer.version <= VERSION:
         raise UnsupportedModelError(
             f"the supplement has the newer version {footer.version}, and this ort-convert reads "
-            f"version {VERSION}. Upgrade ort-convert. Or: {WAY_ON}"
+            f"versions up to {VERSION}. Upgrade ort-convert. Or: {WAY_ON}"
         )
     if not footer.fits(source):
         raise _edited("the model was rewritten by another tool")

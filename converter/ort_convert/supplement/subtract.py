@@ -7,18 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_convert.onnx_format.numbers import Varints
-from ort_convert.onnx_format.source_map import DataSite, SourceMap
+from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.ort_format.builder import Builder, Flatbuffer, Ref
 from ort_convert.streams.payloads import (
     CHUNK_SIZE,
+    SIZE_LIMIT,
     FileRange,
     Payload,
     Stream,
+    Stretch,
     all_chunks,
     checksum,
     length_of,
 )
-from ort_convert.streams.source import Source
+from ort_convert.streams.source import SideFile, Source
+from ort_convert.supplement.checksums import with_checksums
 from ort_convert.supplement.footer import (
     CHECKED_FIELDS,
     DATA_CUT,
@@ -30,66 +33,107 @@ from ort_convert.supplement.footer import (
     STRING_CUT,
     VERSION,
 )
+from ort_convert.supplement.planning import Planner, whole_of
+from ort_convert.supplement.recipes import Rebuilt, save_recipe
 
 Column = NDArray[np.int64]
 
 
-def make_supplement(source: Source, source_map: SourceMap, plain: Flatbuffer) -> Stream:
-    builder = Builder()
-    body: list[Payload] = [HEADER]
-    position = plain.length + len(HEADER)
+class _Body:
+    """What lies between the header and the skeleton, and the recipes that point there."""
 
-    side_files = []
-    for file, ranges in source_map.external.items():
-        rows = []
-        for data in ranges:
-            if data in plain.data:
-                rows.append(SIDE_RANGE.pack(data.offset, _position(plain, data), data.length))
-            else:  # The runtime does not need it, but the source does.
-                rows.append(SIDE_RANGE.pack(data.offset, position, data.length))
-                body.append(data)
-                position += data.length
-        side_files.append(_save_side_file(builder, file.location, file.size, rows))
+    def __init__(self, plain: Flatbuffer) -> None:
+        self._plain = plain
+        self._positions: dict[Payload, int] = {}
+        self._numbers: dict[Payload, int] = {}
+        self.pieces: list[Payload] = [HEADER]
+        self.end = plain.length + len(HEADER)
+        self.words: list[int] = []
 
+    def position(self, payload: Payload) -> int:
+        """Of a payload in the file. One that the plain file lacks is added."""
+        if (ref := self._plain.data.get(whole_of(payload))) is not None:
+            offset = payload.offset if isinstance(payload, Stretch) else 0
+            return len(self._plain.tables) - ref + 4 + offset
+        if payload not in self._positions:
+            self._positions[payload] = self.end
+            self.pieces.append(payload)
+            self.end += length_of(payload)
+            if self.end >= SIZE_LIMIT:  # Its positions would not fit the index.
+                raise OverflowError(self.end)
+        return self._positions[payload]
+
+    def place(self, way: Payload) -> int:
+        """The number of a recipe, or the position of anything else."""
+        if not isinstance(way, Rebuilt):
+            return self.position(way)
+        if way not in self._numbers:
+            self._numbers[way] = len(self._numbers)
+            self.words += save_recipe(way, self.position)
+        return self._numbers[way]
+
+
+def with_supplement(
+    source: Source, source_map: SourceMap, plain: Flatbuffer, traces_left_out: int
+) -> list[Payload]:
+    """The whole file, whose last piece is the supplement. Raises OverflowError from 2 GiB."""
+    builder, body = Builder(), _Body(plain)
+    weights, checksums = with_checksums(plain)
+    inner = [site for site in source_map.data if site.length]
+    outer = [data for ranges in source_map.external.values() for data in ranges]
+    ways = Planner(plain.data, plain.length).ways([*(site.payload for site in inner), *outer])
+
+    side_files = [
+        _save_side_file(
+            builder, file, [(data.offset, ways.get(data, data)) for data in ranges], body
+        )
+        for file, ranges in source_map.external.items()
+    ]
+    sites = sorted((site for site in inner if site.payload in ways), key=lambda site: site.offset)
+    sites = [s for s in sites if not isinstance(s.payload, Varints) or s.payload.spells_back()]
+    data_cuts = [
+        DATA_CUT.pack(
+            *(offset, length, body.place(ways[payload]), length_of(payload), *spelling),
+            isinstance(ways[payload], Rebuilt),
+        )
+        for offset, length, payload, spelling in sites
+    ]
     offsets, positions, lengths = _string_cuts(source_map, plain)
-    sites = sorted(
-        (site for site in source_map.data if _is_held(site, plain)), key=lambda s: s.offset
-    )
     starts = np.concatenate([offsets, np.array([site.offset for site in sites], np.int64)])
     lengths = np.concatenate([lengths, np.array([site.length for site in sites], np.int64)])
     skeleton = Skeleton(source, starts, starts + lengths)
 
     strings = np.stack([offsets, positions], axis=1).astype("<u4").tobytes()
-    data_cuts = [
-        DATA_CUT.pack(offset, length, _position(plain, payload), length_of(payload), *spelling)
-        for offset, length, payload, spelling in sites
-    ]
     root = builder.table(
         "Supplement",
         tables_length=len(plain.tables),
         tables_checksum=checksum([plain.tables]),
-        skeleton_position=position,
+        checksums_position=body.position(checksums),
+        checksums_length=checksums.length,
+        skeleton_position=body.end,
         skeleton_length=skeleton.length,
         strings=builder.array(strings, STRING_CUT.size),
         data=builder.array(b"".join(data_cuts), DATA_CUT.size),
         side_files=builder.vector(side_files),
+        recipes=builder.array(np.array(body.words, "<u4").tobytes(), 4),
+        traces_left_out=traces_left_out,
     )
-    return Sealed([*body, skeleton, builder.finish(root, IDENTIFIER).tables], plain.length)
+    index = builder.finish(root, IDENTIFIER).tables
+    return [plain.tables, *weights, Sealed([*body.pieces, skeleton, index], plain.length)]
 
 
-def _save_side_file(builder: Builder, location: str, size: int, rows: list[bytes]) -> Ref:
-    ranges = builder.array(b"".join(rows), SIDE_RANGE.size)
-    return builder.table("SideFile", location=builder.string(location), size=size, ranges=ranges)
-
-
-def _position(plain: Flatbuffer, payload: Payload) -> int:
-    return len(plain.tables) - plain.data[payload] + 4
-
-
-def _is_held(site: DataSite, plain: Flatbuffer) -> bool:
-    if not site.length or site.payload not in plain.data:
-        return False
-    return not isinstance(site.payload, Varints) or site.payload.spells_back()
+def _save_side_file(
+    builder: Builder, file: SideFile, ways: list[tuple[int, Payload]], body: _Body
+) -> Ref:
+    rows: tuple[list[bytes], list[bytes]] = ([], [])
+    for offset, way in ways:
+        row = SIDE_RANGE.pack(offset, body.place(way), length_of(way))
+        rows[isinstance(way, Rebuilt)].append(row)
+    ranges, rebuilt = (builder.array(b"".join(kind), SIDE_RANGE.size) for kind in rows)
+    location = builder.string(file.location)
+    return builder.table(
+        "SideFile", location=location, size=file.size, ranges=ranges, rebuilt=rebuilt
+    )
 
 
 def _string_cuts(source_map: SourceMap, plain: Flatbuffer) -> tuple[Column, Column, Column]:

@@ -16,8 +16,9 @@ from ort_convert.optimizing.quantized.quantization import (
     quantized,
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.weights import Array, array_of, mapped, tiles
+from ort_convert.optimizing.weights import array_of, tiles, with_other_sign
 from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
+from ort_convert.streams.tiles import Array
 
 LARGEST_BIAS = 2**30  # It leaves the sums of the product room in 32 bits.
 # The kernels round a sum or a product to 32 bits before they saturate it.
@@ -59,7 +60,7 @@ def _like(g: Rewriter, found: Quantized, result: Quantized) -> tuple[str, str, s
     if found.element == result.element or constant is None:
         return operands(g, found)
     offset = 128 if result.element == UINT8 else -128
-    flipped = mapped(constant, result.element, lambda block: block.astype(np.int16) + offset)
+    flipped = with_other_sign(constant, result.element)
     zero = g.constant(found.zero + offset, result.element)
     return g.tensor(flipped), parameters(g, found)[0], zero
 

@@ -18,8 +18,9 @@ from ort_convert.optimizing.quantized.packing import (
 )
 from ort_convert.optimizing.quantized.quantization import BYTES
 from ort_convert.optimizing.rule import Rewriter
-from ort_convert.optimizing.weights import Array, array_of, mapped, tiles, transposed
+from ort_convert.optimizing.weights import array_of, cast, tiles, transposed
 from ort_convert.rewriting.reasons import NoMatchError, NotExpressibleError
+from ort_convert.streams.tiles import Array
 
 BLOCK_SIZES = (256, 128, 64, 32, 16)
 ROW_BLOCK = 32  # The kernel rounds its input per block too, and an outlier coarsens all of one.
@@ -122,7 +123,7 @@ def packed_matrix(
         scales = remembered(
             g.run,
             ("cast", narrow.payload, narrow.type, element),
-            lambda: mapped(narrow, element, np.asarray),
+            lambda: cast(narrow, element),
         )
     zeros = zeros or Tensor("", rows.element, (1, 1), bytes(1))
     middle = 0 if rows.element == INT8 else 1 << bits - 1

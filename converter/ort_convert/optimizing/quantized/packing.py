@@ -12,8 +12,10 @@ import numpy as np
 from ort_convert.graph.elements import INT4, INT8, UINT4, UINT8
 from ort_convert.graph.model import Tensor
 from ort_convert.optimizing.rule import Run
-from ort_convert.optimizing.weights import Array, array_of, derived, tiles, tiling
+from ort_convert.optimizing.weights import array_of, derived, tiles
+from ort_convert.streams.origins import Action, Origin, Step
 from ort_convert.streams.payloads import CHUNK_SIZE, chunks_of, even_chunks, same_bytes
+from ort_convert.streams.tiles import Array, tiling
 
 WIDER = {INT4: INT8, UINT4: UINT8}
 
@@ -50,8 +52,10 @@ def widened(run: Run, tensor: Tensor) -> Tensor:
             left -= len(tops)
 
     key = ("widened", tensor.payload, tensor.type)
+    # An odd count leaves half a byte, which may hold anything.
+    back = Origin(tensor.payload, (Step(Action.PACK),), inexact_width=tensor.element_count % 2)
     return remembered(
-        run, key, lambda: derived(WIDER[tensor.element], tensor.dims, [tensor], numbers)
+        run, key, lambda: derived(WIDER[tensor.element], tensor.dims, [tensor], numbers, back)
     )
 
 
@@ -77,7 +81,13 @@ def packed_rows(run: Run, rows: Tensor, bits: int, multiple: int) -> Tensor:
             yield unsigned if bits == 8 else unsigned[:, ::2] | unsigned[:, 1::2] << 4
 
     key = ("packed", rows.payload, rows.type, bits, padding)
-    return remembered(run, key, lambda: derived(UINT8, (size,), [rows], codes))
+    steps = (
+        *[Step(Action.UNPACK)] * (bits == 4),
+        *[Step(Action.SLICE, (length + padding, 0, length))] * bool(padding),
+        *[Step(Action.OFFSET, (256 - offset,))] * bool(offset),
+    )
+    back = Origin(rows.payload, steps)
+    return remembered(run, key, lambda: derived(UINT8, (size,), [rows], codes, back))
 
 
 def per_block(run: Run, tensor: Tensor, count: int, repeats: int, blocks: int) -> Tensor:

@@ -29,9 +29,10 @@ from ort_convert.optimizing.quantized.quantization import (
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.activations import CLIPS, bounds
-from ort_convert.optimizing.weights import HELD, Array, array_of, derived, tiles
+from ort_convert.optimizing.weights import HELD, array_of, derived, tiles
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.streams.tiles import Array
 
 REORDERS = labels_with(Trait.REORDERS)
 MOVES = labels_with(Trait.REORDERS | Trait.SELECTS | Trait.REPEATS)

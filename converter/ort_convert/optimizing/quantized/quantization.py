@@ -10,8 +10,9 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.optimizing.rule import Rewriter
-from ort_convert.optimizing.weights import Array, array_of
+from ort_convert.optimizing.weights import array_of
 from ort_convert.rewriting.editor import Editor
+from ort_convert.streams.tiles import Array
 
 BYTES = (INT8, UINT8)
 INTEGERS = (*BYTES, INT16, UINT16, INT32)

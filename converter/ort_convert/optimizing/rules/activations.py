@@ -22,9 +22,10 @@ from ort_convert.optimizing.matching import (
     scalar,
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.weights import Array, checked
+from ort_convert.optimizing.weights import checked
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.streams.tiles import Array
 
 MOST_STEPS = 6
 TANH_GELU = (math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715)

@@ -23,19 +23,20 @@ from ort_convert.optimizing.matching import (
     permutation,
 )
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
+from ort_convert.optimizing.ways_back import ways_back
 from ort_convert.optimizing.weights import (
     HELD,
-    Array,
     array_of,
+    cast,
     check_float16,
     derived,
     is_plain,
-    mapped,
     tiles,
     transposed,
 )
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.streams.tiles import Array
 
 FREE_GROWTH = 512  # Bytes: about what a node and its types take.
 MOST_GROWTH = 1 << 16  # Of all other folds together.
@@ -217,9 +218,7 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
     if element == FLOAT16 and tensor.expected_length <= HELD:
         _check_underflow(array_of(tensor))
     key = ("cast", tensor.payload, tensor.type, element)
-    result: Tensor = g.run.memo.get(key) or g.run.memo.setdefault(
-        key, mapped(tensor, element, np.asarray)
-    )
+    result: Tensor = g.run.memo.get(key) or g.run.memo.setdefault(key, cast(tensor, element))
     return result
 
 
@@ -256,7 +255,7 @@ def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result:
         check_float16(np.asarray(EVALUATORS[label](node, result.dims, *wide)), FLOAT16)
     if is_arithmetic and not is_like_kernel(node, result.dims, list(map(array_of, given))):
         g.check_rounding(node.outputs[0])
-    return derived(result.element, result.dims, given, compute)
+    return derived(result.element, result.dims, given, compute, *ways_back(node, inputs, result))
 
 
 def _check_underflow(exact: Array) -> None:

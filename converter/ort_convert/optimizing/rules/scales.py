@@ -22,9 +22,10 @@ from ort_convert.optimizing.matching import (
     values,
 )
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
-from ort_convert.optimizing.weights import Array, checked
+from ort_convert.optimizing.weights import checked
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
+from ort_convert.streams.tiles import Array
 
 MOVES = (*RESHAPES, "Transpose")
 # Per operator, the inputs that its output is proportional to when all are scaled alike.

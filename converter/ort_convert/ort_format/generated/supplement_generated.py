@@ -55,11 +55,11 @@ class DataCut(object):
     # DataCut
     def Tag(self): return self._tab.Get(flatbuffers.number_types.Uint8Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(18))
     # DataCut
-    def Reserved(self): return self._tab.Get(flatbuffers.number_types.Uint8Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(19))
+    def Rebuilt(self): return self._tab.Get(flatbuffers.number_types.Uint8Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(19))
 
-def CreateDataCut(builder, sourceOffset, sourceLength, position, length, width, varint, tag, reserved):
+def CreateDataCut(builder, sourceOffset, sourceLength, position, length, width, varint, tag, rebuilt):
     builder.Prep(4, 20)
-    builder.PrependUint8(reserved)
+    builder.PrependUint8(rebuilt)
     builder.PrependUint8(tag)
     builder.PrependUint8(varint)
     builder.PrependUint8(width)
@@ -155,8 +155,31 @@ class SideFile(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
         return o == 0
 
+    # SideFile
+    def Rebuilt(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 16
+            obj = SideRange()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # SideFile
+    def RebuiltLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # SideFile
+    def RebuiltIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        return o == 0
+
 def SideFileStart(builder):
-    builder.StartObject(3)
+    builder.StartObject(4)
 
 def SideFileAddLocation(builder, location):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(location), 0)
@@ -168,6 +191,12 @@ def SideFileAddRanges(builder, ranges):
     builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(ranges), 0)
 
 def SideFileStartRangesVector(builder, numElems):
+    return builder.StartVector(16, numElems, 8)
+
+def SideFileAddRebuilt(builder, rebuilt):
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(rebuilt), 0)
+
+def SideFileStartRebuiltVector(builder, numElems):
     return builder.StartVector(16, numElems, 8)
 
 def SideFileEnd(builder):
@@ -295,8 +324,56 @@ class Supplement(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
         return o == 0
 
+    # Supplement
+    def ChecksumsPosition(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
+    # Supplement
+    def ChecksumsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
+    # Supplement
+    def Recipes(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(22))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # Supplement
+    def RecipesAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(22))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint32Flags, o)
+        return 0
+
+    # Supplement
+    def RecipesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(22))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Supplement
+    def RecipesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(22))
+        return o == 0
+
+    # Supplement
+    def TracesLeftOut(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(24))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
+        return 0
+
 def SupplementStart(builder):
-    builder.StartObject(7)
+    builder.StartObject(11)
 
 def SupplementAddTablesLength(builder, tablesLength):
     builder.PrependUint32Slot(0, tablesLength, 0)
@@ -327,6 +404,21 @@ def SupplementAddSideFiles(builder, sideFiles):
 
 def SupplementStartSideFilesVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
+
+def SupplementAddChecksumsPosition(builder, checksumsPosition):
+    builder.PrependUint32Slot(7, checksumsPosition, 0)
+
+def SupplementAddChecksumsLength(builder, checksumsLength):
+    builder.PrependUint32Slot(8, checksumsLength, 0)
+
+def SupplementAddRecipes(builder, recipes):
+    builder.PrependUOffsetTRelativeSlot(9, flatbuffers.number_types.UOffsetTFlags.py_type(recipes), 0)
+
+def SupplementStartRecipesVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def SupplementAddTracesLeftOut(builder, tracesLeftOut):
+    builder.PrependUint32Slot(10, tracesLeftOut, 0)
 
 def SupplementEnd(builder):
     return builder.EndObject()

@@ -1,0 +1,84 @@
+"""Read a payload as an array, a part at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product, tee
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ort_convert.streams.payloads import CHUNK_SIZE, Payload, chunks_of, sized_chunks
+
+Array = NDArray[Any]
+Region = tuple[slice, ...]  # A run on each axis.
+PASS_SIZE = 1 << 25  # The bytes of a transposed matrix that one reading of it fills.
+
+
+def tiling(dims: Sequence[int], most: int) -> Iterator[Region]:
+    """Regions of at most so many elements that follow each other in storage."""
+    if not dims or not all(dims):
+        yield from [()] * (not dims)
+        return
+    axis = next(axis for axis in range(len(dims)) if prod(dims[axis + 1 :]) <= most)
+    step, whole = most // prod(dims[axis + 1 :]), [slice(0, size) for size in dims[axis + 1 :]]
+    for head in product(*map(range, dims[:axis])):
+        for start in range(0, dims[axis], step):
+            run = slice(start, min(start + step, dims[axis]))
+            yield (*(slice(at, at + 1) for at in head), run, *whole)
+
+
+def extent(region: Region) -> tuple[int, ...]:
+    return tuple(run.stop - run.start for run in region)
+
+
+def tiles_of(
+    payload: Payload, dtype: np.dtype[Any], dims: Sequence[int], size: int = CHUNK_SIZE
+) -> Iterator[tuple[Region, Array]]:
+    """Parts of the array's own rank and of at most `size` bytes, each with its place."""
+    regions, measured = tee(tiling(dims, size // dtype.itemsize))
+    lengths = (prod(extent(region)) * dtype.itemsize for region in measured)
+    for region, chunk in zip(regions, sized_chunks(chunks_of(payload), lengths), strict=True):
+        yield region, np.frombuffer(chunk, dtype).reshape(extent(region))
+
+
+def as_chunks(arrays: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[bytes]:
+    for array in arrays:
+        flat = np.ascontiguousarray(array, dtype).reshape(-1)
+        step = CHUNK_SIZE // dtype.itemsize
+        yield from (flat[at : at + step].tobytes() for at in range(0, len(flat), step))
+
+
+def passes(width: int, dims: Sequence[int], order: Sequence[int]) -> list[Region]:
+    """The parts of a transposed array that each take one reading of it, if tiles will not do."""
+    kept = next((axis for axis, source in enumerate(order) if axis != source), len(order))
+    if prod(dims[kept:]) * width <= CHUNK_SIZE:  # Nothing moves out of its tile.
+        return []
+    return list(tiling([dims[axis] for axis in order], PASS_SIZE // width))
+
+
+def permuted(
+    payload: Payload, dtype: np.dtype[Any], dims: Sequence[int], order: Sequence[int]
+) -> Iterator[Array]:
+    """The elements of the transposed array, in order."""
+    parts = passes(dtype.itemsize, dims, order)
+    if not parts:
+        yield from (tile.transpose(order) for _, tile in tiles_of(payload, dtype, dims))
+    for wanted in parts:
+        part = np.empty(extent(wanted), dtype)
+        for region, tile in tiles_of(payload, dtype, dims):
+            _copy_overlap(tile.transpose(order), [region[axis] for axis in order], part, wanted)
+        yield part
+
+
+def _copy_overlap(source: Array, lies: Sequence[slice], part: Array, wanted: Region) -> None:
+    spans = [
+        (max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(lies, wanted, strict=True)
+    ]
+
+    def within(region: Sequence[slice]) -> Region:
+        pairs = zip(spans, region, strict=True)
+        return tuple(slice(start - run.start, stop - run.start) for (start, stop), run in pairs)
+
+    if all(start < stop for start, stop in spans):
+        part[within(wanted)] = source[within(lies)]
