@@ -51,6 +51,6 @@ def test_verify_names_the_weights_that_version_1_cannot_vouch_for():
 
 def test_in_version_1_an_edited_weight_comes_back_edited():
     data = (GOLDEN / "v1/model.ort").read_bytes()
-    stored = max(tables(data).graph.initializers, key=lambda t: getattr(t.payload, "offset", 0))
+    (stored,) = (t for t in tables(data).graph.initializers if t.name == "raw_weight")
     restored = {t.name: t for t in ort_convert.loads(zeroed(data, stored)).graph.initializer}
     assert not np.any(onnx.numpy_helper.to_array(restored[stored.name]))
