@@ -8,9 +8,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_convert
-from ort_convert.optimizing.evaluation import EVALUATORS
+from ort_convert.optimizing.evaluating import EVALUATORS
 from tests.optimizing.support import optimized
-from tests.support import floats, has, model, needs, run, tables
+from tests.support import floats, has, model, needs, needs_opset, run, tables
 
 F16, F32, F64, I8, I32, I64, U8 = (np.dtype(c) for c in ("f2", "f4", "f8", "i1", "i4", "i8", "u1"))
 END = 2**63 - 1
@@ -126,12 +126,147 @@ CASES = {
     ],
     "Where": typed((F32, I32, I64, U8), TRUTHS[0], [1, 2], 3),
 }
+UNIT, POSITIVE, IMAGE = [-0.9, -0.3, 0, 0.5], [1, 1.5, 40], floats(2, 4, 4, 6)
+BITS = typed((I8, I32, U8), LEFT, RIGHT)
+VECTORS = [floats(4, seed=seed) ** 2 for seed in range(4)]
+EXTREMES = [np.nan, np.inf, -np.inf, -0.0, 1]
+PLACES = [
+    case
+    for axis, keep, last in product((0, -1), (0, 1), (0, 1))
+    for case in typed(
+        (F32, I32), [[1, 3, 3], [1, 0, 0]], axis=axis, keepdims=keep, select_last_index=last
+    )
+]
+CLOSE = {
+    **dict.fromkeys(("Acos", "Asin", "Atanh"), unary([F32], UNIT)),
+    **dict.fromkeys(
+        ("Asinh", "Atan", "Cosh", "Erf", "HardSwish", "Sinh", "Softplus", "Softsign", "Tan"),
+        unary([F32], FRACTIONS),
+    ),
+    **dict.fromkeys(
+        ("Celu", "Elu", "HardSigmoid", "Selu"),
+        typed([F32], FRACTIONS) + typed([F32], FRACTIONS, alpha=0.3),
+    ),
+    **dict.fromkeys(
+        ("BlackmanWindow", "HammingWindow", "HannWindow"),
+        typed([I64], 400) + typed([I32], 7, periodic=0),
+    ),
+    **dict.fromkeys(("Mean", "Sum"), typed([F32], LEFT, RIGHT, 0.1) + typed([F32], LEFT, LEFT)),
+    **dict.fromkeys(("LogSoftmax", "Softmax"), typed([F32], IMAGE) + typed([F32], IMAGE, axis=1)),
+    **dict.fromkeys(("ReduceL1", "ReduceSumSquare"), REDUCED),
+    "Acosh": unary([F32], POSITIVE),
+    "BatchNormalization": typed([F32], IMAGE, *VECTORS, epsilon=0.1),
+    "Conv": [
+        *typed([F32], IMAGE, floats(6, 2, 3, 2), floats(6), group=2, pads=[1, 0, 2, 1]),
+        *typed([F32], IMAGE, floats(3, 4, 2, 2), strides=[2, 1], dilations=[1, 3]),
+        *typed([F32], IMAGE[0], floats(1, 4, 3)),
+    ],
+    "CumSum": [
+        case
+        for axis, skips, back in product((0, -1), (0, 1), (0, 1))
+        for case in typed((F32, F64, I64), LEFT, np.array(axis), exclusive=skips, reverse=back)
+    ],
+    "Einsum": [
+        *typed([F32], FRACTIONS, UNIT, equation="i, j -> ij"),
+        *typed([F32], IMAGE, floats(6, 3), equation="...k,kn->...n"),
+        *typed([F32], floats(3, 3), equation="ii"),
+    ],
+    "Gelu": typed([F32], FRACTIONS) + typed([F32], FRACTIONS, approximate="tanh"),
+    "Gemm": [
+        *typed([F32], LEFT, floats(4, 3)),
+        *typed([F32], LEFT, floats(3, 2), floats(3), transA=1, transB=1, alpha=0.5, beta=-2.0),
+    ],
+    "GlobalAveragePool": typed([F32], IMAGE),
+    "InstanceNormalization": typed([F32], IMAGE, *VECTORS[:2]),
+    "LayerNormalization": [
+        *typed([F32], IMAGE, floats(6)),
+        *typed([F32], IMAGE, floats(4, 6), floats(4, 6, seed=1), axis=2, epsilon=0.5),
+    ],
+    "LpNormalization": typed([F32], IMAGE) + typed([F32], IMAGE, p=1, axis=1),
+    "RMSNormalization": typed([F32], IMAGE, floats(6)),
+    "ReduceLogSum": typed([F32], IMAGE**2, ints(1)),
+    "Resize": [
+        case
+        for mode, more in (
+            *(("nearest", {"nearest_mode": way}) for way in ("floor", "ceil", "round_prefer_ceil")),
+            *(("nearest", {}), ("linear", {}), ("linear", {"antialias": 1}), ("cubic", {})),
+            ("cubic", {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}),
+            ("cubic", {"antialias": 1}),
+            ("cubic", {"exclude_outside": 1}),
+        )
+        for way in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+        for given in (
+            ([1, 1, 2, 1.5],),
+            ([1, 1, 0.6, 1.2],),
+            ([], ints(2, 4, 7, 3)),
+            ([], ints(2, 4, 1, 6)),
+        )
+        for case in typed(
+            [F32], IMAGE, [], *given, mode=mode, coordinate_transformation_mode=way, **more
+        )
+    ]
+    + typed([F32], IMAGE, [], [2, 0.5], axes=[3, 2], mode="linear")
+    + typed([U8], GRID.tolist(), np.float32([]), np.float32([2, 1, 0.5])),
+    "Upsample": [
+        case
+        for mode in ("nearest", "linear")
+        for case in typed([F32], IMAGE, [1, 1, 2, 2.5], mode=mode)
+    ],
+}
+OPSETS = {"Gelu": 20, "RMSNormalization": 23, "Upsample": 9}
+CASES |= CLOSE | {
+    **dict.fromkeys(("ArgMax", "ArgMin"), PLACES),
+    **dict.fromkeys(("BitwiseAnd", "BitwiseOr", "BitwiseXor"), BITS),
+    **dict.fromkeys(("ReduceMax", "ReduceMin"), REDUCED + typed((I32, I64), LEFT, ints(1))),
+    **dict.fromkeys(
+        ("LeakyRelu", "ThresholdedRelu"),
+        typed([F32], FRACTIONS) + typed([F32], FRACTIONS, alpha=0.3),
+    ),
+    "BitShift": [
+        case
+        for way in ("LEFT", "RIGHT")
+        for case in typed([U8], [1, 200, 255], [0, 1, 7], direction=way)
+    ],
+    "BitwiseNot": typed((I8, I32, U8), LEFT),
+    "Clip": typed(NUMBERS, LEFT, -1, 6) + typed((F32, I64), LEFT, 0) + typed([F32], LEFT),
+    "DepthToSpace": [
+        case for mode in ("DCR", "CRD") for case in typed([F32], IMAGE, blocksize=2, mode=mode)
+    ],
+    "EyeLike": typed([F32], LEFT, k=1) + typed([I32], LEFT, k=-1, dtype=7),
+    "GatherElements": typed((F32, I64), GRID.tolist(), ints([[-1, 0]], [[2, 1]]), axis=1),
+    "GatherND": [
+        *typed((F32, bool), GRID.tolist(), ints([0, -1], [1, 1])),
+        *typed([F32], GRID.tolist(), ints([[0], [-1]], [[1], [1]]), batch_dims=1),
+    ],
+    "IsInf": typed([F32], EXTREMES) + typed([F32], EXTREMES, detect_negative=0),
+    "IsNaN": typed([F32], EXTREMES),
+    "NonZero": typed((F32, I64, bool), LEFT) + typed([F32], [0, 0]),
+    "OneHot": typed([F32], ints([0, 2], [5, 1]), np.array(3), [-1, 4], axis=1),
+    "PRelu": typed([F32], LEFT, [0.1, 2, 3, -1]),
+    "Pad": [
+        *typed((F32, I64), LEFT, ints(1, -1, 0, 2), 7),
+        *typed([F32], LEFT, ints(1, 2), 0, ints(-1)),
+        *(c for m in ("edge", "reflect") for c in typed([F32], LEFT, ints(1, 3, 0, 2), mode=m)),
+    ],
+    "Relu": unary((F16, F32, I32), [-3, 0, 2]),
+    "Round": unary(REALS, FRACTIONS),
+    "ScatterElements": typed((F32, I64), LEFT, ints([1, -1]), [[8, 9]], axis=1),
+    "ScatterND": typed((F32, I64), LEFT, ints([1, -1], [0, 0]), [8, 9]),
+    "Sign": unary(NUMBERS, LEFT),
+    "SpaceToDepth": typed([F32], IMAGE, blocksize=2),
+    "Xor": typed([bool], *TRUTHS),
+}
+CASES["Mod"] += typed([F32], [5.5, -7], [2, 0.3], fmod=1)
+CASES["Pow"] += typed([I64], [3, -2], [4, 3])
 LEFT_ALONE = {
+    "Clip": typed([F32], [np.inf, 1], 0) + typed([F32], LEFT, 3, 1),
+    "Resize": typed([F32], IMAGE, [], [1, 1, 0.6, 1.1], mode="linear", antialias=1),
+    "ScatterND": typed([F32], LEFT, ints([0, 0], [0, 0]), [8, 8]),
     "Add": typed([F32], [3e38], [3e38]) + typed([F16], [60000], [60000]),
     "Div": typed([F32], [1, 0], [0, 0]) + typed([F32], [1e-30], [1e10]),
     "Log": typed([F32], [-1]) + typed([F64], [2]),
     "Max": typed([F32], [np.nan], [1]) + typed([F32], [1], [np.nan]),
-    "Mod": typed([F32], [5.5], [2], fmod=1) + typed([I64], [-END - 1], [7], fmod=1),
+    "Mod": typed([I64], [-END - 1], [7], fmod=1),
     "Mul": typed([F16], [1e-4], [1e-4]),
     "Pow": typed([I64], [3], [35]),
     "Range": typed([F32], 0, 1, 0.1) + typed([F32], 2**24, 2**24 + 8, 1),
@@ -160,7 +295,9 @@ def assert_matches(op_type, cases, is_folded=True, opset=18):
     runnable = data if is_folded else ort_convert.loads(data, optimized=True)
     for case, actual, expected in zip(cases, run(runnable), run(proto), strict=True):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), case
-        if op_type in ULPS and expected.dtype.kind == "f":
+        if op_type in CLOSE:
+            np.testing.assert_allclose(actual, expected, 1e-5, 3e-6, err_msg=str(case))
+        elif op_type in ULPS and expected.dtype.kind == "f":
             tolerance = ULPS[op_type] * float(np.finfo(expected.dtype).eps)
             np.testing.assert_allclose(actual, expected, tolerance, err_msg=str(case))
         else:
@@ -173,7 +310,8 @@ def test_every_evaluator_has_cases():
 
 @pytest.mark.parametrize("op_type", CASES)
 def test_folded_value_is_the_kernels(op_type):
-    assert_matches(op_type, CASES[op_type])
+    needs_opset(opset := OPSETS.get(op_type, 18))
+    assert_matches(op_type, CASES[op_type], opset=opset)
 
 
 @pytest.mark.parametrize("op_type", LEFT_ALONE)
@@ -187,6 +325,13 @@ def test_attributes_of_old_opsets():
     sliced = typed([F32], GRID.tolist(), starts=[-2], ends=[99], axes=[1])
     assert_matches("Slice", sliced + typed([F32], LEFT, starts=[1], ends=[2]), opset=9)
     assert_matches("ReduceSum", typed([F32], LEFT, axes=[1]) + typed([F32], LEFT), opset=9)
+    assert_matches("Clip", typed([F32], LEFT, min=-1.5) + typed([F32], LEFT, max=2.0), opset=9)
+    assert_matches("Pad", typed([F32], LEFT, pads=[0, 1, 2, 0], value=1.5), opset=9)
+    assert_matches("Softmax", typed([F32], IMAGE) + typed([F32], IMAGE, axis=2), opset=9)
+    assert_matches("Upsample", typed([F32], IMAGE, scales=[1.0, 1.0, 2.0, 3.0]), opset=7)
+    scales = ([1, 1, 0.6, 0.4], [1, 1, 2.5, 0.5])
+    modes = product(scales, ("nearest", "linear"))
+    assert_matches("Resize", [typed([F32], IMAGE, s, mode=m)[0] for s, m in modes], opset=10)
 
 
 def test_integer_sum_that_float64_cannot_hold():

@@ -44,8 +44,9 @@ def to_ort(
         runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
         allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
         custom_op_library: A library of custom operators to ask for their types. Needs the extra.
-        target_platform: The processors that `optimize` chooses quantised kernels for.
+        target_platform: `"arm"`, `"amd64"` or `"web"`, if the file is for that alone.
         skip_rules: The names of rules that `"cpu"` and `"standard"` must not apply.
+        constant_weights: Take weights off the list of inputs, so that they can be optimised.
         dims: Sizes for the named dimensions of the inputs, such as `{"batch": 1}`.
         shapes: Whole shapes for inputs. They also fix their named dimensions in other inputs.
     """

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 LEVELS = ("cpu", "standard", "none", "fixed", "runtime")
 KEYWORDS = (
     *("supplement", "keep_traces", "optimize", "runtime_version", "target_platform", "dims"),
-    *("shapes", "skip_rules", "allow_unsupported", "custom_op_library"),
+    *("shapes", "constant_weights", "skip_rules", "allow_unsupported", "custom_op_library"),
 )
 
 
@@ -40,10 +40,15 @@ def add_conversion(parser: ArgumentParser) -> None:
     )
     add(
         "--target-platform",
-        choices=["arm", "amd64"],
+        choices=["arm", "amd64", "web"],
         help="the only processors that the file must suit; arm keeps int8 activations signed",
     )
     add_sizes(group)
+    add(
+        "--constant-weights",
+        action="store_true",
+        help="take weights off the list of inputs, where old exporters put them, to optimise them",
+    )
     add(
         "--skip-rule",
         action="append",

@@ -16,7 +16,7 @@ from ort_convert.operators.multiply_adds import Work, count_work
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
 from ort_convert.pipeline.options import Options
-from ort_convert.pipeline.stages import lower
+from ort_convert.pipeline.stages import drafted, lower
 from ort_convert.providers.estimate import ProviderEstimate, estimate
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
@@ -275,6 +275,6 @@ def as_written(model: Model, options: Options) -> Model:
     if options.level:
         return lower(model, options.target(), options).model
     # The plain graph is shown even with four-bit weights, which no file can hold.
-    draft = resolve(model, options.target()._replace(repacks=True), sizing=options.sizing)
+    draft = drafted(model, options.target()._replace(repacks=True), options)
     legalize(draft, options.target())
     return draft.model

@@ -14,14 +14,14 @@ from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
 from ort_convert.graph.model import Model, OnnxModel
 from ort_convert.graph.value_types import types_agree
 from ort_convert.graph.walk import all_graphs, all_operations
-from ort_convert.lowering import needs_casts, resolve
+from ort_convert.lowering import needs_casts
 from ort_convert.onnx_format.protos import declared_types
 from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.operators.releases import NO_RELEASES
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.models import OLDEST_MOBILE_VERSION
 from ort_convert.pipeline.options import Options
-from ort_convert.pipeline.stages import lower_draft
+from ort_convert.pipeline.stages import drafted, lower_draft
 from ort_convert.results import Problem, Validation
 from ort_convert.rewriting.draft import Draft
 from ort_convert.storage.formats import MODEL_SUFFIXES, identify
@@ -84,7 +84,7 @@ def check_onnx(
     findings: Findings,
     options: Options,
 ) -> None:
-    draft = resolve(model, target, findings.errors.append, options.sizing)
+    draft = drafted(model, target, options, findings.errors.append)
     findings.warnings += _tolerated(model, draft.model)
     if source_map.external_errors:  # The rules read the weights.
         target, options = target._replace(repacks=False), options._replace(level=None)

@@ -1,4 +1,4 @@
-"""Fix the open sizes of a model's inputs, as accelerators want them."""
+"""Fix what a model's inputs leave open: their sizes, and weights that an app may override."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -84,6 +84,14 @@ def fix_sizes(graph: Graph, sizing: Sizing) -> dict[str, int]:
                 )
                 inner.types[name] = found._replace(shape=tuple(fixed))
     return sizes
+
+
+def fix_weights(graph: Graph) -> None:
+    """Take those that have a value off the list of inputs."""
+    weights = set(graph.constant_names)
+    for name in weights.intersection(graph.inputs).difference(graph.outputs):
+        graph.types.pop(name, None)
+    graph.inputs = [name for name in graph.inputs if name not in weights]
 
 
 def _fits(declared: TensorType, shape: tuple[int, ...]) -> bool:

@@ -1,7 +1,7 @@
 """Try the rules on the nodes, stage by stage, until none fires."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.walk import all_graphs, sorted_nodes
 from ort_convert.operators.releases import NO_RELEASES, Releases
 from ort_convert.optimizing.fallback import CONTROL_FLOW, editable
+from ort_convert.optimizing.leftovers import on_overridable, on_unfolded
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.optimizing.rule import (
     ANY_OPERATOR,
@@ -79,6 +80,7 @@ class Driver:
             node for node in graph.nodes if not rounded_products.isdisjoint(node.outputs)
         }
         nodes = sum(len(inner.nodes) for inner in all_graphs(graph))
+        self.exported = {_origin(n) for inner in all_graphs(graph) for n in inner.nodes}
         self.budget = SPARE_FIRINGS + FIRINGS_PER_NODE * nodes
         self.reasons: dict[tuple[str, Node], Reason] = {}
         self.counts: Counter[str] = Counter()
@@ -107,6 +109,8 @@ class Driver:
                 f"The optimiser stopped early, since rules kept undoing each other: {busiest}. The "
                 "file is right, but may be slower. Try --skip-rule with one of them."
             )
+        self.draft.warnings += on_unfolded(self._unfolded())
+        self.draft.warnings += on_overridable(self.root)
         kept = {node for graph in all_graphs(self.draft.model.graph) for node in graph.nodes}
         left: dict[tuple[Node, Reason], Left] = {}  # Two rules may meet the same obstacle.
         for (name, node), reason in self.reasons.items():
@@ -114,9 +118,23 @@ class Driver:
                 left.setdefault((node, reason), Left(name, node, *reason))
         return Outcome(dict(sorted(self.counts.items())), self.gains_from, list(left.values()))
 
+    def _unfolded(self) -> Iterator[tuple[Node, Reason | None]]:
+        """Nodes of the source that read only constants. Rules write such nodes only on purpose."""
+        if "fold_constants" not in self.run.settings.skip_rules:
+            for graph in editable(self.root):
+                for node in graph.nodes():
+                    is_constant = all(graph.constant(name) for name in node.inputs if name)
+                    if (
+                        is_constant
+                        and _origin(node) in self.exported
+                        and self._is_free(graph, node)
+                    ):
+                        yield node, self.reasons.get(("fold_constants", node))
+
     def _run_stages(self) -> Editor:
         self.run.tied = share_payloads(self.draft.model.graph)
-        if self.run.widens_weights and widened_size(self.draft.model.graph) > MOST_WIDENED:
+        self.run.weight_bytes = widened_size(self.draft.model.graph)
+        if self.run.widens_weights and self.run.weight_bytes > MOST_WIDENED:
             self.run.widens_weights = False
             self.draft.warnings.append(
                 "As float32 the weights would not fit in 2 GiB, so they stay float16, and each run "
@@ -231,6 +249,10 @@ class Driver:
             # Simplifying may start over within a stage.
             self.progress = max(self.progress, (self.stages_done + share_of_stage) / len(STAGES))
             on_progress(self.progress)
+
+
+def _origin(node: Node) -> tuple[int, str]:
+    return node.index, node.operation.label
 
 
 def _by_label(listed: Iterable[Rule]) -> dict[str, list[Rule]]:

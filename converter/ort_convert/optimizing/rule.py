@@ -57,6 +57,8 @@ class Run:
         self.tied: set[Payload] = set()  # Payloads that several initializers have.
         self.only_records = False  # Whether rules are rehearsed, for saved fusions.
         self.growth = 0  # The bytes by which folding has grown the constants.
+        self.paid: set[Node] = set()  # Folds to come, whose growth is counted already.
+        self.weight_bytes = 0
         self.widens_weights = settings.level == CPU  # From float16, once and for all runs.
         self.rounded_products: set[Node] = set()  # Those whose input the runtime rounds to bytes.
         self.shapes_are_stale = False  # Whether inferring them again would find more.

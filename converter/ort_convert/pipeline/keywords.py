@@ -18,8 +18,9 @@ class Keywords(TypedDict, total=False):
     runtime_version: str | None
     allow_unsupported: bool
     custom_op_library: StrPath | None
-    target_platform: Literal["arm", "amd64"] | None
+    target_platform: Literal["arm", "amd64", "web"] | None
     skip_rules: str | Iterable[str]
+    constant_weights: bool
     dims: Mapping[str, int] | None
     shapes: Mapping[str, Sequence[int]] | None
 
@@ -33,6 +34,7 @@ DEFAULTS: Keywords = {
     "custom_op_library": None,
     "target_platform": None,
     "skip_rules": (),
+    "constant_weights": False,
     "dims": None,
     "shapes": None,
 }

@@ -14,7 +14,7 @@ from ort_convert.streams.source import StrPath
 
 LEVELS = {"cpu": "cpu", "standard": "standard", "none": None, None: None}
 LEVELS |= {"fixed": "cpu", "runtime": "standard"}  # The official converter's names.
-PLATFORMS = (None, "arm", "amd64")
+PLATFORMS = (None, "arm", "amd64", "web")
 LARGEST_SIZE = 2**31 - 1
 
 
@@ -29,6 +29,7 @@ class Options(NamedTuple):
     target_platform: str | None = None
     skip_rules: frozenset[str] = frozenset()
     sizing: Sizing = NO_SIZING
+    constant_weights: bool = False
     on_progress: Progress | None = None
 
     @classmethod
@@ -51,6 +52,7 @@ class Options(NamedTuple):
             target_platform=_one_of(PLATFORMS, "target_platform", full["target_platform"]),
             skip_rules=frozenset([skipped] if isinstance(skipped, str) else skipped),
             sizing=sizing(full["dims"], full["shapes"]),
+            constant_weights=full["constant_weights"],
         )
         if options.runtime_version:
             parse_release(options.runtime_version)

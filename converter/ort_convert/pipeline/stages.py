@@ -5,8 +5,9 @@ from functools import partial
 from ort_convert.checks.support import releases_to_keep
 from ort_convert.checks.verdict import Lowered, check_and_wire
 from ort_convert.errors import Reporter, raise_error
-from ort_convert.graph.model import OnnxModel
+from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, OnnxModel
 from ort_convert.lowering import legalize, resolve, widen
+from ort_convert.lowering.sizing import fix_weights
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
 from ort_convert.pipeline.options import Options
@@ -18,7 +19,15 @@ FOR_THE_CPU = (
 
 
 def lower(source: OnnxModel, target: Target, options: Options) -> Lowered:
-    return lower_draft(resolve(source, target, sizing=options.sizing), target, options)
+    return lower_draft(drafted(source, target, options), target, options)
+
+
+def drafted(
+    source: OnnxModel, target: Target, options: Options, report: Reporter = raise_error
+) -> Draft:
+    if options.constant_weights and source.ir_version >= FIRST_IR_WITH_FREE_INITIALIZERS:
+        fix_weights(source.graph)
+    return resolve(source, target, report, options.sizing)
 
 
 def lower_draft(

@@ -71,7 +71,7 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
         options = options._replace(level=None)
     target = options.target()
     if is_ort:
-        if needs_source := bool(options.level or options.sizing):
+        if needs_source := bool(options.level or options.sizing or options.constant_weights):
             _check_optimizable(source)
         if needs_source or _is_outdated(source, target):
             with restored(source) as original:

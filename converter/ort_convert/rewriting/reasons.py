@@ -14,6 +14,7 @@ class Cause(Enum):
     OPSET = auto()  # The model's opset cannot say it.
     ROUNDING = auto()  # The result could change by more than its last bits.
     FILE_SIZE = auto()  # The file would grow.
+    STORAGE = auto()  # The node only expands what is stored compactly, as is meant.
     OTHER = auto()
 
 

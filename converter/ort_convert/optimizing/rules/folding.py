@@ -1,6 +1,7 @@
 """Compute at conversion what does not depend on the inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
@@ -11,11 +12,14 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.value_types import shape_of
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.operators.inference import READS_CONSTANTS
-from ort_convert.operators.traits import Trait, has
+from ort_convert.optimizing.budget import FOLDABLE, growth_by, readers_of
 from ort_convert.optimizing.disputes import is_disputed, may_become
-from ort_convert.optimizing.evaluation import EVALUATORS, FAILURES, is_like_kernel
+from ort_convert.optimizing.evaluating import EVALUATORS, is_like_kernel, only_moves
+from ort_convert.optimizing.evaluating.elementwise import CORRECTLY_ROUNDED
+from ort_convert.optimizing.evaluating.forms import FAILURES, expect
+from ort_convert.optimizing.evaluating.parts import MOST_IN_MEMORY, parts_of, works_in_parts
+from ort_convert.optimizing.evaluating.ways_back import ways_back
 from ort_convert.optimizing.matching import (
-    MOST_VALUES,
     RESHAPES,
     fixed,
     input_at,
@@ -23,7 +27,6 @@ from ort_convert.optimizing.matching import (
     permutation,
 )
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
-from ort_convert.optimizing.ways_back import ways_back
 from ort_convert.optimizing.weights import (
     HELD,
     array_of,
@@ -34,16 +37,10 @@ from ort_convert.optimizing.weights import (
     tiles,
     transposed,
 )
-from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.streams.tiles import Array
 
-FREE_GROWTH = 512  # Bytes: about what a node and its types take.
-MOST_GROWTH = 1 << 16  # Of all other folds together.
-MOST_IN_MEMORY = 1 << 24  # Of the inputs and the result of one operator.
-MOST_PRODUCTS = 1 << 27
 MOST_READINGS = 64  # Of one large constant, since each takes time in proportion to all of it.
-FOLDABLE = (*EVALUATORS, *RESHAPES, "Cast", "Transpose")
 
 
 @rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True)
@@ -76,18 +73,20 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     # From the back, since the inputs of a long Concat become constants from the front.
     if not g.match(lambda view: all(view.constant(x) for x in reversed(node.inputs) if x)):
         return False
+    if any(map(graph.use_count, node.outputs[1:])):
+        return False
     inputs = list(map(graph.constant, node.inputs))
     given, element = list(filter(None, inputs)), graph.element(node.outputs[0])
     dims = _output_dims(g, node, inputs)
     if label in RESHAPES:
         if prod(dims) != given[0].element_count:
             return False
-        if _readers(graph, node.inputs[0]) > 1:
+        if readers_of(graph, node.inputs[0]) > 1:
             g.run.tied.add(given[0].payload)
         return _replace(g, node, given[0]._replace(dims=dims))
     if not all(is_plain(found) for found in (element, *(tensor.element for tensor in given))):
         return False
-    growth = _growth(g, node, Tensor("", element, dims))
+    growth, covered = growth_by(g, node, Tensor("", element, dims))
     if label == "Transpose":
         result = _transpose(g, node, given[0])
     elif label == "Cast":
@@ -97,8 +96,24 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     if label in ("Transpose", "Cast") and given[0].payload in g.run.tied:
         g.run.tied.add(result.payload)
     is_folded = _replace(g, node, result)
-    g.run.growth += growth * is_folded
+    if is_folded:
+        g.run.growth += growth
+        g.run.paid.update(covered)
     return is_folded
+
+
+@rule("Split", stage=Stage.SIMPLIFY, exact=True)
+def fold_split(g: Rewriter, node: Node) -> bool:
+    """Split(a constant)  →  a Slice for each part, which folds."""
+    tensor, axis = g.graph.constant(node.inputs[0]), node.operation.get("axis")
+    sizes = fixed(tuple(g.graph.size(name, axis) for name in node.outputs))
+    if tensor is None or sizes is None or not is_plain(tensor.element):
+        return False
+    if sum(sizes) != g.graph.size(node.inputs[0], axis) or min(sizes) < 0:
+        return False
+    g.require(len(sizes) <= MOST_READINGS, "it has too many parts")
+    axis, ends = axis % len(tensor.dims), list(accumulate(sizes, initial=0))
+    return g.replace(*(g.slice(node.inputs[0], axis, *span) for span in pairwise(ends)))
 
 
 @rule("Range", stage=Stage.SIMPLIFY, exact=True, required=True)
@@ -143,12 +158,6 @@ def _replace(g: Rewriter, node: Node, result: Tensor) -> bool:
     return g.replace(g.tensor(result))
 
 
-def _readers(graph: Editor, name: str) -> int:
-    """In this graph, and in those around it up to the one that holds the value."""
-    further = _readers(graph.outer, name) - 1 if graph.outer and not graph.defines(name) else 0
-    return graph.use_count(name) + further
-
-
 def _count_reading(g: Rewriter, tensor: Tensor) -> None:
     if tensor.expected_length > HELD:
         key = ("readings", tensor.payload)
@@ -159,39 +168,20 @@ def _count_reading(g: Rewriter, tensor: Tensor) -> None:
 
 def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tuple[int, ...]:
     dims = fixed(g.graph.shape(node.outputs[0]))
+    if node.operation.label == "NonZero" and (x := inputs[0]) and is_plain(x.element):
+        _count_reading(g, x)
+        g.run.shapes_are_stale = True
+        return len(x.dims), sum(int(np.count_nonzero(tile)) for _, tile in tiles(x))
     if dims is None:
         types = [tensor.type if tensor else None for tensor in inputs]
         try:
-            (found,) = g.graph.draft.infer(node.operation, types, inputs, (), node.outputs).types
+            found, *_ = g.graph.draft.infer(node.operation, types, inputs, (), node.outputs).types
         except InvalidModelError:
             found = None  # In a branch that never runs, perhaps.
         dims = fixed(shape_of(found))
     if dims is None or min(dims, default=0) < 0:
         raise NotExpressibleError("the size of the result is not known")
     return tuple(dims)
-
-
-def _growth(g: Rewriter, node: Node, result: Tensor) -> int:
-    """What the fold adds to the file. It raises if that is too much."""
-    graph, label = g.graph, node.operation.label
-    widens = (label, graph.element(node.inputs[0]), result.element) == ("Cast", FLOAT16, FLOAT)
-    is_vector = result.element_count == max(result.dims, default=1) <= MOST_VALUES
-    is_slight = is_vector or result.expected_length <= HELD
-    if label == "Transpose" or (widens and (g.run.widens_weights or is_slight)):
-        return 0  # At each run these would cost more than the products that read them.
-    if widens:
-        cause = Cause.FILE_SIZE if g.is_for_cpu else Cause.LEVEL
-        raise NotExpressibleError("the weights stay float16", cause)
-    given = {name: graph.constant(name) for name in node.inputs}
-    freed = sum(
-        tensor.expected_length // _readers(graph, name)
-        for name, tensor in given.items()
-        if tensor and tensor.payload not in g.run.tied
-    )
-    growth = max(0, result.expected_length - freed - FREE_GROWTH)
-    if growth and g.run.growth + growth > MOST_GROWTH:
-        raise NotExpressibleError("the result is much larger than its inputs", Cause.FILE_SIZE)
-    return growth
 
 
 def _transpose(g: Rewriter, node: Node, tensor: Tensor) -> Tensor:
@@ -224,45 +214,55 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
 
 def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Tensor:
     label, given = node.operation.label, list(filter(None, inputs))
-    depth = given[0].dims[-1] if label == "MatMul" and given[0].dims else 1
     # An empty tensor counts by its other axes, for which numpy may allocate.
     size = sum(prod(filter(None, t.dims)) * dtype_of(t.element).itemsize for t in (*given, result))
-    if size > MOST_IN_MEMORY or result.element_count * depth > MOST_PRODUCTS:
+    is_large = size > MOST_IN_MEMORY
+    if is_large and not works_in_parts(label):
         raise NotExpressibleError("the constants are too large")
     if node.operation.get("broadcast"):
         raise NotExpressibleError("it broadcasts by an axis")
     for tensor in given:
         _count_reading(g, tensor)
+    dtype = dtype_of(result.element)
+    is_arithmetic = result.element in (FLOAT, FLOAT16, DOUBLE) and not only_moves(node)
 
-    def compute() -> list[Array]:
-        arrays = [array_of(tensor) if tensor else None for tensor in inputs]
-        found = EVALUATORS[label](node, result.dims, *arrays)
-        return [np.asarray(found).astype(dtype_of(result.element))]
+    def compute(inputs: Sequence[Tensor | None] = inputs) -> Iterable[Array]:
+        if is_large:
+            return parts_of(node, result.dims, inputs)
+        found = np.asarray(EVALUATORS[label](node, result.dims, *_arrays(inputs)))
+        expect(found.shape == result.dims)
+        return [found]
 
     try:
-        (array,) = compute()
+        for part in compute():
+            if is_arithmetic:
+                _check_range(part.astype(dtype, copy=False))
+        if is_arithmetic and result.element == FLOAT16:
+            for part in compute(
+                [cast(t, FLOAT) if t and t.element == FLOAT16 else t for t in inputs]
+            ):
+                check_float16(part, FLOAT16)
     except FAILURES:
         raise NotExpressibleError("it fails, or its kernel has rules of its own") from None
-    if array.shape != result.dims:
-        raise NotExpressibleError("the kernel gives another shape")
-    is_arithmetic = result.element in (FLOAT, FLOAT16, DOUBLE) and not has(label, Trait.COPIES)
-    # Which NaN an operation makes depends on the CPU.
-    if is_arithmetic and (not np.isfinite(array).all() or _has_subnormals(array)):
-        raise NotExpressibleError("the result leaves the range of its type")
-    if is_arithmetic and result.element == FLOAT16:
-        arrays = (array_of(tensor) for tensor in given)
-        wide = (x.astype(np.float32) if x.dtype == np.float16 else x for x in arrays)
-        check_float16(np.asarray(EVALUATORS[label](node, result.dims, *wide)), FLOAT16)
-    if is_arithmetic and not is_like_kernel(node, result.dims, list(map(array_of, given))):
+    may_differ = is_arithmetic and label not in CORRECTLY_ROUNDED
+    if may_differ and (is_large or not is_like_kernel(node, result.dims, _arrays(inputs))):
         g.check_rounding(node.outputs[0])
     return derived(result.element, result.dims, given, compute, *ways_back(node, inputs, result))
+
+
+def _arrays(inputs: Sequence[Tensor | None]) -> list[Array | None]:
+    return [array_of(tensor) if tensor else None for tensor in inputs]
+
+
+def _check_range(array: Array) -> None:
+    """Which NaN an operation makes, and whether it keeps a subnormal number, depends on the CPU."""
+    sizes, limits = np.abs(array), np.finfo(array.dtype)
+    has_subnormals = sizes.min(initial=1) < limits.tiny and (sizes[sizes < limits.tiny] > 0).any()
+    if has_subnormals or not sizes.max(initial=0) <= limits.max:
+        raise NotExpressibleError("the result leaves the range of its type")
 
 
 def _check_underflow(exact: Array) -> None:
     """Between float16 nodes the CPU keeps float32, in which an epsilon survives."""
     if exact.any() and not exact.astype(np.float16).any():
         raise NotExpressibleError("the constant would vanish in float16", Cause.ROUNDING)
-
-
-def _has_subnormals(array: Array) -> bool:
-    return bool(((np.abs(array) < np.finfo(array.dtype).tiny) & (array != 0)).any())

@@ -1,9 +1,18 @@
-"""Let a product read tied weights as they lie, where folding their Transpose would copy them."""
+"""Let a product read tied weights as they lie, so that the file holds them once."""
 
-from ort_convert.graph.model import Node
+from collections.abc import Iterator, Sequence
+
+from ort_convert.graph.model import Node, Tensor
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.optimizing.matching import FLOATS, permutation
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
-from ort_convert.optimizing.weights import HELD
+from ort_convert.optimizing.weights import HELD, derived, tiles, transposed
+from ort_convert.rewriting.editor import Editor
+from ort_convert.streams.origins import Action, Origin, Step
+from ort_convert.streams.payloads import chunks_of, head_of, same_bytes
+from ort_convert.streams.tiles import Array
+
+MOST_TABLES = 16
 
 
 @rule("Transpose", stage=Stage.SIMPLIFY)
@@ -34,3 +43,54 @@ def _product(g: Rewriter, x: str, weights: str, columns: int) -> str:
     product = g.Gemm(g.Flatten(x, axis=g.rank(x) - 1), weights, transB=1)
     shape = g.Concat(g.slice(g.Shape(x), 0, 0, -1), g.ints(columns), axis=0)
     return g.Reshape(product, shape, allowzero=1)
+
+
+@rule("MatMul", stage=Stage.SIMPLIFY)
+def share_transposed_table(g: Rewriter, node: Node) -> bool:
+    """MatMul(x, a transposed copy of Gather's table)  →  a product with transB=1 on that table."""
+    graph, (x, name) = g.graph, node.inputs
+    copy = graph.constant(name)
+    if copy is None or copy.element not in FLOATS or len(copy.dims) != 2 or x == name:
+        return False
+    if copy.expected_length <= HELD or graph.use_count(name) > 1 or copy.payload in g.run.tied:
+        return False
+    for owner, table in _tables(g, copy.element, copy.dims[::-1]):
+        if _is_transposed(table, copy):
+            rotation = (dtype_of(table.element).itemsize, *table.dims, 1, 0)
+            ways = Origin(table.payload), Origin(copy.payload, (Step(Action.PERMUTE, rotation),))
+            shared = _with_origins(table, ways)
+            g.replace(_product(g, x, g.tensor(shared), table.dims[0]))
+            owner.add_initializer(shared)
+            g.run.tied.add(shared.payload)
+            return True
+    return False
+
+
+def _tables(g: Rewriter, element: int, dims: tuple[int, ...]) -> list[tuple[Editor, Tensor]]:
+    """Constants that a Gather reads, here or further out."""
+    found: list[tuple[Editor, Tensor]] = []
+    graph: Editor | None = g.graph
+    while graph:
+        if ("tables", graph) not in g.run.memo:
+            gathers = (node for node in graph.nodes() if node.operation.label == "Gather")
+            read = filter(None, (graph.initializers.get(node.inputs[0]) for node in gathers))
+            large = dict.fromkeys(t.name for t in read if t.expected_length > HELD)
+            g.run.memo["tables", graph] = list(large)[:MOST_TABLES]
+        tables = filter(None, map(graph.constant, g.run.memo["tables", graph]))
+        found += [(graph, t) for t in tables if (t.element, t.dims) == (element, dims)]
+        graph = graph.outer
+    return found
+
+
+def _is_transposed(table: Tensor, copy: Tensor) -> bool:
+    width = dtype_of(table.element).itemsize
+    if head_of(table.payload, width) != head_of(copy.payload, width):
+        return False
+    return same_bytes(chunks_of(table.payload), chunks_of(transposed(copy, (1, 0)).payload))
+
+
+def _with_origins(table: Tensor, origins: Sequence[Origin]) -> Tensor:
+    def parts() -> Iterator[Array]:
+        return (tile for _, tile in tiles(table))
+
+    return derived(table.element, table.dims, [table], parts, *origins)._replace(name=table.name)

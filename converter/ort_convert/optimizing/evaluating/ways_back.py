@@ -8,10 +8,9 @@ import numpy as np
 
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
-from ort_convert.optimizing.evaluation import EVALUATORS
+from ort_convert.optimizing.evaluating.movement import slices
 from ort_convert.optimizing.weights import array_of, unscaling
 from ort_convert.streams.origins import Action, Origin, Step
-from ort_convert.streams.tiles import Array
 
 
 def ways_back(node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Sequence[Origin]:
@@ -21,12 +20,12 @@ def ways_back(node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Se
     if label == "Concat":
         return _parts(given, result, node.operation.get("axis", 1))
     if label == "Slice":
-        arrays = [array_of(tensor) if tensor else None for tensor in inputs]
-        return _stretch(given[0], arrays[0], EVALUATORS[label](node, result.dims, *arrays))
+        bounds = (tensor and array_of(tensor) for tensor in inputs[1:])
+        return _stretch(given[0], result, slices(node, len(result.dims), *bounds))
     if label == "Gather" and not node.operation.get("axis"):
         rows = array_of(given[1]).reshape(-1)
         if rows[0] >= 0 and (np.diff(rows) == 1).all():
-            return _stretch(given[0], whole := array_of(given[0]), whole[rows[0] : rows[-1] + 1])
+            return _stretch(given[0], result, [slice(rows[0], rows[-1] + 1)])
     if label in ("Mul", "Div") and dtype_of(result.element).kind == "f":
         weights, factors = given if label == "Div" or given[0].dims == result.dims else given[::-1]
         if weights.dims == result.dims and factors.element_count < weights.element_count:
@@ -46,7 +45,12 @@ def _parts(parts: list[Tensor], result: Tensor, axis: int) -> list[Origin]:
     ]
 
 
-def _stretch(source: Tensor, whole: Array | None, view: Array) -> list[Origin]:
-    if whole is None or not view.flags.c_contiguous:
+def _stretch(source: Tensor, result: Tensor, index: Sequence[slice]) -> list[Origin]:
+    """The result's place in the source, if it is all in one piece there."""
+    runs = [range(size)[part] for size, part in zip(source.dims, index, strict=False)]
+    strides = [prod(source.dims[axis + 1 :]) for axis in range(len(runs))]
+    first, last = (sum(run[at] * n for run, n in zip(runs, strides, strict=True)) for at in (0, -1))
+    is_forward = all(run.step > 0 or len(run) == 1 for run in runs)
+    if not (runs and is_forward) or last + strides[-1] - first != result.element_count:
         return []
-    return [Origin(source.payload, offset=view.ctypes.data - whole.ctypes.data)]
+    return [Origin(source.payload, offset=first * dtype_of(source.element).itemsize)]
