@@ -101,19 +101,33 @@ def _convert(source: Path, destination: Path, options: Options, save_onnx: bool)
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m ort_convert.compat",
-        description=__doc__,
-        epilog=f"{LEVEL_VARIABLE} sets the level: {', '.join(LEVELS)} (the default).",
+        description="Convert ONNX models to .ort files, with the flags and file names of ONNX "
+        "Runtime's own converter. The optimiser is ort-convert's.",
+        epilog=f"The environment variable {LEVEL_VARIABLE} sets the level: {', '.join(LEVELS)} "
+        "(the default).",
     )
     styles = [style.name for style in OptimizationStyle]
     add = parser.add_argument
     add("model_path_or_dir", type=Path, help="a model, or a folder to search at every depth")
     add("--output_dir", type=Path, help="default: beside each model")
-    add("--optimization_style", nargs="+", choices=styles, default=styles, help="default: both")
+    add(
+        "--optimization_style",
+        nargs="+",
+        choices=styles,
+        default=styles,
+        help="Fixed is for the CPU, and Runtime for other providers (default: both)",
+    )
     add("--enable_type_reduction", action="store_true", help="add element types to the config")
-    add("--custom_op_library", type=Path, help="a shared library of custom operators")
-    add("--save_optimized_onnx_model", action="store_true", help="also save the graph as ONNX")
-    add("--allow_conversion_failures", action="store_true", help="go on, and exit 0, after one")
-    add("--target_platform", choices=["arm", "amd64"], help="arm keeps int8 activations signed")
+    add(
+        "--custom_op_library",
+        type=Path,
+        help="the shared library of the model's custom operators (needs onnxruntime)",
+    )
+    add("--save_optimized_onnx_model", action="store_true", help="also save the result as ONNX")
+    add(
+        "--allow_conversion_failures", action="store_true", help="skip models that fail, and exit 0"
+    )
+    add("--target_platform", choices=["arm", "amd64"], help="arm keeps int8 activations as int8")
     arguments = vars(parser.parse_args(argv))
     arguments["optimization_styles"] = [
         OptimizationStyle[s] for s in arguments.pop("optimization_style")

@@ -153,7 +153,7 @@ def test_four_bit_initializers_point_to_the_optimiser():
     source = model("g (float s) => (float[2] y) { y = DequantizeLinear(w, s) }", 21, 10)
     source.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.INT4, [2], [1, -2]))
     with pytest.raises(
-        UnsupportedModelError, match=r'initializer\[0\] "w": .* int4.*--optimize cpu'
+        UnsupportedModelError, match=r'initializer\[0\] "w": .* int4.*without --optimize none'
     ):
         ort_convert.dumps(source, allow_unsupported=True, optimize=None)
     assert run(ort_convert.dumps(source, optimize="cpu"), s=np.float32(2))[0].tolist() == [2, -4]

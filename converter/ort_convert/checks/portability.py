@@ -13,7 +13,7 @@ def portability_warnings(model: Model) -> list[str]:
     if any(operation.domain == NCHWC_DOMAIN for operation in operations):
         warnings.append(
             "The model has NCHWc nodes, whose layout suits only the CPU and the build that wrote "
-            "them. Convert the ONNX source again, with `to-ort --optimize cpu`."
+            "them. Convert the ONNX source again, with `to-ort`."
         )
     suspects = {op for op in operations if op.label in minimal_builds.OPERATORS}
     first_places: dict[str, str] = {}

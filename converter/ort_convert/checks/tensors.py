@@ -11,7 +11,7 @@ from ort_convert.onnx_format.numbers import Varints, pack_floats, pack_ints
 from ort_convert.streams.payloads import SIZE_LIMIT, Unavailable, chunks_of, even_chunks, length_of
 
 REMEDY = "Export the model again."
-FOUR_BIT_REMEDY = "If they are weights for DequantizeLinear, pass --optimize cpu to repack them"
+FOUR_BIT_REMEDY = "If they are weights for DequantizeLinear, convert without --optimize none"
 CONSTANT_KINDS = {
     *(Kind.TENSOR, Kind.SPARSE_TENSOR, Kind.FLOAT, Kind.FLOATS),
     *(Kind.INT, Kind.INTS, Kind.STRING, Kind.STRINGS),

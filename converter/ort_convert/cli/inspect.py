@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from ort_convert.inspecting.summary import Summary
     from ort_convert.providers.estimate import ProviderEstimate
 
-HELP = "describe a model: inputs, outputs, operators and where its bytes and its work go"
+HELP = "describe a model: its inputs, outputs, operators, weights and multiply-adds"
 PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
 MOST_ROWS, LONGEST_TEXT = 20, 160
 Section = tuple[str, list[Sequence[str]]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx or .ort file")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the result as JSON")
     form.add_argument("--graph", action="store_true", help="print the graph as Graphviz DOT")
@@ -29,7 +29,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=PROVIDERS,
         help="estimate which nodes this execution provider takes; --graph colours its partitions",
     )
-    options.add_conversion(parser)
+    options.add_conversion(
+        parser,
+        "With --provider, an .onnx file is judged as `to-ort --allow-unsupported` would write it "
+        "with these flags, so the default level is `standard`. --dim and --shape also apply to "
+        "the count of multiply-adds.",
+    )
 
 
 def run(arguments: Namespace) -> int:

@@ -12,11 +12,11 @@ HELP = "write the operator config for a reduced runtime build, or check models a
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="MODEL_OR_DIR_OR_CONFIG")
+    add("paths", nargs="+", metavar="MODEL_OR_DIR_OR_CONFIG", help="all go into one config")
     add("--types", action="store_true", help="limit operators to the element types in use")
     add("-o", "--output", metavar="OUT", help="default: print it")
     add("--check", metavar="CONFIG", help="list what a build made from this config lacks")
-    options.add_conversion(parser)
+    options.add_conversion(parser, "For .onnx files: pass the flags that you give to-ort.")
 
 
 def run(arguments: Namespace) -> int:

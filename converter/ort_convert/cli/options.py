@@ -19,9 +19,9 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def add_conversion(parser: ArgumentParser) -> None:
+def add_conversion(parser: ArgumentParser, description: str | None = None) -> None:
     """The flags that decide what `to-ort` writes. `keywords` reads them."""
-    group = parser.add_argument_group("how to convert")
+    group = parser.add_argument_group("how to convert", description)
     add = group.add_argument
     add(
         "--optimize",
@@ -29,19 +29,22 @@ def add_conversion(parser: ArgumentParser) -> None:
         const="cpu",
         default=SUPPRESS,
         metavar="LEVEL",
-        help="`cpu` (the default) is fastest on the CPU; `standard` keeps to standard operators, "
-        "for CoreML, NNAPI and other providers; `none` leaves the operators as exported",
+        help="`cpu` (the default) is for the CPU; `standard` is for CoreML, NNAPI and other "
+        "providers; `none` leaves the operators as exported. `fixed` and `runtime` are the "
+        "official converter's names for `cpu` and `standard`",
     )
     add(
         "--runtime-version",
         metavar="X.Y",
         type=_release,
-        help="the release of ONNX Runtime in your app: use its kernels, and refuse what it lacks",
+        help="the oldest release of ONNX Runtime that your app uses. Naming it can make the file "
+        "faster, and a model that it cannot run is refused",
     )
     add(
         "--target-platform",
         choices=["arm", "amd64", "web"],
-        help="the only processors that the file must suit; arm keeps int8 activations signed",
+        help="the app runs on these processors only (default: any). It mostly matters for "
+        "quantised models: `arm` keeps int8 activations as int8",
     )
     add_sizes(group)
     add(
@@ -55,7 +58,7 @@ def add_conversion(parser: ArgumentParser) -> None:
         default=[],
         dest="skip_rules",
         metavar="NAME",
-        help="leave out this rule of the optimiser; may be repeated",
+        help="turn off this rule of the optimiser; may be repeated",
     )
     add(
         "--keep-traces",
@@ -65,7 +68,8 @@ def add_conversion(parser: ArgumentParser) -> None:
     add(
         "--allow-unsupported",
         action="store_true",
-        help="keep nodes that have no CPU kernel, and float16 as it is, for other providers",
+        help="for other providers: keep float16, and nodes that the CPU cannot run. The default "
+        "level is then `standard`",
     )
     add(
         "--custom-op-library",
@@ -97,7 +101,7 @@ def add_sizes(parser: "_ActionsContainer") -> None:
         dest="dims",
         type=_dimension,
         metavar="NAME=N",
-        help="fix the inputs' dimensions of this name; may be repeated",
+        help="fix an input size by its name, as in batch=1; may be repeated",
     )
     parser.add_argument(
         "--shape",
@@ -106,7 +110,7 @@ def add_sizes(parser: "_ActionsContainer") -> None:
         dest="shapes",
         type=_shape,
         metavar="INPUT=N,N,...",
-        help="fix the whole shape of an input; may be repeated",
+        help="fix the shape of an input, as in image=1,3,224,224; may be repeated",
     )
 
 

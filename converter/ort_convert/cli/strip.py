@@ -7,7 +7,7 @@ from ort_convert.cli.destinations import destination
 from ort_convert.cli.output import show, size
 from ort_convert.errors import naming
 
-HELP = "remove the supplement, with its doc strings and exporter traces, from an .ort file"
+HELP = "remove from an .ort file the supplement, which only serves to restore its source"
 
 
 def add_arguments(parser: ArgumentParser) -> None:

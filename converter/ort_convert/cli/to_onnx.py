@@ -17,9 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "-o", "--output", metavar="OUT", help="default: MODEL.onnx, or MODEL.restored.onnx if taken"
     )
-    add(
-        "--portable", action="store_true", help="rewrite the runtime's operators into standard ones"
-    )
+    add("--portable", action="store_true", help="use only standard ONNX operators, for other tools")
     add("--optimized", action="store_true", help="write what the runtime will run, not the source")
 
 

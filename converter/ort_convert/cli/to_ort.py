@@ -30,13 +30,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--no-supplement",
         action="store_false",
         dest="supplement",
-        help="leave out what restores the source exactly",
+        help="leave out the data with which to-onnx restores the source; the file runs the same",
     )
     options.add_conversion(parser)
     add(
         "--jobs", type=options.positive, metavar="N", help="models at a time (default: one per CPU)"
     )
-    add("--depfile", metavar="FILE", help="write what each output depends on, in Make's format")
+    add("--depfile", metavar="FILE", help="list each output's inputs, for Make, Ninja or CMake")
     add(
         "--update",
         action="store_true",

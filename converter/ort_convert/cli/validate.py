@@ -9,8 +9,12 @@ HELP = "list every reason why a model would be refused, or would not load"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
-    options.add_conversion(parser)
+    parser.add_argument("model", metavar="MODEL", help="an .onnx or .ort file")
+    options.add_conversion(
+        parser,
+        "An .onnx file is checked as to-ort would convert it with these flags. An .ort file is "
+        "checked as it is, against --runtime-version and --target-platform.",
+    )
     options.add_json(parser)
 
 

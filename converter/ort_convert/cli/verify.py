@@ -19,10 +19,15 @@ CANNOT_JUDGE = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 the same; 1 different or refused; 3 the runs prove nothing."
+    parser.epilog = "Exit status: 0 the same; 1 different or refused; 3 could not judge."
     add = parser.add_argument
-    add("source", metavar="MODEL.onnx", help="or a folder of sources, before that of their outputs")
-    add("converted", nargs="?", metavar="MODEL.ort", help="default: convert to a temporary file")
+    add("source", metavar="MODEL.onnx", help="the source, or a folder of sources")
+    add(
+        "converted",
+        nargs="?",
+        metavar="MODEL.ort",
+        help="the converted file, or a folder of them (default: convert to a temporary file)",
+    )
     add("--run", action="store_true", help="run both and compare the outputs (needs onnxruntime)")
     add("--inputs", metavar="FILE.npz", help="run on these arrays; other inputs are made up")
     add(
@@ -31,7 +36,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="T",
         help="the largest absolute difference to allow (default: what rounding explains)",
     )
-    options.add_conversion(parser)
+    options.add_conversion(
+        parser,
+        "As for to-ort. If you name MODEL.ort, only --dim, --shape and --custom-op-library apply.",
+    )
     options.add_json(parser)
 
 
@@ -40,7 +48,10 @@ def run(arguments: Namespace) -> int:
 
     keywords = options.keywords(arguments)
     if arguments.converted and conversion_only(keywords):
-        arguments.usage_error("flags such as --optimize say how to convert, so name no MODEL.ort")
+        arguments.usage_error(
+            "MODEL.ort is converted already. Leave it out, or leave out flags such as --optimize "
+            "and --runtime-version"
+        )
     with _leaving_at_once(), following_stages() as on_progress:
         result = verify(
             arguments.source,
