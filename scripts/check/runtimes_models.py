@@ -20,13 +20,16 @@ NUMBERS |= {
 }
 SHAPES = {"k": (8, 8, 3, 3), "w": (8, 8), "g": (8,), "b": (8,), "m": (8,)}
 SHAPES |= {"halves": (8, 4, 3, 3), "taps": (2, 1, 40), "down": (3, 96), "along": (96, 3)}
+SHAPES |= {"planes": (64, 1, 5, 5), "deep": (64, 64, 3, 3), "steps": (16, 512)}
 # Of each tensor of bytes, the bound and the shape.
 INTEGERS = (
     *(("nibbles", 8, (96, 96)), ("octets", 60, (96, 96)), ("wide", 60, (128, 128))),
+    ("square", 8, (512, 512)),
     *(("down_zeros", 2, (3, 96)), ("along_zeros", 2, (96, 3))),
 )
 IMAGE, TOKENS, ROWS = (1, 8, 6, 6), (2, 5, 8), (5, 8)
 CONV = "c = Conv<pads = [1, 1, 1, 1]>(x, k)"
+DEPTHWISE = "c = Conv<group = 64, pads = [2, 2, 2, 2]>(x, planes)"
 BIASED = "p = MatMul(x, w) h = Add(p, b)"
 NORM = """mean = ReduceMean<axes = [-1]>(s) d = Sub(s, mean) q = Pow(d, two)
     v = ReduceMean<axes = [-1]>(q) e = Add(v, eps) r = Sqrt(e) n = Div(d, r)
@@ -107,7 +110,19 @@ FUSIONS = {
         + NORM.replace("[-1]", "[2, 3]").replace(", g)", ", two)").replace(", b)", ", one)"),
         "InstanceNormalization",
     ),
-    "long_filter": ((1, 1, 1100), "y = Conv(x, taps)", "Pad"),
+    "attention": (
+        (2, 5, 2, 4),
+        """t = Tanh(x) q = Transpose<perm = [0, 2, 1, 3]>(x)
+        keys = Transpose<perm = [0, 2, 3, 1]>(x) v = Transpose<perm = [0, 2, 1, 3]>(t)
+        s = MatMul(q, keys) p = Softmax(s) o = MatMul(p, v)
+        y = Transpose<perm = [0, 2, 1, 3]>(o)""",
+        "MultiHeadAttention",
+    ),
+    "inner_softmax": ((1, 4, 16, 16), "y = Softmax<axis = 1>(x)", "Exp"),
+    "small_planes": ((1, 64, 7, 7), f"{DEPTHWISE} y = Relu(c)", "MatMul"),
+    "depthwise_rows": ((1, 64, 14, 14), f"{DEPTHWISE} y = Relu(c)", "Transpose"),
+    "few_pixels": ((1, 64, 5, 5), "c = Conv(x, deep) y = Relu(c)", "FusedMatMul"),
+    "long_filter": ((1, 1, 1100), "y = Conv(x, taps)", "Transpose"),
     "QLinearSoftmax": (
         ROWS,
         f"{INPUT} h = Softmax(a) r = QuantizeLinear(h, fine) y = DequantizeLinear(r, fine)",
@@ -127,7 +142,12 @@ LATER_FUSIONS = {
     "split_input": (
         (3, 128),
         "u = DequantizeLinear(wide, cubic) p = MatMul(x, u) y = MatMul(p, u)",
-        "MatMulNBits",
+        "MatMulIntegerToFloat",
+    ),
+    "product_cut_short": (
+        (2, 1, 512),
+        BLOCKS.format(axis=0, bits="square", zeros="") + " y = MatMul(x, u)",
+        "Split",
     ),
     **{
         f"{kind}_{bits}{'_with_zero_points' * bool(zeros)}": (
@@ -171,7 +191,7 @@ def _case(name: str, shape: tuple[int, ...], nodes: str, opset: int) -> Case:
     arrays["uneven"] = np.array([0, 0, 0, 0, 0, 0, 1, 1])
     for key, top, dims in INTEGERS:
         arrays[key] = random.integers(-top, top, dims, np.int8)
-    arrays |= {key: abs(arrays[key]) / 99 for key in ("down", "along")}
+    arrays |= {key: abs(arrays[key]) / 99 for key in ("down", "along", "steps")}
     unknown = ", ".join("?" * len(shape))
     model = onnx.parser.parse_model(
         f'<ir_version: 8, opset_import: ["": {opset}]> '

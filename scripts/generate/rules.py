@@ -33,12 +33,13 @@ SECTIONS = {
     "Reshapes, Transposes and Slices": ("layout",),
     "Activations and norms": ("activations", "norms"),
     "Scales and shifts": ("scales",),
-    "Convolutions": ("convolutions", "filters"),
+    "Convolutions": ("convolutions", "filters", "small_images"),
+    "Attention": ("attention",),
     "Matrix products": ("products", "tied"),
     "Faster equivalents": ("equivalents",),
     "Q and DQ nodes": ("pairs",),
     "Integer kernels for QDQ groups": ("groups",),
-    "Quantised weights": ("blocks",),
+    "Quantised weights": ("blocks", "digits", "symmetric"),
     "Quantised images with their channels last": ("channels",),
 }
 

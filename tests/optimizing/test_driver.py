@@ -167,7 +167,7 @@ def test_a_rule_that_gives_up_keeps_its_reason():
     source = Source.of_bytes(model(text, w=floats(1), size=np.int64([99999])).SerializeToString())
     with encode(source, Options(level="cpu")) as encoded:
         (left,) = encoded.lowered.left
-    assert (left.rule, left.node.name, left.cause) == ("fold_constants", "wide", Cause.FILE_SIZE)
+    assert (left.rule, left.node.name, left.cause) == ("fold_constants", "wide", Cause.STORAGE)
     assert left.reason == "the result is much larger than its inputs"
 
 

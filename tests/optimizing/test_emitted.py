@@ -47,7 +47,8 @@ def named_in(path):
     texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
     texts = {text for text in texts if text.isascii() and text.replace(".", "").isalnum()}
     rules = [r for r in optimizing.RULES.values() if Path(r.function.__code__.co_filename) == path]
-    texts |= {label for rule in rules for label in rule.labels}
+    writing = [rule for rule in rules if rule.name != "fold_constants"]
+    texts |= {label for rule in writing for label in rule.labels}
     endings = {label for rule in rules if reads_op_type(rule.function) for label in rule.labels}
     added = (n.right for n in nodes if isinstance(n, ast.BinOp))
     endings |= texts & {n.value for n in added if isinstance(n, ast.Constant)}
@@ -58,6 +59,7 @@ def named_in(path):
 @cache
 def emitted():
     paths = [*Path(optimizing.__file__).parent.rglob("*.py"), Path(emitter.__file__)]
+    paths = [path for path in paths if path.parent.name != "evaluating"]
     found = {label for path in paths for label in named_in(path)}
     return sorted(found | {MS + name for name in RuntimeOperators.__annotations__})
 

@@ -311,7 +311,8 @@ def test_every_evaluator_has_cases():
 @pytest.mark.parametrize("op_type", CASES)
 def test_folded_value_is_the_kernels(op_type):
     needs_opset(opset := OPSETS.get(op_type, 18))
-    assert_matches(op_type, CASES[op_type], opset=opset)
+    for start in range(0, len(CASES[op_type]), 60):  # Together they would grow the file too much.
+        assert_matches(op_type, CASES[op_type][start : start + 60], opset=opset)
 
 
 @pytest.mark.parametrize("op_type", LEFT_ALONE)

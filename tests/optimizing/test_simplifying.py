@@ -38,6 +38,10 @@ CASES = {
         ["s = Shape(x) n = Gather(s, two) y = Cast<to=1>(n)"],
         [DIMS + "y = Cast<to=1>(n)"],
     ),
+    "fold_split": (
+        ["a, b = Split<axis=1>(m) c = Concat<axis=1>(b, a) y = Add(x, c)"],
+        ["a, b = Split<axis=2>(x) y = Concat<axis=2>(b, a)"],
+    ),
     "fold_constants": (
         [
             "t = Neg(w) y = Add(x, t)",

@@ -43,8 +43,7 @@ def add_conversion(parser: ArgumentParser, description: str | None = None) -> No
     add(
         "--target-platform",
         choices=["arm", "amd64", "web"],
-        help="the app runs on these processors only (default: any). It mostly matters for "
-        "quantised models: `arm` keeps int8 activations as int8",
+        help="the app runs on this platform only (default: any), which can make the file faster",
     )
     add_sizes(group)
     add(

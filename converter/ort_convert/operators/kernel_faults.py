@@ -129,10 +129,28 @@ def _looks_signed(use: Use) -> bool:
 
 def _rounds_whole_rows(use: Use) -> bool:
     """KleidiAI's kernel gives each row of the input one scale, and the others give each block."""
-    return use.get("accuracy_level") == 4 and use.get("bits", 4) == 4 and not use.has(3)
+    get = use.operation.get
+    has_whole_blocks = get("K", 0) % max(32, get("block_size", 0)) == 0
+    return (
+        get("accuracy_level") == 4 and get("bits", 4) == 4 and has_whole_blocks and not use.has(3)
+    )
+
+
+def _groups_queries(use: Use) -> bool:
+    queries, keys = use.size(0, 1), use.size(1, 1)
+    if use.get("kv_num_heads"):
+        queries, keys = (use.operation.get(f"{kind}_num_heads") for kind in ("q", "kv"))
+    return isinstance(queries, int) and isinstance(keys, int) and queries > keys > 1
 
 
 FAULTS = (
+    Fault(
+        "Attention",
+        "with fewer heads of keys than of queries",
+        releases_before("1.24"),
+        _groups_queries,
+        is_silent=True,
+    ),
     Fault(
         "AveragePool",
         "with count_include_pad and uneven pads",

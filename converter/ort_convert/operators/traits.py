@@ -94,8 +94,9 @@ _ROWS = (
     (
         Trait.NO_MULTIPLY_ADDS,
         "And AveragePool BatchNormalization Ceil Cos Dropout DynamicQuantizeLinear Equal Floor "
-        "GlobalAveragePool Greater GreaterOrEqual If InstanceNormalization LayerNormalization "
-        "Less LessOrEqual LogSoftmax Loop Mod Not Or Pad QuantizeLinear RMSNormalization Range "
+        "GlobalAveragePool Greater GreaterOrEqual If InstanceNormalization IsNaN NonZero "
+        "LayerNormalization Less LessOrEqual LogSoftmax Loop Mod Not Or Pad QuantizeLinear "
+        "RMSNormalization Range "
         "ReduceL2 ReduceMax ReduceMean ReduceProd ReduceSum Round Scan Shape "
         "SimplifiedLayerNormalization Sin Size Softmax Sum Upsample ms.DequantizeLinear "
         "ms.FastGelu ms.GatherBlockQuantized ms.NhwcMaxPool ms.QLinearAdd ms.QLinearAveragePool "

@@ -4,7 +4,7 @@ from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.evaluating import EVALUATORS
 from ort_convert.optimizing.matching import MOST_VALUES, RESHAPES, fixed
-from ort_convert.optimizing.rule import Rewriter
+from ort_convert.optimizing.rule import Rewriter, origin
 from ort_convert.optimizing.weights import HELD, is_plain
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
@@ -37,21 +37,27 @@ def growth_by(g: Rewriter, node: Node, result: Tensor) -> tuple[int, list[Node]]
         return 0, []
     results = _foreseen(graph, node, result)
     kept = (t for n, t in results.items() if not _is_passing(graph, n.outputs[0], results))
-    growth = sum(t.expected_length for t in kept) - _freed(g, list(results)) - FREE_GROWTH
+    size = sum(tensor.expected_length for tensor in kept) - FREE_GROWTH
+    growth, most = (size - _freed(g, list(results), shares) for shares in (True, False))
     only_fills = all(n.operation.label in (*FILLING, *RESHAPES, "Cast") for n in results)
-    room = MOST_GROWTH + (0 if only_fills else g.run.weight_bytes // GROWTH_SHARE)
-    if growth > 0 and g.run.growth + growth > room:
-        cause = Cause.STORAGE if only_fills else Cause.FILE_SIZE
+    is_by_rule = origin(node) not in g.run.exported  # Rules expand weights at each run on purpose.
+    room = 0 if is_by_rule else MOST_GROWTH - g.run.growth
+    if growth <= max(0, room):
+        return max(0, growth), list(results)
+    if only_fills or is_by_rule or most > room + g.run.weight_bytes // GROWTH_SHARE:
+        cause = Cause.STORAGE if only_fills or is_by_rule else Cause.FILE_SIZE
         raise NotExpressibleError("the result is much larger than its inputs", cause)
-    return max(0, growth), list(results)
+    return most, list(results)
 
 
-def _freed(g: Rewriter, nodes: list[Node]) -> int:
+def _freed(g: Rewriter, nodes: list[Node], counts_shares: bool = True) -> int:
+    """The bytes of their inputs. Where others read those too, they may or may not fold."""
     given = ((name, g.graph.constant(name)) for node in nodes for name in set(node.inputs))
     return sum(
-        tensor.expected_length // readers_of(g.graph, name)
+        tensor.expected_length // readers
         for name, tensor in given
         if tensor and tensor.payload not in g.run.tied
+        if (readers := readers_of(g.graph, name)) == 1 or counts_shares
     )
 
 

@@ -24,6 +24,7 @@ from ort_convert.optimizing.rule import (
     Run,
     Settings,
     Stage,
+    origin,
 )
 from ort_convert.optimizing.sharing import share_names, share_payloads, widened_size
 from ort_convert.rewriting.draft import Draft
@@ -80,7 +81,7 @@ class Driver:
             node for node in graph.nodes if not rounded_products.isdisjoint(node.outputs)
         }
         nodes = sum(len(inner.nodes) for inner in all_graphs(graph))
-        self.exported = {_origin(n) for inner in all_graphs(graph) for n in inner.nodes}
+        self.run.exported = {origin(n) for inner in all_graphs(graph) for n in inner.nodes}
         self.budget = SPARE_FIRINGS + FIRINGS_PER_NODE * nodes
         self.reasons: dict[tuple[str, Node], Reason] = {}
         self.counts: Counter[str] = Counter()
@@ -126,7 +127,7 @@ class Driver:
                     is_constant = all(graph.constant(name) for name in node.inputs if name)
                     if (
                         is_constant
-                        and _origin(node) in self.exported
+                        and origin(node) in self.run.exported
                         and self._is_free(graph, node)
                     ):
                         yield node, self.reasons.get(("fold_constants", node))
@@ -249,10 +250,6 @@ class Driver:
             # Simplifying may start over within a stage.
             self.progress = max(self.progress, (self.stages_done + share_of_stage) / len(STAGES))
             on_progress(self.progress)
-
-
-def _origin(node: Node) -> tuple[int, str]:
-    return node.index, node.operation.label
 
 
 def _by_label(listed: Iterable[Rule]) -> dict[str, list[Rule]]:

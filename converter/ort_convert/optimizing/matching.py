@@ -173,6 +173,15 @@ def permutation(graph: Editor, transpose: Node) -> Sequence[int] | None:
     return order if order is not None and sorted(order) == list(range(len(order))) else None
 
 
+def swapped(graph: Editor, name: str) -> str:
+    """The input of a Transpose of the last two axes that makes this value for one reader."""
+    transpose = graph.sole_producer(name, "Transpose")
+    order = list((transpose and permutation(graph, transpose)) or ())
+    if transpose and len(order) > 1 and [*order[:-2], order[-1], order[-2]] == sorted(order):
+        return transpose.inputs[0]
+    return ""
+
+
 def is_in_group(graph: Editor, node: Node) -> bool:
     """Whether the node reads a dequantised value, and its result is quantised again."""
     return any(graph.producer(name, *DEQUANTIZE) for name in node.inputs) and any(

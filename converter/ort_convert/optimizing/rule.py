@@ -59,11 +59,17 @@ class Run:
         self.growth = 0  # The bytes by which folding has grown the constants.
         self.paid: set[Node] = set()  # Folds to come, whose growth is counted already.
         self.weight_bytes = 0
+        self.exported: set[tuple[int, str]] = set()  # The `origin` of each node of the source.
         self.widens_weights = settings.level == CPU  # From float16, once and for all runs.
         self.rounded_products: set[Node] = set()  # Those whose input the runtime rounds to bytes.
         self.shapes_are_stale = False  # Whether inferring them again would find more.
         self.memo: dict[Hashable, Any] = {}  # Results on payloads, so tied weights stay tied.
         self.seen: dict[Hashable, Node] = {}  # Of the current sweep.
+
+
+def origin(node: Node) -> tuple[int, str]:
+    """It stays while a node is written again, and differs for others that a rule adds."""
+    return node.index, node.operation.label
 
 
 class Rewriter(Emitter):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from math import prod
 
 import numpy as np
 
-from ort_convert.graph.elements import FLOAT16, STRING, UINT64
+from ort_convert.graph.elements import FLOAT, FLOAT16, STRING, UINT64
 from ort_convert.graph.model import Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
@@ -78,10 +79,17 @@ def _depth(payload: Payload) -> int:
 
 def cast(tensor: Tensor, element: int) -> Tensor:
     before, after = dtype_of(tensor.element), dtype_of(element)
-    back = Origin(tensor.payload, (Step(Action.CAST, (element, tensor.element)),), before.itemsize)
+    is_exact = (tensor.element, element) == (FLOAT16, FLOAT) and not _has_half_nan(tensor)
+    way = (Step(Action.CAST, (element, tensor.element)),)
+    back = Origin(tensor.payload, way, 0 if is_exact else before.itemsize)
     is_alike = before.kind == after.kind == "f" or {before.kind, after.kind} <= {"i", "u"}
     origins = [back] * is_alike
     return derived(element, tensor.dims, [tensor], lambda: (t for _, t in tiles(tensor)), *origins)
+
+
+def _has_half_nan(tensor: Tensor) -> bool:
+    """By the bits, which is many times faster than trying the way back."""
+    return any((tile.view("<u2") & 0x7FFF).max() > 0x7C00 for _, tile in tiles(tensor))
 
 
 def with_other_sign(tensor: Tensor, element: int) -> Tensor:
@@ -106,6 +114,24 @@ def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
     back = Origin(tensor.payload, permutation(dims, np.argsort(order).tolist()))
     parts = partial(permuted, tensor.payload, dtype, tensor.dims, order)
     return derived(tensor.element, dims, [tensor], parts, back)
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """One after another, along their first axis."""
+    if len(tensors) == 1:
+        return tensors[0]
+    first, lengths = tensors[0], [tensor.expected_length for tensor in tensors]
+    spans = zip(accumulate(lengths, initial=0), lengths, strict=False)
+    origins = (
+        Origin(tensor.payload, (Step(Action.SLICE, (sum(lengths), *span)),))
+        for tensor, span in zip(tensors, spans, strict=True)
+    )
+
+    def parts() -> Iterator[Array]:
+        return (tile for tensor in tensors for _, tile in tiles(tensor))
+
+    dims = (sum(tensor.dims[0] for tensor in tensors), *first.dims[1:])
+    return derived(first.element, dims, tensors, parts, *origins)
 
 
 def unscaling(tensor: Tensor, factors: Array) -> tuple[Origin, ...]:

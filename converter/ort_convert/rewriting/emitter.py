@@ -1,20 +1,27 @@
 """Write the nodes that replace others, in any domain and whatever the model's opset."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.elements import FLOAT, INT64
-from ort_convert.graph.model import Attribute, Kind, Node, Operation, Tensor
+from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation, Tensor
 from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType
+from ort_convert.graph.walk import names_read
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.onnx_format.numbers import pack_floats, pack_ints
 from ort_convert.operators.catalogue import Schema, find_schema, newest_opset
 from ort_convert.operators.releases import NEWEST_RELEASE
 from ort_convert.operators.shapes.nodes import READS_INTEGERS
-from ort_convert.operators.signatures import UNTYPED, Signature, schema_faults, type_names
+from ort_convert.operators.signatures import (
+    UNTYPED,
+    Signature,
+    as_stored,
+    schema_faults,
+    type_names,
+)
 from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators
@@ -73,6 +80,32 @@ class Emitter(StandardOperators):
         self._nodes.append(node)
         return outputs
 
+    def branch(self, condition: str, first: Callable[[], str], second: Callable[[], str]) -> str:
+        """An If, whose branches hold the nodes that these functions draft for one result."""
+        branches, result = [], ""
+        for name, write in (("then_branch", first), ("else_branch", second)):
+            start = len(self._nodes)
+            result = write()
+            nodes, self._nodes[start:] = self._nodes[start:], []
+            types = {x: self._types[x] for node in nodes for x in node.outputs}
+            branches.append(
+                Attribute(name, Kind.GRAPH, Graph(nodes, (), [result], types, name=name))
+            )
+        draft = self.graph.draft
+        schema, output = draft.schema("If"), draft.fresh_name(f"{self._stem}/If")
+        assert schema
+        node = Node(
+            as_stored(Operation("If", branches), schema),
+            [condition],
+            [output],
+            index=self.node.index,
+        )
+        signature = Signature(*(type_names([self._type(name)]) for name in (condition, result)))
+        self.admit(node, schema, signature)
+        self._types[output] = self._types[result]
+        self._nodes.append(node)
+        return output
+
     def _checked(self, bare: Operation, signature: Signature) -> tuple[Schema, Operation]:
         draft, op_type, domain = self.graph.draft, bare.op_type, bare.domain
         key = (operation_key(bare), signature)
@@ -110,7 +143,7 @@ class Emitter(StandardOperators):
         for node in reversed(self._nodes):
             if not read.isdisjoint(node.outputs):
                 needed.append(node)
-                read.update(node.inputs)
+                read.update(names_read(node))
         names: dict[str, str] = {}
         for old, new in results.items():
             if new in self._types:
@@ -190,6 +223,20 @@ class Emitter(StandardOperators):
         if schema and "axes" in schema.attributes:
             return self.emit(op_type, [x], {"axes": list(axes), **attributes})[0]
         return self.emit(op_type, [x, self.ints(*axes)], attributes)[0]
+
+    def pad(self, x: str, pads: list[int]) -> str:
+        return self.Pad(x, pads=pads) if self.opset < 11 else self.Pad(x, self.ints(*pads))
+
+    def gather_columns(self, matrix: str, indices: str) -> str:
+        """What Gather would give of the transposed matrix."""
+        if (shape := self.shape(indices)) is not None:
+            columns = self.Gather(matrix, indices, axis=1)
+            return (
+                self.Transpose(columns, perm=[*range(1, len(shape) + 1), 0]) if shape else columns
+            )
+        columns = self.Gather(matrix, self.reshape(indices, -1), axis=1)
+        sizes = self.Concat(self.Shape(indices), self.slice(self.Shape(matrix), 0, 0, 1), axis=0)
+        return self.Reshape(self.Transpose(columns, perm=[1, 0]), sizes, allowzero=1)
 
     def slice(self, x: str, axis: int, start: int, end: int = INT64_MAX) -> str:
         if self.opset < 10:

@@ -56,6 +56,7 @@ class StandardOperators(Operators):
     HardSwish: Emit
     Identity: Emit
     InstanceNormalization: Emit
+    IsNaN: Emit
     LayerNormalization: Emit
     LeakyRelu: Emit
     Less: Emit
@@ -80,6 +81,7 @@ class StandardOperators(Operators):
     STFT: Emit
     Shape: Emit
     Sigmoid: Emit
+    Size: Emit
     Slice: Emit
     Softmax: Emit
     Softplus: Emit
@@ -101,6 +103,7 @@ class RuntimeOperators(Operators):
     FusedMatMul: Emit
     Gelu: Emit
     MatMulIntegerToFloat: Emit
+    MultiHeadAttention: Emit
     QuickGelu: Emit
 
     def __init__(self, emitter: Operators) -> None:

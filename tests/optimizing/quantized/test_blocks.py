@@ -204,13 +204,13 @@ def test_a_tied_table_is_stored_once(build, zeros):
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_a_table_of_bytes_with_one_scale_is_packed_only_for_a_product(is_tied):
+def test_a_table_of_bytes_with_one_scale_is_stored_once(is_tied):
     net = Blocks(INT8, rows=1024, depth=256)
     weights = net.op("DequantizeLinear", net.stored(net.arrays[0]), net.constant(0.01, "f"))
     net.output(net.op("Gather", weights, net.indices()))
     if is_tied:
         net.output(net.op("MatMul", net.x(2), net.op("Transpose", weights)))
-    assert (TABLE in operators(converted(net))) == is_tied
+    assert ("MatMulIntegerToFloat" in operators(converted(net))) == is_tied
     assert (
         len(ort_convert.dumps(net.model(), optimize="cpu", supplement=False, **NEWEST))
         < 1.2 * 1024 * 256
@@ -258,7 +258,9 @@ def test_a_tied_table_without_blocks_keeps_the_precision_of_its_input(shape, cho
     weights = net.matrix()
     net.output(net.op("Gather", weights, net.indices()))
     net.output(net.op("MatMul", net.feed(x), net.op("Transpose", weights)), step=2e-2)
-    assert operators(converted(net))[NBITS] == 1
+    assert operators(converted(net))["MatMulIntegerToFloat"] == 1
+    if net.real == np.float32:
+        assert len(ort_convert.dumps(net.model(), supplement=False)) < 1.2 * 1024 * net.depth
 
 
 def test_scales_without_an_axis_stay_on_their_columns():

@@ -4,6 +4,7 @@ from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.operators.releases import NEWEST_RELEASE, NO_RELEASES
 from ort_convert.optimizing.matching import DEQUANTIZE, FLOATS, input_at, permutation
+from ort_convert.optimizing.quantized.digits import gather_rows, product_by_digits
 from ort_convert.optimizing.quantized.matrices import (
     Matrix,
     bits_of,
@@ -17,14 +18,12 @@ from ort_convert.optimizing.quantized.packing import (
     widened,
 )
 from ort_convert.optimizing.quantized.quantization import BYTES
-from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, origin, rule
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 FLOAT_PRODUCTS, INT8_PRODUCTS = 1, 4  # Accuracy levels.
 DENSE = 0.2  # The share of weights with the rarer sign from which every sum has large terms.
-SPLIT_BLOCKS = (128, 64, 32, 16)  # Larger ones are faster.
-LEAST_RANGE = 1e-30  # Keeps the step of a block of zeros positive.
 WIDE_MATRIX = 8
 LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
 
@@ -73,9 +72,14 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
 
 @rule("MatMul", "Gemm", stage=Stage.FOLD, level=CPU)
 def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
-    """MatMul(x, DQ(w))  →  MatMulNBits(x, w), for float x and constant w; likewise for Gemm."""
+    """MatMul(x, DQ(w))  →  MatMulNBits(x, w), for float x and constant w; likewise for Gemm.
+
+    That kernel rounds x to bytes, or is slow. So 8-bit weights may get x in digits instead.
+    """
     graph, operation, x = g.graph, node.operation, node.inputs[0]
     if graph.constant(node.inputs[1]) or graph.producer(x, *DEQUANTIZE):
+        return False
+    if graph.owner and origin(graph.owner) not in g.run.exported:  # This rule has written it.
         return False
     matrix = quantized_matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
     if operation.get("transA") or (operation.get("alpha", 1), operation.get("beta", 1)) != (1, 1):
@@ -91,10 +95,8 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
         y = _product(g, x, matrix, INT8_PRODUCTS)
     elif matrix.block or bits_of(g, matrix) == 4:
         y = _product(g, x, matrix, FLOAT_PRODUCTS)
-    elif density >= DENSE and (block := next((n for n in SPLIT_BLOCKS if depth % n == 0), 0)):
-        terms = _terms(g, g.cast(x, FLOAT), depth, block)
-        products = _product(g, terms, matrix._replace(row_block=block), INT8_PRODUCTS)
-        y = g.cast(g.with_axes("ReduceSum", products, [0], keepdims=0), g.element(x))
+    elif density >= DENSE:
+        y = g.cast(product_by_digits(g, g.cast(x, FLOAT), matrix), g.element(x))
     else:
         raise NotExpressibleError("an integer kernel would round the input", Cause.ROUNDING)
     return g.replace(g.plus(y, input_at(node, 2)))
@@ -120,19 +122,6 @@ def _product(g: Rewriter, x: str, matrix: Matrix, accuracy: int) -> str:
     return g.either(lambda: write(states_zeros=False), lambda: write(states_zeros=True))
 
 
-def _terms(g: Rewriter, x: str, depth: int, block: int) -> str:
-    """Three terms of `x`, stacked. Each takes 8 bits, so the kernel's rounding leaves 23."""
-    kept = [0] * (g.rank(x) - 1)
-    rest, terms = g.Reshape(x, g.ints(*kept, depth // block, block)), []
-    for _ in range(2):
-        largest = g.with_axes("ReduceMax", g.Abs(rest), [len(kept) + 1])
-        step = g.Mul(g.Add(largest, g.constant(LEAST_RANGE)), g.constant(1 / 127))
-        terms.append(g.Mul(g.Round(g.Div(rest, step)), step))
-        rest = g.Sub(rest, terms[-1])
-    stack = g.Concat(*(g.with_axes("Unsqueeze", term, [0]) for term in (*terms, rest)), axis=0)
-    return g.Reshape(stack, g.ints(0, *kept, depth))
-
-
 @rule("Add", stage=Stage.FUSE, level=CPU)
 def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
     """MatMulNBits(x, w) + bias  →  MatMulNBits(x, w, bias)."""
@@ -155,8 +144,11 @@ def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     is_tied = g.graph.use_count(node.inputs[0]) > 1 and any(
         reader.operation.label != "Gather" for reader in g.graph.consumers(node.inputs[0])
     )
-    if matrix.scales.element_count == 1 and not is_tied and bits_of(g, matrix) == 8:
-        return False  # Gathering the bytes does as well, in every release.
+    if not matrix.block and bits_of(g, matrix) == 8:
+        if is_tied and g.element(node.inputs[0]) == matrix.scales.element == FLOAT:
+            return g.replace(gather_rows(g, matrix, node.inputs[1]))
+        if matrix.scales.element_count == 1:
+            return False  # Gathering the bytes does as well, in every release.
     return _gather(g, matrix, node.inputs[1])
 
 

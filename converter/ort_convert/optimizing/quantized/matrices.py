@@ -33,7 +33,6 @@ class Matrix(NamedTuple):
     scales: Tensor
     zeros: Tensor | None
     block: int  # 0 where a row has one scale.
-    row_block: int = ROW_BLOCK  # What such a row is cut into.
 
 
 def turned(g: Rewriter, tensor: Tensor, order: Sequence[int] = (1, 0)) -> Tensor:
@@ -108,9 +107,9 @@ def rarer_sign_share(matrix: Matrix) -> float:
 def packed_matrix(
     g: Rewriter, matrix: Matrix, element: int, is_table: bool, states_zeros: bool = False
 ) -> Packed:
-    rows, scales, zeros, block, row_block = matrix
+    rows, scales, zeros, block = matrix
     count, length = rows.dims
-    size = next((size for size in BLOCK_SIZES if block % size == 0), 0) if block else row_block
+    size = next((size for size in BLOCK_SIZES if block % size == 0), 0) if block else ROW_BLOCK
     if not size or (is_table and length % size):
         raise NotExpressibleError("no kernel has blocks of this size")
     blocks = -(-length // size)

@@ -5,8 +5,10 @@ from importlib import import_module
 FAMILIES = (
     *("rules.tied", "rules.folding", "rules.branches", "rules.redundant", "rules.layout"),
     *("rules.activations", "rules.norms", "rules.scales", "rules.convolutions", "rules.products"),
+    "rules.attention",
     *("quantized.pairs", "quantized.groups", "quantized.blocks", "quantized.channels"),
-    *("rules.equivalents", "rules.filters"),
+    *("quantized.digits", "quantized.symmetric"),
+    *("rules.equivalents", "rules.filters", "rules.small_images"),
 )
 
 for _family in FAMILIES:

@@ -1,9 +1,14 @@
 """Say the same with an operator, or an operand, that the kernels are faster at."""
 
+from math import prod
+
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
-from ort_convert.optimizing.matching import FLOATS, exponent, is_in_group, same_shape
-from ort_convert.optimizing.rule import Rewriter, Stage, rule
+from ort_convert.optimizing.matching import FLOATS, exponent, ints_given, is_in_group, same_shape
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+
+WIDE = 256  # Elements behind the axis of a Softmax, which pay for five nodes.
+MOST_CLASSES = 256
 
 
 @rule("Pow", stage=Stage.LAY_OUT, exact=True)
@@ -54,3 +59,35 @@ def remove_flattening_around_softmax(g: Rewriter, node: Node) -> bool:
     if not same_shape(graph, x, back.outputs[0]):
         return False
     return g.commit({back.outputs[0]: g.again(node, x, axis=rank - 1)})
+
+
+@rule("Softmax", stage=Stage.LAY_OUT, level=CPU)
+def spell_out_inner_softmax(g: Rewriter, node: Node) -> bool:
+    """Softmax(x) over an inner axis  →  e / ReduceSum(e), where e = Exp(x - ReduceMax(x)).
+
+    The kernel transposes there and back, and is slow on short rows.
+    """
+    x, axis = node.inputs[0], node.operation.get("axis")
+    shape = g.graph.shape(x) or ()
+    if node.operation.since_version < 13 or not -len(shape) <= axis < len(shape):
+        return False
+    count, *inner = shape[axis:]
+    is_wide = inner and prod(size if isinstance(size, int) else WIDE for size in inner) >= WIDE
+    if not is_wide or count not in range(2, MOST_CLASSES) or g.element(x) != FLOAT:
+        return False
+    if is_in_group(g.graph, node):
+        return False
+    axes = [axis % len(shape)]
+    powers = g.Exp(g.Sub(x, g.with_axes("ReduceMax", x, axes)))
+    return g.replace(g.Div(powers, g.with_axes("ReduceSum", powers, axes)))
+
+
+@rule("ReduceMean", stage=Stage.LAY_OUT, level=CPU)
+def pool_for_the_web(g: Rewriter, node: Node) -> bool:
+    """ReduceMean(x) over an image  →  GlobalAveragePool(x), with `--target-platform web`."""
+    x, axes = node.inputs[0], ints_given(g.graph, node, "axes", 1)
+    if g.target.platform != "web" or g.graph.rank(x) != 4 or not node.operation.get("keepdims"):
+        return False
+    is_filled = all(map(g.graph.draft.shapes.is_positive, g.shape(x) or ()))
+    is_spatial = sorted(axis % 4 for axis in axes or ()) == [2, 3]
+    return is_filled and is_spatial and g.element(x) == FLOAT and g.replace(g.GlobalAveragePool(x))

@@ -2,18 +2,23 @@
 
 from math import prod
 
-from ort_convert.graph.elements import FLOAT
+import numpy as np
+
+from ort_convert.graph.elements import FLOAT, INT32, INT64
 from ort_convert.graph.model import Node
 from ort_convert.optimizing.matching import fixed, input_at, ints
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.windows import CONVS, window_of
 
 PHASES = 8
 FEW_CHANNELS = 8
 LONG_FILTER = 32  # In strides. The phases then add less than a quarter to the multiplications.
 LONG_SIGNAL = 1 << 10  # The outputs per channel that pay for the nodes around the convolution.
+WIDE_FILTER, LEAST_SIDE = 5, 14
+ROWS_AT_ONCE = (7, 4, 6, 5, 3, 2)  # The fastest first.
 
 
-@rule("Conv", "com.microsoft.FusedConv", stage=Stage.LAY_OUT, level=CPU)
+@rule(*CONVS, stage=Stage.LAY_OUT, level=CPU)
 def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
     """Conv(x, a long filter)  →  Conv(x, 8 shifted copies of it) at 8 times the stride.
 
@@ -65,5 +70,37 @@ def _shifted_copies(g: Rewriter, weights: str, stride: int) -> str:
     copies = []
     for before in range(0, spare + 1, stride):
         pads = [*others, before, *others, spare - before]
-        copies.append(g.Pad(weights, pads=pads) if g.opset < 11 else g.Pad(weights, g.ints(*pads)))
+        copies.append(g.pad(weights, pads))
     return g.Concat(*copies, axis=0)
+
+
+@rule(*CONVS, stage=Stage.LAY_OUT, level=CPU)
+def compute_depthwise_rows_together(g: Rewriter, node: Node) -> bool:
+    """A wide depthwise Conv  →  one with shifted copies of each filter, for several rows at once.
+
+    The kernel copies a window for each output, and has one filter to spend it on.
+    """
+    window = window_of(g, node)
+    if not window.is_depthwise or window.strides != [1, 1] or input_at(node, 3):
+        return False
+    planes, (rows, columns), (down, across) = window.groups, window.after, window.taps
+    if min(window.taps) < WIDE_FILTER or min(window.after) < LEAST_SIDE or down > LONG_FILTER:
+        return False
+    # A narrower filter repays its copies only over more rows.
+    choices = ROWS_AT_ONCE if down > WIDE_FILTER or rows >= 2 * LEAST_SIDE else (2,)
+    count = next((n for n in choices if rows % n == 0), 0)
+    if not count:
+        return False
+    taken = np.arange(down + count - 1) - np.arange(count)[:, None]
+    taken[(taken < 0) | (taken >= down)] = down  # A row of zeros.
+    padded = g.pad(node.inputs[1], [0, 0, 0, 0, 0, 0, 1, 0])
+    copies = g.reshape(
+        g.Gather(padded, g.constant(taken, INT64), axis=2), planes * count, 1, -1, across
+    )
+    owners = g.constant(np.arange(planes).repeat(count), INT32)
+    bias = input_at(node, 2) and g.Gather(node.inputs[2], owners)
+    changes = {"strides": [count, 1], "kernel_shape": [down + count - 1, across]}
+    attributes = {a.name: a for a in node.operation.attributes} | changes
+    (y,) = g.emit(node.operation.label, [node.inputs[0], copies, bias], attributes)
+    y = g.reshape(y, 0, planes, count, rows // count, columns)
+    return g.replace(g.reshape(g.Transpose(y, perm=[0, 1, 3, 2, 4]), 0, planes, rows, columns))

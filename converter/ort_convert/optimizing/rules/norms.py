@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.operators.kernel_faults import STABLE_VARIANCE
 from ort_convert.optimizing.matching import (
@@ -17,7 +18,7 @@ from ort_convert.optimizing.matching import (
     values,
 )
 from ort_convert.optimizing.moments import MEANS, Norm, spelled_norm
-from ort_convert.optimizing.rule import Rewriter, Stage, rule
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import checked
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
@@ -115,3 +116,22 @@ def _norm_before(graph: Editor, node: Node) -> tuple[Node, Affine] | None:
     if not (step and norm) or norm.outputs[0] != step.x:
         return None
     return (norm, step) if all(graph.constant(name) for name in norm.inputs[1:] if name) else None
+
+
+@rule("LayerNormalization", stage=Stage.LAY_OUT, level=CPU)
+def centre_outside_for_the_web(g: Rewriter, node: Node) -> bool:
+    """LayerNormalization(x)  →  an RMS norm of x - ReduceMean(x), with `--target-platform web`.
+
+    Without vectors of its own, the kernel divides once for each element.
+    """
+    x, gain = node.inputs[:2]
+    if g.target.platform != "web" or any(node.outputs[1:]) or g.element(x) != FLOAT:
+        return False
+    sizes = fixed(g.shape(x) and (g.shape(x) or ())[node.operation.get("axis") :])
+    if not sizes or 0 in sizes or g.shape(gain) != tuple(sizes):
+        return False
+    centred = g.Sub(x, g.with_axes("ReduceMean", x, range(g.rank(x))[-len(sizes) :]))
+    attributes = {"axis": -len(sizes), "epsilon": node.operation.get("epsilon")}
+    return g.replace(
+        g.plus(g.emit(RMS_NORMS[0], [centred, gain], attributes)[0], input_at(node, 2))
+    )

@@ -10,7 +10,7 @@ from ort_convert.optimizing.matching import (
     input_at,
     line,
     other_input,
-    permutation,
+    swapped,
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.scales import MOST_MOVED
@@ -65,15 +65,6 @@ def _check_gemm(g: Rewriter, product: Node, bias: str) -> None:
     g.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
 
 
-def _swapped(graph: Editor, name: str) -> str:
-    """The input of a Transpose of the last two axes."""
-    transpose = graph.sole_producer(name, "Transpose")
-    order = list((transpose and permutation(graph, transpose)) or ())
-    if transpose and len(order) > 1 and [*order[:-2], order[-1], order[-2]] == sorted(order):
-        return transpose.inputs[0]
-    return ""
-
-
 @rule("Gemm", stage=Stage.FOLD)
 def fold_transpose_into_gemm(g: Rewriter, node: Node) -> bool:
     """Gemm(Transpose(a), b)  →  Gemm(a, b, transA=1), and likewise for b."""
@@ -92,7 +83,7 @@ def fuse_transpose_into_matmul(g: Rewriter, node: Node) -> bool:
 def _fold_transposes(g: Rewriter, node: Node, label: str) -> bool:
     inputs, flags = list(node.inputs), {}
     for index, flag in enumerate(("transA", "transB")):
-        if source := _swapped(g.graph, inputs[index]):
+        if source := swapped(g.graph, inputs[index]):
             inputs[index], flags[flag] = source, int(not node.operation.get(flag))
     return bool(flags) and g.replace(g.again(node, *inputs, label=label, **flags))
 

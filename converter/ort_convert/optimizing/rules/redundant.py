@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Hashable
 
+import numpy as np
+
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64
-from ort_convert.graph.model import Node
+from ort_convert.graph.model import Node, Tensor
+from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.operators.traits import Trait, op_types_with
 from ort_convert.optimizing.disputes import may_become
 from ort_convert.optimizing.matching import (
@@ -20,8 +23,10 @@ from ort_convert.optimizing.matching import (
 )
 from ort_convert.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
 from ort_convert.optimizing.sharing import identity
+from ort_convert.optimizing.weights import is_plain, tiles
 from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
+from ort_convert.streams.payloads import head_of
 
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 RANDOM = op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
@@ -93,10 +98,20 @@ def remove_neutral_operand(g: Rewriter, node: Node) -> bool:
     graph, label = g.graph, node.operation.label
     orders = [node.inputs, node.inputs[::-1]] if label in ("Add", "Mul") else [node.inputs]
     for x, operand in orders:
-        is_neutral = scalar(graph, operand) == NEUTRAL[label]
-        if is_neutral and broadcasts_into(graph.shape(operand), graph.shape(x)):
+        fits = graph.constant(operand) and broadcasts_into(graph.shape(operand), graph.shape(x))
+        if fits and _is_all(graph.constant(operand), NEUTRAL[label]):
             return _pass_on(g, node, x)
     return False
+
+
+def _is_all(tensor: Tensor | None, number: int) -> bool:
+    if tensor is None or not is_plain(tensor.element) or not tensor.element_count:
+        return False
+    dtype = dtype_of(tensor.element)
+    # A first look spares reading the whole of a weight.
+    if np.frombuffer(head_of(tensor.payload, dtype.itemsize), dtype).item() != number:
+        return False
+    return all((tile == number).all() for _, tile in tiles(tensor))
 
 
 @rule("Cast", stage=Stage.SIMPLIFY, exact=True)

@@ -92,6 +92,19 @@ def fold_scale_upstream(g: Rewriter, node: Node) -> bool:
     return g.replace(_absorbing(g, step.x, np.array(step.scale), MOST_STEPS))
 
 
+@rule("Mul", "Div", stage=Stage.FOLD)
+def fold_scale_past_bias(g: Rewriter, node: Node) -> bool:
+    """(MatMul(x, w) + b) * s  →  MatMul(x, w * s) + b * s, for a scale s per output."""
+    graph = g.graph
+    step = affine(graph, node)
+    biased = step and affine(graph, graph.sole_producer(step.x, "Add"))
+    layer = biased and graph.sole_producer(biased.x, "MatMul")
+    if not (step and biased and layer) or step.scale.size == 1 or cancels(biased.shift):
+        return False
+    product = with_output_affine(g, layer, step.scale, np.zeros(()))
+    return g.replace(g.Add(product, _constant(g, biased.shift * step.scale, step.x)))
+
+
 def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
     """The value times the factor, by no more nodes than make it now."""
     graph = g.graph
@@ -108,11 +121,14 @@ def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
     if step and label == "Add" and not cancels(step.shift):
         inner = _absorbing(g, step.x, factor, steps - 1)
         return g.Add(inner, _constant(g, step.shift * factor, name))
-    if label == "MatMul":
+    for index, operand in enumerate(inputs) if label == "Mul" else ():
+        if (found := values(graph, operand)) is not None:
+            return g.Mul(inputs[1 - index], _constant(g, found * factor, name))
+    if label in ("MatMul", "Mul"):
         try:
-            return g.MatMul(_absorbing(g, inputs[0], factor, steps - 1), inputs[1])
+            return g.again(node, _absorbing(g, inputs[0], factor, steps - 1), inputs[1])
         except NotExpressibleError:
-            return g.MatMul(inputs[0], _absorbing(g, inputs[1], factor, steps - 1))
+            return g.again(node, inputs[0], _absorbing(g, inputs[1], factor, steps - 1))
     if label not in SCALED_INPUTS:
         raise NoMatchError("nothing takes the scale")
     for index in SCALED_INPUTS[label]:
