@@ -7,6 +7,23 @@ Progress = Callable[[str, float], None]  # Gets a stage's name, and the share of
 
 
 @dataclass(frozen=True, kw_only=True)
+class StoredWeight:
+    """How `weights=` has stored one float tensor."""
+
+    name: str
+    """In the source."""
+    layers: tuple[str, ...]
+    """The nodes of the source that read it."""
+    form: str
+    """`int4`, `int8`, `float16` or `float32`."""
+    stored_bytes: int
+    relative_error: float
+    """The RMS change of its numbers, over their RMS."""
+    reason: str = ""
+    """Why the form is wider than the one that was asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The outcome of converting one model."""
 
@@ -41,6 +58,8 @@ class Report:
     """Advice, such as the release to name for a faster file."""
     traces_left_out: int = 0
     """The exporter's stack traces that the file does not hold, or that did not come back."""
+    weights: tuple[StoredWeight, ...] = ()
+    """With `weights=`: each float tensor that was large enough to consider."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,9 @@ def to_ort(
         optimize: `"cpu"` for the CPU provider; `"standard"`, which keeps to standard operators, for
             the others; None for the operators as exported. With `allow_unsupported` the default is
             `"standard"`. `"fixed"` and `"runtime"` are the official converter's names for the two.
+        weights: `"int8"`, `"int4"` or `"float16"`, to store the weights smaller. This is lossy, and
+            the file has no supplement.
+        keep_float: Names of layers or weights that `weights` must leave; `*` stands for any text.
         runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
         allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
         custom_op_library: A library of custom operators to ask for their types. Needs the extra.

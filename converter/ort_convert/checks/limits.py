@@ -33,7 +33,7 @@ def fit_limits(model: OrtModel, report: Reporter) -> list[str]:
 
 
 def too_large(size: int, supplement: int = 0) -> UnsupportedModelError:
-    remedy = "Quantise or split the model, or ship the .onnx file with external data"
+    remedy = "Shrink it with --weights, split the model, or ship the .onnx file with external data"
     if size - supplement < SIZE_LIMIT:
         remedy = "It fits with --no-supplement"
     return UnsupportedModelError(

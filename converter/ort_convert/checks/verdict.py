@@ -12,6 +12,7 @@ from ort_convert.graph.model import Model, Node, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
+from ort_convert.results import StoredWeight
 from ort_convert.rewriting.reasons import Cause
 
 
@@ -23,6 +24,7 @@ class Lowered(NamedTuple):
     notes: Sequence[str] = ()  # Advice, where nothing is wrong.
     # Each rule that gave up, on which node, and why.
     left: Sequence[tuple[str, Node, str, Cause]] = ()
+    weights: Sequence[StoredWeight] = ()
 
 
 def check_and_wire(

@@ -11,7 +11,15 @@ if TYPE_CHECKING:
 LEVELS = ("cpu", "standard", "none", "fixed", "runtime")
 KEYWORDS = (
     *("supplement", "keep_traces", "optimize", "runtime_version", "target_platform", "dims"),
-    *("shapes", "constant_weights", "skip_rules", "allow_unsupported", "custom_op_library"),
+    *(
+        "shapes",
+        "constant_weights",
+        "weights",
+        "keep_float",
+        "skip_rules",
+        "allow_unsupported",
+        "custom_op_library",
+    ),
 )
 
 
@@ -32,6 +40,20 @@ def add_conversion(parser: ArgumentParser, description: str | None = None) -> No
         help="`cpu` (the default) is for the CPU; `standard` is for CoreML, NNAPI and other "
         "providers; `none` leaves the operators as exported. `fixed` and `runtime` are the "
         "official converter's names for `cpu` and `standard`",
+    )
+    add(
+        "--weights",
+        choices=["int8", "int4", "float16"],
+        help="store the weights smaller: int8 makes about a quarter of the size. This is lossy, "
+        "and the source cannot be restored",
+    )
+    add(
+        "--keep-float",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="with --weights, leave the layers or weights of this name as they are; `*` stands for "
+        "any text; may be repeated",
     )
     add(
         "--runtime-version",
@@ -82,6 +104,8 @@ def keywords(arguments: Namespace) -> "Keywords":
     given: Any = {name: value for name, value in vars(arguments).items() if name in KEYWORDS}
     if given.get("optimize", "cpu") not in LEVELS:
         arguments.usage_error(f"--optimize takes {', '.join(LEVELS)}, not {given['optimize']!r}")
+    if arguments.keep_float and not arguments.weights:
+        arguments.usage_error("--keep-float goes with --weights")
     if arguments.skip_rules:
         from ort_convert.pipeline.options import Options
 

@@ -1,6 +1,7 @@
 """ort-convert to-ort"""
 
 import os
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -137,7 +138,12 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         failed = len(reports) - len(written) - unchanged
         show(f"{counted(len(written), 'model')} converted ({total}), {updated}{failed} failed")
     elif written:
-        show(_describe(written[0]))
+        show(_describe(written[0], arguments.weights))
+    if arguments.weights and written and not arguments.json:
+        places = (arguments.models[0], arguments.output or arguments.models[0])
+        pair = places if is_batch else (written[0].source or "", written[0].destination)
+        command = shlex.join(["ort-convert", "verify", *pair, "--run"])
+        show(f"This changes the results a little. Measure by how much: {command}")
     notes = [note for report in written for note in report.notes]
     for note in (*dict.fromkeys(notes), *_on_supplements(written)):
         say(f"note: {note}")
@@ -158,7 +164,7 @@ def _on_supplements(reports: list["Report"]) -> Iterator[str]:
         )
 
 
-def _describe(report: "Report") -> str:
+def _describe(report: "Report", form: str | None) -> str:
     oldest = report.oldest_runtime
     runs = f"ONNX Runtime {oldest} or later" if oldest else "not for the CPU alone"
     way_back = "restores exactly" if report.exact else "no supplement"
@@ -167,4 +173,8 @@ def _describe(report: "Report") -> str:
         way_back += f", {counted(report.traces_left_out, 'stack trace')} left out"
     is_optimized = bool(report.optimizations)
     nodes = f"{counted(report.nodes_before, 'node')} -> {report.nodes_after:,}, " * is_optimized
-    return f"{report.destination}: {size(report.output_bytes)}, {nodes}{runs}, {way_back}"
+    sizes = size(report.output_bytes)
+    if form:
+        before = report.source_bytes + sum(map(os.path.getsize, report.side_files))
+        sizes, way_back = f"{size(before)} -> {sizes}", f"lossy {form} weights, {way_back}"
+    return f"{report.destination}: {sizes}, {nodes}{runs}, {way_back}"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 TEXT_ERRORS: Literal["surrogateescape"] = "surrogateescape"
 MAX_RANK = 256  # Far beyond any kernel. It keeps the product of hostile dims cheap.
 FALLBACK_OPSET = 13  # For a model that imports no standard operator. Every release has it.
+SHRUNK_TO = "ort_convert.weights"  # The key of the metadata that names the form of --weights.
 FIRST_IR_WITH_FREE_INITIALIZERS = 4  # Before, each is listed as an input, and yet is a constant.
 
 

@@ -7,7 +7,7 @@ from ort_convert.optimizing.fallback import copied, failing_nodes, hiding_places
 from ort_convert.optimizing.rule import RULES, Settings
 from ort_convert.rewriting.draft import Draft
 
-__all__ = ["RULES", "Settings", "optimize"]
+__all__ = ["RULES", "Outcome", "Settings", "optimize"]
 
 
 def optimize(draft: Draft, settings: Settings, rounded_products: set[Node]) -> Outcome:

@@ -135,7 +135,8 @@ class Driver:
     def _run_stages(self) -> Editor:
         self.run.tied = share_payloads(self.draft.model.graph)
         self.run.weight_bytes = widened_size(self.draft.model.graph)
-        if self.run.widens_weights and self.run.weight_bytes > MOST_WIDENED:
+        is_too_large = self.run.weight_bytes > MOST_WIDENED and not self.run.settings.will_shrink
+        if self.run.widens_weights and is_too_large:
             self.run.widens_weights = False
             self.draft.warnings.append(
                 "As float32 the weights would not fit in 2 GiB, so they stay float16, and each run "

@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     releases: Releases  # All of these must run what a rule writes.
     skip_rules: frozenset[str] = frozenset()
     on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
+    will_shrink: bool = False  # Whether the weights get fewer bits afterwards.
 
 
 class Reason(NamedTuple):

@@ -66,7 +66,8 @@ def derived(
         payload = Held(b"".join(chunks()))
     else:
         payload = Derived(tensor.expected_length, chunks)
-        payload.depth = 1 + sum(_depth(source.payload) for source in sources)
+        payload.sources = [source.payload for source in sources]
+        payload.depth = 1 + sum(map(_depth, payload.sources))
         if payload.depth > MOST_STEPS:
             raise NotExpressibleError("the weights would take too long to derive")
     payload.origins = origins

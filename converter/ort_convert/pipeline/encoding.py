@@ -57,7 +57,7 @@ def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
     pieces = [plain.tables, *plain.weights]
     if not options.level:
         lowered.warnings.extend([QDQ_WARNING] * _is_qdq(lowered.model))
-    elif lowered.optimizations:
+    elif lowered.optimizations and not options.weights:
         remedy = "--skip-rule" if options.level == "standard" else "--optimize standard"
         lowered.warnings.extend(
             growth_warnings(file, source.size, lowered.model, plain.length, remedy)

@@ -15,6 +15,8 @@ class Keywords(TypedDict, total=False):
     supplement: bool
     keep_traces: bool
     optimize: Literal["cpu", "standard", "none", "fixed", "runtime"] | None
+    weights: Literal["int8", "int4", "float16"] | None
+    keep_float: str | Iterable[str]
     runtime_version: str | None
     allow_unsupported: bool
     custom_op_library: StrPath | None
@@ -29,6 +31,8 @@ DEFAULTS: Keywords = {
     "supplement": True,
     "keep_traces": False,
     "optimize": "cpu",
+    "weights": None,
+    "keep_float": (),
     "runtime_version": None,
     "allow_unsupported": False,
     "custom_op_library": None,

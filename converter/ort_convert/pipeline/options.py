@@ -15,6 +15,7 @@ from ort_convert.streams.source import StrPath
 LEVELS = {"cpu": "cpu", "standard": "standard", "none": None, None: None}
 LEVELS |= {"fixed": "cpu", "runtime": "standard"}  # The official converter's names.
 PLATFORMS = (None, "arm", "amd64", "web")
+FORMS = (None, "int8", "int4", "float16")
 LARGEST_SIZE = 2**31 - 1
 
 
@@ -23,6 +24,8 @@ class Options(NamedTuple):
     keep_traces: bool = False
     level: str | None = None
     is_level_named: bool = True
+    weights: str | None = None
+    keep_float: tuple[str, ...] = ()
     runtime_version: str | None = None
     allow_unsupported: bool = False
     custom_op_library: StrPath | None = None
@@ -40,9 +43,10 @@ class Options(NamedTuple):
         full = DEFAULTS | given
         if full["allow_unsupported"] and "optimize" not in given:
             full["optimize"] = "standard"  # Other providers do not know the CPU's fused operators.
-        skipped = full["skip_rules"] or ()
         options = cls(
-            supplement=full["supplement"],
+            supplement=full["supplement"] and not full["weights"],
+            weights=_one_of(FORMS, "weights", full["weights"]),
+            keep_float=_texts(full["keep_float"]),
             keep_traces=full["keep_traces"],
             is_level_named="optimize" in given,
             level=LEVELS[_one_of(LEVELS, "optimize", full["optimize"])],
@@ -50,7 +54,7 @@ class Options(NamedTuple):
             allow_unsupported=full["allow_unsupported"],
             custom_op_library=full["custom_op_library"],
             target_platform=_one_of(PLATFORMS, "target_platform", full["target_platform"]),
-            skip_rules=frozenset([skipped] if isinstance(skipped, str) else skipped),
+            skip_rules=frozenset(_texts(full["skip_rules"])),
             sizing=sizing(full["dims"], full["shapes"]),
             constant_weights=full["constant_weights"],
         )
@@ -58,6 +62,8 @@ class Options(NamedTuple):
             parse_release(options.runtime_version)
         if options.skip_rules:
             _check_skipped(options.skip_rules, options.level)
+        if options.keep_float and not options.weights:
+            raise ValueError("keep_float exempts layers from `weights`, which is not given")
         return options
 
     def target(self) -> Target:
@@ -70,6 +76,10 @@ class Options(NamedTuple):
             is_named=bool(version),
             platform=self.target_platform,
         )
+
+
+def _texts(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
 
 
 def _one_of(choices: Iterable[str | None], keyword: str, value: str | None) -> str | None:

@@ -1,17 +1,23 @@
 """From an ONNX model in memory to the model of an ORT file."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ort_convert.checks.support import releases_to_keep
 from ort_convert.checks.verdict import Lowered, check_and_wire
-from ort_convert.errors import Reporter, raise_error
-from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, OnnxModel
+from ort_convert.errors import Reporter, UnsupportedModelError, raise_error
+from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, SHRUNK_TO, OnnxModel
 from ort_convert.lowering import legalize, resolve, widen
 from ort_convert.lowering.sizing import fix_weights
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
 from ort_convert.pipeline.options import Options
+from ort_convert.results import StoredWeight
 from ort_convert.rewriting.draft import Draft
+
+if TYPE_CHECKING:
+    from ort_convert.optimizing import Settings
 
 FOR_THE_CPU = (
     "optimised for the CPU; for CoreML, NNAPI or another provider, use --optimize standard"
@@ -33,37 +39,63 @@ def drafted(
 def lower_draft(
     draft: Draft, target: Target, options: Options, report: Reporter = raise_error
 ) -> Lowered:
-    if options.level:
-        return _optimized(draft, target, options, report)
+    # A source that has this mark is itself what the file must match.
+    draft.model.metadata = [entry for entry in draft.model.metadata if entry[0] != SHRUNK_TO]
+    if options.level or options.weights:
+        return _rewritten(draft, target, options, report)
     legalize(draft, target)
     return check_and_wire(draft.model, target, draft.warnings, report)
 
 
-def _optimized(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
+def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
     # Imported here: a plain conversion does without.
-    from ort_convert.optimizing import Settings, optimize
+    from ort_convert.optimizing import Outcome, Settings, optimize
     from ort_convert.optimizing.quantized.consent import rounded_products
     from ort_convert.optimizing.recording import with_saved_fusions
 
+    compress = _compressor(draft, options) if options.weights else None
     rounded = rounded_products(draft)
     widen(draft, target)
     settings = Settings(
-        level=str(options.level),
+        level=options.level or "standard",
         target=target,
         releases=releases_to_keep(draft.model, target),
         skip_rules=options.skip_rules,
-        on_progress=partial(options.on_progress, "optimising") if options.on_progress else None,
+        on_progress=_following(options, "optimising"),
+        will_shrink=bool(options.weights),
     )
-    counts, gains_from, left = optimize(draft, settings, rounded)
+    counts, gains_from, left = optimize(draft, settings, rounded) if options.level else Outcome()
+    weights, notes = compress(settings) if compress else ([], [])
     legalize(draft, target, is_widened=True)
     lowered = check_and_wire(draft.model, target, draft.warnings, report)
-    notes = [_advice_on_releases(gains_from)] if gains_from and not target.is_named else []
     if options.level == "cpu" and not options.is_level_named:
-        notes.insert(0, FOR_THE_CPU)
-    lowered = lowered._replace(optimizations=counts, notes=notes, left=left)
-    if settings.level == "standard":
+        notes.append(FOR_THE_CPU)
+    if gains_from and not target.is_named:
+        notes.append(_advice_on_releases(gains_from))
+    lowered = lowered._replace(optimizations=counts, notes=notes, left=left, weights=weights)
+    if options.level == "standard":
         return with_saved_fusions(lowered, draft, settings, report)
     return lowered
+
+
+def _compressor(
+    draft: Draft, options: Options
+) -> "Callable[[Settings], tuple[list[StoredWeight], list[str]]]":
+    """It learns the names of the weights now, and runs after the optimiser."""
+    from ort_convert.compressing import Choice, Names, compress
+
+    if options.weights == "int4" and options.level != "cpu":
+        raise UnsupportedModelError(
+            "the ORT format holds no four-bit tensors, so only the CPU's own operators can read "
+            "such weights. Use --weights int8, or --optimize cpu."
+        )
+    choice = Choice(str(options.weights), options.keep_float, _following(options, "shrinking"))
+    draft.model.metadata = [*draft.model.metadata, (SHRUNK_TO, choice.form)]
+    return partial(compress, draft, choice=choice, names=Names(draft.model.graph))
+
+
+def _following(options: Options, stage: str) -> Callable[[float], None] | None:
+    return partial(options.on_progress, stage) if options.on_progress else None
 
 
 def _advice_on_releases(gains: Releases) -> str:

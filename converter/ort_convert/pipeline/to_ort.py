@@ -59,6 +59,7 @@ def write_ort(
         nodes_before=encoded.nodes_before,
         nodes_after=node_count(lowered.model),
         optimizations=dict(lowered.optimizations),
+        weights=tuple(lowered.weights),
         side_files=tuple(dict.fromkeys(map(str, encoded.side_files))),
     )
 
@@ -67,11 +68,13 @@ def write_ort(
 def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
     is_ort = identify(source) == "ort"
-    if is_ort and not options.is_level_named:
+    if is_ort and not (options.is_level_named or options.weights):
         options = options._replace(level=None)
     target = options.target()
     if is_ort:
-        if needs_source := bool(options.level or options.sizing or options.constant_weights):
+        if needs_source := bool(
+            options.level or options.sizing or options.constant_weights or options.weights
+        ):
             _check_optimizable(source)
         if needs_source or _is_outdated(source, target):
             with restored(source) as original:
@@ -95,8 +98,8 @@ def _check_optimizable(source: Source) -> None:
     if read_footer(source) is None:
         check_plain(source, read_ort(source))
         raise UnsupportedModelError(
-            "the file is ORT and has no supplement, so there is no source to optimise or to fix "
-            "sizes in. Run `to-onnx` on it first, and convert the result."
+            "the file is ORT and has no supplement, so there is no source to optimise, to shrink "
+            "or to fix sizes in. Run `to-onnx` on it first, and convert the result."
         )
 
 

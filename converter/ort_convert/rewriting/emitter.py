@@ -139,15 +139,30 @@ class Emitter(StandardOperators):
         """Let each result stand for the old value of that name. What they do not need stays out."""
         graph = self.graph
         results = {old: new for old, new in results.items() if old and new}
-        read, needed = set(results.values()), []
-        for node in reversed(self._nodes):
-            if not read.isdisjoint(node.outputs):
-                needed.append(node)
-                read.update(names_read(node))
         names: dict[str, str] = {}
         for old, new in results.items():
             if new in self._types:
                 names.setdefault(new, old)
+        needed = self._adopt(set(results.values()), names)
+        aliases = {old: names.get(new, new) for old, new in results.items()}
+        graph.splice(needed, aliases, self.node)
+        return True
+
+    def feed(self, position: int, value: str) -> None:
+        """Let the node stay, and read a drafted value."""
+        for node in self._adopt({value}, {}):
+            self.graph.insert(node, self.node)
+        inputs = list(self.node.inputs)
+        inputs[position] = value
+        self.graph.set_inputs(self.node, inputs)
+
+    def _adopt(self, read: set[str], names: Mapping[str, str]) -> list[Node]:
+        """The nodes that make these values, renamed. The graph gets their types and constants."""
+        graph, needed = self.graph, []
+        for node in reversed(self._nodes):
+            if not read.isdisjoint(node.outputs):
+                needed.append(node)
+                read.update(names_read(node))
         for node in needed:
             for name in node.outputs:
                 if name not in names:
@@ -161,9 +176,7 @@ class Emitter(StandardOperators):
         for name, tensor in self.constants.items():
             if name in read:
                 graph.add_initializer(tensor._replace(name=names.get(name, name)))
-        aliases = {old: names.get(new, new) for old, new in results.items()}
-        graph.splice(reversed(needed), aliases, self.node)
-        return True
+        return needed[::-1]
 
     # ---- Values ----
 

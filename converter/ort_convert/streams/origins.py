@@ -40,9 +40,10 @@ class Origin(NamedTuple):
 
 
 class Derived(Computed):
-    __slots__ = ("depth", "origins")
+    __slots__ = ("depth", "origins", "sources")
     depth: int  # The derivations that one reading repeats.
     origins: tuple[Origin, ...]
+    sources: list[Payload]
 
 
 class Held(bytes):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ort_convert.api.batch.jobs import Job
-from ort_convert.results import Report
+from ort_convert.results import Report, StoredWeight
 from ort_convert.storage.atomic import staged
 from ort_convert.storage.links import real, side_name, side_path
 from ort_convert.storage.locks import locked
@@ -45,7 +45,9 @@ class Ledger:
             is_current = entry["made_from"] == self._made_from(source, side_files)
             if is_current and entry["result"] == _digest(identity(destination), entry["report"]):
                 report = Report(**entry["report"], source=str(source), destination=str(destination))
-                return replace(report, side_files=tuple(map(str, side_files)), unchanged=True)
+                weights = tuple(StoredWeight(**fields) for fields in entry["report"]["weights"])
+                side_names = tuple(map(str, side_files))
+                return replace(report, side_files=side_names, weights=weights, unchanged=True)
         return None
 
     def record(self, report: Report) -> None:

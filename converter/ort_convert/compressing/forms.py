@@ -1,0 +1,118 @@
+"""The forms that a weight can take, each with the way in which its readers get at it."""
+
+from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
+
+from ort_convert.compressing import readers
+from ort_convert.compressing.rounding import LONGEST_ROW, Rounded, to_bytes, to_halves, to_nibbles
+from ort_convert.compressing.uses import Role, Use
+from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.model import Tensor
+from ort_convert.optimizing.rule import Rewriter
+from ort_convert.optimizing.weights import cast, transposed
+from ort_convert.rewriting.reasons import NoMatchError
+
+LARGE_FILTERS = 1 << 14  # Fewer have little to gain from eight bits, and much to lose.
+SHORTEST_ROW = 16  # Shorter ones spend much on their scales.
+
+
+class Written(NamedTuple):
+    value: str
+    is_result: bool  # Whether it stands for the reader's result, and not for the weight.
+
+
+class Plan(NamedTuple):
+    rounded: Rounded
+    write: Callable[[Rewriter, Use], Written]
+
+
+def _in_float(uses: list[Use]) -> Tensor:
+    tensor = uses[0].tensor
+    return tensor if tensor.element == FLOAT else cast(tensor, FLOAT)
+
+
+def _by_rows(uses: list[Use]) -> Tensor:
+    """As a matrix with a row for each output."""
+    tensor, first = _in_float(uses), uses[0]
+    if len({(use.tensor.dims, use.is_by_column) for use in uses}) > 1:
+        raise NoMatchError("its readers see it in different shapes")
+    if first.is_by_column:
+        tensor = transposed(tensor, (1, 0))
+    split = 1 if first.role is Role.FILTER else -1
+    dims = prod(tensor.dims[:split]), prod(tensor.dims[split:])
+    if not SHORTEST_ROW <= dims[1] <= LONGEST_ROW:
+        raise NoMatchError("its rows are too short or too long")
+    return tensor._replace(dims=dims)
+
+
+def _are_multiplied(uses: list[Use]) -> bool:
+    return all(use.role in (Role.PRODUCT, Role.TABLE) for use in uses)
+
+
+def as_halves(uses: list[Use]) -> Plan:
+    rounded = to_halves(_in_float(uses))
+
+    def write(g: Rewriter, use: Use) -> Written:
+        codes = rounded.codes._replace(dims=use.tensor.dims)
+        if use.role is Role.TABLE:
+            return Written(readers.looked_up(g, use, rounded._replace(codes=codes)), True)
+        return Written(readers.expanded(g, use, codes, None), False)
+
+    return Plan(rounded, write)
+
+
+def as_expanded_bytes(uses: list[Use]) -> Plan:
+    """The readers compute in float."""
+    first = uses[0]
+    if any(use.role is Role.OTHER for use in uses):
+        raise NoMatchError("it is no layer's matrix")
+    if first.role is Role.FILTER and first.tensor.element_count < LARGE_FILTERS:
+        raise NoMatchError("so small a convolution has little to gain")
+    rounded, dims = to_bytes(_by_rows(uses), balances=first.role is Role.FILTER), first.tensor.dims
+    assert rounded.scales
+    if first.is_by_column:
+        codes, spread = transposed(rounded.codes, (1, 0)), (1, *dims[1:])
+    else:
+        kept = 1 if first.role is Role.FILTER else len(dims) - 1
+        codes, spread = rounded.codes._replace(dims=dims), (*dims[:kept], *[1] * (len(dims) - kept))
+    scales = rounded.scales._replace(dims=spread)
+
+    def write(g: Rewriter, use: Use) -> Written:
+        if use.role is Role.TABLE:
+            return Written(readers.looked_up(g, use, rounded), True)
+        return Written(readers.expanded(g, use, codes, scales), False)
+
+    return Plan(rounded, write)
+
+
+def as_multiplied_bytes(uses: list[Use], may_saturate: bool) -> Plan:
+    """The products compute in integers. A table that they share lies as they want it."""
+    if not _are_multiplied(uses) or all(use.role is Role.TABLE for use in uses):
+        raise NoMatchError("no integer product reads it")
+    rounded = to_bytes(_by_rows(uses), limits_pairs=may_saturate)
+    by_columns = transposed(rounded.codes, (1, 0))
+
+    def write(g: Rewriter, use: Use) -> Written:
+        assert rounded.scales
+        if use.role is Role.TABLE:
+            return Written(readers.looked_up(g, use, rounded, by_columns), True)
+        return Written(readers.times_bytes(g, use, by_columns, rounded.scales), True)
+
+    return Plan(rounded, write)
+
+
+def as_nibbles(uses: list[Use]) -> Plan:
+    if not _are_multiplied(uses):
+        raise NoMatchError("only products and tables take four bits")
+    rounded = to_nibbles(_by_rows(uses))
+    assert rounded.zeros
+    zeros = readers.packed_zeros(rounded.zeros)
+
+    def write(g: Rewriter, use: Use) -> Written:
+        assert rounded.scales
+        if use.role is Role.TABLE:
+            return Written(readers.looked_up(g, use, rounded), True)
+        return Written(readers.times_nibbles(g, use, rounded.codes, rounded.scales, zeros), True)
+
+    return Plan(rounded, write)
