@@ -6,7 +6,7 @@ import pytest
 import ort_convert
 from tests.optimizing.fusion_cases import assert_stops, case, rows
 from tests.optimizing.support import optimized
-from tests.support import floats, model
+from tests.support import floats, model, tables
 
 FEW = case(
     "c = Conv<pads=[1, 0, 2, 1]>(x, w, b) y = Relu(c)",
@@ -79,6 +79,12 @@ STOPS = {
             "pads=[1, 0, 2, 1]", 'auto_pad="SAME_UPPER"', inputs="x[N,64,7,7]"
         ),
         "standard": FEW.but(level="standard"),
+        "more indices than weights": FEW.but(
+            "pads=[1, 0, 2, 1]", "strides=[20]", inputs="x[N,1,2000]", w=(64, 1, 1024)
+        ),
+        "most pixels are skipped": FEW.but(
+            "pads=[1, 0, 2, 1]", "strides=[16, 16]", inputs="x[N,512,32,32]", w=(64, 512, 1, 1)
+        ),
     },
     "multiply_for_small_planes": {
         "strides": PLANES.but("pads", "strides=[1, 2], pads"),
@@ -121,6 +127,24 @@ def test_copies_of_the_filters_are_not_stored(source):
         len(ort_convert.dumps(source.model(), optimize=o, supplement=False)) for o in ("cpu", None)
     ]
     assert sizes[0] < sizes[1] + 60_000
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        'activation="Clip"',
+        'activation="Clip", activation_params=[1.0, 2.0, 3.0]',
+        'activation="LeakyRelu"',
+        'activation="Sin"',
+        "kernel_shape=[2, 2]",
+        "strides=[4000000000, 4000000000], pads=[0, 0, 4000000000, 4000000000]",
+    ],
+)
+def test_odd_convolution_is_left_to_the_kernel(attributes):
+    text = f"""g (float[1, 64, 3, 3] x) => (float[] y) {{
+        y = com.microsoft.FusedConv<{attributes}>(x, w) }}"""
+    data = ort_convert.dumps(model(text, w=floats(64, 64, 3, 3)), optimize="cpu")
+    assert [node.operation.op_type for node in tables(data).graph.nodes] == ["FusedConv"]
 
 
 def test_spelled_softmax_hides_what_is_masked():

@@ -10,6 +10,8 @@ from ort_convert.optimizing.rule import Rewriter
 from ort_convert.rewriting.reasons import NoMatchError
 
 CONVS = ("Conv", "com.microsoft.FusedConv")
+PARAMETER_COUNTS = {"Clip": 2, "HardSigmoid": 2, "LeakyRelu": 1}
+PLAIN_ACTIVATIONS = ("", "HardSwish", "Relu", "Sigmoid", "Tanh")
 
 
 class Window(NamedTuple):
@@ -23,6 +25,11 @@ class Window(NamedTuple):
     @property
     def taps(self) -> tuple[int, ...]:
         return self.weights.dims[2:]
+
+    @property
+    def padded(self) -> list[int]:
+        rank = len(self.before)
+        return [size + sum(self.pads[axis::rank]) for axis, size in enumerate(self.before)]
 
     @property
     def is_depthwise(self) -> bool:
@@ -43,13 +50,26 @@ def window_of(g: Rewriter, conv: Node) -> Window:
     )
     if not (is_plain and fits) or 0 in (*before, *after, *weights.dims) or min(pads) < 0:
         raise NoMatchError("the window is unusual")
-    return Window(weights, groups, before, after, list(strides), list(pads))
+    window = Window(weights, groups, before, after, list(strides), list(pads))
+    if not _adds_up(window) or ints(conv, "kernel_shape") not in ((), window.taps):
+        raise NoMatchError("the kernel would refuse the window")
+    return window
+
+
+def _adds_up(window: Window) -> bool:
+    rank = len(window.before)
+    if [len(window.after), len(window.strides), len(window.pads)] != [rank, rank, 2 * rank]:
+        return False
+    axes = zip(window.padded, window.taps, window.strides, window.after, strict=True)
+    return all(step > 0 and (size - taps) // step + 1 == count for size, taps, step, count in axes)
 
 
 def activated(g: Rewriter, conv: Node, y: str) -> str:
     """What a FusedConv does last, by nodes of their own."""
-    name = conv.operation.get("activation")
+    name = conv.operation.get("activation") or ""
     numbers = unpack_floats(conv.operation.get("activation_params", b""))
+    if name not in PLAIN_ACTIVATIONS and PARAMETER_COUNTS.get(name) != len(numbers):
+        raise NoMatchError("the kernel would refuse the activation")
     if name == "Clip":
         return g.clip(y, *numbers)
     if name == "HardSwish":

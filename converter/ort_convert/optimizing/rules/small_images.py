@@ -16,6 +16,8 @@ LANES = 16  # The kernel rounds its pixels up to so many.
 FEW_PIXELS, LEAST_WASTE = 64, 1.25
 LEAST_WEIGHTS = 1 << 12  # Fewer do not pay for the nodes around the product.
 LEAST_TRANSPOSED = 1 << 15
+MOST_SKIPPED = 8  # Input pixels for each one that is read.
+INDEX_SHARE = 8  # The indices may add one part in so many to the weights.
 SMALL_PLANE, WIDE_FILTER, MANY_PLANES = 8, 5, 64
 
 
@@ -43,6 +45,12 @@ def multiply_for_few_pixels(g: Rewriter, node: Node) -> bool:
     is_large = filters >= 2 * LANES and window.weights.element_count >= LEAST_TRANSPOSED
     if is_widening or is_shared or not is_large:
         return False
+    reads = pixels * prod(window.taps)
+    # All pixels are transposed, read or not, and each read stores an index of two weights' size.
+    if prod(window.padded) > MOST_SKIPPED * reads:
+        return False
+    if 2 * reads * INDEX_SHARE > window.weights.element_count:
+        return False
     rank = len(window.before)
     weights = (
         window.weights if is_pointwise else transposed(window.weights, [0, *range(2, rank + 2), 1])
@@ -56,7 +64,7 @@ def multiply_for_few_pixels(g: Rewriter, node: Node) -> bool:
 def _rows(g: Rewriter, x: str, window: Window, is_pointwise: bool) -> str:
     """For each output pixel, the channels of each pixel under its window."""
     rank, channels, pads = len(window.before), window.weights.dims[1], window.pads
-    sizes = [size + pads[axis] + pads[rank + axis] for axis, size in enumerate(window.before)]
+    sizes = window.padded
     if any(pads):
         x = g.pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]])
     rows = g.Transpose(g.reshape(x, 0, channels, prod(sizes)), perm=[0, 2, 1])
