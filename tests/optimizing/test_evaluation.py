@@ -259,6 +259,7 @@ CASES |= CLOSE | {
 CASES["Mod"] += typed([F32], [5.5, -7], [2, 0.3], fmod=1)
 CASES["Pow"] += typed([I64], [3, -2], [4, 3])
 LEFT_ALONE = {
+    "Celu": typed([F32], [-1, 2], alpha=0.0),
     "Clip": typed([F32], [np.inf, 1], 0) + typed([F32], LEFT, 3, 1),
     "Resize": typed([F32], IMAGE, [], [1, 1, 0.6, 1.1], mode="linear", antialias=1),
     "ScatterND": typed([F32], LEFT, ints([0, 0], [0, 0]), [8, 8]),

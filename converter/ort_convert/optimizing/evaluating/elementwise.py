@@ -86,6 +86,11 @@ def _gelu(x: Array, approximate: str | None) -> Any:
     return x / 2 * (1 + _erf(x / math.sqrt(2)))
 
 
+def _celu(x: Array, alpha: float) -> Any:
+    expect(alpha)  # The kernel divides by it on both sides of zero.
+    return _bent(x, alpha * np.expm1(x / alpha))
+
+
 def _ramp(x: Array, alpha: float, beta: float) -> Any:
     return np.clip(alpha * x + beta, 0, 1) + 0.0
 
@@ -140,7 +145,7 @@ ELEMENTWISE: dict[str, Evaluate] = CORRECTLY_ROUNDED | {
     "Asinh": widened(np.arcsinh),
     "Atan": widened(np.arctan),
     "Atanh": widened(np.arctanh),
-    "Celu": widened(lambda x, alpha: _bent(x, alpha * np.expm1(x / alpha)), "alpha"),
+    "Celu": widened(_celu, "alpha"),
     "Cos": widened(np.cos),
     "Cosh": widened(np.cosh),
     "Elu": widened(lambda x, alpha: _bent(x, alpha * np.expm1(x)), "alpha"),
