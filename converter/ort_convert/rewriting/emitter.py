@@ -247,9 +247,8 @@ class Emitter(StandardOperators):
             return (
                 self.Transpose(columns, perm=[*range(1, len(shape) + 1), 0]) if shape else columns
             )
-        columns = self.Gather(matrix, self.reshape(indices, -1), axis=1)
-        sizes = self.Concat(self.Shape(indices), self.slice(self.Shape(matrix), 0, 0, 1), axis=0)
-        return self.Reshape(self.Transpose(columns, perm=[1, 0]), sizes, allowzero=1)
+        # Reversing all axes needs no rank, and no `allowzero`, which old opsets lack.
+        return self.Transpose(self.Gather(matrix, self.Transpose(indices), axis=1))
 
     def slice(self, x: str, axis: int, start: int, end: int = INT64_MAX) -> str:
         if self.opset < 10:

@@ -33,6 +33,15 @@ def test_few_rows_and_many_each_get_their_product(zero):
     assert len(result.data) < 1.1 * 2048 * 128
 
 
+def test_indices_of_any_rank_read_the_one_table_in_an_old_opset():
+    proto = tied()
+    proto.opset_import[0].version = 13
+    proto.graph.input[0].type.tensor_type.ClearField("shape")
+    shapes = [(), (3,), (2, 3), (2, 0, 3)]
+    feeds = [{"i": RANDOM.integers(-9, 9, shape), "x": floats(1, 2, 128)} for shape in shapes]
+    assert len(optimized(proto, *feeds).data) < 1.1 * 2048 * 128
+
+
 def test_nan_reaches_its_row_alone():
     x = floats(1, 3, 128)
     x[0, 1, 77] = np.nan
