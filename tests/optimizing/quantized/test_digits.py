@@ -42,6 +42,16 @@ def test_indices_of_any_rank_read_the_one_table_in_an_old_opset():
     assert len(optimized(proto, *feeds).data) < 1.1 * 2048 * 128
 
 
+@pytest.mark.parametrize("reader", ["Gemm<transB=1>(many, w)", "Gather<axis=1>(w, i)", "Neg(w)"])
+def test_weights_that_another_node_needs_by_rows_are_stored_once(reader):
+    text = f"""g (int64[2] i, float[N, 128] x, float[20, 128] many) => (float[] y, float[] e) {{
+        w = DequantizeLinear(table, s, z) y = Gemm<transB=1>(x, w) e = {reader} }}"""
+    table = RANDOM.integers(0, 256, (2048, 128), np.uint8)
+    proto = model(text, table=table, s=np.float32(0.013), z=UNSIGNED)
+    result = optimized(proto, fed(floats(2, 128)) | {"many": floats(20, 128)})
+    assert len(result.data) < 1.1 * table.size
+
+
 def test_nan_reaches_its_row_alone():
     x = floats(1, 3, 128)
     x[0, 1, 77] = np.nan

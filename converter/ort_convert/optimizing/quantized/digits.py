@@ -9,24 +9,27 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT64, UINT8
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.optimizing.matching import fixed
+from ort_convert.optimizing.matching import DEQUANTIZE, fixed
 from ort_convert.optimizing.quantized.matrices import Matrix, turned
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import cast
-from ort_convert.rewriting.reasons import NotExpressibleError
+from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 DIGITS, LARGEST_DIGIT = 4, 63  # 28 bits in all, which is more than float32 has.
 FEW_ROWS = 8  # For more, widening the matrix once is faster than a product for each digit.
 LEAST_RANGE = 1e-28  # Keeps the step of a row of zeros positive.
 MOST_DEPTH = 1 << 16  # Of sums that fit 32 bits.
 BY_COLUMNS = "read by columns"
+PASSING = (*DEQUANTIZE, "Cast", "Transpose")
 
 
 def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     count, depth = matrix.rows.dims
     rows = fixed((g.shape(x) or (None, None))[:-1])
-    if depth > MOST_DEPTH or (rows is not None and prod(rows) > FEW_ROWS):
+    if depth > MOST_DEPTH or _has_many_rows(g, x):
         raise NotExpressibleError("for so many rows, the product in float is faster")
+    if _stays_by_rows(g, matrix):
+        raise NotExpressibleError("the weights would be stored twice", Cause.FILE_SIZE)
     by_columns = turned(g, matrix.rows)
     scales = matrix.scales if matrix.scales.element == FLOAT else cast(matrix.scales, FLOAT)
     dims = () if scales.element_count == 1 else (count,)
@@ -50,6 +53,46 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
         y = in_integers()
     g.run.memo[BY_COLUMNS, matrix.rows.payload, matrix.rows.type] = by_columns
     return y
+
+
+def _has_many_rows(g: Rewriter, x: str) -> bool:
+    return prod(fixed((g.shape(x) or (None, None))[:-1]) or ()) > FEW_ROWS
+
+
+def _stays_by_rows(g: Rewriter, matrix: Matrix) -> bool:
+    """Whether the weights lie by rows, and have a reader that cannot follow them to columns."""
+    graph, name = g.graph, g.node.inputs[1]
+    while step := graph.producer(name, *PASSING):
+        name = step.inputs[0]
+    stored = graph.constant(name)
+    if not stored or stored.payload is not matrix.rows.payload:
+        return False
+    key = ("needed by rows", graph, name)  # An unrolled loop asks once for each step.
+    if key not in g.run.memo:
+        g.run.memo[key] = _is_needed_by_rows(g, name)
+    return bool(g.run.memo[key])
+
+
+def _is_needed_by_rows(g: Rewriter, weights: str) -> bool:
+    graph, pending = g.graph, [weights]
+    while pending:
+        name = pending.pop()
+        if graph.is_output(name):
+            return True
+        for reader in graph.consumers(name):
+            if reader.operation.label in PASSING:
+                pending += reader.outputs
+            elif not _can_follow(g, reader, name):
+                return True
+    return False
+
+
+def _can_follow(g: Rewriter, reader: Node, name: str) -> bool:
+    operation = reader.operation
+    if operation.label in ("MatMul", "Gemm"):
+        return reader.inputs[0] != name and not _has_many_rows(g, reader.inputs[0])
+    is_lookup = operation.label == "Gather" and operation.get("axis") in (0, -2)
+    return is_lookup or bool(operation.subgraphs)  # Merged decoders repeat both in each branch.
 
 
 def _digits(g: Rewriter, x: str) -> tuple[str, str]:
