@@ -105,6 +105,8 @@ def as_multiplied_bytes(uses: list[Use], may_saturate: bool) -> Plan:
 def as_nibbles(uses: list[Use]) -> Plan:
     if not _are_multiplied(uses):
         raise NoMatchError("only products and tables take four bits")
+    if len({use.role for use in uses}) > 1:
+        raise NoMatchError("a table that also scores the result loses too much in four bits")
     rounded = to_nibbles(_by_rows(uses))
     assert rounded.zeros
     zeros = readers.packed_zeros(rounded.zeros)

@@ -15,7 +15,8 @@ from ort_convert.optimizing.weights import cast, derived, tiles
 from ort_convert.streams.payloads import CHUNK_SIZE
 from ort_convert.streams.tiles import Array
 
-BLOCK = 32
+BLOCK = 64  # With 32, x86 runs long inputs a third slower than in float.
+SHARES = np.float32([1, 0.95, 0.9, 0.85])  # Of a block's range, that its codes may span.
 LONGEST_ROW = 1 << 20  # A row is rounded as a whole.
 LEAST_STEP = np.finfo(np.float32).tiny
 FINE = 1 << 12  # Parts of a step, in which rounding errors are added up exactly.
@@ -104,35 +105,55 @@ def _balanced(codes: Array, exact: Array) -> Array:
 
 def to_nibbles(matrix: Tensor) -> Rounded:
     """With a scale and a zero point for each block of a row, whose last is filled with zeros."""
-    count, blocks = matrix.dims[0], -(-matrix.dims[1] // BLOCK)
+    dims = matrix.dims[0], -(-matrix.dims[1] // BLOCK)
+    choices: list[Array] = []  # A byte for each block, which spares the search at each reading.
+
+    def restored(rows: Array) -> tuple[Array, Array]:
+        choices.append(_best_shares(exact := _in_blocks(rows)))
+        step, zero = _grid(exact, SHARES[choices[-1]])
+        return exact, _steps_from_zero(exact, step, zero) * step
 
     def part(element: int, dims: tuple[int, ...], pick: Callable[..., Array]) -> Tensor:
         def produce() -> Iterator[Array]:
-            return (pick(*_nibbles(_in_blocks(rows))) for rows in _rows(matrix))
+            for blocks, choice in zip(map(_in_blocks, _rows(matrix)), choices, strict=True):
+                yield pick(blocks, *_grid(blocks, SHARES[choice]))
 
         return derived(element, dims, [matrix], produce)
 
-    def restored(rows: Array) -> tuple[Array, Array]:
-        codes, step, zero = _nibbles(exact := _in_blocks(rows))
-        return exact, (codes - zero) * step
+    def codes(blocks: Array, step: Array, zero: Array) -> Array:
+        return paired(_steps_from_zero(blocks, step, zero) + zero)
 
-    return Rounded(
-        part(UINT8, (count, blocks, BLOCK // 2), lambda codes, *_: paired(codes)),
-        _loss(map(restored, _rows(matrix))),
-        part(FLOAT, (count, blocks), lambda _, step, zero: step),
-        part(UINT8, (count, blocks), lambda _, step, zero: zero),
-    )
+    loss = _loss(map(restored, _rows(matrix)))
+    scales, zeros = (part(FLOAT, dims, lambda _, s, z: s), part(UINT8, dims, lambda _, s, z: z))
+    return Rounded(part(UINT8, (*dims, BLOCK // 2), codes), loss, scales, zeros)
 
 
 def _in_blocks(rows: Array) -> Array:
     return np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(len(rows), -1, BLOCK)
 
 
-def _nibbles(blocks: Array) -> tuple[Array, Array, Array]:
+def _grid(blocks: Array, shares: Array) -> tuple[Array, Array]:
+    """The step and the zero point, for codes that span such a share of each block's range."""
     low, high = (bound(blocks, 2, keepdims=True, initial=0) for bound in (np.min, np.max))
-    step = np.maximum((high - low) / np.float32(15), LEAST_STEP)
-    zero = np.rint(-low / step)
-    return np.clip(np.rint(blocks / step) + zero, 0, 15), step, zero
+    whole = np.maximum((high - low) / np.float32(15), 2 * LEAST_STEP)
+    return whole * shares, np.rint(-low / whole)
+
+
+def _steps_from_zero(blocks: Array, step: Array, zero: Array) -> Array:
+    steps: Array = np.clip(np.rint(blocks / step), -zero, 15 - zero)
+    return steps
+
+
+def _best_shares(blocks: Array) -> Array:
+    """Clipping a block's extremes makes the steps of the rest finer. The least error wins."""
+    step, zero = _grid(blocks, SHARES[:1])
+    exact, sums = blocks / step, []
+    for share in SHARES:
+        errors = _steps_from_zero(exact, share, zero) * share - exact
+        whole = (errors * np.float32(FINE // 4)).astype(np.int32)
+        sums.append((whole * whole).sum(2, np.int32, keepdims=True))
+    best: Array = np.argmin(sums, 0).astype(np.uint8)
+    return best
 
 
 def paired(numbers: Array) -> Array:
