@@ -99,15 +99,20 @@ def python_with(runtime: str) -> list[str]:
     return arm_python(arm_wheels(f"onnxruntime=={release}.*"), arm_wheels(numpy_for(release)))
 
 
-def execute(runtime: str, cases: Path) -> None:
-    if runtime != "web":
-        subprocess.run([*python_with(runtime), SCRIPTS / "runtimes_wheel.py", cases], check=True)
-        return
+def web_modules() -> Path:
+    """A node_modules folder with onnxruntime-web."""
     install = ["install", "--silent", "--ignore-scripts", "--prefix", str(WEB_TOOLS)]
     subprocess.run(
         [shutil.which("npm") or "npm", *install, f"onnxruntime-web@{WEB_VERSION}"], check=True
     )
-    environment = os.environ | {"NODE_PATH": str(WEB_TOOLS / "node_modules")}
+    return WEB_TOOLS / "node_modules"
+
+
+def execute(runtime: str, cases: Path) -> None:
+    if runtime != "web":
+        subprocess.run([*python_with(runtime), SCRIPTS / "runtimes_wheel.py", cases], check=True)
+        return
+    environment = os.environ | {"NODE_PATH": str(web_modules())}
     subprocess.run(["node", SCRIPTS / "runtimes_web.cjs", cases], env=environment, check=True)
 
 

@@ -37,8 +37,7 @@ def arm_wheels(*requirements: str) -> Path:
     return folder
 
 
-def _from_conda_forge(name: str, *arguments: str) -> Path:
-    prefix = ARM_TOOLS / name
+def from_conda_forge(prefix: Path, *arguments: str) -> Path:
     if not (prefix / "bin").exists():
         create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)]
         source = ["--override-channels", "--channel", "conda-forge"]
@@ -49,9 +48,9 @@ def _from_conda_forge(name: str, *arguments: str) -> Path:
 def arm_python(*folders: Path) -> list[str]:
     """The start of a command that runs Python 3.11 on an emulated aarch64 CPU that has SME."""
     # Debian's qemu 7.2 gets SME wrong.
-    qemu = _from_conda_forge("qemu", "qemu-execve-aarch64") / "bin/qemu-execve-aarch64"
+    qemu = from_conda_forge(ARM_TOOLS / "qemu", "qemu-execve-aarch64") / "bin/qemu-execve-aarch64"
     packages = ["python=3.11", "sysroot_linux-aarch64=2.28", "libstdcxx"]
-    prefix = _from_conda_forge("python", "--platform", "linux-aarch64", *packages)
+    prefix = from_conda_forge(ARM_TOOLS / "python", "--platform", "linux-aarch64", *packages)
     # qemu looks here first. The runtime crashes on import if it reads the host's description.
     sysroot = prefix / "aarch64-conda-linux-gnu/sysroot"
     (sysroot / "proc").mkdir(exist_ok=True)
