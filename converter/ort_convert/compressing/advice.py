@@ -19,8 +19,8 @@ def on_speed(root: Editor, groups: list[list[Use]], form: str, settings: Setting
         yield "on the web, four-bit weights run several times slower than float; use int8 there"
     elif form == "float16" and _reads_weights_once(root, groups):
         yield (
-            "each weight serves only a few rows here, as in a decoder, so float16 runs two or "
-            "three times slower than float; --weights int8 is smaller and faster"
+            "each weight serves only a few rows here, as in a decoder, so float16 can take twice "
+            "as long as float; --weights int8 is smaller and faster"
         )
     elif form == "int8" and settings.level != CPU:
         yield (
@@ -35,12 +35,12 @@ def _reads_weights_once(root: Editor, groups: list[list[Use]]) -> bool:
         return use.role is Role.PRODUCT and rows is not None and prod(rows) <= FEW_ROWS
 
     counts = [(uses[0].tensor.element_count, any(map(has_few_rows, uses))) for uses in groups]
-    return 2 * sum(n for n, is_few in counts if is_few) > sum(n for n, _ in counts) or _has_cache(
+    return 2 * sum(n for n, is_few in counts if is_few) > sum(n for n, _ in counts) or has_cache(
         root
     )
 
 
-def _has_cache(root: Editor) -> bool:
+def has_cache(root: Editor) -> bool:
     """Whether keys or values of earlier tokens come in, to be extended."""
     inputs = {name for name in root.graph.inputs if root.rank(name) == 4}
     return any(

@@ -53,6 +53,7 @@ class _Compressor:
         self.run = Run(settings)
         self.run.rounding = Rounding(self.root)
         self.sensitive = upstream(jumping_values(self.root))
+        self.is_decoder = advice.has_cache(self.root)
         self.exempt: set[str] = set()
         for pattern in choice.keep_float:
             if not (found := names.matching(pattern)):
@@ -95,12 +96,14 @@ class _Compressor:
     def _plans(self, form: str) -> Iterator[tuple[str, Callable[[list[Use]], forms.Plan]]]:
         settings = self.run.settings
         if form == "int4":
-            yield "int4", forms.as_nibbles
+            yield "int4", partial(forms.as_nibbles, is_decoder=self.is_decoder)
         if form in ("int4", "int8"):
             if settings.level == CPU:
                 may_saturate = not settings.target.is_arm
                 yield "int8", partial(forms.as_multiplied_bytes, may_saturate=may_saturate)
             yield "int8", forms.as_expanded_bytes
+        if form and settings.level == CPU:
+            yield "float16", forms.as_strips_of_halves
         if form:
             yield "float16", forms.as_halves
 

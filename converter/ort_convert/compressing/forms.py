@@ -1,19 +1,24 @@
 """The forms that a weight can take, each with the way in which its readers get at it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import NamedTuple
 
 from ort_convert.compressing import readers
 from ort_convert.compressing.rounding import LONGEST_ROW, Rounded, to_bytes, to_halves, to_nibbles
 from ort_convert.compressing.uses import Role, Use
-from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Tensor
 from ort_convert.optimizing.rule import Rewriter
-from ort_convert.optimizing.weights import cast, transposed
+from ort_convert.optimizing.weights import cast, derived, tiles, transposed
 from ort_convert.rewriting.reasons import NoMatchError
+from ort_convert.streams.tiles import Array
 
+BLOCK, FAST_BLOCK = 32, 128
+STRIP, MOST_STRIPS = 3 << 15, 32  # So many weights fit a core's cache in float32.
+LANES = 16
 LARGE_FILTERS = 1 << 14  # Fewer have little to gain from eight bits, and much to lose.
+LARGE_TABLE = 1 << 20  # The same, of four bits.
 SHORTEST_ROW = 16  # Shorter ones spend much on their scales.
 
 
@@ -62,6 +67,28 @@ def as_halves(uses: list[Use]) -> Plan:
     return Plan(rounded, write)
 
 
+def as_strips_of_halves(uses: list[Use]) -> Plan:
+    first, tensor = uses[0], _in_float(uses)
+    is_plain = all(use.is_by_column and use.tensor.dims == tensor.dims for use in uses)
+    if not is_plain or not 2 * STRIP <= tensor.element_count <= MOST_STRIPS * STRIP:
+        raise NoMatchError("it is no product's matrix, or of no size that gains")
+    rounded, (depth, count) = to_halves(tensor), first.tensor.dims
+    width = max(1, STRIP // depth // LANES) * LANES
+
+    def strip(start: int) -> Tensor:
+        def produce() -> Iterator[Array]:
+            return (
+                tile[:, start : start + width] for _, tile in tiles(tensor, MOST_STRIPS * STRIP)
+            )
+
+        return derived(FLOAT16, (depth, min(width, count - start)), [tensor], produce)
+
+    if not 1 < -(-count // width) <= 2 * MOST_STRIPS or 4 * count > MOST_STRIPS * STRIP:
+        raise NoMatchError("it has too few columns, or too many")
+    strips = list(map(strip, range(0, count, width)))
+    return Plan(rounded, lambda g, use: Written(readers.times_halves(g, use, strips), True))
+
+
 def as_expanded_bytes(uses: list[Use]) -> Plan:
     """The readers compute in float."""
     first = uses[0]
@@ -102,12 +129,18 @@ def as_multiplied_bytes(uses: list[Use], may_saturate: bool) -> Plan:
     return Plan(rounded, write)
 
 
-def as_nibbles(uses: list[Use]) -> Plan:
+def as_nibbles(uses: list[Use], is_decoder: bool) -> Plan:
     if not _are_multiplied(uses):
         raise NoMatchError("only products and tables take four bits")
     if len({use.role for use in uses}) > 1:
         raise NoMatchError("a table that also scores the result loses too much in four bits")
-    rounded = to_nibbles(_by_rows(uses))
+    rows, is_table = _by_rows(uses), uses[0].role is Role.TABLE
+    if is_table and rows.element_count < LARGE_TABLE:
+        raise NoMatchError("so small a table has little to gain")
+    # With small blocks, x86 multiplies many rows a third slower than in float. A decoder has few
+    # rows, and outliers among its inputs, which the kernel rounds by the same blocks.
+    is_fast = not (is_table or is_decoder) and rows.dims[1] >= FAST_BLOCK
+    rounded = to_nibbles(rows, FAST_BLOCK if is_fast else BLOCK)
     assert rounded.zeros
     zeros = readers.packed_zeros(rounded.zeros)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ort_convert.compressing.rounding import BLOCK, Rounded, paired
+from ort_convert.compressing.rounding import Rounded, paired
 from ort_convert.compressing.uses import Use
 from ort_convert.graph.elements import FLOAT, UINT8
 from ort_convert.graph.model import Tensor
@@ -42,14 +42,14 @@ def looked_up(g: Rewriter, use: Use, table: Rounded, by_columns: Tensor | None =
         )
 
     if table.scales and table.zeros:
-        blocks = table.codes.dims[1]
-        pairs = picked(table.codes, blocks, BLOCK // 2, 1)
+        blocks, block = table.codes.dims[1], 2 * table.codes.dims[2]
+        pairs = picked(table.codes, blocks, block // 2, 1)
         high = g.Floor(g.times(pairs, 1 / 16))
         codes = g.Concat(g.Sub(pairs, g.times(high, 16)), high, axis=_last_axis(g, pairs))
         zeros, scales = (picked(part, blocks, 1, 1) for part in (table.zeros, table.scales))
-        shape = g.Concat(g.Shape(indices), g.ints(blocks * BLOCK), axis=0)
+        shape = g.Concat(g.Shape(indices), g.ints(blocks * block), axis=0)
         rows = g.Reshape(g.Mul(g.Sub(codes, zeros), scales), shape)
-        if use.tensor.dims[1] % BLOCK:
+        if use.tensor.dims[1] % block:
             rows = g.slice(rows, _last_axis(g, rows), 0, use.tensor.dims[1])
     elif by_columns:
         rows = g.cast(g.gather_columns(g.tensor(by_columns), indices), FLOAT)
@@ -76,6 +76,13 @@ def times_bytes(g: Rewriter, use: Use, by_columns: Tensor, scales: Tensor) -> st
     return _finished(g, use, g.Mul(g.ms.DynamicQuantizeMatMul(g.Div(x, ranges), *weights), ranges))
 
 
+def times_halves(g: Rewriter, use: Use, strips: list[Tensor]) -> str:
+    """Each strip of columns is widened and multiplied while it is in the cache."""
+    x = g.cast(use.node.inputs[0], FLOAT)
+    parts = [g.MatMul(x, g.cast(g.tensor(strip), FLOAT)) for strip in strips]
+    return _finished(g, use, g.Concat(*parts, axis=_last_axis(g, parts[0])))
+
+
 def packed_zeros(zeros: Tensor) -> Tensor:
     def pairs() -> Iterator[Array]:
         return (paired(tile) for _, tile in tiles(zeros))
@@ -86,7 +93,7 @@ def packed_zeros(zeros: Tensor) -> Tensor:
 def times_nibbles(g: Rewriter, use: Use, codes: Tensor, scales: Tensor, zeros: Tensor) -> str:
     depth = use.tensor.dims[not use.is_by_column]
     weights = map(g.tensor, (codes, scales._replace(dims=(scales.element_count,)), zeros))
-    attributes = {"K": depth, "N": codes.dims[0], "bits": 4, "block_size": BLOCK}
+    attributes = {"K": depth, "N": codes.dims[0], "bits": 4, "block_size": 2 * codes.dims[2]}
     inputs = [g.cast(use.node.inputs[0], FLOAT), *weights]
     return _finished(
         g, use, *g.emit(MATMUL, inputs, attributes | {"accuracy_level": INT8_PRODUCTS})

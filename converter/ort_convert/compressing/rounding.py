@@ -15,8 +15,7 @@ from ort_convert.optimizing.weights import cast, derived, tiles
 from ort_convert.streams.payloads import CHUNK_SIZE
 from ort_convert.streams.tiles import Array
 
-BLOCK = 64  # With 32, x86 runs long inputs a third slower than in float.
-SHARES = np.float32([1, 0.95, 0.9, 0.85])  # Of a block's range, that its codes may span.
+SHARES = np.array([1, 0.94, 0.88, 0.82, 0.76], "f")  # Of a block's range, that its codes span.
 LONGEST_ROW = 1 << 20  # A row is rounded as a whole.
 LEAST_STEP = np.finfo(np.float32).tiny
 FINE = 1 << 12  # Parts of a step, in which rounding errors are added up exactly.
@@ -103,19 +102,20 @@ def _balanced(codes: Array, exact: Array) -> Array:
     return np.clip(codes, -127, 127)
 
 
-def to_nibbles(matrix: Tensor) -> Rounded:
+def to_nibbles(matrix: Tensor, block: int) -> Rounded:
     """With a scale and a zero point for each block of a row, whose last is filled with zeros."""
-    dims = matrix.dims[0], -(-matrix.dims[1] // BLOCK)
+    dims = matrix.dims[0], -(-matrix.dims[1] // block)
+    in_blocks = partial(_in_blocks, block=block)
     choices: list[Array] = []  # A byte for each block, which spares the search at each reading.
 
     def restored(rows: Array) -> tuple[Array, Array]:
-        choices.append(_best_shares(exact := _in_blocks(rows)))
+        choices.append(_best_shares(exact := in_blocks(rows)))
         step, zero = _grid(exact, SHARES[choices[-1]])
         return exact, _steps_from_zero(exact, step, zero) * step
 
     def part(element: int, dims: tuple[int, ...], pick: Callable[..., Array]) -> Tensor:
         def produce() -> Iterator[Array]:
-            for blocks, choice in zip(map(_in_blocks, _rows(matrix)), choices, strict=True):
+            for blocks, choice in zip(map(in_blocks, _rows(matrix)), choices, strict=True):
                 yield pick(blocks, *_grid(blocks, SHARES[choice]))
 
         return derived(element, dims, [matrix], produce)
@@ -125,11 +125,11 @@ def to_nibbles(matrix: Tensor) -> Rounded:
 
     loss = _loss(map(restored, _rows(matrix)))
     scales, zeros = (part(FLOAT, dims, lambda _, s, z: s), part(UINT8, dims, lambda _, s, z: z))
-    return Rounded(part(UINT8, (*dims, BLOCK // 2), codes), loss, scales, zeros)
+    return Rounded(part(UINT8, (*dims, block // 2), codes), loss, scales, zeros)
 
 
-def _in_blocks(rows: Array) -> Array:
-    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(len(rows), -1, BLOCK)
+def _in_blocks(rows: Array, block: int) -> Array:
+    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
 
 
 def _grid(blocks: Array, shares: Array) -> tuple[Array, Array]:
@@ -150,7 +150,7 @@ def _best_shares(blocks: Array) -> Array:
     exact, sums = blocks / step, []
     for share in SHARES:
         errors = _steps_from_zero(exact, share, zero) * share - exact
-        whole = (errors * np.float32(FINE // 4)).astype(np.int32)
+        whole = (errors * np.float32(FINE // 8)).astype(np.int32)
         sums.append((whole * whole).sum(2, np.int32, keepdims=True))
     best: Array = np.argmin(sums, 0).astype(np.uint8)
     return best
