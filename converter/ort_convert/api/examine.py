@@ -78,7 +78,8 @@ def draw(path: StrPath, *, provider: str | None = None, **options: "Unpack[Keywo
             refuse_sizes(checked.sizing)
         elif provider or checked.sizing or checked.level:
             model = as_written(model, checked)
-        return to_dot(model.graph, partition_numbers(model, provider) if provider else None)
+        numbers = partition_numbers(model, provider, checked.target().release) if provider else None
+        return to_dot(model.graph, numbers)
 
 
 def read_either(source: Source) -> Model:

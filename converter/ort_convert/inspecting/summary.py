@@ -152,7 +152,7 @@ def summarize(source: Source, provider: str | None, options: Options) -> Summary
         return replace(summary, provider_error=str(unsound))
     try:  # The names in the sizing are gone from the model by now.
         written = as_written(model, options._replace(sizing=sizing._replace(is_shared=True)))
-        return replace(summary, provider=estimate(written, provider))
+        return replace(summary, provider=estimate(written, provider, options.target().release))
     except ConvertError as error:
         return replace(summary, provider_error=str(error))
 

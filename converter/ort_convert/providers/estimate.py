@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ort_convert.graph.model import Model, Node
 from ort_convert.graph.walk import all_graphs
 from ort_convert.operators.multiply_adds import count_work
+from ort_convert.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.providers.placement import Placement, place, provider_named
 from ort_convert.providers.remedies import NONE, Causes, Remedies, flags_for
 from ort_convert.providers.values import Values
@@ -44,10 +45,11 @@ class ProviderEstimate:
     note: str = NOTE
 
 
-def estimate(model: Model, provider: str) -> ProviderEstimate:
+def estimate(model: Model, provider: str, release: Releases = NEWEST_RELEASE) -> ProviderEstimate:
     """For a model as an ORT file holds it."""
     values = Values(model)
-    placement, work = place(values, provider_named(provider)), count_work(model.graph).by_node
+    placement = place(values, provider_named(provider, release))
+    work = count_work(model.graph).by_node
     partitions = tuple(
         Partition(len(nodes), sum(work.get(node, 0) for node in nodes))
         for nodes in placement.partitions
@@ -63,9 +65,11 @@ def estimate(model: Model, provider: str) -> ProviderEstimate:
     )
 
 
-def partition_numbers(model: Model, provider: str) -> dict[Node, int]:
+def partition_numbers(
+    model: Model, provider: str, release: Releases = NEWEST_RELEASE
+) -> dict[Node, int]:
     """From 1, for the nodes that the provider takes."""
-    partitions = place(Values(model), provider_named(provider)).partitions
+    partitions = place(Values(model), provider_named(provider, release)).partitions
     return {node: number for number, nodes in enumerate(partitions, 1) for node in nodes}
 
 

@@ -1,4 +1,4 @@
-"""The conditions of the NNAPI provider: those of ONNX Runtime 1.21, on Android 11 or later."""
+"""The conditions of the NNAPI provider in ONNX Runtime 1.21 to 1.24, on Android 11 or later."""
 
 from math import prod
 
@@ -171,6 +171,7 @@ def _matmul(site: Site) -> None:
 def _pad(site: Site) -> None:
     _filled(site)
     common.constant_padding(site)
+    need(site.has(2) or not site.has(3), "with axes, it must be given its value")
 
 
 def _pool(site: Site) -> None:
@@ -211,6 +212,7 @@ def _resize(site: Site) -> None:
 def _slice(site: Site) -> None:
     _filled(site)
     site.need_constant("bounds", 1, 2, 3, 4)
+    need(site.has(3) or not site.has(4), "with steps, it must be given its axes")
 
 
 def _softmax(site: Site) -> None:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import all_graphs
+from ort_convert.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.providers import coreml, nnapi
+from ort_convert.providers.history import has_reached, operators_at
 from ort_convert.providers.partitions import partition
 from ort_convert.providers.site import Check, Reason, RefusedError, Site
 from ort_convert.providers.units import Unit, quantized_units, single_units
@@ -22,6 +24,8 @@ class Provider(NamedTuple):
     needed_nearby: Callable[[Values, Unit], list[str]] = lambda values, unit: []
     left_to_the_cpu: Callable[[Values], set[Node]] = lambda values: set()
     fault_of_partition: Callable[[Values, list[Node]], str] = lambda values, nodes: ""
+    takes_float16: bool = False
+    release: Releases = NEWEST_RELEASE
 
 
 class Placement(NamedTuple):
@@ -36,26 +40,35 @@ def listed() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_name("operators.json").read_bytes()))
 
 
-def provider_named(name: str) -> Provider:
-    if name == "coreml":
-        return Provider(_with(name, coreml.UNLISTED_IN_PROGRAMS), coreml.check_program)
-    if name == "coreml-neuralnetwork":
-        return Provider(_with(name, coreml.UNLISTED_IN_NETWORKS), coreml.check_network)
+def provider_named(name: str, release: Releases = NEWEST_RELEASE) -> Provider:
+    if name in ("coreml", "coreml-neuralnetwork"):
+        is_program = name == "coreml"
+        unlisted = coreml.UNLISTED_IN_PROGRAMS if is_program else coreml.UNLISTED_IN_NETWORKS
+        found = Provider(
+            _operators(name, unlisted, release),
+            coreml.check_program if is_program else coreml.check_network,
+            takes_float16=is_program,
+            release=release,
+        )
+        if has_reached(release, "1.27"):
+            return found._replace(fault_of_partition=coreml.fault_of_partition)
+        return found
     if name == "nnapi":
         return Provider(
-            _with(name, nnapi.UNLISTED),
+            _operators(name, nnapi.UNLISTED, release),
             nnapi.check,
             quantized_units,
             nnapi.needed_nearby,
             nnapi.left_to_the_cpu,
             nnapi.fault_of_partition,
+            release=release,
         )
     raise ValueError(f"provider is 'coreml', 'coreml-neuralnetwork', 'nnapi' or None, not {name!r}")
 
 
 def place(values: Values, provider: Provider) -> Placement:
     units, left = provider.units(values), provider.left_to_the_cpu(values)
-    verdicts = {unit: _judge(Site(unit, values), provider) for unit in units}
+    verdicts = {unit: _judge(Site(unit, values, provider.release), provider) for unit in units}
 
     def takes(unit: Unit, made: Container[str]) -> bool:
         if verdicts[unit]:
@@ -80,8 +93,8 @@ def place(values: Values, provider: Provider) -> Placement:
     return Placement(partitions, reasons, {n: unit.node for unit in units for n in unit.nodes})
 
 
-def _with(name: str, unlisted: tuple[str, ...]) -> frozenset[str]:
-    return frozenset([*listed()[name], *unlisted])
+def _operators(name: str, unlisted: tuple[str, ...], release: Releases) -> frozenset[str]:
+    return operators_at(release, name, frozenset([*listed()[name], *unlisted]))
 
 
 def _judge(site: Site, provider: Provider) -> Reason | None:

@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from ort_convert.graph.elements import element_name
 from ort_convert.graph.value_types import Dimension
+from ort_convert.operators.releases import NEWEST_RELEASE, Releases
+from ort_convert.providers.history import has_reached, newest_opset
 from ort_convert.providers.units import Port, Unit
 from ort_convert.providers.values import Values
 
@@ -36,12 +38,16 @@ def _either(choices: Iterable[object]) -> str:
 class Site:
     """Each method raises `RefusedError` if the unit does not have what it asks for."""
 
-    def __init__(self, unit: Unit, values: Values) -> None:
+    def __init__(self, unit: Unit, values: Values, release: Releases = NEWEST_RELEASE) -> None:
         self.unit = unit
         self.values = values
+        self.release = release
         self.operation = unit.node.operation
         self.op_type = self.operation.op_type
         self.slots = [slot for slot, port in enumerate(unit.inputs) if port.name]
+
+    def since(self, version: str) -> bool:
+        return has_reached(self.release, version)
 
     def port(self, slot: int) -> Port:
         return self.unit.inputs[slot] if slot < len(self.unit.inputs) else Port()
@@ -110,6 +116,8 @@ class Site:
     def need_version(self, oldest: Mapping[str, int]) -> None:
         version = oldest.get(self.op_type, 0)
         need(self.operation.since_version >= version, f"it must be of opset {version} or later")
+        newest = newest_opset(self.release)
+        need(self.operation.since_version <= newest, f"it must be of opset {newest} or earlier")
 
 
 Check = Callable[[Site], None]
