@@ -68,8 +68,8 @@ def test_links_lead_somewhere(page):
 
 def test_public_names_change_only_on_purpose():
     verbs = "to_ort to_onnx dumps loads load weights verify diff inspect validate"
-    verbs += " required_operators convert_all strip"
-    results = "Report Summary Difference Validation Verification RequiredOperators"
+    verbs += " required_operators convert_all strip profile"
+    results = "Report Summary Difference Validation Verification RequiredOperators Profile"
     errors = "ConvertError InvalidModelError UnsupportedModelError"
     found = {getattr(ort_convert, name).__name__ for name in ort_convert.__all__}
     assert found == set(f"{verbs} {results} {errors}".split())

@@ -12,16 +12,25 @@ if TYPE_CHECKING:
     from ort_convert.api.configs import required_operators
     from ort_convert.api.convert import dumps, load, loads, strip, to_onnx, to_ort
     from ort_convert.api.examine import inspect, validate, weights
+    from ort_convert.api.profile import profile
     from ort_convert.api.verify import diff, verify
     from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
     from ort_convert.inspecting.summary import Summary
-    from ort_convert.results import Difference, Report, RequiredOperators, Validation, Verification
+    from ort_convert.results import (
+        Difference,
+        Profile,
+        Report,
+        RequiredOperators,
+        Validation,
+        Verification,
+    )
 
 __version__ = "0.2.0"
 __all__ = [
     "ConvertError",
     "Difference",
     "InvalidModelError",
+    "Profile",
     "Report",
     "RequiredOperators",
     "Summary",
@@ -34,6 +43,7 @@ __all__ = [
     "inspect",
     "load",
     "loads",
+    "profile",
     "required_operators",
     "strip",
     "to_onnx",
@@ -45,11 +55,19 @@ __all__ = [
 _HOMES = {
     "inspecting.summary": ("Summary",),
     "errors": ("ConvertError", "InvalidModelError", "UnsupportedModelError"),
-    "results": ("Difference", "Report", "RequiredOperators", "Validation", "Verification"),
+    "results": (
+        "Difference",
+        "Profile",
+        "Report",
+        "RequiredOperators",
+        "Validation",
+        "Verification",
+    ),
     "api.batch.converting": ("convert_all",),
     "api.configs": ("required_operators",),
     "api.convert": ("dumps", "load", "loads", "strip", "to_onnx", "to_ort"),
     "api.examine": ("inspect", "validate", "weights"),
+    "api.profile": ("profile",),
     "api.verify": ("diff", "verify"),
 }
 

@@ -24,6 +24,29 @@ class StoredWeight:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Obstacle:
+    """Why a rule gave up on nodes whose pattern it had recognised."""
+
+    rule: str
+    reason: str
+    node_count: int
+    first_node: str
+    remedy: str
+    """What would help; empty if nothing is known to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """What a conversion has changed, and what it has left."""
+
+    operators_before: dict[str, int] = field(hash=False)
+    operators_after: dict[str, int] = field(hash=False)
+    weight_bytes_before: int
+    weight_bytes_after: int
+    left: tuple[Obstacle, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The outcome of converting one model."""
 
@@ -60,6 +83,8 @@ class Report:
     """The exporter's stack traces that the file does not hold, or that did not come back."""
     weights: tuple[StoredWeight, ...] = ()
     """With `weights=`: each float tensor that was large enough to consider."""
+    explanation: Explanation | None = None
+    """With `explain=True`."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +113,31 @@ class OutputComparison:
     """The name of that run's inputs."""
     judged: bool = True
     """If false, so is `matches`, yet no difference was found: the runs prove nothing about it."""
+    relative_error: float | None = None
+    """The RMS difference over the output's RMS, across all samples. For floats only."""
+    cosine: float | None = None
+    """The lowest cosine similarity of any sample."""
+    agreement: float | None = None
+    """The share of equal labels, or of scores with the same top choice. None for other outputs."""
+    worst_sample: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """A part of the source's main graph, and the error at its end."""
+
+    node: str
+    """The layer to suspect, by its name in the source, or else by that of its output."""
+    op_type: str
+    nodes: tuple[str, ...]
+    """All nodes of the part. The converted file has none of the values between them."""
+    value: str
+    relative_error: float | None
+    """None for another shape, or NaN."""
+    rules: tuple[str, ...] = ()
+    """Those of our optimiser that touched the part."""
+    remedy: str = ""
+    """The flags to try."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +156,51 @@ class Verification:
     """Why there is no verdict. Empty if the result is `ok`, and if a difference was found."""
     needed_inputs: tuple[str, ...] = ()
     """With `unjudged`: the inputs that need real values."""
+    by_accuracy: bool = False
+    """The outputs were held to an accuracy, and not to what rounding explains."""
+    location: Location | None = None
+    """With `locate`: where the difference begins."""
+    layer_errors: tuple[Location, ...] = ()
+    """With `locate`, for smaller weights: the error that each layer adds, the largest first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Time:
+    """What an operator, or one node, takes of a run."""
+
+    name: str
+    op_type: str
+    nodes: int
+    seconds: float
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """One model's costs."""
+
+    path: str
+    load_seconds: float
+    peak_bytes: int | None
+    """What loading and one run add to a process. None on Windows."""
+    median_seconds: float
+    runs: int
+    operators: tuple[Time, ...]
+    nodes: tuple[Time, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What `profile` finds, on this machine."""
+
+    models: tuple[Timing, ...]
+    ratio: float | None
+    """The first model's time over the second's: the median of runs taken in turns."""
+    inputs: dict[str, tuple[int, ...]] = field(hash=False)
+    """The shapes that were fed."""
+    runtime: str
+    threads: int
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
 from ort_convert.graph.model import Model
@@ -59,17 +59,22 @@ def _utf8(path: Path) -> str:
 
 
 def _session(
-    model: Path | bytes, library: StrPath | None, optimizes: bool = False, **entries: str
+    model: Path | bytes,
+    library: StrPath | None,
+    optimizes: bool = False,
+    entries: Mapping[str, str] | None = None,
+    **settings: object,
 ) -> Any:
     onnxruntime = require()
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = FATAL_ONLY
-    options.intra_op_num_threads = 1
+    usual = {"log_severity_level": FATAL_ONLY, "intra_op_num_threads": 1}
+    for name, setting in (usual | settings).items():
+        setattr(options, name, setting)
     if not optimizes:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if library is not None:
         options.register_custom_ops_library(_utf8(Path(library).resolve(True)))
-    for key, value in entries.items():
+    for key, value in (entries or {}).items():
         options.add_session_config_entry(key, value)
     return onnxruntime.InferenceSession(
         model if isinstance(model, bytes) else _utf8(model),
@@ -94,7 +99,7 @@ def runner(
 
     @_refusing(f"load {path.name}", "Run `validate` on it to see what else is known.")
     def load() -> Any:
-        return _session(data or path, library, optimizes, **entries)
+        return _session(data or path, library, optimizes, entries)
 
     session = _interruptibly(load, on_wait)
 
@@ -118,6 +123,38 @@ def runner(
         return outputs
 
     return run
+
+
+class App(NamedTuple):
+    """A model, with the session options of an app: optimisations on, and saved fusions too."""
+
+    path: Path
+    kind: str  # "ONNX" or "ORT".
+    threads: int
+    library: StrPath | None
+
+    def load(self, profile_to: Path | None = None) -> "Timed":
+        entries = {"session.load_model_format": self.kind}
+        entries["session.enable_saved_runtime_optimizations"] = "1"
+        settings: dict[str, object] = {"intra_op_num_threads": self.threads}
+        if profile_to:
+            settings |= {"enable_profiling": True, "profile_file_prefix": _utf8(profile_to)}
+        with _refusing(f"load {self.path.name}", "Run `validate` on it to see what else is known."):
+            return Timed(_session(self.path, self.library, True, entries, **settings), self.path)
+
+
+class Timed(NamedTuple):
+    session: Any
+    path: Path
+
+    def time(self, feeds: dict[str, Any]) -> float:
+        with _refusing(f"run {self.path.name}", ""):
+            start = time.perf_counter()
+            self.session.run(None, feeds)
+            return time.perf_counter() - start
+
+    def end_profile(self) -> Path:
+        return Path(self.session.end_profiling())
 
 
 def _interruptibly(

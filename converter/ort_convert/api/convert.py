@@ -50,6 +50,7 @@ def to_ort(
         target_platform: `"arm"`, `"amd64"` or `"web"`, if the file is for that alone.
         skip_rules: The names of rules that `"cpu"` and `"standard"` must not apply.
         constant_weights: Take weights off the list of inputs, so that they can be optimised.
+        explain: Add to the report what has changed, and what was left and why.
         dims: Sizes for the named dimensions of the inputs, such as `{"batch": 1}`.
         shapes: Whole shapes for inputs. They also fix their named dimensions in other inputs.
     """

@@ -28,6 +28,8 @@ from ort_convert.verifying.verdicts import concluded
 if TYPE_CHECKING:
     from typing import Unpack
 
+    from ort_convert.pipeline.options import Options
+
 ONLY_OUTPUTS = "The .ort file has no supplement, so only the outputs were compared."
 NO_SUPPLEMENT = Difference(
     "model",
@@ -44,6 +46,9 @@ def verify(
     run: bool = False,
     inputs: Mapping[str, Any] | StrPath | None = None,
     tolerance: float | None = None,
+    min_cosine: float | None = None,
+    min_agreement: float | None = None,
+    locate: bool = False,
     on_progress: Progress | None = None,
     **options: "Unpack[Keywords]",
 ) -> Verification:
@@ -56,14 +61,19 @@ def verify(
         run: Also run both in ONNX Runtime and compare their outputs. Needs the `runtime` extra.
             A file without a supplement is then judged by its outputs alone. Without `converted`,
             a model whose file the installed release could not run is converted for that release.
-        inputs: Values to run on, or an `.npz` file of them. The other inputs are made up.
-            Implies `run`.
+        inputs: Values to run on, an `.npz` file of them, or a folder of such files or of ONNX's
+            `test_data_set_*` folders. The other inputs are made up. Implies `run`.
         dims: Sizes for symbolic dimensions of made-up inputs; varied otherwise, unless the `.ort`
             file has fixed them. Without `converted`, it is converted with them. Implies `run`.
         shapes: Whole shapes for inputs, likewise.
         custom_op_library: The library of the model's custom operators.
         tolerance: The largest absolute difference to allow in any output, in place of the
             automatic rule. Implies `run`.
+        min_cosine: Judge by accuracy instead: the least cosine similarity of any float output on
+            any sample. Implies `run`, as do the next two.
+        min_agreement: Likewise, the least share of labels or top choices that stay the same.
+        locate: Find the node at which a difference begins. For a file with smaller weights, rank
+            the layers by the error that they add.
         options: The other options of `to_ort`. Only without `converted`.
         on_progress: Is called with the name of a stage, and the share of it that is done.
     """
@@ -73,38 +83,59 @@ def verify(
     custom_op_library = options.get("custom_op_library")
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise ConvertError(f"the tolerance is {tolerance}. Give a finite number, 0 or more.")
+    for name, least in (("min_cosine", min_cosine), ("min_agreement", min_agreement)):
+        if least is not None and not 0 <= least <= 1:
+            raise ConvertError(f"{name} is {least}. Give a number from 0 to 1.")
+    limits: dict[str, Any] = {
+        "tolerance": tolerance,
+        "min_cosine": min_cosine,
+        "min_agreement": min_agreement,
+    }
     if os.path.isdir(source):
-        if converted is None or not os.path.isdir(converted) or inputs or dims or shapes:
+        if converted is None or not os.path.isdir(converted) or inputs or dims or shapes or locate:
             raise ConvertError(
-                "a folder of sources needs the folder of their outputs, and takes no inputs or "
-                "sizes. Verify a single model with those.",
+                "a folder of sources needs the folder of their outputs, and takes no inputs, "
+                "sizes or --locate. Verify a single model with those.",
                 str(source),
             )
-        each = partial(verify, run=run, custom_op_library=custom_op_library, tolerance=tolerance)
+        each = partial(verify, run=run, custom_op_library=custom_op_library, **limits)
         return verify_folders(Path(source), Path(converted), each, on_progress)
-    run = run or inputs is not None or bool(dims or shapes) or tolerance is not None
+    run = run or locate or bool(dims or shapes)
+    run = run or any(given is not None for given in (inputs, *limits.values()))
     fired: list[str] = []
+    used = None
     with open_source(source) as original, TemporaryDirectory() as scratch:
         with naming(source):
             if identify(original) == "ort":
                 raise InvalidModelError("the file is ORT. Name the ONNX source first, then this.")
             if converted is None:
                 converted = Path(scratch, "converted.ort")
-                fired = _convert(original, converted, options, run, on_progress)
+                fired, used = _convert(original, converted, options, run, on_progress)
         restoring = _check_restoring(original, converted, run)
         if not run:
             return restoring
-        from ort_convert.pipeline.options import sizing
-        from ort_convert.verifying.run_both import run_both
+        from ort_convert.pipeline.options import Options
+        from ort_convert.verifying.accuracy import Gates
+        from ort_convert.verifying.run_both import Request, run_both
 
-        sizes = sizing(dims, shapes)
-        running = run_both(
-            original, Path(converted), inputs, sizes, custom_op_library, tolerance, on_progress
+        shared = Options.of(
+            {"dims": dims, "shapes": shapes, "custom_op_library": custom_op_library}
         )
+        settings = used or shared._replace(on_progress=on_progress)
+        gates = Gates(min_cosine, min_agreement)
+        request = Request(inputs, tolerance, gates, locate, settings, used is not None)
+        running = run_both(original, Path(converted), request)
     notes = (*restoring.notes, *running.notes)
-    if fired and any(output.judged and not output.matches for output in running.outputs):
+    is_placed = running.location or running.by_accuracy
+    if (
+        fired
+        and not is_placed
+        and any(output.judged and not output.matches for output in running.outputs)
+    ):
         rules = ", ".join(fired)
-        notes += (f"These rules fired: {rules}. To find one at fault, try --skip-rule NAME.",)
+        notes += (
+            f"These rules fired: {rules}. To find one at fault, try --locate, or --skip-rule NAME.",
+        )
     differences = restoring.differences or running.differences
     return concluded(
         replace(running, identical=restoring.identical, differences=differences, notes=notes)
@@ -123,8 +154,8 @@ def _convert(
     options: Keywords,
     will_run: bool,
     on_progress: Progress | None,
-) -> list[str]:
-    """Return the rules that have fired, and that can be skipped."""
+) -> "tuple[list[str], Options]":
+    """Return the rules that have fired and can be skipped, and the options that were used."""
     from ort_convert.optimizing import RULES
     from ort_convert.pipeline.options import Options
     from ort_convert.pipeline.to_ort import write_ort
@@ -134,9 +165,10 @@ def _convert(
     if will_run and not checked.runtime_version and (installed := installed_release()):
         oldest = report.oldest_runtime
         if oldest and RELEASES.index(oldest) > RELEASES.index(installed):
-            report = write_ort(original, converted, checked._replace(runtime_version=installed))
+            checked = checked._replace(runtime_version=installed)
+            report = write_ort(original, converted, checked)
     fired = report.optimizations
-    return sorted(name for name in fired if not RULES[name].is_required)
+    return sorted(name for name in fired if not RULES[name].is_required), checked
 
 
 def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Verification:

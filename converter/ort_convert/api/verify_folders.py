@@ -47,5 +47,6 @@ def verify_folders(
         ),
         unjudged=tuple(f"{name}: {why}" for name, result in named for why in result.unjudged),
         needed_inputs=tuple(join_places(n, each) for n, r in named for each in r.needed_inputs),
+        by_accuracy=any(result.by_accuracy for result in results.values()),
     )
     return concluded(merged)

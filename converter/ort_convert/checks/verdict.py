@@ -1,6 +1,6 @@
 """The last two stages of every conversion to ORT: check a model against its target, and wire it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ort_convert.checks.limits import fit_limits
@@ -23,7 +23,8 @@ class Lowered(NamedTuple):
     optimizations: Mapping[str, int] = {}  # How often each rule has fired.
     notes: Sequence[str] = ()  # Advice, where nothing is wrong.
     # Each rule that gave up, on which node, and why.
-    left: Sequence[tuple[str, Node, str, Cause]] = ()
+    left: Sequence[tuple[str, Node, str, Cause, str | None]] = ()
+    touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
     weights: Sequence[StoredWeight] = ()
 
 

@@ -6,10 +6,20 @@ import os
 from collections.abc import Sequence
 
 from ort_convert import __version__
-from ort_convert.cli import diff, inspect, ops_config, strip, to_onnx, to_ort, validate, verify
+from ort_convert.cli import (
+    diff,
+    inspect,
+    ops_config,
+    profile,
+    strip,
+    to_onnx,
+    to_ort,
+    validate,
+    verify,
+)
 from ort_convert.cli.output import guarded
 
-COMMANDS = (to_ort, to_onnx, verify, diff, inspect, validate, ops_config, strip)
+COMMANDS = (to_ort, to_onnx, verify, profile, diff, inspect, validate, ops_config, strip)
 # A graph's objects all stay alive until it is written. The largest that loads has fewer than this.
 GC_THRESHOLD = 4_000_000
 

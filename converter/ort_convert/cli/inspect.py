@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
-from ort_convert.cli.output import counted, say, show, show_json, size, write
-from ort_convert.errors import naming, printable
+from ort_convert.cli.output import counted, say, show_json, size, write
+from ort_convert.cli.tables import Section, print_sections
+from ort_convert.errors import naming
 
 if TYPE_CHECKING:
     from ort_convert.inspecting.summary import Summary
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 
 HELP = "describe a model: its inputs, outputs, operators, weights and multiply-adds"
 PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
-MOST_ROWS, LONGEST_TEXT = 20, 160
-Section = tuple[str, list[Sequence[str]]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -49,7 +48,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         show_json(summary)
     elif not summary.proto_parse_error:
-        _print(list(_sections(arguments.model, summary)))
+        print_sections(_sections(arguments.model, summary))
     error = summary.proto_parse_error or summary.parse_error or summary.provider_error
     if error:
         say(f"error: {arguments.model}: {error}")
@@ -142,37 +141,3 @@ def _provider_sections(p: "ProviderEstimate", is_exact: bool) -> Iterator[Sectio
 
 def _share(part: int, whole: int) -> str:
     return f"{part / (whole or 1):.1%}"
-
-
-def _print(sections: list[Section]) -> None:
-    for number, (title, rows) in enumerate(section for section in sections if section[1]):
-        cells = [[_cell(text) for text in row] for row in rows[:MOST_ROWS]]
-        if number:
-            show("")
-        if sys.stdout.isatty():
-            _print_table(printable(title), cells)
-        else:
-            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-            show(title)
-            for row in cells:
-                show("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-        if len(rows) > MOST_ROWS:
-            show(f"  and {len(rows) - MOST_ROWS:,} more; --json lists all")
-
-
-def _cell(text: str) -> str:
-    return printable(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")
-
-
-def _print_table(title: str, cells: list[list[str]]) -> None:
-    from rich.console import Console
-    from rich.padding import Padding
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table.grid(padding=(0, 2))
-    for column in range(len(cells[0])):
-        table.add_column(style="" if column else "cyan", overflow="fold")
-    for row in cells:
-        table.add_row(*map(Text, row))  # A Text is never read as markup.
-    Console().print(Text(title, "bold"), Padding(table, (0, 2), expand=False))

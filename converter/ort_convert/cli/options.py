@@ -11,15 +11,8 @@ if TYPE_CHECKING:
 LEVELS = ("cpu", "standard", "none", "fixed", "runtime")
 KEYWORDS = (
     *("supplement", "keep_traces", "optimize", "runtime_version", "target_platform", "dims"),
-    *(
-        "shapes",
-        "constant_weights",
-        "weights",
-        "keep_float",
-        "skip_rules",
-        "allow_unsupported",
-        "custom_op_library",
-    ),
+    *("shapes", "constant_weights", "weights", "keep_float", "explain", "skip_rules"),
+    *("allow_unsupported", "custom_op_library"),
 )
 
 
@@ -114,6 +107,15 @@ def keywords(arguments: Namespace) -> "Keywords":
         except ValueError as error:
             arguments.usage_error(f"--skip-rule: {error}")
     return cast("Keywords", given)
+
+
+def add_inputs(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--inputs",
+        metavar="PATH",
+        help="an .npz file, or a folder of those or of test_data_set_* folders; other inputs are "
+        "made up",
+    )
 
 
 def add_sizes(parser: "_ActionsContainer") -> None:

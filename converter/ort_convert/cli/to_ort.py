@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
 from ort_convert.cli.destinations import names_folder
+from ort_convert.cli.explain import sections
 from ort_convert.cli.output import counted, say, show, show_json, size
 from ort_convert.cli.progress import counting_models, following_stages
+from ort_convert.cli.tables import print_sections
 
 if TYPE_CHECKING:
     from ort_convert.api.batch.jobs import Job
@@ -42,6 +44,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--update",
         action="store_true",
         help="for a folder: skip what is unchanged, and remove outputs whose source is gone",
+    )
+    add(
+        "--explain",
+        action="store_true",
+        help="print what has changed, and what was left and why",
     )
     options.add_json(parser)
 
@@ -144,6 +151,10 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         pair = places if is_batch else (written[0].source or "", written[0].destination)
         command = shlex.join(["ort-convert", "verify", *pair, "--run"])
         show(f"This changes the results a little. Measure by how much: {command}")
+    for report in () if arguments.json else written:
+        if report.explanation:
+            show("")
+            print_sections(sections(report, report.explanation))
     notes = [note for report in written for note in report.notes]
     for note in (*dict.fromkeys(notes), *_on_supplements(written)):
         say(f"note: {note}")

@@ -12,7 +12,7 @@ from ort_convert.storage.stamps import identity
 
 PACKAGE = Path(__file__).parents[1]
 # The arguments that leave an output's bytes alone. --json does not: it asks for their digest.
-INCIDENTAL = {"command", "depfile", "jobs", "models", "output", "usage_error"}
+INCIDENTAL = {"command", "depfile", "explain", "jobs", "models", "output", "usage_error"}
 
 
 def open_ledger(arguments: Namespace) -> Ledger:

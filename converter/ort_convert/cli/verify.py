@@ -7,15 +7,17 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
-from ort_convert.cli.output import INTERRUPTED, say, show, show_json
+from ort_convert.cli.output import INTERRUPTED, counted, say, show, show_json
 from ort_convert.cli.progress import following_stages
+from ort_convert.cli.tables import Section, print_sections
 from ort_convert.errors import quote
 
 if TYPE_CHECKING:
-    from ort_convert.results import OutputComparison, Verification
+    from ort_convert.results import Location, OutputComparison, Verification
 
 HELP = "check that an .ort file restores to its source, and with --run, computes the same"
 CANNOT_JUDGE = 3
+MOST_LAYERS = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,12 +31,29 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the converted file, or a folder of them (default: convert to a temporary file)",
     )
     add("--run", action="store_true", help="run both and compare the outputs (needs onnxruntime)")
-    add("--inputs", metavar="FILE.npz", help="run on these arrays; other inputs are made up")
+    options.add_inputs(parser)
     add(
         "--tolerance",
         type=_tolerance,
         metavar="T",
         help="the largest absolute difference to allow (default: what rounding explains)",
+    )
+    add(
+        "--min-cosine",
+        type=_share,
+        metavar="C",
+        help="judge by accuracy instead: fail if a float output's cosine similarity is lower",
+    )
+    add(
+        "--min-agreement",
+        type=_share,
+        metavar="A",
+        help="likewise, for the share of labels or top choices that stay the same",
+    )
+    add(
+        "--locate",
+        action="store_true",
+        help="name the node at which a difference begins; for smaller weights, rank the layers",
     )
     options.add_conversion(
         parser,
@@ -52,25 +71,28 @@ def run(arguments: Namespace) -> int:
             "MODEL.ort is converted already. Leave it out, or leave out flags such as --optimize "
             "and --runtime-version"
         )
-    with _leaving_at_once(), following_stages() as on_progress:
+    with leaving_at_once(), following_stages() as on_progress:
         result = verify(
             arguments.source,
             arguments.converted,
             run=arguments.run,
             inputs=arguments.inputs,
             tolerance=arguments.tolerance,
+            min_cosine=arguments.min_cosine,
+            min_agreement=arguments.min_agreement,
+            locate=arguments.locate,
             on_progress=on_progress,
             **keywords,
         )
     if arguments.json:
         show_json(result)
     else:
-        _show(result)
+        _show(result, arguments.inputs is not None)
     return CANNOT_JUDGE if result.unjudged else int(not result.ok)
 
 
 @contextmanager
-def _leaving_at_once() -> Iterator[None]:
+def leaving_at_once() -> Iterator[None]:
     """After a signal and the clean-up. An orderly exit would wait for the runtime's last kernel."""
     from ort_convert.runtime import is_busy
 
@@ -87,13 +109,16 @@ def _leaving_at_once() -> Iterator[None]:
         raise
 
 
-def _show(result: "Verification") -> None:
+def _show(result: "Verification", has_inputs: bool) -> None:
     for note in result.notes:
         say(f"note: {note}")
     for difference in result.differences:
         show(f"{difference.path}: {difference.description}")
     for output in result.outputs:
-        show(f"output {quote(output.name)}: {_finding(output)}")
+        show(f"output {quote(output.name)}: {_finding(output, result.by_accuracy)}")
+        if (has_inputs or result.by_accuracy) and output.largest_error != 0:
+            show(f"  {', '.join(_figures(output, len(result.input_sets)))}")
+    print_sections(_places(result), MOST_LAYERS)
     for reason in result.unjudged:
         say(f"cannot judge: {reason}")
     if result.ok:
@@ -102,17 +127,51 @@ def _show(result: "Verification") -> None:
         show("CANNOT JUDGE" if result.unjudged else "DIFFERENT")
 
 
-def _finding(output: "OutputComparison") -> str:
+def _figures(output: "OutputComparison", samples: int) -> Iterator[str]:
+    if output.relative_error is not None:
+        yield f"relative error {output.relative_error:.3g}"
+    if output.cosine is not None:
+        yield f"lowest cosine {output.cosine:.6f}"
+    if output.agreement is not None:
+        yield f"same choice {output.agreement:.1%}"
+    yield f"worst of {counted(samples, 'sample')}: {output.worst_sample}"
+
+
+def _places(result: "Verification") -> Iterator[Section]:
+    def error(place: "Location") -> str:
+        return (
+            "NaN or another shape"
+            if place.relative_error is None
+            else f"{place.relative_error:.3g}"
+        )
+
+    if place := result.location:
+        rows = {
+            "seen in": f"{quote(place.value)}, relative error {error(place)}",
+            "nodes": ", ".join(map(quote, place.nodes)) * (len(place.nodes) > 1),
+            "rules": ", ".join(place.rules) or "none of ours is known to have touched it",
+        }
+        flags = [("try", f"--skip-rule {name}") for name in place.rules]
+        title = f"The difference begins at {place.op_type} {quote(place.node)}"
+        yield title, [*(row for row in rows.items() if row[1]), *flags]
+    yield (
+        "The relative error that each layer adds, and how to spare it",
+        [(error(place), place.op_type, place.remedy) for place in result.layer_errors],
+    )
+
+
+def _finding(output: "OutputComparison", by_accuracy: bool) -> str:
     error, limit = output.largest_error, output.allowed_error
     if error is None:
         parts = ["another type, shape or NaN"]
     elif error:
-        allowed = "no limit" if limit is None else f"limit {limit:.3g}"
-        parts = [f"largest difference {error:.3g}", allowed]
+        allowed = ["no limit"] * (not by_accuracy) if limit is None else [f"limit {limit:.3g}"]
+        parts = [f"largest difference {error:.3g}", *allowed]
     else:
         parts = ["largest difference 0"] * output.judged
     if not output.matches:
-        parts.append("too much" if output.judged else "not judged")
+        failure = "not accurate enough" if by_accuracy and limit is None else "too much"
+        parts.append(failure if output.judged else "not judged")
     return ", ".join(parts)
 
 
@@ -121,3 +180,10 @@ def _tolerance(text: str) -> float:
         if 0 <= (number := float(text)) < float("inf"):
             return number
     raise ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) <= 1:
+            return number
+    raise ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}")

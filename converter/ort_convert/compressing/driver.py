@@ -16,7 +16,7 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.walk import node_place
 from ort_convert.operators.releases import Releases
 from ort_convert.optimizing.rounding import Rounding
-from ort_convert.optimizing.rule import CPU, Rewriter, Run, Settings
+from ort_convert.optimizing.rule import CPU, RULES, Rewriter, Run, Settings
 from ort_convert.optimizing.sharing import share_names
 from ort_convert.results import StoredWeight
 from ort_convert.rewriting.draft import Draft
@@ -27,6 +27,7 @@ from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleErr
 
 # The mean error that a form may leave, over the mean weight: some four times the usual.
 MOST_LOST = {"int4": 0.25, "int8": 0.05, "float16": 0.002}
+RANGING = ("Abs", "ReduceMax", "Add", "Div")
 JUMPS = "the result reaches an operator that jumps, such as Floor, ArgMax or a comparison"
 
 
@@ -171,6 +172,9 @@ class _Compressor:
         graphs = list(self.root.walk())
         for graph in graphs:
             share_names(graph)
+            for node in graph.nodes():  # Products of one input take the same ranges of its rows.
+                if node.operation.label in RANGING and node in graph:
+                    RULES["share_equal_nodes"].apply(Rewriter(graph, node, self.run), node)
         for graph in reversed(graphs):
             graph.drop_dead(n.outputs[0] for n in graph.nodes() if n.operation.label == "Cast")
             graph.drop_unused_constants()

@@ -16,7 +16,7 @@ from ort_convert.streams.payloads import Payload
 LEAST_WEIGHTS = 2048  # Fewer do not pay for the nodes that restore them.
 PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm")
 # The inputs of other operators whose rows are summed with an input.
-MATRICES = {"Einsum": (0, 1), **dict.fromkeys(("GRU", "LSTM", "RNN"), (1, 2))}
+MATRICES = {"Einsum": (0, 1), "Transpose": (0,), **dict.fromkeys(("GRU", "LSTM", "RNN"), (1, 2))}
 MATRICES |= dict.fromkeys(PRODUCTS, (0, 1))
 QUANTIZED = ("Quantize", "quantize", "Integer", "NBits", "Bnb4", "QGemm", "QLinear", "QAttention")
 

@@ -1,7 +1,7 @@
 """Try the rules on the nodes, stage by stage, until none fires."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,12 +57,14 @@ class Left(NamedTuple):
     node: Node
     reason: str  # The first obstacle that it met. There may be more.
     cause: Cause
+    release: str | None  # The first that lacks nothing of what was tried, if that is the cause.
 
 
 class Outcome(NamedTuple):
     counts: Mapping[str, int] = {}  # How often each rule has fired.
     gains_from: Releases = NO_RELEASES  # Those with which, if one were named, more rules would.
     left: Sequence[Left] = ()
+    touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
 
 
 class Driver:
@@ -85,6 +87,7 @@ class Driver:
         self.budget = SPARE_FIRINGS + FIRINGS_PER_NODE * nodes
         self.reasons: dict[tuple[str, Node], Reason] = {}
         self.counts: Counter[str] = Counter()
+        self.touched: dict[int, set[str]] = {}
         self.gains_from = NO_RELEASES
         skipped = [RULES[name] for name in sorted(settings.skip_rules)]
         draft.warnings += [
@@ -117,7 +120,8 @@ class Driver:
         for (name, node), reason in self.reasons.items():
             if node in kept:
                 left.setdefault((node, reason), Left(name, node, *reason))
-        return Outcome(dict(sorted(self.counts.items())), self.gains_from, list(left.values()))
+        counts = dict(sorted(self.counts.items()))
+        return Outcome(counts, self.gains_from, list(left.values()), self.touched)
 
     def _unfolded(self) -> Iterator[tuple[Node, Reason | None]]:
         """Nodes of the source that read only constants. Rules write such nodes only on purpose."""
@@ -231,7 +235,15 @@ class Driver:
             if has_fired:
                 self.counts[rule.name] += 1
                 self.budget -= 1
+                self._note_touch(rule, graph, node)
                 return
+
+    def _note_touch(self, rule: Rule, graph: Editor, node: Node) -> None:
+        indices, graph.removed = {node.index, *graph.removed}, []
+        while graph.outer and graph.owner:
+            indices, graph = {graph.owner.index}, graph.outer
+        for index in indices:
+            self.touched.setdefault(index, set()).add(rule.name)
 
     def _is_free(self, graph: Editor, node: Node) -> bool:
         return bool(graph.outer) or self.frozen.isdisjoint(node.outputs)

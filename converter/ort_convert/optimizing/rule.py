@@ -10,6 +10,7 @@ from ort_convert.operators.kernel_faults import Fault, Use, faults_of
 from ort_convert.operators.releases import ALL_RELEASES, NEWEST_RELEASE, NO_RELEASES, Releases
 from ort_convert.operators.signatures import Signature
 from ort_convert.operators.target import Target
+from ort_convert.operators.traits import Trait, has
 from ort_convert.optimizing.near_misses import Lenient, other_readers
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.rewriting.editor import Editor
@@ -46,6 +47,7 @@ class Settings(NamedTuple):
 class Reason(NamedTuple):
     text: str
     cause: Cause
+    release: str | None = None
 
 
 class Run:
@@ -130,7 +132,7 @@ class Rewriter(Emitter):
     def give_up(self, error: NotExpressibleError) -> bool:
         """Keep the reason, if it is one for the user."""
         if not isinstance(error, NoMatchError):
-            self.reason = Reason(str(error), error.cause)
+            self.reason = Reason(str(error), error.cause, self.later_releases.oldest)
         return False
 
     def either(self, first: Callable[[], str], second: Callable[[], str]) -> str:
@@ -148,7 +150,9 @@ class Rewriter(Emitter):
         attributes = {a.name: a for a in node.operation.attributes} | changes
         self._inherited = self._faults(node)  # The model has these with or without the rule.
         try:
-            return self.emit(label or node.operation.label, inputs, attributes)[0]
+            (result, *_) = self.emit(label or node.operation.label, inputs, attributes)
+            self._nodes[-1].name = node.name * has(node.operation.label, Trait.WEIGHS)
+            return result
         finally:
             self._inherited = []
 

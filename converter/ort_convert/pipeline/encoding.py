@@ -12,9 +12,11 @@ from ort_convert.onnx_format.source_map import SourceMap
 from ort_convert.onnx_format.traces import drop_traces, without_traces
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.models import build_file
+from ort_convert.pipeline.explaining import explained
 from ort_convert.pipeline.growth import growth_warnings
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import lower
+from ort_convert.results import Explanation
 from ort_convert.storage.external import file_name
 from ort_convert.storage.links import side_path
 from ort_convert.storage.onnx_file import read_onnx
@@ -37,6 +39,7 @@ class Encoded(NamedTuple):
     nodes_before: int
     side_files: list[Path]
     traces_left_out: int = 0
+    explanation: Explanation | None = None
 
     @property
     def size(self) -> int:
@@ -70,8 +73,10 @@ def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
             raise too_large(error.args[0], error.args[0] - plain.length) from None
     supplement_bytes = length_of(pieces[-1]) if options.supplement else 0
     side_files = side_paths(source, source_map)
-    nodes = node_count(model)
-    return within_limit(Encoded(pieces, lowered, supplement_bytes, nodes, side_files, traces))
+    encoded = Encoded(pieces, lowered, supplement_bytes, node_count(model), side_files, traces)
+    return within_limit(
+        encoded._replace(explanation=explained(model, lowered) if options.explain else None)
+    )
 
 
 def side_paths(source: Source, source_map: SourceMap) -> list[Path]:

@@ -23,6 +23,7 @@ class Keywords(TypedDict, total=False):
     target_platform: Literal["arm", "amd64", "web"] | None
     skip_rules: str | Iterable[str]
     constant_weights: bool
+    explain: bool
     dims: Mapping[str, int] | None
     shapes: Mapping[str, Sequence[int]] | None
 
@@ -39,6 +40,7 @@ DEFAULTS: Keywords = {
     "target_platform": None,
     "skip_rules": (),
     "constant_weights": False,
+    "explain": False,
     "dims": None,
     "shapes": None,
 }

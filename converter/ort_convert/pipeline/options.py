@@ -33,6 +33,7 @@ class Options(NamedTuple):
     skip_rules: frozenset[str] = frozenset()
     sizing: Sizing = NO_SIZING
     constant_weights: bool = False
+    explain: bool = False
     on_progress: Progress | None = None
 
     @classmethod
@@ -56,6 +57,7 @@ class Options(NamedTuple):
             target_platform=_one_of(PLATFORMS, "target_platform", full["target_platform"]),
             skip_rules=frozenset(_texts(full["skip_rules"])),
             sizing=sizing(full["dims"], full["shapes"]),
+            explain=full["explain"],
             constant_weights=full["constant_weights"],
         )
         if options.runtime_version:

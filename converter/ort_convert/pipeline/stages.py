@@ -64,7 +64,8 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
         on_progress=_following(options, "optimising"),
         will_shrink=bool(options.weights),
     )
-    counts, gains_from, left = optimize(draft, settings, rounded) if options.level else Outcome()
+    outcome = optimize(draft, settings, rounded) if options.level else Outcome()
+    counts, gains_from, left, touched = outcome
     weights, notes = compress(settings) if compress else ([], [])
     legalize(draft, target, is_widened=True)
     lowered = check_and_wire(draft.model, target, draft.warnings, report)
@@ -72,7 +73,9 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
         notes.append(FOR_THE_CPU)
     if gains_from and not target.is_named:
         notes.append(_advice_on_releases(gains_from))
-    lowered = lowered._replace(optimizations=counts, notes=notes, left=left, weights=weights)
+    lowered = lowered._replace(
+        optimizations=counts, notes=notes, left=left, touched=touched, weights=weights
+    )
     if options.level == "standard":
         return with_saved_fusions(lowered, draft, settings, report)
     return lowered

@@ -59,6 +59,7 @@ def write_ort(
         nodes_before=encoded.nodes_before,
         nodes_after=node_count(lowered.model),
         optimizations=dict(lowered.optimizations),
+        explanation=encoded.explanation,
         weights=tuple(lowered.weights),
         side_files=tuple(dict.fromkeys(map(str, encoded.side_files))),
     )

@@ -22,6 +22,7 @@ from ort_convert.operators.signatures import (
     schema_faults,
     type_names,
 )
+from ort_convert.operators.traits import Trait, has
 from ort_convert.rewriting.draft import operation_key
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators
@@ -171,8 +172,9 @@ class Emitter(StandardOperators):
                         graph.graph.integers[name] = self._integers[name]
             node.inputs = [names.get(name, name) for name in node.inputs]
             node.outputs = [names.get(name, name) for name in node.outputs]
-            if self.node.outputs[0] in node.outputs:
-                node.name = self.node.name
+            # A profile shows names, so a layer keeps its own.
+            if self.node.outputs[0] in node.outputs or has(node.operation.label, Trait.WEIGHS):
+                node.name = node.name or self.node.name
         for name, tensor in self.constants.items():
             if name in read:
                 graph.add_initializer(tensor._replace(name=names.get(name, name)))

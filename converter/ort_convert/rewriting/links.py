@@ -27,6 +27,7 @@ class Links:
         self.owner = owner
         self.initializers = {tensor.name: tensor for tensor in graph.initializers}
         self.touched: list[Node] = []  # Nodes whose surroundings changed, for a worklist.
+        self.removed: list[int] = []  # The indices of the nodes that went, for whoever asks.
         self._given = {*graph.inputs, *(sparse.name for sparse in graph.sparse_initializers)}
         self._outputs = set(graph.outputs)
         self._producers = {name: node for node in graph.nodes for name in node.outputs if name}
@@ -107,6 +108,7 @@ class Links:
         """Take a node out. Something else must come to define what is read of its outputs."""
         previous, following = self._previous.pop(node), self._next.pop(node)
         self._next[previous], self._previous[following] = following, previous
+        self.removed.append(node.index)
         self._unread(node, node.inputs)
         for inner in self._inner.pop(node, ()):
             self._unread(node, inner.captures())

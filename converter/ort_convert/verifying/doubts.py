@@ -9,7 +9,7 @@ from ort_convert.errors import quote
 from ort_convert.graph.model import Model
 from ort_convert.graph.value_types import describe_type
 from ort_convert.results import OutputComparison
-from ort_convert.verifying.evidence import UNMOVED, Blank, blank_outputs
+from ort_convert.verifying.evidence import UNMOVED, Blank, Seen, blank_outputs
 from ort_convert.verifying.feeds import missing_inputs
 from ort_convert.verifying.trials import Findings
 
@@ -25,7 +25,7 @@ class Doubts:
         self.needed: dict[str, None] = {}  # In order, and each once.
 
     def weigh(
-        self, findings: Findings, outputs: Mapping[str, OutputComparison]
+        self, findings: Findings, seen: Seen, outputs: Mapping[str, OutputComparison]
     ) -> tuple[OutputComparison, ...]:
         """Collect the doubts, and return the outputs without the matches that prove nothing."""
         if not findings.trials:
@@ -39,13 +39,13 @@ class Doubts:
             )
         self.reasons += (
             f"Rounding may or may not explain the difference in output {quote(name)}. Say what "
-            "you accept with --tolerance."
+            "you accept with --tolerance, --min-cosine or --min-agreement."
             for name, output in outputs.items()
             if not output.judged
         )
         blanks = [
             blank
-            for blank in blank_outputs(self.model, findings.trials, self.given, findings.varied)
+            for blank in blank_outputs(self.model, seen, self.given, findings.varied)
             if outputs[blank.output].matches
             # If only the converted file moves it, the source's terms cancel, and were compared.
             and not (blank.state in UNMOVED and outputs[blank.output].largest_error)

@@ -1,6 +1,6 @@
 """The outputs that the runs prove nothing about, since a wrong model would give the same."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ from ort_convert.onnx_format.arrays import Array
 from ort_convert.verifying.feeds import missing_inputs
 from ort_convert.verifying.running import flatten
 from ort_convert.verifying.steering import tracer
-from ort_convert.verifying.trials import Trial
 
 UNMOVED = ("zero", "the same")
 
@@ -24,14 +23,22 @@ class Blank(NamedTuple):
     is_decisive: bool  # If not, a sound model often does this, and a note will do.
 
 
+class Seen:
+    """What each output has been so far."""
+
+    def __init__(self) -> None:
+        self.ranges: dict[str, _Range] = {}
+
+    def add(self, outputs: Mapping[str, Any]) -> None:
+        for name, value in outputs.items():
+            self.ranges.setdefault(name, _Range()).add(value)
+
+
 def blank_outputs(
-    model: Model, trials: Iterable[Trial], given: Mapping[str, Any], varied: Collection[str]
+    model: Model, outputs: Seen, given: Mapping[str, Any], varied: Collection[str]
 ) -> Iterator[Blank]:
     """An output that no input reaches is a constant, which one run judges, whatever it holds."""
-    ranges: dict[str, _Range] = {}
-    for trial in trials:
-        for name, value in trial.expected.items():
-            ranges.setdefault(name, _Range()).add(value)
+    ranges = outputs.ranges
     flags = {n: bool(v.item()) for n, v in given.items() if _is_flag(v)}
     trace = cache(partial(tracer, model, flags))
     inputs = [name for name in model.graph.inputs if name in given] + missing_inputs(

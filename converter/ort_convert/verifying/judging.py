@@ -60,14 +60,16 @@ class Judge:
         self.notes: dict[str, None] = {}  # In order, and each once.
         self._samples: dict[str, list[Sample]] = {}  # By trial.
 
-    def hear(self, converted: Run, trial: Trial, manner: str) -> None:
+    def attempt(self, converted: Run, trial: Trial, manner: str) -> Outputs:
+        try:
+            return converted(trial.feeds, trial.seconds)
+        except UnsupportedModelError as error:
+            self._note(f"On the {trial.label} inputs{manner}, which the source takes, {error}")
+            return {}
+
+    def hear(self, converted: Run, trial: Trial, actual: Outputs, manner: str) -> None:
         """Keep for each output its first failure, or else its worst doubt or difference."""
         where = f"On the {trial.label} inputs{manner}"
-        try:
-            actual = converted(trial.feeds, trial.seconds)
-        except UnsupportedModelError as error:
-            actual = {}
-            self._note(f"{where}, which the source takes, {error}")
         for name in dict.fromkeys([*trial.expected, *actual]):
             before = self.outputs.get(name)
             if before and differs(before):

@@ -60,6 +60,13 @@ def find_trials(
     return Findings(trials, search.varied, refusal)
 
 
+def completed(model: Model, given: Mapping[str, Any], source: Run) -> Feeds:
+    """With safe values for the inputs that are not given."""
+    if feeds.missing_inputs(model.graph, given):
+        return _Search(model, given, source).safe_values()
+    return feeds.make_feeds(model.graph, given, {})
+
+
 class _Search:
     def __init__(self, model: Model, given: Mapping[str, Any], source: Run) -> None:
         self.graph, self.given, self.source = model.graph, given, source
@@ -76,8 +83,11 @@ class _Search:
         self.proven: list[Layout] = []
         self.guesses_fail = False
 
+    def safe_values(self) -> Feeds:
+        return self._values(SAFE, self.layouts.smallest())
+
     def run_safe(self) -> Trial:
-        values = self._values(SAFE, self.layouts.smallest())
+        values = self.safe_values()
         return Trial(SAFE.label if self.names else "given", values, self._run(values, None), None)
 
     def run_bold(self, recipe: Recipe) -> Trial | None:

@@ -40,6 +40,9 @@ def _product(g: Rewriter, x: str, weights: str, columns: int) -> str:
         return g.ms.FusedMatMul(x, weights, transB=1)
     if g.rank(x) == 2:
         return g.Gemm(x, weights, transB=1)
+    if g.opset < 14 and g.rank(x) > 2:  # There, a Reshape cannot give a size of 0.
+        order = [*range(g.rank(x) - 2), g.rank(x) - 1, g.rank(x) - 2]
+        return g.Transpose(g.MatMul(weights, g.Transpose(x, perm=order)), perm=order)
     product = g.Gemm(g.Flatten(x, axis=g.rank(x) - 1), weights, transB=1)
     shape = g.Concat(g.slice(g.Shape(x), 0, 0, -1), g.ints(columns), axis=0)
     return g.Reshape(product, shape, allowzero=1)

@@ -1,0 +1,1 @@
+"""What a model costs in the installed runtime: time and memory."""

@@ -1,0 +1,38 @@
+"""The memory that a model takes, measured in a process that holds nothing else."""
+
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from ort_convert import runtime
+
+
+def peak_bytes(app: runtime.App, feeds: dict[str, Any]) -> int | None:
+    if sys.platform == "win32":
+        return None
+    command = [sys.executable, "-m", __name__]
+    child = subprocess.run(command, input=pickle.dumps((app, feeds)), capture_output=True)
+    return None if child.returncode else int(child.stdout.split()[-1])
+
+
+def _peak() -> int:
+    if sys.platform == "linux":  # There, getrusage starts from the parent's peak.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _main() -> None:
+    app, feeds = pickle.load(sys.stdin.buffer)
+    runtime.require()
+    before = _peak()
+    app.load().time(feeds)
+    print("", _peak() - before)
+
+
+if __name__ == "__main__":
+    _main()

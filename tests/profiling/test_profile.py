@@ -1,0 +1,51 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import ort_convert
+from ort_convert.cli import main
+from tests.support import branching, floats, model, save
+
+HEAVY = "g (float[N, 256] x) => (float[N, 256] y) { [mm] h = MatMul(x, w) [act] y = Sin(h) }"
+ODD_NAME = 'a"b\\c}, {\n[red]\x1b'
+
+
+def test_both_formats_are_timed_by_operator_and_node():
+    source = save(model(HEAVY, w=floats(256, 256)))
+    converted = ort_convert.to_ort(source).destination
+    result = ort_convert.profile(source, converted, dims={"N": 7}, seconds=0)
+    assert result.inputs == {"x": (7, 256)}
+    assert result.ratio > 0
+    assert "this machine" in result.notes[-1]
+    for timing in result.models:
+        assert {(t.name, t.op_type) for t in timing.nodes} == {("mm", "MatMul"), ("act", "Sin")}
+        assert sum(t.share for t in timing.operators) == pytest.approx(1)
+        assert min(timing.load_seconds, timing.median_seconds) > 0
+        assert sys.platform == "win32" or timing.peak_bytes > 256 * 256 * 4
+
+
+def test_a_branch_counts_once():
+    (timing,) = ort_convert.profile(
+        save(branching()), inputs={"c": np.array(True)}, seconds=0
+    ).models
+    assert {t.op_type for t in timing.operators} == {"Add", "LeakyRelu"}
+
+
+def test_names_stay_text(capsys):
+    proto = model(HEAVY, w=floats(256, 256))
+    proto.graph.node[0].name = ODD_NAME
+    assert main(["profile", str(save(proto)), "--seconds", "0", "--json"]) == 0
+    (timing,) = json.loads(capsys.readouterr().out)["models"]
+    assert {node["name"] for node in timing["nodes"]} == {ODD_NAME, "act"}
+    assert main(["profile", "model.onnx", "--seconds", "0"]) == 0
+    printed = capsys.readouterr()
+    assert "\x1b" not in printed.out
+    assert "made up" in printed.err
+
+
+def test_files_with_other_inputs_are_refused(capsys):
+    first, second = save(model(HEAVY, w=floats(256, 256))), save(branching(), "other.onnx")
+    assert main(["profile", str(first), str(second), "--seconds", "0"]) == 1
+    assert "cannot run other.onnx" in capsys.readouterr().err

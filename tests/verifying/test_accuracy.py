@@ -1,0 +1,206 @@
+"""Folders of samples, gates, and the place where a difference begins."""
+
+import os
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import ort_convert
+from ort_convert import ConvertError
+from ort_convert.cli import main
+from tests.support import RELEASE, floats, model, save, written_by_runtime
+
+CLASSIFIER = "g (float[N, 64] x) => (float[N, 40] y) { [fc] y = MatMul(x, w) }"
+W = floats(64, 40)
+
+
+def samples(count, rows=4, width=64, folder="data"):
+    os.mkdir(folder)
+    for number in range(count):
+        np.savez(f"{folder}/s{number}.npz", x=floats(rows, width, seed=number))
+    return folder
+
+
+def pair(other=W):
+    ort_convert.to_ort(model(CLASSIFIER, w=other), "other.ort", supplement=False)
+    return save(model(CLASSIFIER, w=W)), "other.ort"
+
+
+def test_the_figures_are_those_of_all_samples():
+    other = W + 0.2 * floats(64, 40, seed=1)
+    result = ort_convert.verify(*pair(other), inputs=samples(12), min_cosine=0.9)
+    xs = [floats(4, 64, seed=number).astype(float) for number in range(12)]
+    left, right = (np.array([x @ w for x in xs]) for w in (W, other))
+    norm = lambda a: np.linalg.norm(a, axis=(1, 2))  # noqa: E731
+    (output,) = result.outputs
+    assert result.ok
+    assert result.input_sets == tuple(f"s{number}.npz" for number in range(12))
+    assert output.largest_error == pytest.approx(abs(left - right).max(), 1e-4)
+    whole = np.linalg.norm(left - right) / np.linalg.norm(left)
+    assert output.relative_error == pytest.approx(whole, 1e-4)
+    cosines = (left * right).sum((1, 2)) / norm(left) / norm(right)
+    assert output.cosine == pytest.approx(cosines.min(), 1e-5)
+    assert output.agreement == (left.argmax(2) == right.argmax(2)).mean() < 1
+    assert output.worst_sample == f"s{np.argmax(norm(left - right) / norm(left))}.npz"
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ([], 1),
+        (["--min-cosine", "0.9"], 0),
+        (["--min-cosine", "0.999"], 1),
+        (["--min-agreement", "0.3"], 0),
+        (["--min-cosine", "0.9", "--min-agreement", "1"], 1),
+        (["--min-cosine", "0.9", "--tolerance", "0.1"], 1),
+    ],
+)
+def test_gates_decide_the_exit_status(flags, status):
+    source, other = pair(W + 0.2 * floats(64, 40, seed=1))
+    assert main(["verify", str(source), other, "--inputs", samples(12), *flags]) == status
+
+
+def test_a_gate_with_nothing_to_judge_is_no_pass():
+    source = save(model("g (float[N, 64] x) => (float[N, 64] y) { y = Sin(x) }"))
+    result = ort_convert.verify(source, inputs=samples(2), min_agreement=0.5)
+    assert result.outputs[0].agreement is None
+    assert "--min-agreement" in result.unjudged[0]
+
+
+def test_a_mask_does_not_hide_wrong_scores():
+    text = "g (float[N, 64] x) => (float[N, 40] y) { p = MatMul(x, w) y = Add(p, m) }"
+    mask = np.float32([-1e9] + [0] * 39)
+    ort_convert.to_ort(model(text, w=-W, m=mask), "other.ort", supplement=False)
+    assert not ort_convert.verify(save(model(text, w=W, m=mask)), "other.ort", min_cosine=0.5).ok
+
+
+def test_onnx_test_sets_are_read_by_name_or_place():
+    text = "g (float[2] a, int64[2] b) => (float[2] y) { c = Cast<to=1>(b) y = Sub(a, c) }"
+    for number, names in ((10, ("", "")), (2, ("b", "a"))):
+        Path(f"sets/test_data_set_{number}").mkdir(parents=True)
+        arrays = [floats(2), np.int64([3, 4])][:: -1 if names[0] else 1]
+        for place, (name, array) in enumerate(zip(names, arrays, strict=True)):
+            file = f"sets/test_data_set_{number}/input_{place}.pb"
+            onnx.save_tensor(onnx.numpy_helper.from_array(array, name), file)
+    result = ort_convert.verify(save(model(text)), inputs="sets")
+    assert result.ok
+    assert result.input_sets == ("test_data_set_2", "test_data_set_10")
+    Path("sets/test_data_set_10/input_0.pb").write_bytes(b"\xff")
+    with pytest.raises(ConvertError, match="test_data_set_10"):
+        ort_convert.verify("model.onnx", inputs="sets")
+
+
+def test_a_bad_sample_is_named_and_an_empty_folder_is_no_pass():
+    source, other = pair()
+    assert (
+        "holds no"
+        in ort_convert.verify(source, other, inputs=samples(0, folder="none")).unjudged[0]
+    )
+    np.savez(f"{samples(2)}/wide.npz", x=floats(1, 65))
+    with pytest.raises(ConvertError, match=r"wide\.npz"):
+        ort_convert.verify(source, other, inputs="data")
+
+
+def test_a_thousand_samples_take_the_memory_of_one():
+    source, other = pair()
+    peaks = []
+    for count in (2, 2, 1000):  # The first run also imports.
+        folder = samples(count, rows=200, folder=f"set{len(peaks)}")
+        tracemalloc.start()
+        assert ort_convert.verify(source, other, inputs=folder).ok
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 2_000_000  # The samples have 51 MB.
+
+
+def convolutional(broken=""):
+    body = " ".join(
+        f"""[conv{n}] c{n} = Conv<pads=[1, 1, 1, 1]>(x{n}, conv{n})
+        [norm{n}] n{n} = BatchNormalization(c{n}, g{n}, g{n}, g{n}, v)
+        [sum{n}] s{n} = Add(n{n}, x{n}) [relu{n}] x{n + 1} = Relu(s{n})"""
+        for n in range(3)
+    )
+    weights = {f"conv{n}": floats(8, 8, 3, 3, seed=n) / 8 for n in range(3)}
+    weights |= {f"g{n}": floats(8, seed=n) for n in range(3)} | {"v": floats(8) ** 2 + 1}
+    return planted(f"g (float[1, 8, 9, 9] x0) => (float[] x3) {{ {body} }}", weights, broken)
+
+
+def transformer(broken=""):
+    def linear(name, x):
+        return f"[{name}] {name}p = MatMul({x}, {name}) {name}y = Add({name}p, {name}b)"
+
+    def heads(name, x, order):
+        moved = f"{name}r = Reshape({name}y, split) {name}t = Transpose<perm={order}>({name}r)"
+        return f"{linear(name, x)} {moved}"
+
+    body = " ".join(
+        f"""n{n} = LayerNormalization(x{n}, gain) {heads(f"q{n}", f"n{n}", [0, 2, 1, 3])}
+        {heads(f"k{n}", f"n{n}", [0, 2, 3, 1])} {heads(f"v{n}", f"n{n}", [0, 2, 1, 3])}
+        a{n} = Mul(q{n}t, scale) b{n} = Mul(k{n}t, scale) s{n} = MatMul(a{n}, b{n})
+        p{n} = Softmax(s{n}) m{n} = MatMul(p{n}, v{n}t) t{n} = Transpose<perm=[0, 2, 1, 3]>(m{n})
+        j{n} = Reshape(t{n}, whole) {linear(f"o{n}", f"j{n}")} x{n + 1} = Add(x{n}, o{n}y)"""
+        for n in range(2)
+    )
+    names = [f"{kind}{n}" for n in range(2) for kind in "qkvo"]
+    weights = {name: floats(64, 64, seed=seed) / 8 for seed, name in enumerate(names)}
+    weights |= {f"{name}b": floats(64, seed=seed) / 8 for seed, name in enumerate(names)}
+    weights |= {"split": [1, 6, 4, 16], "whole": [1, 6, 64], "scale": np.float32(0.45)}
+    text = f"g (float[1, 6, 64] x0) => (float[] x2) {{ {body} }}"
+    return planted(text, weights | {"gain": floats(64)}, broken)
+
+
+def planted(text, weights, broken):
+    if broken:
+        weights[broken].flat[::7] *= 1.2
+    return model(text, **weights)
+
+
+@pytest.mark.parametrize(
+    ("build", "layer"),
+    [(convolutional, "conv1"), *((transformer, name) for name in ("q1", "k1", "v0", "o0"))],
+)
+@pytest.mark.parametrize("maker", ["cpu", "standard", "official"])
+def test_a_planted_fault_is_located_through_the_fusions(build, layer, maker):
+    if maker == "official":
+        written_by_runtime(build(layer), optimize=True)
+    else:
+        options = {"optimize": maker, "supplement": False, "runtime_version": RELEASE}
+        ort_convert.to_ort(build(layer), "theirs.ort", **options)
+    result = ort_convert.verify(save(build()), "theirs.ort", locate=True)
+    assert not result.ok
+    assert result.location.node == layer
+    if (build, maker) == (convolutional, "cpu"):
+        assert result.location.nodes == ("conv1", "norm1", "sum1", "relu1")
+        assert "--skip-rule fold_affine_after_layer" in result.location.remedy
+
+
+def test_a_sound_file_has_no_location():
+    result = ort_convert.verify(save(transformer()), locate=True)
+    assert result.ok
+    assert result.location is None
+
+
+def test_the_layer_that_loses_most_comes_first_and_its_remedy_works():
+    text = """g (float[N, 64] x) => (float[] y) {
+        [a] p = MatMul(x, u) s = Mul(p, spike) t = Abs(s) [b] q = MatMul(t, v) r = Abs(q)
+        [c] y = MatMul(r, w) }"""
+    u, v, w = (floats(64, 64, seed=seed) for seed in range(3))
+    v[0] = 0  # The spike coarsens this layer's input, and adds nothing to its result.
+    source = save(model(text, u=u, v=v, w=w, spike=np.float32([20] + [1] * 63)))
+    result = ort_convert.verify(source, weights="int8", locate=True)
+    assert [place.node for place in result.layer_errors][:1] == ["b"]
+    assert result.layer_errors[0].remedy == "--keep-float b"
+    spared = ort_convert.verify(source, weights="int8", keep_float="b", locate=True)
+    assert {place.node for place in spared.layer_errors} == {"a", "c"}
+    assert spared.outputs[0].relative_error < result.outputs[0].relative_error
+
+
+def test_names_stay_text_in_the_location(capsys):
+    source = convolutional()
+    source.graph.node[4].name = "[red]\x1b[2J\nconv"
+    ort_convert.to_ort(convolutional("conv1"), "other.ort", supplement=False)
+    assert main(["verify", str(save(source)), "other.ort", "--locate"]) == 1
+    assert 'begins at Conv "[red]\\x1b[2J\\nconv"' in capsys.readouterr().out
