@@ -6,6 +6,38 @@ from dataclasses import dataclass, field
 Progress = Callable[[str, float], None]  # Gets a stage's name, and the share of it that is done.
 
 
+@dataclass(frozen=True)
+class Partition:
+    node_count: int
+    multiply_adds: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The nodes of one operator that are left to the CPU for one reason."""
+
+    op_type: str
+    kind: str
+    reason: str
+    remedy: str | None
+    node_count: int
+    multiply_adds: int
+    first_node: str
+
+
+@dataclass(frozen=True)
+class ProviderEstimate:
+    """docs/inspecting.md describes each field."""
+
+    name: str
+    node_count: int
+    supported_node_count: int
+    multiply_add_share: float | None
+    partitions: tuple[Partition, ...]
+    refusals: tuple[Refusal, ...]
+    note: str = "An estimate from the provider's operator list and conditions: no device is asked."
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredWeight:
     """How `weights=` has stored one float tensor."""
@@ -85,6 +117,8 @@ class Report:
     """With `weights=`: each float tensor that was large enough to consider."""
     explanation: Explanation | None = None
     """With `explain=True`."""
+    provider: ProviderEstimate | None = None
+    """With `provider=`: what it is likely to take of the file."""
 
 
 @dataclass(frozen=True)

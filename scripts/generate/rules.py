@@ -37,6 +37,7 @@ SECTIONS = {
     "Attention": ("attention",),
     "Matrix products": ("products", "tied"),
     "Faster equivalents": ("equivalents",),
+    "Providers and reduced builds": ("adapting",),
     "Q and DQ nodes": ("pairs",),
     "Integer kernels for QDQ groups": ("groups",),
     "Quantised weights": ("blocks", "digits", "symmetric"),

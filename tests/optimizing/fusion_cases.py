@@ -28,6 +28,7 @@ class Case(NamedTuple):
     release: str | None = None
     sizes: tuple = (2, 1, 0)  # Each is tried for every symbolic size.
     values: object = None  # Changes the random inputs.
+    provider: str | None = None
     in_branch: bool = False
     keeps_float16: bool = False
     tolerance: float = 1e-5
@@ -86,6 +87,7 @@ class Case(NamedTuple):
         tolerance = max(self.tolerance, 4e-3) if self.element == "float16" else self.tolerance
         options = {"runtime_version": self.release} if self.release else {}
         options |= {"allow_unsupported": True} if self.keeps_float16 else {}
+        options |= {"provider": self.provider} if self.provider else {}
         return optimized(
             self.model(), *self.feeds(), level=self.level, tolerance=tolerance, **options
         )

@@ -36,7 +36,7 @@ FIRES = {
         "power": (TANH, "FastGelu"),
         "products": (TANH.but("c = Pow(x, $3)", "q = Mul(x, x) c = Mul(x, q)"), "FastGelu"),
         "factored": (FACTORED, "FastGelu"),
-        "standard": (TANH.but(opset=20, level="standard"), "Gelu"),
+        "standard": (TANH.but(opset=20, level="standard", provider="coreml"), "Gelu"),
     },
     "fuse_silu": {
         "plain": (SILU, "QuickGelu"),

@@ -59,7 +59,7 @@ FIRES = {
     "fuse_norm": {
         "PyTorch": behind_weights(LAYER),
         "opset 9": behind_weights(LAYER.but(opset=9)),
-        "standard": behind_weights(LAYER.but(level="standard")),
+        "standard": behind_weights(LAYER.but(level="standard", provider="coreml")),
         "two Subs": behind_weights(LAYER.but("n = Div(d,", "again = Sub(x, m) n = Div(again,")),
         "empty sequence": behind_weights(LAYER.but("[-1]", "[2]", inputs="x[2,N,8]")),
         "tf2onnx": behind_weights(KERAS),
@@ -78,7 +78,8 @@ FIRES = {
         "exact input": (LAYER.but(values=lambda x: x + 3000), f"{CENTRING} Add"),
         "one-pass kernel": behind_weights(LAYER.but(release="1.26", **FAR), f"{CENTRING} Add"),
         "one-pass kernel, standard": behind_weights(
-            LAYER.but(level="standard", release="1.26", **FAR), f"ReduceMean Sub {LN}"
+            LAYER.but(level="standard", provider="coreml", release="1.26", **FAR),
+            f"ReduceMean Sub {LN}",
         ),
         "channels": behind_weights(
             BARE.but("[-1]", "[1]", inputs="x[N,96,2,3]"), f"Transpose {LN} Transpose", (96, 1, 1)
@@ -97,7 +98,10 @@ FIRES = {
         "RMS by a power": (RMS.but("s = Sqrt(e) r = Div($1, s)", "r = Pow(e, $-0.5)"), SIMPLIFIED),
         "RMS, 1 + weight": (RMS.but("y = Mul(w,", "k = Add($1, w) y = Mul(k,"), SIMPLIFIED),
         "RMS between casts": (IN_FLOAT, SIMPLIFIED),
-        "RMS, standard": (DYNAMO.but(opset=23, level="standard"), "RMSNormalization"),
+        "RMS, standard": (
+            DYNAMO.but(opset=23, level="standard", provider="nnapi"),
+            "RMSNormalization",
+        ),
     },
     "fold_affine_into_norm": {
         "gain": (SCALED, LN),

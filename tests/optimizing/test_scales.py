@@ -49,7 +49,7 @@ FIRES = {
         "Sub from a constant": (CONV.but("Mul(h, c)", "Sub(c, h)", ", b)", ")"), "Conv"),
         "zero scale": (CONV.but("h, c", "h, $0"), "Conv"),
         "run": (CONV.but("y = Mul(h, c)", "p = Div(h, c) q = Neg(p) y = Add(q, $2)"), "Conv"),
-        "BatchNormalization": (NORM.but(opset=9, level="standard"), "Conv"),
+        "BatchNormalization": (NORM.but(opset=9, level="standard", provider="nnapi"), "Conv"),
         "groups": (NORM.but("Conv", "Conv<group = 2>", w=(6, 2, 3, 3)), "Conv"),
         "one axis": (NORM.but(inputs="x[N,4,5]", w=(6, 4, 3)), "Conv"),
         "ConvTranspose": (

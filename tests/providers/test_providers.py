@@ -83,7 +83,9 @@ def test_conditions(case):
     stored = ort_convert.dumps(source, allow_unsupported=True, optimize=None)
     for provider, expected in zip(PROVIDERS, reasons, strict=True):
         found = estimate(source, provider)
-        assert found == estimate(stored, provider)
+        if "float16" not in given:  # For a provider that lacks it, the source gets casts.
+            assert found == estimate(stored, provider)
+        found = estimate(stored, provider)
         assert [expected in r.reason for r in found.refusals] == [True] * bool(expected), provider
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ort_convert.api.batch.shared_sizes import for_all
+from ort_convert.build_config.build import ReducedBuild
 from ort_convert.build_config.build_reading import read_as_build
 from ort_convert.build_config.operator_config import OperatorConfig, parse_config
 from ort_convert.build_config.requirements import Need, config_for_all, needs_of
 from ort_convert.build_config.shortfall import config_shortfall, model_shortfall
-from ort_convert.errors import InvalidModelError, join_places, naming, printable
+from ort_convert.errors import InvalidModelError, join_places, naming
 from ort_convert.pipeline.encoding import side_paths
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.options import Options
@@ -86,10 +87,9 @@ def _inherited_faults(text: str) -> tuple[str, ...]:
 def _check(
     path: StrPath, inputs: list[OperatorConfig | set[Need]]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    with naming(path):
-        build, misread = read_as_build(Path(path).read_bytes())
+    existing = ReducedBuild(path)
+    build, warnings = existing.config, existing.warnings
     missing: list[str] = []
-    warnings = [printable(join_places(str(path), line)) for line in misread]
     for needed in inputs:
         if isinstance(needed, OperatorConfig):
             missing += config_shortfall(build, needed)

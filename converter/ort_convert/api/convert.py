@@ -45,6 +45,9 @@ def to_ort(
             the file has no supplement.
         keep_float: Names of layers or weights that `weights` must leave; `*` stands for any text.
         runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
+        provider: `"coreml"`, `"coreml-neuralnetwork"` or `"nnapi"`: write what it takes, and report
+            an estimate of that. The default level is then `"standard"`.
+        build_config: The operator config of a reduced build, whose kernels must do.
         allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
         custom_op_library: A library of custom operators to ask for their types. Needs the extra.
         target_platform: `"arm"`, `"amd64"` or `"web"`, if the file is for that alone.

@@ -13,7 +13,6 @@ from ort_convert.onnx_format.arrays import Array
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.options import Options
 from ort_convert.providers.estimate import partition_numbers
-from ort_convert.providers.placement import provider_named
 from ort_convert.results import Validation
 from ort_convert.storage.formats import identify
 from ort_convert.storage.inputs import ModelInput, open_input
@@ -26,25 +25,17 @@ if TYPE_CHECKING:
 
 
 @showing_keywords
-def inspect(
-    model: ModelInput, *, provider: str | None = None, **options: "Unpack[Keywords]"
-) -> Summary:
+def inspect(model: ModelInput, **options: "Unpack[Keywords]") -> Summary:
     """Describe a model, given as a path, bytes or a `ModelProto`, without reading its weights.
 
     A damaged model does not raise: `parse_ok` is false, and one of the two errors says why.
     `provider` adds an estimate of what "coreml", "coreml-neuralnetwork" or "nnapi" takes. `dims`
     and `shapes` fix an ONNX model's sizes for it and for the multiply-adds; wrong ones raise.
-    For an ONNX model, the estimate is of what `to_ort` writes with `allow_unsupported` and with
-    the other options.
+    For an ONNX model, the estimate is of what `to_ort` writes with the same options.
     """
-    if provider is not None:
-        provider_named(provider)
+    checked = Options.of(options)
     with open_input(model) as source:
-        return summarize(source, provider, _for_provider(options))
-
-
-def _for_provider(options: Keywords) -> Options:
-    return Options.of(options | {"allow_unsupported": True})
+        return summarize(source, checked)
 
 
 @showing_keywords
@@ -67,9 +58,10 @@ def weights(path: StrPath) -> Mapping[str, Array]:
     return Weights(graph, source, data)
 
 
-def draw(path: StrPath, *, provider: str | None = None, **options: "Unpack[Keywords]") -> str:
+def draw(path: StrPath, **options: "Unpack[Keywords]") -> str:
     """The execution graph as Graphviz DOT. With a provider or options, as `to-ort` writes it."""
-    checked = _for_provider(options) if provider else Options.of(options)
+    checked = Options.of(options)
+    provider = checked.provider
     if not provider and not checked.is_level_named:
         checked = checked._replace(level=None, allow_unsupported=True)
     with open_source(path) as source:

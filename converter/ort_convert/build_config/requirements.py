@@ -47,15 +47,15 @@ def needs_of(model: Model) -> set[Need]:
     """Of a model as an ORT file holds it. A saved fusion may or may not be replayed."""
     needs = set()
     for graph in all_graphs(model.graph):
-        needs |= {_need(node, graph, When.ALWAYS) for node in graph.nodes}
+        needs |= {need_of(node, graph, When.ALWAYS) for node in graph.nodes}
         needs |= {
-            _need(node, graph, When.REPLAYED_WITHOUT_NHWC if is_moved else When.REPLAYED)
+            need_of(node, graph, When.REPLAYED_WITHOUT_NHWC if is_moved else When.REPLAYED)
             for node, is_moved in replayed_nodes(graph, model.opsets.get("", 0))
         }
     return needs
 
 
-def _need(node: Node, graph: Graph, when: When) -> Need:
+def need_of(node: Node, graph: Graph, when: When) -> Need:
     operation = node.operation
     operator = Operator(operation.domain or STANDARD, operation.op_type)
 

@@ -33,6 +33,12 @@ from ort_convert.operators.signatures import (
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.models import FLOAT8_VERSION
 
+NEEDS_PROVIDER = (
+    "The file keeps float16 for CoreML, so it loads only where CoreML takes those nodes, with "
+    "ModelFormat=MLProgram. For a file that the CPU can run too, use --optimize standard in "
+    "place of --provider."
+)
+
 
 class Need(NamedTuple):
     """Something that a model asks of the runtime. The texts are for a target that lacks it."""
@@ -42,6 +48,7 @@ class Need(NamedTuple):
     remedy: str = ""
     place: str = ""
     fault: Fault | None = None
+    is_for_provider: bool = False  # Float16 that was left without casts on purpose.
 
 
 class Support(NamedTuple):
@@ -53,7 +60,7 @@ def check_support(model: Model, target: Target, report: Reporter) -> Support:
     """Reports what the target lacks, unless that is allowed."""
     supported = ALL_RELEASES
     warnings: dict[Fault | None, str] = {}
-    for releases, lack, remedy, place, fault in _needs(model, target):
+    for releases, lack, remedy, place, fault, is_for_provider in _needs(model, target):
         is_elsewhere = bool(fault and fault.platform and not target.platform)
         if releases & NEWEST_RELEASE or not is_elsewhere:
             supported &= releases
@@ -62,7 +69,9 @@ def check_support(model: Model, target: Target, report: Reporter) -> Support:
         if later := (releases.unbroken() & target.release.and_later()).oldest:
             remedy = f"Target release {later} or later"
         cause = f"ONNX Runtime {target.release.oldest} {lack}. {remedy}"
-        if is_elsewhere:  # The node is the model's own, and the app may never meet such a CPU.
+        if is_for_provider:
+            warnings.setdefault(None, NEEDS_PROVIDER)
+        elif is_elsewhere:  # The node is the model's own, and the app may never meet such a CPU.
             warnings.setdefault(fault, f"{place}: {cause}.")
         elif not target.allow_unsupported:
             cause += ", or pass --allow-unsupported to write it anyway."
@@ -128,7 +137,11 @@ def _kernel_needs(
             yield Need(releases)
         else:
             lack, remedy = _missing_kernel(node, signature, model, target)
-            yield Need(releases, lack, remedy, node_place(place, node))
+            is_left = target.provider_keeps_float16 and not place
+            is_left = is_left and bool(
+                _releases(node, signature.widened(), model, target) & target.release
+            )
+            yield Need(releases, lack, remedy, node_place(place, node), is_for_provider=is_left)
 
 
 def _fault_needs(

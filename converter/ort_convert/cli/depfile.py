@@ -28,11 +28,11 @@ UNSPEAKABLE = re.compile(r"[\x00-\x1f\\;=|%]|^~|[)&]$")
 
 
 class Depfile:
-    def __init__(self, path: str, library: str | None) -> None:
+    def __init__(self, path: str, *shared: str | None) -> None:
         if names_folder(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         self._path = Path(path)
-        self._library = [Path(library)] if library else []
+        self._shared = list(map(Path, filter(None, shared)))  # What all outputs depend on.
         self._folder_of_links = _plainest(self._path.parent / LINKS)
         self._links: dict[Path, Path] = {}  # Each with what it leads to.
 
@@ -40,7 +40,7 @@ class Depfile:
         self, jobs: Sequence[Job], known: Mapping[Job, Report], others: Iterable[Path]
     ) -> None:
         """Refuse ahead of the work: Make would take an output without its depfile for current."""
-        inputs = list(self._library)
+        inputs = list(self._shared)
         for job in jobs:
             inputs += [job[0], *map(Path, known[job].side_files)] if job in known else _read(job[0])
             escaped(job[1])
@@ -60,7 +60,7 @@ class Depfile:
             destination = Path(report.destination)
             if not report.error:
                 source, side_files = Path(str(report.source)), list(map(Path, report.side_files))
-                listed = list(map(self._listed, [source, *side_files, *self._library]))
+                listed = list(map(self._listed, [source, *side_files, *self._shared]))
                 may_go = listed[1 : 1 + len(side_files)]
             elif os.path.exists(destination):  # It is stale, and stays due by a file that is not.
                 listed = may_go = [escaped(self._folder_of_links / "failed")]

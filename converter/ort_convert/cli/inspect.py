@@ -12,10 +12,9 @@ from ort_convert.errors import naming
 
 if TYPE_CHECKING:
     from ort_convert.inspecting.summary import Summary
-    from ort_convert.providers.estimate import ProviderEstimate
+    from ort_convert.results import ProviderEstimate
 
 HELP = "describe a model: its inputs, outputs, operators, weights and multiply-adds"
-PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,28 +22,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the result as JSON")
     form.add_argument("--graph", action="store_true", help="print the graph as Graphviz DOT")
-    parser.add_argument(
-        "--provider",
-        choices=PROVIDERS,
-        help="estimate which nodes this execution provider takes; --graph colours its partitions",
-    )
     options.add_conversion(
         parser,
-        "With --provider, an .onnx file is judged as `to-ort --allow-unsupported` would write it "
-        "with these flags, so the default level is `standard`. --dim and --shape also apply to "
-        "the count of multiply-adds.",
+        "--provider estimates which nodes that provider takes, and --graph colours its partitions. "
+        "An .onnx file is then judged as to-ort would write it with these flags. --dim and --shape "
+        "also apply to the count of multiply-adds.",
     )
 
 
 def run(arguments: Namespace) -> int:
     from ort_convert.api.examine import draw, inspect
 
-    provider, keywords = arguments.provider, options.keywords(arguments)
+    keywords = options.keywords(arguments)
     with naming(arguments.model):
         if arguments.graph:
-            write(draw(arguments.model, provider=provider, **keywords), sys.stdout)
+            write(draw(arguments.model, **keywords), sys.stdout)
             return 0
-        summary = inspect(arguments.model, provider=provider, **keywords)
+        summary = inspect(arguments.model, **keywords)
     if arguments.json:
         show_json(summary)
     elif not summary.proto_parse_error:

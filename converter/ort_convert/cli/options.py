@@ -12,7 +12,7 @@ LEVELS = ("cpu", "standard", "none", "fixed", "runtime")
 KEYWORDS = (
     *("supplement", "keep_traces", "optimize", "runtime_version", "target_platform", "dims"),
     *("shapes", "constant_weights", "weights", "keep_float", "explain", "skip_rules"),
-    *("allow_unsupported", "custom_op_library"),
+    *("provider", "build_config", "allow_unsupported", "custom_op_library"),
 )
 
 
@@ -59,6 +59,16 @@ def add_conversion(parser: ArgumentParser, description: str | None = None) -> No
         "--target-platform",
         choices=["arm", "amd64", "web"],
         help="the app runs on this platform only (default: any), which can make the file faster",
+    )
+    add(
+        "--provider",
+        choices=["coreml", "coreml-neuralnetwork", "nnapi"],
+        help="the execution provider of your app: write what it takes; implies --optimize standard",
+    )
+    add(
+        "--build-config",
+        metavar="FILE",
+        help="the operator config of your app's reduced build: use only its kernels",
     )
     add_sizes(group)
     add(

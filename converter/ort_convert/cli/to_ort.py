@@ -5,6 +5,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from ort_convert.api.batch.jobs import Job
     from ort_convert.api.batch.updating import Ledger
     from ort_convert.pipeline.keywords import Keywords
-    from ort_convert.results import Report
+    from ort_convert.results import ProviderEstimate, Report
 
 HELP = "convert ONNX models to optimised .ort files, ready to ship"
 LARGE_SUPPLEMENT, LARGE_SHARE = 100_000, 0.1  # Bytes, and of the file.
@@ -81,7 +82,7 @@ def run(arguments: Namespace) -> int:
     if arguments.depfile:
         from ort_convert.cli.depfile import Depfile
 
-        depfile = Depfile(arguments.depfile, arguments.custom_op_library)
+        depfile = Depfile(arguments.depfile, arguments.custom_op_library, arguments.build_config)
         depfile.check(jobs, known, [ledger.path] if ledger else [])
     removed = 0
     try:
@@ -146,6 +147,9 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         show(f"{counted(len(written), 'model')} converted ({total}), {updated}{failed} failed")
     elif written:
         show(_describe(written[0], arguments.weights))
+    for report in () if arguments.json else written:
+        if report.provider:
+            show(f"{report.destination}: " * is_batch + _on_provider(report.provider))
     if arguments.weights and written and not arguments.json:
         places = (arguments.models[0], arguments.output or arguments.models[0])
         pair = places if is_batch else (written[0].source or "", written[0].destination)
@@ -158,6 +162,16 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
     notes = [note for report in written for note in report.notes]
     for note in (*dict.fromkeys(notes), *_on_supplements(written)):
         say(f"note: {note}")
+
+
+def _on_provider(found: "ProviderEstimate") -> str:
+    share = found.multiply_add_share
+    nodes = f"{found.supported_node_count:,} of {counted(found.node_count, 'node')}"
+    taken = nodes if share is None else f"{share:.0%} of the work ({nodes})"
+    remedies = (refusal.remedy for refusal in found.refusals if refusal.kind == "shape")
+    advice = "".join(f"; try {flags}" for flags in islice(filter(None, remedies), 1))
+    parts = counted(len(found.partitions), "partition")
+    return f"{found.name} takes {taken} in {parts}, by an estimate{advice}"
 
 
 def _on_supplements(reports: list["Report"]) -> Iterator[str]:

@@ -21,6 +21,8 @@ def open_ledger(arguments: Namespace) -> Ledger:
         arguments.usage_error("--update takes a folder of models, or several with -o")
     recipe = {name: value for name, value in vars(arguments).items() if name not in INCIDENTAL}
     recipe |= {"ort-convert": __version__, "code": _digest_of_code(), "onnx": version("onnx")}
+    if config := arguments.build_config:
+        recipe["build_config"] = identity(Path(config))
     if library := arguments.custom_op_library:
         recipe["custom_op_library"] = identity(Path(library))
         from ort_convert import runtime

@@ -16,7 +16,7 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.walk import node_place
 from ort_convert.operators.releases import Releases
 from ort_convert.optimizing.rounding import Rounding
-from ort_convert.optimizing.rule import CPU, RULES, Rewriter, Run, Settings
+from ort_convert.optimizing.rule import CPU, RULES, Heed, Rewriter, Run, Settings
 from ort_convert.optimizing.sharing import share_names
 from ort_convert.results import StoredWeight
 from ort_convert.rewriting.draft import Draft
@@ -51,7 +51,8 @@ class _Compressor:
     def __init__(self, draft: Draft, settings: Settings, choice: Choice, names: Names) -> None:
         self.draft, self.choice, self.names = draft, choice, names
         self.root = Editor(draft)
-        self.run = Run(settings)
+        self.run = Run(settings._replace(heeds_build=Heed.ALWAYS))
+        self.run.providers, self.run.is_last = [], True
         self.run.rounding = Rounding(self.root)
         self.sensitive = upstream(jumping_values(self.root))
         self.is_decoder = advice.has_cache(self.root)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from ort_convert.errors import ConvertError, InvalidModelError
+from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
 from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Graph, Model, OnnxModel, OrtModel, Tensor
 from ort_convert.graph.value_types import Dimension, shape_of, type_name
@@ -17,7 +17,8 @@ from ort_convert.operators.target import Target
 from ort_convert.ort_format.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import drafted, lower
-from ort_convert.providers.estimate import ProviderEstimate, estimate
+from ort_convert.providers.estimate import estimate
+from ort_convert.results import ProviderEstimate
 from ort_convert.storage.formats import identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
@@ -110,8 +111,8 @@ class Summary:
     provider_error: str | None = None
 
 
-def summarize(source: Source, provider: str | None, options: Options) -> Summary:
-    sizing = options.sizing
+def summarize(source: Source, options: Options) -> Summary:
+    sizing, provider = options.sizing, options.provider
     findings, kind = Findings(), None
     model: OnnxModel | OrtModel
     try:
@@ -272,7 +273,15 @@ def _alignment(tensors: list[Tensor]) -> int:
 def as_written(model: Model, options: Options) -> Model:
     if not isinstance(model, OnnxModel):
         return model
-    if options.level:
+    try:
+        return _lowered(model, options)
+    except UnsupportedModelError:  # A provider may take what the CPU cannot run.
+        shared = options.sizing._replace(is_shared=True)
+        return _lowered(model, options._replace(allow_unsupported=True, sizing=shared))
+
+
+def _lowered(model: OnnxModel, options: Options) -> Model:
+    if options.level or options.weights:
         return lower(model, options.target(), options).model
     # The plain graph is shown even with four-bit weights, which no file can hold.
     draft = drafted(model, options.target()._replace(repacks=True), options)

@@ -1,10 +1,11 @@
 """Turn an ONNX model into the restricted form that the format can hold and the runtime can run."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ort_convert.errors import Reporter, UnsupportedModelError, join_places, quote, raise_error
 from ort_convert.graph.elements import FLOAT16, INT4, UINT4, element_name
-from ort_convert.graph.model import OnnxModel
+from ort_convert.graph.model import Node, OnnxModel
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, all_operations, placed_graphs
 from ort_convert.lowering.casts import insert_float16_casts
@@ -45,7 +46,7 @@ def resolve(
 
 def widen(draft: Draft, target: Target) -> None:
     """Cast float16 ahead of the optimiser, whose rules then see what the runtime computes in."""
-    if not needs_casts(draft, target):
+    if not needs_casts(draft, target) or target.provider_keeps_float16:
         return
     root = Editor(draft)
     rounded = upstream(jumping_values(root), stops=layer_results(root))
@@ -61,11 +62,19 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     passes: list[Pass] = []
     if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
         passes.append(unshare_dequantize_nodes)
-    if not is_widened and needs_casts(draft, target):
+    if target.provider_keeps_float16 and needs_casts(draft, target):
+        passes.append(partial(insert_float16_casts, spared=_taken(draft, target)))
+    elif not is_widened and needs_casts(draft, target):
         passes.append(insert_float16_casts)
     if passes:
         _run(draft, passes)
     lower_unused_opset(draft.model)
+
+
+def _taken(draft: Draft, target: Target) -> set[Node]:
+    from ort_convert.providers.estimate import partition_numbers
+
+    return set(partition_numbers(draft.model, str(target.provider), target.release))
 
 
 def _refuse_four_bits(draft: Draft) -> None:

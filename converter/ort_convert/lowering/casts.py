@@ -3,7 +3,7 @@
 The steps follow its InsertCastTransformer, because which casts cancel changes the results.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Attribute, Kind, Node, Operation
@@ -15,21 +15,26 @@ from ort_convert.rewriting.editor import Editor
 StaysWide = Callable[[Editor, str], bool]
 
 
-def insert_float16_casts(graph: Editor, stays_wide: StaysWide = lambda *_: False) -> None:
+def insert_float16_casts(
+    graph: Editor, stays_wide: StaysWide = lambda *_: False, spared: Container[Node] = ()
+) -> None:
     """With `stays_wide`, a value that is float32 once is not narrowed for a float16 kernel.
 
-    It is asked of each value, since the rounding that it spares must not matter.
+    It is asked of each value, since the rounding that it spares must not matter. The nodes that
+    are `spared` go to a provider.
     """
     if halves := {name for name in graph.types if graph.element(name) == FLOAT16}:
-        marked = _nodes_to_widen(graph, halves, stays_wide)
+        marked = _nodes_to_widen(graph, halves, stays_wide, spared)
         cancel_casts(graph, _widen(graph, halves, marked) if marked else [])
 
 
-def _nodes_to_widen(graph: Editor, halves: set[str], stays_wide: StaysWide) -> set[Node]:
+def _nodes_to_widen(
+    graph: Editor, halves: set[str], stays_wide: StaysWide, spared: Container[Node]
+) -> set[Node]:
     draft, marked, able = graph.draft, set(), []
     for node in graph.nodes():
         operation = node.operation
-        if halves.isdisjoint(node.inputs) or operation.subgraphs:
+        if halves.isdisjoint(node.inputs) or operation.subgraphs or node in spared:
             continue
         schema = draft.schema(operation.op_type, operation.domain)
         signature = signature_of(node, graph.types)

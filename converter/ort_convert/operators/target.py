@@ -1,11 +1,24 @@
 """What a model is lowered for."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from ort_convert.graph.model import Model
+from ort_convert.graph.model import Graph, Model, Node
 from ort_convert.graph.value_types import ValueType
 from ort_convert.operators.releases import NEWEST_RELEASE, Releases
+
+PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
+
+
+class Build(Protocol):
+    """A reduced build of the runtime, which has only some kernels."""
+
+    warnings: list[str]
+
+    def has(self, node: Node, graph: Graph) -> bool:
+        """Whether it runs a node, whose values the graph gives types."""
+
+    def lacks(self, model: Model) -> list[str]: ...
 
 
 class Target(NamedTuple):
@@ -16,6 +29,13 @@ class Target(NamedTuple):
     custom_output_types: Callable[[Model], list[ValueType]] | None = None
     is_named: bool = False  # Whether the user gave the release.
     platform: str | None = None
+    provider: str | None = None
+    build: Build | None = None
+
+    @property
+    def provider_keeps_float16(self) -> bool:
+        """Whether the float16 nodes that the provider takes get no casts for the CPU."""
+        return self.provider == "coreml"
 
     @property
     def is_arm(self) -> bool:

@@ -1,6 +1,5 @@
 """Our optimiser: rules that keep a model's function, applied stage by stage."""
 
-from ort_convert.graph.model import Node
 from ort_convert.optimizing import rules as _families  # noqa: F401  # Importing them lists them.
 from ort_convert.optimizing.driver import Driver, Outcome
 from ort_convert.optimizing.fallback import copied, failing_nodes, hiding_places
@@ -10,10 +9,12 @@ from ort_convert.rewriting.draft import Draft
 __all__ = ["RULES", "Outcome", "Settings", "optimize"]
 
 
-def optimize(draft: Draft, settings: Settings, rounded_products: set[Node]) -> Outcome:
-    """Rewrite the draft in place. If that shows a branch to fail, start again and leave more."""
+def optimize(draft: Draft, settings: Settings, rounded: set[str]) -> Outcome:
+    """Rewrite the draft in place. If that shows a branch to fail, start again and leave more.
+
+    `rounded` has the results of the products whose input may be rounded to bytes.
+    """
     graph, warnings = draft.model.graph, list(draft.warnings)
-    rounded = {node.outputs[0] for node in rounded_products}
     original = copied(graph, {}) if any(node.operation.subgraphs for node in graph.nodes) else None
     driver = Driver(draft, settings, rounded, frozen=set())
     outcome = driver.optimize()

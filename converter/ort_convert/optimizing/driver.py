@@ -42,6 +42,7 @@ STAGES = (
     Stage.FOLD,  # Into plain Conv and MatMul, which a fused activation would close.
     Stage.FUSE,  # What is left beside a layer goes into its kernel.
     Stage.LAY_OUT,  # The layout depends on the kernels, which are chosen by now.
+    Stage.ADAPT,  # What a provider or a build still refuses is spelled another way.
     Stage.SHARE,  # Rules have made equal nodes, such as Transposes.
 )
 FIRINGS_PER_NODE, SPARE_FIRINGS = 40, 1000  # Real models take under 3 a node.

@@ -20,7 +20,7 @@ from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.optimizing.quantized.pairs import returns_same
 from ort_convert.optimizing.quantized.quantization import dequantized, quantized
 from ort_convert.optimizing.rounding import Rounding
-from ort_convert.optimizing.rule import CPU, RULES, Rehearsal, Run, Settings
+from ort_convert.optimizing.rule import CPU, RULES, Heed, Rehearsal, Run, Settings
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 
@@ -46,8 +46,8 @@ def with_saved_fusions(
     """Add records, and their resolver entries, to the wired form of a draft."""
     model = lowered.model
     draft = Draft(model, source.release, source.shapes, source.fresh_name)
-    root, run = Editor(draft), Run(settings._replace(level=CPU))
-    run.only_records, run.rounding = True, Rounding(root)
+    root, run = Editor(draft), Run(settings._replace(level=CPU, heeds_build=Heed.ALWAYS))
+    run.only_records, run.rounding, run.providers = True, Rounding(root), []
     rules = [RULES[name] for name in ACTIONS if name not in settings.skip_rules]
     counts = Counter(lowered.optimizations)
     for graph in root.walk():
@@ -70,6 +70,11 @@ def with_saved_fusions(
                 schema = draft.schema(operation.op_type, operation.domain)
                 if record.produced and schema:
                     model.resolver.setdefault(operation.identifier, resolver_entry(schema))
+    if settings.target.build and settings.target.build.lacks(model):  # As replaying moves layouts.
+        counts = Counter(lowered.optimizations)
+        for graph in root.walk():
+            assert isinstance(graph.graph, OrtGraph)
+            graph.graph.saved_optimizations.clear()
     releases = check_support(model, settings.target, report).releases
     return lowered._replace(releases=releases, optimizations=dict(sorted(counts.items())))
 

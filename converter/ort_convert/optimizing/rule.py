@@ -13,6 +13,7 @@ from ort_convert.operators.target import Target
 from ort_convert.operators.traits import Trait, has
 from ort_convert.optimizing.near_misses import Lenient, other_readers
 from ort_convert.optimizing.rounding import Rounding
+from ort_convert.optimizing.takers import build_of, check_exchange, going, providers_of, refusal
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.emitter import Emitter
 from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
@@ -33,6 +34,15 @@ class Stage(Enum):
     FOLD = auto()
     FUSE = auto()
     LAY_OUT = auto()
+    ADAPT = auto()
+
+
+class Heed(Enum):
+    """How rules treat the kernels that a reduced build lacks."""
+
+    NEVER = auto()  # For a build that was made from such a file, and lacks only the steps to it.
+    ALWAYS = auto()
+    UNLESS_LACKING = auto()  # A rule may write one in place of another.
 
 
 class Settings(NamedTuple):
@@ -42,6 +52,7 @@ class Settings(NamedTuple):
     skip_rules: frozenset[str] = frozenset()
     on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
     will_shrink: bool = False  # Whether the weights get fewer bits afterwards.
+    heeds_build: Heed = Heed.ALWAYS
 
 
 class Reason(NamedTuple):
@@ -59,11 +70,17 @@ class Run:
         self.settings = settings
         self.tied: set[Payload] = set()  # Payloads that several initializers have.
         self.only_records = False  # Whether rules are rehearsed, for saved fusions.
+        self.is_last = False  # Whether no rule will come after, to fold what is written.
         self.growth = 0  # The bytes by which folding has grown the constants.
         self.paid: set[Node] = set()  # Folds to come, whose growth is counted already.
         self.weight_bytes = 0
         self.exported: set[tuple[int, str]] = set()  # The `origin` of each node of the source.
-        self.widens_weights = settings.level == CPU  # From float16, once and for all runs.
+        target = settings.target
+        # From float16, once and for all runs. A provider wants its weights constant.
+        self.widens_weights = settings.level == CPU or bool(target.provider)
+        self.widens_weights &= not target.provider_keeps_float16
+        self.providers = providers_of(target, is_for_any=settings.level != CPU)
+        self.build = build_of(target.build) if target.build else None
         self.rounded_products: set[Node] = set()  # Those whose input the runtime rounds to bytes.
         self.shapes_are_stale = False  # Whether inferring them again would find more.
         self.memo: dict[Hashable, Any] = {}  # Results on payloads, so tied weights stay tied.
@@ -86,6 +103,7 @@ class Rewriter(Emitter):
         self.releases = run.settings.releases
         self.reason: Reason | None = None  # Why the rule at work has given up, if it said.
         self.is_exact = False  # Whether the rule at work changes no bit of a float.
+        self.is_required = False  # Whether the file would not load without that rule.
         self.later_releases = NO_RELEASES  # Those that have a kernel which it was refused.
         self._inherited: list[Fault] = []
 
@@ -94,7 +112,8 @@ class Rewriter(Emitter):
         if not (self.is_for_cpu or schema.standard or operation.label == self.node.operation.label):
             raise NotExpressibleError(f"{operation.label} is no standard operator", Cause.LEVEL)
         releases = draft.kernel_releases(operation, signature)
-        if self.target.allow_unsupported and not self.is_for_cpu and not releases:
+        keeps_float16 = self.target.allow_unsupported or self.target.provider_keeps_float16
+        if keeps_float16 and not self.is_for_cpu and not releases:
             releases = draft.kernel_releases(operation, signature.widened())
         lack = f"has no kernel for {operation.label} as {signature}"
         for fault in self._faults(node):
@@ -106,6 +125,19 @@ class Rewriter(Emitter):
                 self.later_releases = (self.later_releases or ALL_RELEASES) & releases.unbroken()
             cause = Cause.RELEASE if releases & NEWEST_RELEASE else Cause.OTHER
             raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}", cause)
+        build, is_strict = self.run.build, self.run.settings.heeds_build is Heed.ALWAYS
+        is_strict = is_strict and not self.is_required
+        if build and is_strict and self.staying([node]) and not build.takes(self, [node]):
+            raise refusal(build, node)
+
+    def staying(self, nodes: list[Node]) -> list[Node]:
+        """Not those that only move a constant, which will fold."""
+
+        def folds(node: Node) -> bool:
+            is_moving = node.operation.label in ("Reshape", "Slice", "Transpose")
+            return is_moving and all(map(self.constant_of, filter(None, node.inputs)))
+
+        return [node for node in nodes if self.run.is_last or not folds(node)]
 
     def require(self, found: T | None, reason: str, cause: Cause = Cause.OTHER) -> T:
         """Give up unless this is there, or true. The reason is for the user, so ask only once the
@@ -159,9 +191,19 @@ class Rewriter(Emitter):
     def commit(self, results: Mapping[str, str]) -> bool:
         if not self.is_exact:
             self.check_rounding(*results)
+        self._check_takers(results)
         made = [name for node in self._nodes for name in node.outputs]
         self.run.rounding.follow(self.graph, list(results), made)
         return self.change(results)
+
+    def _check_takers(self, results: Mapping[str, str]) -> None:
+        takers = list(self.run.providers)
+        if self.run.build and self.run.settings.heeds_build is Heed.UNLESS_LACKING:
+            takers.append(self.run.build)
+        if takers and self._nodes and not self.is_required:
+            staying = self.staying(self.drafted_for(read := set(results.values())))
+            for taker in takers if staying else ():
+                check_exchange(self, taker, going(self.graph, results, read), staying)
 
     def change(self, results: Mapping[str, str]) -> bool:
         return super().commit(results)
@@ -209,6 +251,7 @@ class Rule(NamedTuple):
 
     def apply(self, g: Rewriter, node: Node) -> bool:
         g.is_exact, g.later_releases, g.reason = self.is_exact, NO_RELEASES, None
+        g.is_required = self.is_required
         try:
             return self.function(g, node)
         except NotExpressibleError as error:

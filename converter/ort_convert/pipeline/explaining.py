@@ -15,6 +15,7 @@ from ort_convert.streams.payloads import length_of
 REMEDIES = {
     Cause.OVERRIDABLE: "--constant-weights",
     Cause.LEVEL: "--optimize cpu",
+    Cause.BUILD: "a build with that kernel",
     Cause.OPSET: "an export for a newer opset",
 }
 MOST_FLAGS = 3

@@ -18,6 +18,8 @@ class Keywords(TypedDict, total=False):
     weights: Literal["int8", "int4", "float16"] | None
     keep_float: str | Iterable[str]
     runtime_version: str | None
+    provider: Literal["coreml", "coreml-neuralnetwork", "nnapi"] | None
+    build_config: StrPath | None
     allow_unsupported: bool
     custom_op_library: StrPath | None
     target_platform: Literal["arm", "amd64", "web"] | None
@@ -35,6 +37,8 @@ DEFAULTS: Keywords = {
     "weights": None,
     "keep_float": (),
     "runtime_version": None,
+    "provider": None,
+    "build_config": None,
     "allow_unsupported": False,
     "custom_op_library": None,
     "target_platform": None,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ort_convert import runtime
 from ort_convert.lowering.sizing import NO_SIZING, Sizing
-from ort_convert.operators.releases import NEWEST_RELEASE, parse_release
-from ort_convert.operators.target import Target
+from ort_convert.operators.releases import NEWEST_RELEASE, Releases, parse_release
+from ort_convert.operators.target import PROVIDERS, Build, Target
 from ort_convert.pipeline.keywords import DEFAULTS, Keywords
 from ort_convert.results import Progress
 from ort_convert.streams.source import StrPath
@@ -27,6 +27,8 @@ class Options(NamedTuple):
     weights: str | None = None
     keep_float: tuple[str, ...] = ()
     runtime_version: str | None = None
+    provider: str | None = None
+    build_config: StrPath | None = None
     allow_unsupported: bool = False
     custom_op_library: StrPath | None = None
     target_platform: str | None = None
@@ -42,7 +44,7 @@ class Options(NamedTuple):
         for name in sorted(given.keys() - DEFAULTS.keys()):
             raise TypeError(f"got an unexpected keyword argument {name!r}")
         full = DEFAULTS | given
-        if full["allow_unsupported"] and "optimize" not in given:
+        if (full["allow_unsupported"] or full["provider"]) and "optimize" not in given:
             full["optimize"] = "standard"  # Other providers do not know the CPU's fused operators.
         options = cls(
             supplement=full["supplement"] and not full["weights"],
@@ -52,6 +54,8 @@ class Options(NamedTuple):
             is_level_named="optimize" in given,
             level=LEVELS[_one_of(LEVELS, "optimize", full["optimize"])],
             runtime_version=full["runtime_version"],
+            provider=_one_of((None, *PROVIDERS), "provider", full["provider"]),
+            build_config=full["build_config"],
             allow_unsupported=full["allow_unsupported"],
             custom_op_library=full["custom_op_library"],
             target_platform=_one_of(PLATFORMS, "target_platform", full["target_platform"]),
@@ -68,16 +72,28 @@ class Options(NamedTuple):
             raise ValueError("keep_float exempts layers from `weights`, which is not given")
         return options
 
+    @property
+    def release(self) -> Releases:
+        return parse_release(self.runtime_version) if self.runtime_version else NEWEST_RELEASE
+
     def target(self) -> Target:
         version, library = self.runtime_version, self.custom_op_library
         return Target(
-            release=parse_release(version) if version else NEWEST_RELEASE,
+            release=self.release,
             allow_unsupported=self.allow_unsupported,
             repacks=bool(self.level),
             custom_output_types=runtime.custom_type_probe(library) if library else None,
             is_named=bool(version),
             platform=self.target_platform,
+            provider=self.provider,
+            build=_read_build(self.build_config) if self.build_config else None,
         )
+
+
+def _read_build(path: StrPath) -> Build:
+    from ort_convert.build_config.build import ReducedBuild
+
+    return ReducedBuild(path)
 
 
 def _texts(given: str | Iterable[str] | None) -> tuple[str, ...]:

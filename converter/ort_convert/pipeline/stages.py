@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 from ort_convert.checks.support import releases_to_keep
 from ort_convert.checks.verdict import Lowered, check_and_wire
-from ort_convert.errors import Reporter, UnsupportedModelError, raise_error
-from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, SHRUNK_TO, OnnxModel
+from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError, raise_error
+from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, SHRUNK_TO, Model, OnnxModel
 from ort_convert.lowering import legalize, resolve, widen
 from ort_convert.lowering.sizing import fix_weights
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
+from ort_convert.pipeline.fitting import Standing, check_build, fitted, standings
 from ort_convert.pipeline.options import Options
 from ort_convert.results import StoredWeight
 from ort_convert.rewriting.draft import Draft
@@ -19,8 +20,10 @@ from ort_convert.rewriting.draft import Draft
 if TYPE_CHECKING:
     from ort_convert.optimizing import Settings
 
+    Compress = Callable[[Settings], tuple[list[StoredWeight], list[str]]]
+
 FOR_THE_CPU = (
-    "optimised for the CPU; for CoreML, NNAPI or another provider, use --optimize standard"
+    "optimised for the CPU; for CoreML or NNAPI use --provider, and for others --optimize standard"
 )
 
 
@@ -41,30 +44,79 @@ def lower_draft(
 ) -> Lowered:
     # A source that has this mark is itself what the file must match.
     draft.model.metadata = [entry for entry in draft.model.metadata if entry[0] != SHRUNK_TO]
-    if options.level or options.weights:
-        return _rewritten(draft, target, options, report)
+    if target.build:
+        draft.warnings += target.build.warnings
+    if options.level or options.weights or target.build:
+        lowered = _rewritten(draft, target, options, report)
+        check_build(lowered.model, target, report)
+        return lowered
     legalize(draft, target)
     return check_and_wire(draft.model, target, draft.warnings, report)
 
 
 def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
     # Imported here: a plain conversion does without.
-    from ort_convert.optimizing import Outcome, Settings, optimize
+    from ort_convert.optimizing import RULES, Settings
+    from ort_convert.optimizing.fallback import copied
     from ort_convert.optimizing.quantized.consent import rounded_products
-    from ort_convert.optimizing.recording import with_saved_fusions
 
     compress = _compressor(draft, options) if options.weights else None
-    rounded = rounded_products(draft)
+    rounded = {node.outputs[0] for node in rounded_products(draft)}
+    is_for_providers = bool(options.level) and (options.level != "cpu" or bool(target.provider))
+    plain = _plain_standings(draft, target) if is_for_providers and not compress else []
     widen(draft, target)
+    unasked = {name for name, rule in RULES.items() if not rule.is_required} - {
+        "spell_for_the_build"
+    }
     settings = Settings(
         level=options.level or "standard",
         target=target,
         releases=releases_to_keep(draft.model, target),
-        skip_rules=options.skip_rules,
+        skip_rules=options.skip_rules if options.level else frozenset(unasked),
         on_progress=_following(options, "optimising"),
         will_shrink=bool(options.weights),
     )
-    outcome = optimize(draft, settings, rounded) if options.level else Outcome()
+    if not plain and not target.build:
+        return _attempt(draft, settings, rounded, compress, options, report)
+    graph, opsets, warnings = draft.model.graph, draft.model.opsets, list(draft.warnings)
+    problems: dict[Model, list[ConvertError]] = {}
+
+    def attempt(settings: Settings) -> Lowered:
+        draft.model.graph, draft.model.opsets = copied(graph, {}), dict(opsets)
+        draft.warnings[:] = warnings
+        found: list[ConvertError] = []
+        lowered = _attempt(draft, settings, rounded, compress, options, found.append)
+        problems[lowered.model] = found
+        return lowered
+
+    lowered = fitted(attempt, settings, plain)
+    for problem in problems[lowered.model]:
+        report(problem)
+    return lowered
+
+
+def _plain_standings(draft: Draft, target: Target) -> list[Standing]:
+    from ort_convert.optimizing.fallback import copied
+
+    model = draft.model.with_graph(copied(draft.model.graph, {}), dict(draft.model.opsets))
+    plain = Draft(model, draft.release, draft.shapes, draft.fresh_name)
+    legalize(plain, target._replace(repacks=False))
+    return standings(model, target)
+
+
+def _attempt(
+    draft: Draft,
+    settings: "Settings",
+    rounded: set[str],
+    compress: "Compress | None",
+    options: Options,
+    report: Reporter,
+) -> Lowered:
+    from ort_convert.optimizing import Outcome, optimize
+    from ort_convert.optimizing.recording import with_saved_fusions
+
+    target = settings.target
+    outcome = optimize(draft, settings, rounded) if options.level or target.build else Outcome()
     counts, gains_from, left, touched = outcome
     weights, notes = compress(settings) if compress else ([], [])
     legalize(draft, target, is_widened=True)
@@ -77,13 +129,12 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
         optimizations=counts, notes=notes, left=left, touched=touched, weights=weights
     )
     if options.level == "standard":
-        return with_saved_fusions(lowered, draft, settings, report)
+        asked = settings._replace(skip_rules=options.skip_rules)
+        return with_saved_fusions(lowered, draft, asked, report)
     return lowered
 
 
-def _compressor(
-    draft: Draft, options: Options
-) -> "Callable[[Settings], tuple[list[StoredWeight], list[str]]]":
+def _compressor(draft: Draft, options: Options) -> "Compress":
     """It learns the names of the weights now, and runs after the optimiser."""
     from ort_convert.compressing import Choice, Names, compress
 

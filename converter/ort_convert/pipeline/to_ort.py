@@ -12,9 +12,10 @@ from ort_convert.errors import InvalidModelError, UnsupportedModelError, raise_e
 from ort_convert.lowering.repairs import needs_renewal
 from ort_convert.operators.target import Target
 from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count, rewritten, within_limit
+from ort_convert.pipeline.fitting import check_build
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import restored
-from ort_convert.results import Progress, Report
+from ort_convert.results import Progress, ProviderEstimate, Report
 from ort_convert.storage.atomic import check_distinct, staged
 from ort_convert.storage.formats import identify
 from ort_convert.storage.ort_file import check_plain, read_ort
@@ -36,8 +37,8 @@ def write_ort(
             )
         check_distinct(destination, [source.path])
     with staged() as staging, encode(source, options) as encoded:
-        library = [Path(options.custom_op_library)] if options.custom_op_library else []
-        check_distinct(destination, encoded.side_files + library)
+        shared = map(Path, filter(None, (options.custom_op_library, options.build_config)))
+        check_distinct(destination, [*encoded.side_files, *shared])
         if make_folder:
             destination.parent.mkdir(parents=True, exist_ok=True)
         on_progress = options.on_progress
@@ -60,6 +61,7 @@ def write_ort(
         nodes_after=node_count(lowered.model),
         optimizations=dict(lowered.optimizations),
         explanation=encoded.explanation,
+        provider=_estimate(lowered, options),
         weights=tuple(lowered.weights),
         side_files=tuple(dict.fromkeys(map(str, encoded.side_files))),
     )
@@ -69,7 +71,7 @@ def write_ort(
 def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
     is_ort = identify(source) == "ort"
-    if is_ort and not (options.is_level_named or options.weights):
+    if is_ort and not (options.is_level_named or options.weights or options.provider):
         options = options._replace(level=None)
     target = options.target()
     if is_ort:
@@ -81,10 +83,20 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
             with restored(source) as original:
                 yield from_onnx(original, target, options)._replace(side_files=[])
         else:
-            yield _from_ort(source, target, options)
+            encoded = _from_ort(source, target, options)
+            check_build(encoded.lowered.model, target, raise_error)
+            yield encoded
     else:
         yield from_onnx(source, target, options)
     source.check_unchanged()
+
+
+def _estimate(lowered: Lowered, options: Options) -> ProviderEstimate | None:
+    if not options.provider:
+        return None
+    from ort_convert.providers.estimate import estimate
+
+    return estimate(lowered.model, options.provider, options.release)
 
 
 def _reporting(encoded: Encoded, on_progress: Progress) -> Iterator[Payload]:

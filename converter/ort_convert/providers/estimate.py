@@ -1,7 +1,5 @@
 """Sum up what a provider takes of a model, and why it leaves the rest."""
 
-from dataclasses import dataclass
-
 from ort_convert.graph.model import Model, Node
 from ort_convert.graph.walk import all_graphs
 from ort_convert.operators.multiply_adds import count_work
@@ -9,40 +7,7 @@ from ort_convert.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.providers.placement import Placement, place, provider_named
 from ort_convert.providers.remedies import NONE, Causes, Remedies, flags_for
 from ort_convert.providers.values import Values
-
-NOTE = "An estimate from the provider's operator list and conditions: no device is asked."
-
-
-@dataclass(frozen=True)
-class Partition:
-    node_count: int
-    multiply_adds: int
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """The nodes of one operator that are left to the CPU for one reason."""
-
-    op_type: str
-    kind: str
-    reason: str
-    remedy: str | None
-    node_count: int
-    multiply_adds: int
-    first_node: str
-
-
-@dataclass(frozen=True)
-class ProviderEstimate:
-    """docs/inspecting.md describes each field."""
-
-    name: str
-    node_count: int
-    supported_node_count: int
-    multiply_add_share: float | None
-    partitions: tuple[Partition, ...]
-    refusals: tuple[Refusal, ...]
-    note: str = NOTE
+from ort_convert.results import Partition, ProviderEstimate, Refusal
 
 
 def estimate(model: Model, provider: str, release: Releases = NEWEST_RELEASE) -> ProviderEstimate:

@@ -68,7 +68,7 @@ def provider_named(name: str, release: Releases = NEWEST_RELEASE) -> Provider:
 
 def place(values: Values, provider: Provider) -> Placement:
     units, left = provider.units(values), provider.left_to_the_cpu(values)
-    verdicts = {unit: _judge(Site(unit, values, provider.release), provider) for unit in units}
+    verdicts = {unit: judge(Site(unit, values, provider.release), provider) for unit in units}
 
     def takes(unit: Unit, made: Container[str]) -> bool:
         if verdicts[unit]:
@@ -97,7 +97,7 @@ def _operators(name: str, unlisted: tuple[str, ...], release: Releases) -> froze
     return operators_at(release, name, frozenset([*listed()[name], *unlisted]))
 
 
-def _judge(site: Site, provider: Provider) -> Reason | None:
+def judge(site: Site, provider: Provider) -> Reason | None:
     if site.operation.label not in provider.operators:
         return Reason("operator", "the provider lacks the operator")
     try:

@@ -74,8 +74,8 @@ class Emitter(StandardOperators):
         except InvalidModelError as error:
             raise NotExpressibleError(error.cause.partition(". Fix")[0]) from None
         node = Node(operation, inputs, outputs, index=self.node.index)
-        self.admit(node, schema, Signature(signature.inputs, type_names(inferred.types)))
         self._types |= {name: t for name, t in zip(outputs, inferred.types, strict=True) if t}
+        self.admit(node, schema, Signature(signature.inputs, type_names(inferred.types)))
         if inferred.integers[0] is not None:
             self._integers[outputs[0]] = inferred.integers[0]
         self._nodes.append(node)
@@ -102,8 +102,8 @@ class Emitter(StandardOperators):
             index=self.node.index,
         )
         signature = Signature(*(type_names([self._type(name)]) for name in (condition, result)))
-        self.admit(node, schema, signature)
         self._types[output] = self._types[result]
+        self.admit(node, schema, signature)
         self._nodes.append(node)
         return output
 
@@ -157,13 +157,18 @@ class Emitter(StandardOperators):
         inputs[position] = value
         self.graph.set_inputs(self.node, inputs)
 
-    def _adopt(self, read: set[str], names: Mapping[str, str]) -> list[Node]:
-        """The nodes that make these values, renamed. The graph gets their types and constants."""
-        graph, needed = self.graph, []
+    def drafted_for(self, read: set[str]) -> list[Node]:
+        """The nodes that make these values, in order. What those read joins the set."""
+        needed = []
         for node in reversed(self._nodes):
             if not read.isdisjoint(node.outputs):
                 needed.append(node)
                 read.update(names_read(node))
+        return needed[::-1]
+
+    def _adopt(self, read: set[str], names: Mapping[str, str]) -> list[Node]:
+        """The nodes that make these values, renamed. The graph gets their types and constants."""
+        graph, needed = self.graph, self.drafted_for(read)
         for node in needed:
             for name in node.outputs:
                 if name not in names:
@@ -178,7 +183,7 @@ class Emitter(StandardOperators):
         for name, tensor in self.constants.items():
             if name in read:
                 graph.add_initializer(tensor._replace(name=names.get(name, name)))
-        return needed[::-1]
+        return needed
 
     # ---- Values ----
 

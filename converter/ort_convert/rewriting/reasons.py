@@ -11,6 +11,8 @@ class Cause(Enum):
     OVERRIDABLE = auto()  # A weight is also an input of the graph.
     RELEASE = auto()  # A targeted release lacks what the newest has.
     LEVEL = auto()  # Only `cpu` may do it.
+    PROVIDER = auto()  # The provider takes the nodes as they are, and not the result.
+    BUILD = auto()  # The reduced build lacks a kernel.
     OPSET = auto()  # The model's opset cannot say it.
     ROUNDING = auto()  # The result could change by more than its last bits.
     FILE_SIZE = auto()  # The file would grow.

@@ -6,15 +6,19 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ort_convert.checks.support import NEEDS_PROVIDER, check_support
 from ort_convert.errors import UnsupportedModelError, naming, quote
 from ort_convert.graph.model import SHRUNK_TO, Graph, OrtModel
 from ort_convert.graph.walk import all_graphs
 from ort_convert.inspecting.weights import Weights, mapped
 from ort_convert.operators.saved_fusions import saved_fusions
+from ort_convert.operators.target import Target
 from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.to_onnx import decode
 from ort_convert.results import Difference, OutputComparison, Verification
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
+from ort_convert.streams.payloads import joined
 from ort_convert.streams.source import Source, open_source
 from ort_convert.verifying.accuracy import MOST_ERROR, Accuracy, Gates, idle_gates
 from ort_convert.verifying.blame import rules_behind
@@ -31,6 +35,10 @@ from ort_convert.verifying.steering import is_random
 from ort_convert.verifying.trials import Trial
 
 REPLAYED = "with its saved fusions replayed"
+WITH_CASTS = (
+    "The file keeps float16 that the CPU has no kernels for. So its graph was run as ONNX, "
+    "into which the runtime puts casts."
+)
 
 
 class Request(NamedTuple):
@@ -59,6 +67,8 @@ class _Comparison:
         narrow_inputs(self.model.graph, options.sizing, self.stored.graph)
         form = dict(self.stored.metadata).get(SHRUNK_TO, "")
         self.form = form if form in MOST_ERROR else ""
+        doubts = check_support(self.stored, Target(provider="coreml"), lambda problem: None)
+        self.needs_casts = NEEDS_PROVIDER in doubts.warnings
         self.by_accuracy = bool(self.form or request.gates)
         self.judge = Judge(
             _references(self.sessions, self.path),
@@ -91,10 +101,11 @@ class _Comparison:
 
     def _compare(self, sets: InputSets) -> None:
         has_fusions = any(map(saved_fusions, all_graphs(self.stored.graph)))
-        manners = ["", f" {REPLAYED}"] if has_fusions or not sets.is_folder else [""]
+        replays = (has_fusions or not sets.is_folder) and not self.needs_casts
+        manners = ["", f" {REPLAYED}"] if replays else [""]
         for done, manner in enumerate(manners):
             self.sessions.report("comparing", done / len(manners))
-            run = self._replaying() if manner else self.sessions.load(self.converted, "ORT")
+            run = self._replaying() if manner else self._load_converted()
             for number, trial in enumerate(sets):
                 self.sessions.report("comparing", (done + number / len(sets.labels)) / len(manners))
                 actual = self.judge.attempt(run, trial, manner)
@@ -105,6 +116,14 @@ class _Comparison:
                 if not manner:
                     self.seen.add(trial.expected)
             del run  # Each session holds all the weights.
+
+    def _load_converted(self) -> Run:
+        if not self.needs_casts:
+            return self.sessions.load(self.converted, "ORT")
+        self.judge.notes[WITH_CASTS] = None
+        with open_source(self.converted) as file:
+            data = joined(decode(file, portable=False, optimized=True).pieces)
+        return self.sessions.load(self.converted, "ONNX", data)
 
     def _replaying(self) -> Run:
         with naming(REPLAYED):

@@ -85,6 +85,8 @@ def _on_executor(
 ) -> Generator[Report, None, None]:
     # Workers may have another working directory. And Dask takes equal calls for one task.
     token = os.urandom(8)
+    if options.build_config:
+        options = options._replace(build_config=os.path.abspath(options.build_config))
     if options.custom_op_library:
         options = options._replace(custom_op_library=os.path.abspath(options.custom_op_library))
     futures = [

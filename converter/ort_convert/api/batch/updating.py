@@ -58,7 +58,15 @@ class Ledger:
         # A side file that changed during the run may have been read before the change.
         is_sure = all(map(is_settled, side_files, names, [self._began] * len(names)))
         fields = asdict(report)
-        for name in ("source", "destination", "side_files", "warnings", "notes", "explanation"):
+        for name in (
+            "source",
+            "destination",
+            "side_files",
+            "warnings",
+            "notes",
+            "explanation",
+            "provider",
+        ):
             del fields[name]
         self._changes[self._key(destination)] = {
             "source": self._relative(_as_named(source)),

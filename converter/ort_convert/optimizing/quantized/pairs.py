@@ -150,14 +150,15 @@ def _is_chained(graph: Editor, first: Quantized, last: Quantized) -> bool:
     return graph.producer(x, *DEQUANTIZE, *carriers) is not None or len(names) > MOST_FOLLOWED
 
 
-@rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU, exact=True)
+@rule(*QUANTIZE, stage=Stage.RECOGNIZE, exact=True)
 def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
-    """DQ(Q(x)) in int8  →  DQ(Q(x)) in uint8, unless the target platform is ARM.
+    """DQ(Q(x)) in int8  →  DQ(Q(x)) in uint8, at `cpu` unless for ARM alone, and for NNAPI.
 
-    x86 multiplies unsigned by signed bytes, and ARM is as fast with either.
+    x86 multiplies unsigned by signed bytes, and ARM is as fast with either. NNAPI takes no other.
     """
     graph, found = g.graph, described(g.graph, node)
-    if not found or found.element != INT8 or g.target.platform == "arm":
+    is_wanted = g.target.provider == "nnapi" or (g.is_for_cpu and not g.target.is_arm)
+    if not found or found.element != INT8 or not is_wanted:
         return False
     if found.axis is not None or graph.constant(node.inputs[0]):
         return False

@@ -8,7 +8,7 @@ FAMILIES = (
     "rules.attention",
     *("quantized.pairs", "quantized.groups", "quantized.blocks", "quantized.channels"),
     *("quantized.digits", "quantized.symmetric"),
-    *("rules.equivalents", "rules.filters", "rules.small_images"),
+    *("rules.equivalents", "rules.filters", "rules.small_images", "rules.adapting"),
 )
 
 for _family in FAMILIES:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
-from ort_convert.optimizing.matching import FLOATS, permutation
+from ort_convert.optimizing.matching import FLOATS, fixed, permutation
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.weights import HELD, derived, tiles, transposed
 from ort_convert.rewriting.editor import Editor
@@ -31,16 +31,23 @@ def read_tied_weights_transposed(g: Rewriter, node: Node) -> bool:
     for reader in graph.consumers(turned):
         if reader.operation.label != "MatMul" or reader.inputs[0] == turned:
             return False
-        results[reader.outputs[0]] = _product(g, reader.inputs[0], name, weights.dims[0])
+        results[reader.outputs[0]] = _product(g, reader, name, weights.dims[0])
     return bool(results) and g.commit(results)
 
 
-def _product(g: Rewriter, x: str, weights: str, columns: int) -> str:
+def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
+    x = reader.inputs[0]
     if g.is_for_cpu and g.rank(x) > 1:
         return g.ms.FusedMatMul(x, weights, transB=1)
     if g.rank(x) == 2:
         return g.Gemm(x, weights, transB=1)
-    if g.opset < 14 and g.rank(x) > 2:  # There, a Reshape cannot give a size of 0.
+    sizes = fixed(g.shape(x))
+    if sizes and all(sizes):
+        product = g.Gemm(g.reshape(x, -1, sizes[-1]), weights, transB=1)
+        return g.reshape(product, *sizes[:-1], columns)
+    # No provider takes a Reshape to open sizes, and before opset 14 it cannot give a size of 0.
+    is_taken = any(provider.takes(g, [reader]) for provider in g.run.providers)
+    if g.rank(x) > 2 and (g.opset < 14 or is_taken):
         order = [*range(g.rank(x) - 2), g.rank(x) - 1, g.rank(x) - 2]
         return g.Transpose(g.MatMul(weights, g.Transpose(x, perm=order)), perm=order)
     product = g.Gemm(g.Flatten(x, axis=g.rank(x) - 1), weights, transB=1)
@@ -62,7 +69,7 @@ def share_transposed_table(g: Rewriter, node: Node) -> bool:
             rotation = (dtype_of(table.element).itemsize, *table.dims, 1, 0)
             ways = Origin(table.payload), Origin(copy.payload, (Step(Action.PERMUTE, rotation),))
             shared = _with_origins(table, ways)
-            g.replace(_product(g, x, g.tensor(shared), table.dims[0]))
+            g.replace(_product(g, node, g.tensor(shared), table.dims[0]))
             owner.add_initializer(shared)
             g.run.tied.add(shared.payload)
             return True

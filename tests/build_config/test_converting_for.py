@@ -1,0 +1,119 @@
+"""--build-config: a model for an app whose kernels are fixed."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ort_convert
+from ort_convert import UnsupportedModelError
+from ort_convert.cli import main
+from scripts.check.runtimes_models import fusion_cases
+from tests.optimizing.fusion_cases import case
+from tests.optimizing.support import optimized
+from tests.support import NEWEST, RELEASE, floats, model, run, save
+
+
+def config_of(proto, **options):
+    ort_convert.to_ort(proto, "app.ort", **NEWEST | options)
+    Path("app.config").write_text(ort_convert.required_operators("app.ort", types=True).config)
+    return "app.config"
+
+
+def config_with(operators, opset=17):
+    Path("app.config").write_text(f"ai.onnx;{opset};{operators.replace(' ', ',')}\n")
+    return "app.config"
+
+
+def assert_fits(data):
+    Path("sent.ort").write_bytes(data)
+    assert ort_convert.required_operators("sent.ort", check="app.config").missing == ()
+
+
+@pytest.mark.parametrize("level", ["cpu", "standard"])
+@pytest.mark.parametrize("source", fusion_cases(), ids=lambda source: source.name)
+def test_a_model_fits_the_build_of_its_plain_file(source, level):
+    config = config_of(source.model, optimize=None)
+    assert_fits(ort_convert.dumps(source.model, optimize=level, build_config=config, **NEWEST))
+
+
+@pytest.mark.parametrize("source", fusion_cases()[:12], ids=lambda source: source.name)
+def test_a_model_fits_the_build_of_its_optimised_file(source):
+    config = config_of(source.model)
+    data = ort_convert.dumps(source.model, build_config=config, **NEWEST)
+    assert data == Path("app.ort").read_bytes()
+
+
+def test_rules_still_fire_within_the_build():
+    source = case(
+        "c = Conv(x, w) m = Mul(c, s) y = Relu(m)", inputs="x[1,4,8,8]", w=(4, 4, 3, 3), s=(4, 1, 1)
+    )
+    result = optimized(source.model(), *source.feeds(), build_config=config_with("Conv Relu"))
+    assert result.operators == {"Conv": 1, "Relu": 1}
+
+
+@pytest.mark.parametrize("level", ["cpu", None])
+@pytest.mark.parametrize(
+    ("source", "operators"),
+    [
+        (case("y = Gemm<transB=1>(x, w, b)", inputs="x[N,8]", w=(4, 8), b=(4,)), "MatMul Add"),
+        (case("y = MatMul(x, w)", inputs="x[2,3,8]", w=(8, 4)), "Gemm Reshape"),
+        (case("y = Relu(x)"), "Clip"),
+        (case("y = Relu(x)"), "Max"),
+        (case("y = LeakyRelu<alpha=0.2>(x)"), "Max Mul"),
+        (case("y = Flatten(x)"), "Reshape"),
+        (case("y = GlobalAveragePool(x)", sizes=(2,)), "ReduceMean"),
+        (case("y = ReduceMean<axes=[-1]>(x)", inputs="x[2,3,8]"), "GlobalAveragePool"),
+        (case("y = LayerNormalization(x, w)", w=(8,)), "ReduceMean Sub Mul Add Sqrt Div"),
+        (case("y = Gelu(x)", opset=20), "Mul Add Erf"),
+        (case("s = Sub(x, $2) y = Div(s, $3)"), "Add Mul"),
+        (case("y = Add(x, w)", w=(8,)), "Sum"),
+    ],
+)
+def test_a_missing_operator_is_written_another_way(source, operators, level):
+    config = config_with(operators, source.opset)
+    result = optimized(source.model(), *source.feeds(), level=level, build_config=config)
+    assert_fits(result.data)
+
+
+def test_all_that_is_missing_is_named(capsys):
+    text = """g (float[3] x, double[3] i) => (float[3] y, double[3] j) {
+        s = Sin(x) c = Cos(s) y = Max(c, x) j = Max(i, i) }"""
+    Path("app.config").write_text('ai.onnx;17;Max{"inputs": {"0": ["float"]}}\r\n')
+    assert main(["to-ort", str(save(model(text))), "--build-config", "app.config"]) == 1
+    message = capsys.readouterr().err
+    assert all(name in message for name in ("Sin", "Cos", "double"))
+    assert not Path("model.ort").exists()
+    assert not ort_convert.validate("model.onnx", build_config="app.config").ok
+
+
+def test_an_ort_file_is_held_to_the_build_too():
+    ort_convert.to_ort(case("y = Sin(x)").model(), "first.ort")
+    with pytest.raises(UnsupportedModelError, match="Sin"):
+        ort_convert.to_ort("first.ort", "second.ort", build_config=config_with("Cos"))
+
+
+@pytest.mark.parametrize(
+    ("operators", "form"),
+    [("MatMul DequantizeLinear", "int8"), ("MatMul Cast", "float16"), ("MatMul", "float32")],
+)
+def test_weights_shrink_as_far_as_the_build_allows(operators, form):
+    proto = model("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=floats(64, 64))
+    options = {
+        "weights": "int4",
+        "build_config": config_with(operators),
+        "runtime_version": RELEASE,
+    }
+    report = ort_convert.to_ort(proto, "m.ort", **options)
+    assert report.weights[0].form == form
+    assert_fits(Path("m.ort").read_bytes())
+    np.testing.assert_allclose(run("m.ort", x=floats(2, 64)), run(proto, x=floats(2, 64)), atol=0.3)
+
+
+def test_a_changed_config_is_a_reason_to_convert_again(capsys):
+    save(case("y = Relu(x)").model(), "models/m.onnx")
+    command = ["to-ort", "models", "-o", "out", "--update", "--depfile", "deps.d"]
+    for operators in ("Relu", "Clip Add"):
+        assert main([*command, "--build-config", config_with(operators)]) == 0
+        assert list(ort_convert.inspect("out/m.ort").op_type_counts) == operators.split()[:1]
+    assert "app.config" in Path("deps.d").read_text()
