@@ -41,6 +41,18 @@ def test_the_walk_to_coreml_runs():
 
 
 @posix("sh")
+def test_the_checks_before_shipping_run():
+    printed = printed_by((ROOT / "docs/checking.md").read_text(encoding="utf-8"))
+    shown = (
+        "try --runtime-version 1.30",
+        "worst of 50 samples",
+        "--keep-float body",
+        "of the time",
+    )
+    assert [part for part in shown if part not in printed] == []
+
+
+@posix("sh")
 def test_the_readme_runs():
     assert "identical" in printed_by(README).splitlines()
     image = floats(1, 3, 32, 32)

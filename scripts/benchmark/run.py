@@ -9,25 +9,28 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from scripts.benchmark.chart import chart
+from scripts.benchmark import racing
+from scripts.benchmark.measuring import (
+    MODELS,
+    OFFICIAL,
+    OURS,
+    SCRIPTS,
+    SESSION,
+    Command,
+    expect,
+    missed,
+    output_of,
+    python,
+    row,
+    run_once,
+    side_by_side,
+)
 
-MODELS = {
-    "minilm_q8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
-    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
-    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
-}
-SCRIPTS = Path(__file__).resolve().parent
-SESSION = SCRIPTS / "session.py"
-OURS = str(Path(sys.executable).with_name("ort-convert"))
 PLAIN = (OURS, "to-ort", "--optimize", "none")
 FLOOR = "import onnx, shutil, sys; shutil.copyfile(*sys.argv[1:])"
 PEER = """import onnxruntime as ort, sys
@@ -44,73 +47,7 @@ for source in (tiny, timed):
     assert console() == 0
 print(time.process_time() - start)"""
 FETCH = "import huggingface_hub, sys; print(huggingface_hub.hf_hub_download(*sys.argv[1:]))"
-OFFICIAL = ("-m", "onnxruntime.tools.convert_onnx_models_to_ort")
 MEMORY_LIMIT = 150  # MB
-Command = Sequence[str | Path]
-ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-ENVIRONMENT.setdefault("ORT_DISABLE_TELEMETRY", "1")
-ENVIRONMENT["PYTHONPATH"] = str(SCRIPTS.parents[1])  # The work happens in a scratch folder.
-missed: list[str] = []
-
-
-class Cost(NamedTuple):
-    seconds: float
-    megabytes: float
-    cpu_seconds: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
-
-
-def python(*arguments: str | Path) -> Command:
-    return [sys.executable, *arguments]
-
-
-def output_of(command: Command) -> str:
-    result = subprocess.run(command, env=ENVIRONMENT, text=True, capture_output=True)
-    if result.returncode:
-        sys.exit(f"failed: {command}\n{result.stderr}")
-    return result.stdout.strip()
-
-
-def run_once(command: Command) -> Cost:
-    """This process imports nothing large: a child's peak memory starts from its parent's."""
-    for stale in Path().glob("out*"):
-        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-    Path("out").mkdir()
-    start = time.perf_counter()
-    quiet = subprocess.DEVNULL
-    process = subprocess.Popen(command, env=ENVIRONMENT, stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"failed: {command}")
-    return Cost(
-        time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime
-    )
-
-
-def side_by_side(runs: int, *commands: Command) -> list[Cost]:
-    """Take turns, so that a noisy moment hits all alike. The first round only warms the caches."""
-    rounds = [[run_once(command) for command in commands] for _ in range(runs + 1)][1:]
-    return [
-        Cost(
-            statistics.median(c.seconds for c in costs),
-            max(c.megabytes for c in costs),
-            statistics.median(c.cpu_seconds for c in costs),
-        )
-        for costs in zip(*rounds, strict=True)
-    ]
-
-
-def row(*cells: object, is_head: bool = False) -> None:
-    print("\n" * is_head + "| " + " | ".join(map(str, cells)) + " |", flush=True)
-    if is_head:
-        print("|---" * len(cells) + "|")
-
-
-def expect(holds: bool, target: str) -> None:
-    if not holds:
-        missed.append(target)
 
 
 def fetch(name: str) -> Path:
@@ -293,27 +230,25 @@ def inference(_: int) -> None:
 
 
 def race(runs: int) -> None:
-    """Our `cpu` file against the official converter's. It draws the chart of the docs anew."""
-    row("model", "official", "ours to that", "size", "conversion, official", "ours", is_head=True)
-    shares = {}
-    for name in output_of(python(SCRIPTS / "zoo.py")).split():
-        source = f"{name}.onnx"
-        official = python(*OFFICIAL, source, "--optimization_style", "Fixed")
-        ours = [OURS, "to-ort", source, "-o", "ours.ort", "--optimize", "cpu", "--no-supplement"]
-        floor, theirs, cost = side_by_side(
-            min(runs, 3), python("-c", "import onnx"), official, ours
+    racing.race(runs, is_web=False)
+
+
+def web_race(runs: int) -> None:
+    racing.race(runs, is_web=True)
+
+
+def tasks(_: int) -> None:
+    """What smaller weights cost on real text."""
+    output_of(python(SCRIPTS / "tasks.py"))
+    head, *rows = json.loads(Path("tasks.json").read_bytes())
+    row(*head, is_head=True)
+    for cells in rows:
+        row(*cells)
+    for model in dict.fromkeys(cells[0] for cells in rows):
+        scores = {cells[1]: float(cells[3]) for cells in rows if cells[0] == model}
+        expect(
+            scores["int8"] >= scores["official int8"] - 0.01, f"{model}: int8 beside the official"
         )
-        line = output_of(python(SESSION, "race", f"{name}.npz", "ours.ort", f"{name}.ort"))
-        seconds, shares[name] = map(float, line.split())
-        size = os.path.getsize("ours.ort") / os.path.getsize(f"{name}.ort")
-        row(name, f"{seconds * 1e3:.1f} ms", f"{shares[name]:.2f}", f"{size:.2f}", theirs, cost)
-        expect(shares[name] <= 1.03 and size <= 1.02, f"{name}: no slower or larger than official")
-        is_cheap = cost.cpu_seconds - floor.cpu_seconds <= theirs.cpu_seconds / 2
-        expect(is_cheap and cost.megabytes <= 200, f"{name}: cost of optimising")
-    mean = statistics.geometric_mean(shares.values())
-    print(f"\nGeometric mean: {mean:.2f}")
-    expect(mean <= 0.9, "a mean of 0.90 in the race")
-    (SCRIPTS.parents[1] / "docs" / "race.svg").write_text(chart(shares))
 
 
 def default(runs: int) -> None:
@@ -357,6 +292,8 @@ PARTS: list[Callable[[int], None]] = [
     device,
     inference,
     race,
+    web_race,
+    tasks,
     default,
 ]
 
@@ -368,7 +305,16 @@ def main() -> int:
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default: all"
     )
     parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument(
+        "--models",
+        type=Path,
+        metavar="FOLDER",
+        help="race these in place of the zoo: each NAME.onnx, with NAME.inputs.npz beside it",
+    )
     arguments = parser.parse_args()
+    racing.given[:] = sorted(arguments.models.resolve().glob("*.onnx")) if arguments.models else []
+    if arguments.models and not racing.given:
+        parser.error(f"{arguments.models} holds no model")
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"unknown parts: {sorted(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,10 +1,12 @@
 """Measure sessions for run.py: `start PATH copy|map`, `inference NAME PATH...`, or
-`race INPUTS OURS THEIRS`.
+`race|web_race INPUTS OURS THEIRS`.
 """
 
+import json
 import os
 import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -85,6 +87,25 @@ def race(saved_inputs: str, ours: str, theirs: str) -> None:
     print(*map(statistics.median, zip(*pairs, strict=True)))
 
 
+def web_race(saved_inputs: str, ours: str, theirs: str) -> None:
+    """The same, in onnxruntime-web under node."""
+    from scripts.check.runtimes import web_modules
+
+    inputs = []
+    for number, (name, array) in enumerate(np.load(saved_inputs).items()):
+        array.tofile(f"input{number}")
+        inputs.append([name, array.dtype.name, array.shape])
+    Path("inputs.json").write_text(json.dumps(inputs))
+    # Without the baseline compiler, no run has slow code or pays for compiling it again.
+    command = ["node", "--no-liftoff", str(Path(__file__).with_name("web_race.cjs")), ours, theirs]
+    command += [str(RACE_SECONDS), str(RACE_SESSIONS)]
+    environment = os.environ | {"NODE_PATH": str(web_modules())}
+    pairs = json.loads(subprocess.check_output(command, env=environment))
+    print(*map(statistics.median, zip(*pairs, strict=True)))
+
+
 if __name__ == "__main__":
-    modes: dict[str, Callable[..., None]] = {"start": start, "inference": inference, "race": race}
+    modes: dict[str, Callable[..., None]] = {
+        f.__name__: f for f in (start, inference, race, web_race)
+    }
     modes[sys.argv[1]](*sys.argv[2:])

@@ -17,7 +17,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import numpy as np
 import onnx
 
-from scripts.benchmark.run import MODELS
+from scripts.benchmark.measuring import MODELS
 
 Feeds = dict[str, Any]
 PADDLE_OCR = "rapidocr-onnxruntime==1.4.4"
@@ -133,5 +133,5 @@ def entries() -> Iterator[tuple[str, Entry]]:
 if __name__ == "__main__":
     for name, entry in entries():
         entry.write(Path(f"{name}.onnx"))
-        np.savez(f"{name}.npz", **entry.feeds)
+        np.savez(f"{name}.inputs.npz", **entry.feeds)
         print(name)

@@ -46,4 +46,5 @@ async function main(cases) {
   }
 }
 
-main(process.argv[2]);
+module.exports = { readFeeds };
+if (require.main === module) main(process.argv[2]);
