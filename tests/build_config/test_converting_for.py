@@ -117,3 +117,29 @@ def test_a_changed_config_is_a_reason_to_convert_again(capsys):
         assert main([*command, "--build-config", config_with(operators)]) == 0
         assert list(ort_convert.inspect("out/m.ort").op_type_counts) == operators.split()[:1]
     assert "app.config" in Path("deps.d").read_text()
+
+
+NORM_PARTS = "ReduceMean Sub Mul Add Sqrt Div"
+
+
+@pytest.mark.parametrize(
+    ("source", "operators"),
+    [
+        (case("y = Relu(x)", opset=7), "Max"),
+        (case("y = Add(x, w)", w=(8,), opset=7), "Sum"),
+        (case("y = ReduceMean<axes=[2,3,4,5]>(x)", inputs="x[2,2,2,2,2,2]"), "GlobalAveragePool"),
+        (case("y = LayerNormalization(x, w)", inputs="x[2,4,4]", w=(4, 1)), NORM_PARTS),
+        (case("y = LayerNormalization<axis=1>(x, w)", inputs="x[2,H,W]", w=(12,)), NORM_PARTS),
+        (case("y = LeakyRelu<alpha=1e-9>(x)", element="float16"), "Max Mul"),
+        (case("y = HardSigmoid<alpha=2e4>(x)", element="float16"), "Mul Add Clip"),
+    ],
+)
+def test_a_spelling_that_would_fail_or_differ_is_not_written(source, operators):
+    config = config_with(operators, source.opset)
+    with pytest.raises(UnsupportedModelError, match="the build lacks"):
+        ort_convert.dumps(source.model(), build_config=config, allow_unsupported=True)
+
+
+def test_sum_adds_equal_shapes_before_it_broadcasts():
+    source = case("y = Add(x, w)", inputs="x[3,8]", w=(3, 8), opset=7)
+    assert_fits(optimized(source.model(), *source.feeds(), build_config=config_with("Sum", 7)).data)

@@ -13,6 +13,7 @@ from ort_convert.optimizing.layers import cancels
 from ort_convert.optimizing.matching import (
     FLOATS,
     affine,
+    broadcasts_into,
     fixed,
     input_at,
     ints,
@@ -59,7 +60,18 @@ def _sizes(g: Rewriter, name: str) -> list[int]:
 
 def _number(g: Rewriter, value: float, x: str) -> str:
     _given(g.element(x) in FLOATS)
-    return g.like(value, x)
+    return g.like(checked(np.asarray(value), g.element(x)), x)
+
+
+def _times(g: Rewriter, x: str, factor: float) -> str:
+    return x if factor == 1 else g.Mul(x, _number(g, factor, x))
+
+
+def _variadic(g: Rewriter, label: str, left: str, right: str) -> str:
+    """Max, Min and Sum broadcast only from opset 8, which inference does not check."""
+    shape = g.shape(left)
+    _given(g.opset >= 8 or (shape is not None and None not in shape and shape == g.shape(right)))
+    return g.emit(label, [left, right], {})[0]
 
 
 # ---- Shapes ----
@@ -163,12 +175,9 @@ def _by_matmul(g: Rewriter, node: Node, x: str) -> str:
         weights = g.tensor(transposed(tensor, (1, 0)))
     elif get("transB"):
         weights = g.Transpose(weights, perm=[1, 0])
-    y = g.times(
-        g.MatMul(g.Transpose(x, perm=[1, 0]) if get("transA") else x, weights), get("alpha")
-    )
-    return (
-        g.Add(y, g.times(node.inputs[2], get("beta"))) if input_at(node, 2) and get("beta") else y
-    )
+    rows = g.Transpose(x, perm=[1, 0]) if get("transA") else x
+    y, bias = _times(g, g.MatMul(rows, weights), get("alpha")), input_at(node, 2)
+    return g.Add(y, _times(g, bias, get("beta"))) if bias and get("beta") else y
 
 
 @spells("AveragePool")
@@ -189,8 +198,9 @@ def _by_mean(g: Rewriter, node: Node, x: str) -> str:
 
 @spells("ReduceMean", exact=False)
 def _by_pool(g: Rewriter, node: Node, x: str) -> str:
+    _given(g.rank(x) in (3, 4, 5))  # The kernel pools three axes at most.
     axes = sorted(axis % g.rank(x) for axis in ints_given(g.graph, node, "axes", 1) or ())
-    _given(axes == [*range(2, len(_sizes(g, x)))] != [] and node.operation.get("keepdims"))
+    _given(axes == [*range(2, len(_sizes(g, x)))] and node.operation.get("keepdims"))
     return g.GlobalAveragePool(x)
 
 
@@ -201,10 +211,21 @@ def _by_moments(g: Rewriter, node: Node, x: str) -> str:
     axes = range(rank)[node.operation.get("axis", 2) :]
     if node.operation.label == "InstanceNormalization":
         gain, bias = (g.reshape(name, -1, *[1] * (rank - 2)) for name in (gain, bias))
+    else:
+        _given(all(_lies_along(g, name, x, len(axes)) for name in (gain, bias) if name))
     centred = g.Sub(x, g.with_axes("ReduceMean", x, axes))
     variance = g.with_axes("ReduceMean", g.Mul(centred, centred), axes)
     spread = g.Sqrt(g.Add(variance, g.constant(node.operation.get("epsilon"))))
     return g.plus(g.Mul(g.Div(centred, spread), gain), bias)
+
+
+def _lies_along(g: Rewriter, name: str, x: str, count: int) -> bool:
+    """Along the last axes of x. Older kernels read any shape of their size flat, where Mul and
+    Add broadcast."""
+    shape = g.shape(name)
+    if shape is None or len(shape) > g.rank(x) or any(size != 1 for size in shape[:-count]):
+        return False
+    return count == 1 or broadcasts_into(shape, g.shape(x))
 
 
 @spells("BatchNormalization", exact=False)
@@ -232,20 +253,20 @@ def _by_extremes(g: Rewriter, node: Node, x: str) -> str:
         raise NoMatchError("its bounds are not constant")
     for label, bound in zip(("Max", "Min"), found[1:], strict=True):
         if math.isfinite(bound):
-            (x,) = g.emit(label, [x, _number(g, bound, x)], {})
+            x = _variadic(g, label, x, _number(g, bound, x))
     return x
 
 
 @spells("HardSigmoid", exact=False)
 def _by_relu6(g: Rewriter, node: Node, x: str) -> str:
-    alpha, beta = (float(np.float32(6 * node.operation.get(name))) for name in ("alpha", "beta"))
-    return g.times(g.clip(g.Add(g.times(x, alpha), _number(g, beta, x)), 0, 6), 1 / 6)
+    alpha, beta = (6 * node.operation.get(name) for name in ("alpha", "beta"))
+    return _times(g, g.clip(g.Add(_times(g, x, alpha), _number(g, beta, x)), 0, 6), 1 / 6)
 
 
 @spells("LeakyRelu")
 def _by_larger(g: Rewriter, node: Node, x: str) -> str:
     _given(0 < node.operation.get("alpha") <= 1)
-    return g.emit("Max", [x, g.times(x, node.operation.get("alpha"))], {})[0]
+    return g.emit("Max", [x, _times(g, x, node.operation.get("alpha"))], {})[0]
 
 
 @spells("Gelu", exact=False)
@@ -291,4 +312,4 @@ def _by_additions(g: Rewriter, node: Node, x: str) -> str:
 
 @spells("Add")
 def _by_sum_of_two(g: Rewriter, node: Node, x: str) -> str:
-    return g.emit("Sum", node.inputs, {})[0]
+    return _variadic(g, "Sum", *node.inputs)
