@@ -143,3 +143,8 @@ def test_a_spelling_that_would_fail_or_differ_is_not_written(source, operators):
 def test_sum_adds_equal_shapes_before_it_broadcasts():
     source = case("y = Add(x, w)", inputs="x[3,8]", w=(3, 8), opset=7)
     assert_fits(optimized(source.model(), *source.feeds(), build_config=config_with("Sum", 7)).data)
+
+
+def test_a_build_needs_no_kernels_for_sizes_that_fold():
+    source = case("n = Size(x) c = Cast<to=1>(n) y = Mul(x, c)", inputs="x[2,3]")
+    assert_fits(optimized(source.model(), *source.feeds(), build_config=config_with("Mul")).data)

@@ -145,3 +145,10 @@ def test_the_summary_gives_the_partitions_and_the_share(capsys):
     assert "0 partitions, by an estimate; try --dim batch=N" in capsys.readouterr().out
     assert main(["to-ort", source, "--provider", "nnapi", "--dim", "batch=1"]) == 0
     assert "nnapi takes 100% of the work (2 of 2 nodes) in 1 partition" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("provider", [None, *PROVIDERS])
+def test_known_sizes_are_folded(provider):
+    source = case("s = Shape(x) n = Gather(s, i) c = Cast<to=1>(n) y = Mul(x, c)", i=np.int64(1))
+    result = optimized(source.model(), *source.feeds(), level="standard", provider=provider)
+    assert result.operators == {"Mul": 1}

@@ -8,6 +8,7 @@ from ort_convert.checks.support import releases_to_keep
 from ort_convert.checks.verdict import Lowered, check_and_wire
 from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError, raise_error
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, SHRUNK_TO, Model, OnnxModel
+from ort_convert.graph.walk import all_graphs
 from ort_convert.lowering import legalize, resolve, widen
 from ort_convert.lowering.sizing import fix_weights
 from ort_convert.operators.releases import Releases
@@ -20,7 +21,7 @@ from ort_convert.rewriting.draft import Draft
 if TYPE_CHECKING:
     from ort_convert.optimizing import Settings
 
-    Compress = Callable[[Settings], tuple[list[StoredWeight], list[str]]]
+    Compress = Callable[[Draft, Settings], tuple[list[StoredWeight], list[str]]]
 
 FOR_THE_CPU = (
     "optimised for the CPU; for CoreML or NNAPI use --provider, and for others --optimize standard"
@@ -57,7 +58,6 @@ def lower_draft(
 def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
     # Imported here: a plain conversion does without.
     from ort_convert.optimizing import RULES, Settings
-    from ort_convert.optimizing.fallback import copied
     from ort_convert.optimizing.quantized.consent import rounded_products
 
     compress = _compressor(draft, options) if options.weights else None
@@ -78,14 +78,11 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
     )
     if not plain and not target.build:
         return _attempt(draft, settings, rounded, compress, options, report)
-    graph, opsets, warnings = draft.model.graph, draft.model.opsets, list(draft.warnings)
     problems: dict[Model, list[ConvertError]] = {}
 
     def attempt(settings: Settings) -> Lowered:
-        draft.model.graph, draft.model.opsets = copied(graph, {}), dict(opsets)
-        draft.warnings[:] = warnings
         found: list[ConvertError] = []
-        lowered = _attempt(draft, settings, rounded, compress, options, found.append)
+        lowered = _attempt(_copy_of(draft), settings, rounded, compress, options, found.append)
         problems[lowered.model] = found
         return lowered
 
@@ -96,12 +93,22 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
 
 
 def _plain_standings(draft: Draft, target: Target) -> list[Standing]:
+    plain = _copy_of(draft)
+    legalize(plain, target._replace(repacks=False))
+    return standings(plain.model, target)
+
+
+def _copy_of(draft: Draft) -> Draft:
+    """With all that inference has found, or rules would see less than in the draft itself."""
     from ort_convert.optimizing.fallback import copied
 
-    model = draft.model.with_graph(copied(draft.model.graph, {}), dict(draft.model.opsets))
-    plain = Draft(model, draft.release, draft.shapes, draft.fresh_name)
-    legalize(plain, target._replace(repacks=False))
-    return standings(model, target)
+    graph = copied(draft.model.graph, {})
+    for old, new in zip(all_graphs(draft.model.graph), all_graphs(graph), strict=True):
+        new.integers = dict(old.integers)
+    model = draft.model.with_graph(graph, dict(draft.model.opsets))
+    copy = Draft(model, draft.release, draft.shapes, draft.fresh_name)
+    copy.warnings += draft.warnings
+    return copy
 
 
 def _attempt(
@@ -118,7 +125,7 @@ def _attempt(
     target = settings.target
     outcome = optimize(draft, settings, rounded) if options.level or target.build else Outcome()
     counts, gains_from, left, touched = outcome
-    weights, notes = compress(settings) if compress else ([], [])
+    weights, notes = compress(draft, settings) if compress else ([], [])
     legalize(draft, target, is_widened=True)
     lowered = check_and_wire(draft.model, target, draft.warnings, report)
     if options.level == "cpu" and not options.is_level_named:
@@ -145,7 +152,7 @@ def _compressor(draft: Draft, options: Options) -> "Compress":
         )
     choice = Choice(str(options.weights), options.keep_float, _following(options, "shrinking"))
     draft.model.metadata = [*draft.model.metadata, (SHRUNK_TO, choice.form)]
-    return partial(compress, draft, choice=choice, names=Names(draft.model.graph))
+    return partial(compress, choice=choice, names=Names(draft.model.graph))
 
 
 def _following(options: Options, stage: str) -> Callable[[float], None] | None:
