@@ -148,3 +148,14 @@ def test_sum_adds_equal_shapes_before_it_broadcasts():
 def test_a_build_needs_no_kernels_for_sizes_that_fold():
     source = case("n = Size(x) c = Cast<to=1>(n) y = Mul(x, c)", inputs="x[2,3]")
     assert_fits(optimized(source.model(), *source.feeds(), build_config=config_with("Mul")).data)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"level": None}, {"level": "standard", "provider": "coreml"}], ids=str
+)
+def test_float16_fits_the_build_of_its_plain_file(options):
+    source = case(
+        "c = Conv(x, w) y = Transpose(c)", inputs="x[1,4,8,8]", w=(4, 4, 1, 1), element="float16"
+    )
+    options = options | {"build_config": config_of(source.model(), optimize=None)}
+    assert_fits(optimized(source.model(), *source.feeds(), tolerance=4e-3, **options).data)

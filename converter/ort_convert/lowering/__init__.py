@@ -46,13 +46,19 @@ def resolve(
 
 def widen(draft: Draft, target: Target) -> None:
     """Cast float16 ahead of the optimiser, whose rules then see what the runtime computes in."""
-    if not needs_casts(draft, target) or target.provider_keeps_float16:
+    if not needs_casts(draft, target):
         return
     root = Editor(draft)
     rounded = upstream(jumping_values(root), stops=layer_results(root))
     for editor in root.walk():
         insert_float16_casts(editor, lambda graph, name: (graph, name) not in rounded)
     root.finish()
+
+
+def widen_plainly(draft: Draft, target: Target) -> None:
+    """With the casts of the plain file, which leave more nodes to float16 kernels."""
+    if needs_casts(draft, target):
+        _run(draft, [insert_float16_casts])
 
 
 def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
@@ -62,10 +68,9 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     passes: list[Pass] = []
     if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
         passes.append(unshare_dequantize_nodes)
-    if target.provider_keeps_float16 and needs_casts(draft, target):
-        passes.append(partial(insert_float16_casts, spared=_taken(draft, target)))
-    elif not is_widened and needs_casts(draft, target):
-        passes.append(insert_float16_casts)
+    if not is_widened and needs_casts(draft, target):
+        spared = _taken(draft, target) if target.provider_keeps_float16 else ()
+        passes.append(partial(insert_float16_casts, spared=spared))
     if passes:
         _run(draft, passes)
     lower_unused_opset(draft.model)

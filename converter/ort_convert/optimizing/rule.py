@@ -53,6 +53,12 @@ class Settings(NamedTuple):
     on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
     will_shrink: bool = False  # Whether the weights get fewer bits afterwards.
     heeds_build: Heed = Heed.ALWAYS
+    casts_plainly: bool = False  # For a build that has only the types of the plain file.
+
+    @property
+    def spares_float16(self) -> bool:
+        """Whether casts come after the rules, and only where the provider refuses a node."""
+        return self.target.provider_keeps_float16 and not self.casts_plainly
 
 
 class Reason(NamedTuple):
@@ -78,7 +84,7 @@ class Run:
         target = settings.target
         # From float16, once and for all runs. A provider wants its weights constant.
         self.widens_weights = settings.level == CPU or bool(target.provider)
-        self.widens_weights &= not target.provider_keeps_float16
+        self.widens_weights &= not settings.spares_float16
         self.providers = providers_of(target, is_for_any=settings.level != CPU)
         self.build = build_of(target.build) if target.build else None
         self.rounded_products: set[Node] = set()  # Those whose input the runtime rounds to bytes.
@@ -112,7 +118,7 @@ class Rewriter(Emitter):
         if not (self.is_for_cpu or schema.standard or operation.label == self.node.operation.label):
             raise NotExpressibleError(f"{operation.label} is no standard operator", Cause.LEVEL)
         releases = draft.kernel_releases(operation, signature)
-        keeps_float16 = self.target.allow_unsupported or self.target.provider_keeps_float16
+        keeps_float16 = self.target.allow_unsupported or self.run.settings.spares_float16
         if keeps_float16 and not self.is_for_cpu and not releases:
             releases = draft.kernel_releases(operation, signature.widened())
         lack = f"has no kernel for {operation.label} as {signature}"

@@ -1,6 +1,7 @@
 """Hold a whole result to the provider and the build, which rules ask about only node by node."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
 from ort_convert.checks.verdict import Lowered
@@ -43,7 +44,10 @@ def standings(model: Model, target: Target) -> list[Standing]:
 
 
 def fitted(
-    attempt: Callable[["Settings"], Lowered], first: "Settings", plain: list[Standing]
+    attempt: Callable[["Settings"], Lowered],
+    first: "Settings",
+    plain: list[Standing],
+    has_casts: bool,
 ) -> Lowered:
     """The first result that the build runs, and that no provider likes less than the plain one."""
     target = first.target
@@ -54,7 +58,7 @@ def fitted(
         return missing, not all(now.is_as_good_as(before) for now, before in pairs)
 
     best: tuple[tuple[int, bool], Lowered] | None = None
-    for settings in _retreats(first, bool(plain)):
+    for settings in _retreats(first, bool(plain), has_casts):
         lowered = attempt(settings)
         if plain and OPTIONAL in lowered.optimizations:
             other = attempt(settings._replace(skip_rules=settings.skip_rules | {OPTIONAL}))
@@ -68,7 +72,7 @@ def fitted(
     return best[1]
 
 
-def _retreats(first: "Settings", has_providers: bool) -> Iterator["Settings"]:
+def _retreats(first: "Settings", has_providers: bool, has_casts: bool) -> Iterator["Settings"]:
     from ort_convert.optimizing import RULES
     from ort_convert.optimizing.rule import Heed, Stage
 
@@ -86,11 +90,13 @@ def _retreats(first: "Settings", has_providers: bool) -> Iterator["Settings"]:
     # For no provider in particular, constants are folded even if that lets one take a few nodes.
     if first.target.provider or first.target.build:
         steps += [reshaping, everything]
+    heeds = list(Heed) if first.target.build else [first.heeds_build]
     skipped = set(first.skip_rules)
     for more in (set(), *steps):
         skipped |= {name for name in more if not RULES[name].is_required}
-        for heed in Heed if first.target.build else [first.heeds_build]:
-            yield first._replace(skip_rules=frozenset(skipped), heeds_build=heed)
+        fewer = first._replace(skip_rules=frozenset(skipped))
+        for is_plain, heed in product((False, True) if has_casts else (False,), heeds):
+            yield fewer._replace(heeds_build=heed, casts_plainly=is_plain)
 
 
 def check_build(model: Model, target: Target, report: Reporter) -> None:

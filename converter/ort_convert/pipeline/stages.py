@@ -9,7 +9,7 @@ from ort_convert.checks.verdict import Lowered, check_and_wire
 from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError, raise_error
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, SHRUNK_TO, Model, OnnxModel
 from ort_convert.graph.walk import all_graphs
-from ort_convert.lowering import legalize, resolve, widen
+from ort_convert.lowering import legalize, needs_casts, resolve, widen, widen_plainly
 from ort_convert.lowering.sizing import fix_weights
 from ort_convert.operators.releases import Releases
 from ort_convert.operators.target import Target
@@ -64,7 +64,11 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
     rounded = {node.outputs[0] for node in rounded_products(draft)}
     is_for_providers = bool(options.level) and (options.level != "cpu" or bool(target.provider))
     plain = _plain_standings(draft, target) if is_for_providers and not compress else []
-    widen(draft, target)
+    recast = _copy_of(draft) if target.build and needs_casts(draft, target) else None
+    if recast:
+        widen_plainly(recast, target)
+    if not target.provider_keeps_float16:
+        widen(draft, target)
     unasked = {name for name, rule in RULES.items() if not rule.is_required} - {
         "spell_for_the_build"
     }
@@ -82,11 +86,12 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
 
     def attempt(settings: Settings) -> Lowered:
         found: list[ConvertError] = []
-        lowered = _attempt(_copy_of(draft), settings, rounded, compress, options, found.append)
+        start = recast if recast and settings.casts_plainly else draft
+        lowered = _attempt(_copy_of(start), settings, rounded, compress, options, found.append)
         problems[lowered.model] = found
         return lowered
 
-    lowered = fitted(attempt, settings, plain)
+    lowered = fitted(attempt, settings, plain, has_casts=bool(recast))
     for problem in problems[lowered.model]:
         report(problem)
     return lowered
@@ -126,7 +131,7 @@ def _attempt(
     outcome = optimize(draft, settings, rounded) if options.level or target.build else Outcome()
     counts, gains_from, left, touched = outcome
     weights, notes = compress(draft, settings) if compress else ([], [])
-    legalize(draft, target, is_widened=True)
+    legalize(draft, target, is_widened=not settings.spares_float16)
     lowered = check_and_wire(draft.model, target, draft.warnings, report)
     if options.level == "cpu" and not options.is_level_named:
         notes.append(FOR_THE_CPU)
