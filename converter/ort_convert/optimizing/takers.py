@@ -39,7 +39,7 @@ def _provider(name: str, release: Releases, is_named: bool) -> Taker:
         listed = [node for node in nodes if node.operation.label in provider.operators]
         if g.graph.outer or not listed:
             return ()
-        makers = filter(None, (g.graph.producer(name) for node in listed for name in node.inputs))
+        makers = {x: maker for n in listed for x in n.inputs if (maker := g.graph.producer(x))}
         return taken_of(excerpt(g, listed), makers, provider)
 
     return Taker(name, takes, Cause.PROVIDER, is_named)

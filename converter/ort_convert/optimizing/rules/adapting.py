@@ -8,6 +8,7 @@ from ort_convert.optimizing.matching import is_in_group
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.spellings import SPELLINGS
 from ort_convert.optimizing.takers import Taker
+from ort_convert.rewriting.links import FEW_INPUTS
 from ort_convert.rewriting.reasons import NotExpressibleError
 
 MOST_NEIGHBOURS = 16
@@ -37,7 +38,10 @@ def spell_for_the_provider(g: Rewriter, node: Node) -> bool:
         return False
     readers = graph.consumers(node.outputs[0])[:MOST_NEIGHBOURS]
     makers = filter(None, map(graph.producer, node.inputs[:MOST_NEIGHBOURS]))
-    return bool(takers[0].takes(g, [*makers, *readers])) and _respell(g, node, takers)
+    neighbours = [*makers, *readers]
+    # Judging a wide node for each of its values would take quadratic time, so it counts as taken.
+    is_beside = any(len(n.inputs) + len(n.outputs) > FEW_INPUTS for n in neighbours)
+    return (is_beside or bool(takers[0].takes(g, neighbours))) and _respell(g, node, takers)
 
 
 def _refusing(g: Rewriter, node: Node) -> list[Taker]:
