@@ -159,3 +159,16 @@ def test_float16_fits_the_build_of_its_plain_file(options):
     )
     options = options | {"build_config": config_of(source.model(), optimize=None)}
     assert_fits(optimized(source.model(), *source.feeds(), tolerance=4e-3, **options).data)
+
+
+@pytest.mark.parametrize(
+    ("source", "operators"),
+    [
+        (case("y = Clip(x, $1, $2)"), "Max Min"),
+        (case("y = Identity(x)", inputs="x[2,3]"), "Reshape"),
+    ],
+)
+def test_no_rule_undoes_a_spelling(source, operators):
+    report = ort_convert.to_ort(source.model(), "m.ort", build_config=config_with(operators))
+    assert report.warnings == ()
+    assert report.optimizations == {"spell_for_the_build": 1}

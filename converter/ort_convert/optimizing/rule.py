@@ -87,6 +87,7 @@ class Run:
         self.widens_weights &= not settings.spares_float16
         self.providers = providers_of(target, is_for_any=settings.level != CPU)
         self.build = build_of(target.build) if target.build else None
+        self.heeds_build = settings.heeds_build
         self.rounded_products: set[Node] = set()  # Those whose input the runtime rounds to bytes.
         self.shapes_are_stale = False  # Whether inferring them again would find more.
         self.memo: dict[Hashable, Any] = {}  # Results on payloads, so tied weights stay tied.
@@ -131,7 +132,7 @@ class Rewriter(Emitter):
                 self.later_releases = (self.later_releases or ALL_RELEASES) & releases.unbroken()
             cause = Cause.RELEASE if releases & NEWEST_RELEASE else Cause.OTHER
             raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}", cause)
-        build, is_strict = self.run.build, self.run.settings.heeds_build is Heed.ALWAYS
+        build, is_strict = self.run.build, self.run.heeds_build is Heed.ALWAYS
         is_strict = is_strict and not self.is_required
         if build and is_strict and self.staying([node]) and not build.takes(self, [node]):
             raise refusal(build, node)
@@ -204,7 +205,7 @@ class Rewriter(Emitter):
 
     def _check_takers(self, results: Mapping[str, str]) -> None:
         takers = list(self.run.providers)
-        if self.run.build and self.run.settings.heeds_build is Heed.UNLESS_LACKING:
+        if self.run.build and self.run.heeds_build is Heed.UNLESS_LACKING:
             takers.append(self.run.build)
         if takers and self._nodes and not self.is_required:
             staying = self.staying(self.drafted_for(read := set(results.values())))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from ort_convert.graph.model import Node
 from ort_convert.operators.multiply_adds import RULES as COUNTED
 from ort_convert.optimizing.matching import is_in_group
-from ort_convert.optimizing.rule import Rewriter, Stage, rule
+from ort_convert.optimizing.rule import Heed, Rewriter, Stage, rule
 from ort_convert.optimizing.spellings import SPELLINGS
 from ort_convert.optimizing.takers import Taker
 from ort_convert.rewriting.links import FEW_INPUTS
@@ -18,7 +18,10 @@ MOST_NEIGHBOURS = 16
 def spell_for_the_build(g: Rewriter, node: Node) -> bool:
     """An operator that `--build-config` lacks  →  an equivalent in kernels that it has."""
     build = g.run.build
-    return build is not None and not build.takes(g, [node]) and _respell(g, node, [build])
+    if build is None or build.takes(g, [node]) or not _respell(g, node, [build]):
+        return False
+    g.run.heeds_build = Heed.ALWAYS  # Or rules that simplify would write the operator again.
+    return True
 
 
 @rule(*SPELLINGS, stage=Stage.ADAPT)
