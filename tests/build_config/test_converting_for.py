@@ -172,3 +172,9 @@ def test_no_rule_undoes_a_spelling(source, operators):
     report = ort_convert.to_ort(source.model(), "m.ort", build_config=config_with(operators))
     assert report.warnings == ()
     assert report.optimizations == {"spell_for_the_build": 1}
+
+
+def test_a_refusal_says_which_lines_the_build_misreads():
+    Path("app.config").write_text("ai.onnx;17;Sin\n", encoding="utf-8-sig")
+    with pytest.raises(UnsupportedModelError, match=r"Sin.*line 1.*byte order mark"):
+        ort_convert.dumps(case("y = Sin(x)").model(), build_config="app.config")

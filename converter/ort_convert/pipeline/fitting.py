@@ -107,5 +107,6 @@ def check_build(model: Model, target: Target, report: Reporter) -> None:
                 f"{'; '.join(f'({n}) {lack}' for n, lack in enumerate(missing, 1))}. Export the "
                 "model without those, or add them to the build: `ops-config` merges this config "
                 "with the model's."
+                + "".join(f" {warning}" for warning in target.build.warnings)  # Often the cause.
             )
         )
