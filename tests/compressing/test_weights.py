@@ -261,3 +261,18 @@ def test_the_mark_does_not_pass_to_a_file_that_is_not_lossy():
     lifted = ort_convert.to_onnx("small.ort").destination
     assert not ort_convert.verify(lifted, run=True).by_accuracy
     assert ort_convert.verify(lifted).identical
+
+
+def test_a_matrix_by_columns_is_not_transposed_twice_at_once():
+    source = save(model(LAYER.replace("256", "2048"), w=floats(2048, 8192)))
+    tracemalloc.start()
+    ort_convert.to_ort(source, weights="int8")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 74 << 20  # Two passes of one transposition.
+
+
+def test_a_matrix_gets_the_same_codes_whichever_way_it_lies():
+    turned = model(LAYER.replace("MatMul", "Gemm<transB=1>"), w=W.T)
+    files = (ort_convert.dumps(proto, weights="int8") for proto in (model(LAYER, w=W), turned))
+    np.testing.assert_array_equal(*(run(file, **X)[0] for file in files))

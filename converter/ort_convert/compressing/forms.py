@@ -5,7 +5,14 @@ from math import prod
 from typing import NamedTuple
 
 from ort_convert.compressing import readers
-from ort_convert.compressing.rounding import LONGEST_ROW, Rounded, to_bytes, to_halves, to_nibbles
+from ort_convert.compressing.rounding import (
+    LONGEST_ROW,
+    Rounded,
+    in_steps,
+    to_bytes,
+    to_halves,
+    to_nibbles,
+)
 from ort_convert.compressing.uses import Role, Use
 from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Tensor
@@ -49,6 +56,14 @@ def _by_rows(uses: list[Use]) -> Tensor:
     if not SHORTEST_ROW <= dims[1] <= LONGEST_ROW:
         raise NoMatchError("its rows are too short or too long")
     return tensor._replace(dims=dims)
+
+
+def _by_columns(uses: list[Use], rounded: Rounded) -> Tensor:
+    """The codes, with a column for each output."""
+    assert rounded.scales
+    if uses[0].is_by_column:  # Transposing there and back would take twice the memory.
+        return in_steps(_in_float(uses), rounded.scales)
+    return transposed(rounded.codes, (1, 0))
 
 
 def _are_multiplied(uses: list[Use]) -> bool:
@@ -99,7 +114,7 @@ def as_expanded_bytes(uses: list[Use]) -> Plan:
     rounded, dims = to_bytes(_by_rows(uses), balances=first.role is Role.FILTER), first.tensor.dims
     assert rounded.scales
     if first.is_by_column:
-        codes, spread = transposed(rounded.codes, (1, 0)), (1, *dims[1:])
+        codes, spread = _by_columns(uses, rounded), (1, *dims[1:])
     else:
         kept = 1 if first.role is Role.FILTER else len(dims) - 1
         codes, spread = rounded.codes._replace(dims=dims), (*dims[:kept], *[1] * (len(dims) - kept))
@@ -118,7 +133,7 @@ def as_multiplied_bytes(uses: list[Use], may_saturate: bool) -> Plan:
     if not _are_multiplied(uses) or all(use.role is Role.TABLE for use in uses):
         raise NoMatchError("no integer product reads it")
     rounded = to_bytes(_by_rows(uses), limits_pairs=may_saturate)
-    by_columns = transposed(rounded.codes, (1, 0))
+    by_columns = _by_columns(uses, rounded)
 
     def write(g: Rewriter, use: Use) -> Written:
         assert rounded.scales

@@ -11,7 +11,7 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT, FLOAT16, INT8, UINT8
 from ort_convert.graph.model import Tensor
-from ort_convert.optimizing.weights import cast, derived, tiles
+from ort_convert.optimizing.weights import array_of, cast, derived, tiles
 from ort_convert.streams.payloads import CHUNK_SIZE
 from ort_convert.streams.tiles import Array
 
@@ -78,6 +78,16 @@ def to_bytes(matrix: Tensor, limits_pairs: bool = False, balances: bool = False)
     loss = _loss(map(restored, _rows(matrix)))
     codes = derived(INT8, matrix.dims, [matrix], lambda: (quantize(r)[0] for r in _rows(matrix)))
     return Rounded(codes, loss, Tensor("", FLOAT, matrix.dims[:1], b"".join(map(bytes, steps))))
+
+
+def in_steps(matrix: Tensor, steps: Tensor) -> Tensor:
+    """The codes that `to_bytes` gives the transposed matrix, in this one's order."""
+
+    def produce() -> Iterator[Array]:
+        row = array_of(steps)
+        return (np.rint(tile / row[place[1]]) for place, tile in tiles(matrix, CHUNK_SIZE // 4))
+
+    return derived(INT8, matrix.dims, [matrix], produce)
 
 
 def _bytes(rows: Array, limits_pairs: bool, balances: bool) -> tuple[Array, Array]:
