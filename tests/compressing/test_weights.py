@@ -276,3 +276,31 @@ def test_a_matrix_gets_the_same_codes_whichever_way_it_lies():
     turned = model(LAYER.replace("MatMul", "Gemm<transB=1>"), w=W.T)
     files = (ort_convert.dumps(proto, weights="int8") for proto in (model(LAYER, w=W), turned))
     np.testing.assert_array_equal(*(run(file, **X)[0] for file in files))
+
+
+@pytest.mark.parametrize(
+    ("form", "level"),
+    [*((form, "cpu") for form in FORMS), ("int8", "standard"), ("float16", "standard")],
+)
+@pytest.mark.parametrize(
+    ("element", "indices", "head"),
+    [
+        ("float16", "1, N", "t = Transpose(w) y = MatMul(s, t)"),
+        ("float16", "N", "y = Gemm<transB=1>(s, w)"),
+        ("float", "", "t = Transpose(w) y = MatMul(s, t)"),
+    ],
+)
+def test_a_tied_weight_is_stored_once_though_a_copy_was_folded(element, indices, head, form, level):
+    text = f"g (int64[{indices}] i) => ({element}[] y) {{ e = Gather(w, i) s = Tanh(e) {head} }}"
+    table = floats(4000, 64).astype("float32" if element == "float" else element)
+    proto = model(text, w=table)
+    report = shrunk(proto, form, optimize=level)
+    assert report.output_bytes < (2.1 if form == "float16" else 1.2) * table.size
+    assert error(proto, {"i": IDS["i"][0]} if indices == "N" else IDS) < FORMS[form]
+
+
+def test_the_bias_beside_a_tied_weight_shrinks():
+    text = """g (int64[N] i) => (float[] y) {
+        e = Gather(w, i) s = Tanh(e) y = Gemm<transB=1>(s, w, b) }"""
+    report = shrunk(model(text, w=floats(4096, 64), b=floats(4096)))
+    assert {w.name: w.form for w in report.weights} == {"w": "int8", "b": "float16"}

@@ -9,6 +9,7 @@ import numpy as np
 from ort_convert.compressing import advice, forms
 from ort_convert.compressing.names import Names
 from ort_convert.compressing.rounding import Loss
+from ort_convert.compressing.ties import tied_again
 from ort_convert.compressing.uses import Role, Use, uses_by_weight
 from ort_convert.errors import UnsupportedModelError, quote
 from ort_convert.graph.elements import FLOAT16
@@ -63,13 +64,15 @@ class _Compressor:
             self.exempt |= found
 
     def compress(self) -> Compressed:
-        groups = [g for g in uses_by_weight(self.root).values() if g[0].role is not Role.SCALES]
+        groups = [g for g in tied_again(uses_by_weight(self.root)) if g[0].role is not Role.SCALES]
         notes = list(advice.on_speed(self.root, groups, self.choice.form, self.run.settings))
         # Decided before any rewrite, which takes the readers out of the graph.
         limits = list(map(self._limit, groups))
         weights, before = [], self.run.settings.releases
         # A product's other inputs come first, since its matrix replaces the node itself.
-        order = sorted(range(len(groups)), key=lambda n: groups[n][0].role is Role.PRODUCT)
+        order = sorted(
+            range(len(groups)), key=lambda n: any(use.role is Role.PRODUCT for use in groups[n])
+        )
         for done, number in enumerate(order):
             if self.choice.on_progress:
                 self.choice.on_progress(done / len(groups))

@@ -76,7 +76,8 @@ def as_halves(uses: list[Use]) -> Plan:
     def write(g: Rewriter, use: Use) -> Written:
         codes = rounded.codes._replace(dims=use.tensor.dims)
         if use.role is Role.TABLE:
-            return Written(readers.looked_up(g, use, rounded._replace(codes=codes)), True)
+            table = rounded._replace(codes=codes)
+            return Written(readers.looked_up(g, use, table, codes if use.is_turned else None), True)
         return Written(readers.expanded(g, use, codes, None), False)
 
     return Plan(rounded, write)
@@ -84,7 +85,9 @@ def as_halves(uses: list[Use]) -> Plan:
 
 def as_strips_of_halves(uses: list[Use]) -> Plan:
     first, tensor = uses[0], _in_float(uses)
-    is_plain = all(use.is_by_column and use.tensor.dims == tensor.dims for use in uses)
+    is_plain = all(
+        use.is_by_column and not use.is_turned and use.tensor.dims == tensor.dims for use in uses
+    )
     if not is_plain or not 2 * STRIP <= tensor.element_count <= MOST_STRIPS * STRIP:
         raise NoMatchError("it is no product's matrix, or of no size that gains")
     rounded, (depth, count) = to_halves(tensor), first.tensor.dims
@@ -122,7 +125,9 @@ def as_expanded_bytes(uses: list[Use]) -> Plan:
 
     def write(g: Rewriter, use: Use) -> Written:
         if use.role is Role.TABLE:
-            return Written(readers.looked_up(g, use, rounded), True)
+            return Written(
+                readers.looked_up(g, use, rounded, codes if use.is_turned else None), True
+            )
         return Written(readers.expanded(g, use, codes, scales), False)
 
     return Plan(rounded, write)

@@ -37,11 +37,14 @@ class Use(NamedTuple):
     position: int
     tensor: Tensor
     role: Role
+    is_turned: bool = False  # Whether it is a table's reader, and `tensor` the transposed table.
 
     @property
     def is_by_column(self) -> bool:
         """Whether an output has a column of the weights, and not a row."""
-        return self.role is Role.PRODUCT and not self.node.operation.get("transB")
+        if self.role is Role.PRODUCT:
+            return not self.node.operation.get("transB")
+        return self.is_turned
 
 
 def uses_by_weight(root: Editor) -> dict[Payload, list[Use]]:
