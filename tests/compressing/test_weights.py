@@ -38,7 +38,7 @@ KINDS = {
     ),
     "tied": (
         """g (int64[1, N] i) => (float[] y) {
-            e = Gather(w, i) s = Sin(e) t = Transpose(w) y = MatMul(s, t) }""",
+            e = Gather(w, i) s = Tanh(e) t = Transpose(w) y = MatMul(s, t) }""",
         {"w": floats(2000, 64)},
         IDS,
     ),
@@ -304,3 +304,20 @@ def test_the_bias_beside_a_tied_weight_shrinks():
         e = Gather(w, i) s = Tanh(e) y = Gemm<transB=1>(s, w, b) }"""
     report = shrunk(model(text, w=floats(4096, 64), b=floats(4096)))
     assert {w.name: w.form for w in report.weights} == {"w": "int8", "b": "float16"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weights", "form"),
+    [
+        ("y = Div(x, w)", np.float32([1e-9, *(1 + floats(4095) ** 2)]), "float32"),
+        ("a = Mul(x, w) y = Sin(a)", np.arange(4096, dtype="f") * np.float32(1.37), "float32"),
+        ("a = Gather(w, i) y = Cos(a)", floats(128, 64) * 500, "float32"),
+        ("a = Gather(w, i) y = Softmax(a)", floats(128, 64) - np.triu([1e4] * 64)[[32]], "float16"),
+    ],
+    ids=["divisors", "frequencies", "angles", "masks"],
+)
+def test_constants_whose_small_parts_count_stay_wider(nodes, weights, form):
+    text = f"g (float[4096] x, int64[1, N] i) => (float[] y) {{ {nodes} }}"
+    proto = model(text, w=np.float32(weights))
+    assert [w.form for w in shrunk(proto).weights] == [form]
+    assert error(proto, IDS | {"x": floats(4096)}) < FORMS["float16"]

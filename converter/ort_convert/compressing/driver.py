@@ -16,6 +16,7 @@ from ort_convert.graph.elements import FLOAT16
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import node_place
 from ort_convert.operators.releases import Releases
+from ort_convert.operators.traits import Trait, has
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.optimizing.rule import CPU, RULES, Heed, Rewriter, Run, Settings
 from ort_convert.optimizing.sharing import share_names
@@ -23,11 +24,13 @@ from ort_convert.results import StoredWeight
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.jumps import jumping_values, upstream
-from ort_convert.rewriting.noise import home, is_trained
+from ort_convert.rewriting.noise import Value, home, is_trained
 from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 
 # The mean error that a form may leave, over the mean weight: some four times the usual.
 MOST_LOST = {"int4": 0.25, "int8": 0.05, "float16": 0.002}
+LEAST_MASK = 9e3  # As -10000 with a bias added. No trained table comes near it.
+WAVES = ("Sin", "Cos", "Tan")
 RANGING = ("Abs", "ReduceMax", "Add", "Div")
 JUMPS = "the result reaches an operator that jumps, such as Floor, ArgMax or a comparison"
 
@@ -56,6 +59,7 @@ class _Compressor:
         self.run.providers, self.run.is_last = [], True
         self.run.rounding = Rounding(self.root)
         self.sensitive = upstream(jumping_values(self.root))
+        self.angles = _angles(self.root)
         self.is_decoder = advice.has_cache(self.root)
         self.exempt: set[str] = set()
         for pattern in choice.keep_float:
@@ -96,6 +100,12 @@ class _Compressor:
         if any(home(use.graph, x) in self.sensitive for use in uses for x in use.node.outputs):
             is_layer = is_trained(uses[0].tensor) and all(u.role is not Role.OTHER for u in uses)
             return "float16" if is_layer else "", JUMPS
+        if any(
+            use.role in (Role.OTHER, Role.TABLE)
+            and home(use.graph, use.node.outputs[0]) in self.angles
+            for use in uses
+        ):
+            return "", "it makes angles, whose error a sine does not scale down"
         return form, ""
 
     def _plans(self, form: str) -> Iterator[tuple[str, Callable[[list[Use]], forms.Plan]]]:
@@ -122,7 +132,7 @@ class _Compressor:
                 break
             try:
                 plan = make(uses)
-                _check_loss(plan.rounded.loss, tried)
+                _check_loss(plan.rounded.loss, tried, uses)
                 self._apply(plan, uses, tried)
             except NotExpressibleError as error:
                 reasons[tried] = str(error)
@@ -187,11 +197,23 @@ class _Compressor:
             graph.graph.nodes = _constant_work_first(graph)
 
 
-def _check_loss(loss: Loss, form: str) -> None:
+def _angles(root: Editor) -> set[Value]:
+    """What reaches a sine with no layer between."""
+    nodes = [(graph, node) for graph in root.walk() for node in graph.nodes()]
+    waves = [(graph, node.inputs[0]) for graph, node in nodes if node.operation.label in WAVES]
+    layers = {
+        (g, x) for g, node in nodes if has(node.operation.label, Trait.WEIGHS) for x in node.outputs
+    }
+    return upstream(waves, layers)
+
+
+def _check_loss(loss: Loss, form: str, uses: list[Use]) -> None:
     if not np.isfinite(loss.absolute):
         raise NoMatchError(f"it holds NaN or infinity, or would overflow in {form}")
     if loss.absolute > MOST_LOST[form]:
         raise NoMatchError(f"{form} would change its weights by {loss.absolute:.1%} on average")
+    if form != "float16" and loss.largest >= LEAST_MASK and any(u.role is Role.TABLE for u in uses):
+        raise NoMatchError(f"it holds masks, beside which {form} would lose the rest of a row")
 
 
 def _constant_work_first(graph: Editor) -> list[Node]:

@@ -22,10 +22,11 @@ FINE = 1 << 12  # Parts of a step, in which rounding errors are added up exactly
 
 
 class Loss(NamedTuple):
-    """Both are relative to the weights, and NaN if a weight is, or comes to be, infinite."""
+    """The first two are relative to the weights, and NaN if a weight is, or comes to be, infinite."""
 
     rms: float
     absolute: float  # Unlike the other, a few huge weights do not hide the loss of the rest.
+    largest: float = 0  # Of the weights themselves.
 
 
 class Rounded(NamedTuple):
@@ -40,13 +41,14 @@ class Rounded(NamedTuple):
 
 
 def _loss(pairs: Iterable[tuple[Array, Array]]) -> Loss:
-    sums = np.zeros(4)
+    sums, largest = np.zeros(4), 0.0
     for exact, restored in pairs:
+        largest = max(largest, float(exact.max()), -float(exact.min()))
         for at, part in enumerate((exact - restored, exact)):
             sizes = np.abs(part).astype(np.float64)
             sums[at::2] += (sizes * sizes).sum(), sizes.sum()
     squares, absolute = sums[::2] / np.maximum(sums[1::2], 1e-300)
-    return Loss(float(np.sqrt(squares)), float(absolute))
+    return Loss(float(np.sqrt(squares)), float(absolute), largest)
 
 
 def to_halves(tensor: Tensor) -> Rounded:

@@ -18,6 +18,7 @@ PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedG
 # The inputs of other operators whose rows are summed with an input.
 MATRICES = {"Einsum": (0, 1), "Transpose": (0,), **dict.fromkeys(("GRU", "LSTM", "RNN"), (1, 2))}
 MATRICES |= dict.fromkeys(PRODUCTS, (0, 1))
+DIVISORS = (("Div", 1), ("Reciprocal", 0))  # Their smallest numbers count most.
 QUANTIZED = ("Quantize", "quantize", "Integer", "NBits", "Bnb4", "QGemm", "QLinear", "QAttention")
 
 
@@ -98,5 +99,7 @@ def _role(graph: Editor, node: Node, position: int, tensor: Tensor) -> Role:
         return Role.FILTER
     if position in MATRICES.get(label, ()) and rank > 1:
         return Role.MATRIX
+    if (label, position) in DIVISORS:
+        return Role.EXACT
     is_smooth = has(label, Trait.SMOOTH) or (has(label, Trait.SMOOTH_IN_DATA) and not position)
     return Role.OTHER if is_smooth else Role.EXACT
