@@ -321,3 +321,15 @@ def test_constants_whose_small_parts_count_stay_wider(nodes, weights, form):
     proto = model(text, w=np.float32(weights))
     assert [w.form for w in shrunk(proto).weights] == [form]
     assert error(proto, IDS | {"x": floats(4096)}) < FORMS["float16"]
+
+
+@pytest.mark.parametrize(
+    ("text", "weights", "warning"),
+    [
+        (LAYER.replace("] x", "] x, float[256, 512] w"), W, "--constant-weights"),
+        (LAYER.replace("float", "double"), np.float64(W), "float64"),
+        (LAYER, W[:, :2], "large enough"),
+    ],
+)
+def test_a_file_that_does_not_shrink_says_why(text, weights, warning):
+    assert any(warning in line for line in shrunk(model(text, w=weights)).warnings)

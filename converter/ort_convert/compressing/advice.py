@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from math import prod
 
-from ort_convert.compressing.uses import Role, Use
+from ort_convert.compressing.uses import LEAST_WEIGHTS, Role, Use
+from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
 from ort_convert.optimizing.matching import fixed
 from ort_convert.optimizing.rule import CPU, Settings
 from ort_convert.results import StoredWeight
@@ -52,14 +53,26 @@ def has_cache(root: Editor) -> bool:
     )
 
 
-def on_size(weights: list[StoredWeight], form: str) -> Iterator[str]:
-    if not weights:
+def on_passed_over(root: Editor, has_others: bool) -> Iterator[str]:
+    large = [
+        (graph, tensor)
+        for graph in root.walk()
+        for tensor in graph.initializers.values()
+        if tensor.element_count >= LEAST_WEIGHTS
+    ]
+    if any(t.element in (FLOAT, FLOAT16) and not graph.constant(t.name) for graph, t in large):
+        yield "Weights that are also inputs cannot shrink. Use --constant-weights."
+    elif any(tensor.element == DOUBLE for _, tensor in large):
+        yield "--weights leaves float64 weights as they are. Export the model in float32."
+    elif not has_others:
         yield "--weights found no float weights large enough to shrink."
-        return
+
+
+def on_size(weights: list[StoredWeight], form: str) -> Iterator[str]:
     wider: Counter[str] = Counter()
     for weight in weights:
         if weight.form.startswith("float") and weight.form != form:
             wider[weight.reason] += weight.stored_bytes
     for reason, size in wider.most_common(1):
         if (share := size / sum(weight.stored_bytes for weight in weights)) > NOTABLE_SHARE:
-            yield f"{share:.0%} of the file is weights that stay wider than {form}: {reason}."
+            yield f"{share:.0%} of the large weights, by bytes, stay wider than {form}: {reason}."

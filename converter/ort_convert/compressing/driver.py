@@ -70,6 +70,7 @@ class _Compressor:
     def compress(self) -> Compressed:
         groups = [g for g in tied_again(uses_by_weight(self.root)) if g[0].role is not Role.SCALES]
         notes = list(advice.on_speed(self.root, groups, self.choice.form, self.run.settings))
+        self.draft.warnings += advice.on_passed_over(self.root, bool(groups))
         # Decided before any rewrite, which takes the readers out of the graph.
         limits = list(map(self._limit, groups))
         weights, before = [], self.run.settings.releases
