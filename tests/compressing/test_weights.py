@@ -1,7 +1,9 @@
 """--weights: what each kind of weight becomes, and that the file still computes nearly the same."""
 
 import json
+import shlex
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -333,3 +335,18 @@ def test_constants_whose_small_parts_count_stay_wider(nodes, weights, form):
 )
 def test_a_file_that_does_not_shrink_says_why(text, weights, warning):
     assert any(warning in line for line in shrunk(model(text, w=weights)).warnings)
+
+
+@pytest.mark.parametrize("models", [["a"], ["a", "b"], ["a/m.onnx", "b/n.onnx"], ["-m.onnx"]])
+def test_the_suggested_command_runs(models, capsys):
+    for path in map(Path, ("a/m.onnx", "b/n.onnx", "-m.onnx")):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(model(LAYER, w=W).SerializeToString())
+    assert main(["to-ort", "--weights", "int8", "--jobs", "1", "-o", "out/", "--", *models]) == 0
+    assert main(shlex.split(capsys.readouterr().out.partition("ort-convert")[2])) == 0
+
+
+def test_no_ort_file_is_suggested_as_the_source(capsys):
+    ort_convert.to_ort(model(LAYER, w=W), "whole.ort")
+    assert main(["to-ort", "whole.ort", "-o", "small.ort", "--weights", "int8"]) == 0
+    assert "verify SOURCE.onnx small.ort" in capsys.readouterr().out

@@ -53,3 +53,9 @@ def test_it_fits_a_screen_and_names_stay_text(capsys):
     printed = capsys.readouterr().out
     assert '100 nodes, such as "\\x1b[2J"' in printed
     assert len(printed.splitlines()) < 36
+
+
+def test_a_file_that_is_only_written_again_says_so(capsys):
+    explained("y = Relu(c)")
+    assert main(["to-ort", "m.ort", "-o", "again.ort", "--explain"]) == 0
+    assert "nothing to explain" in capsys.readouterr().err

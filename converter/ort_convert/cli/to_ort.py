@@ -151,17 +151,30 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         if report.provider:
             show(f"{report.destination}: " * is_batch + _on_provider(report.provider))
     if arguments.weights and written and not arguments.json:
-        places = (arguments.models[0], arguments.output or arguments.models[0])
-        pair = places if is_batch else (written[0].source or "", written[0].destination)
-        command = shlex.join(["ort-convert", "verify", *pair, "--run"])
+        command = _verify_command(arguments, written[0])
         show(f"This changes the results a little. Measure by how much: {command}")
     for report in () if arguments.json else written:
         if report.explanation:
             show("")
             print_sections(sections(report, report.explanation))
+        elif arguments.explain:
+            say(f"note: {report.source} is ORT and keeps its graph, so there is nothing to explain")
     notes = [note for report in written for note in report.notes]
     for note in (*dict.fromkeys(notes), *_on_supplements(written)):
         say(f"note: {note}")
+
+
+def _verify_command(arguments: Namespace, first: "Report") -> str:
+    """`verify` takes one folder or one model, and an ONNX source."""
+    source, destination = first.source or "", first.destination
+    if len(arguments.models) == 1 and os.path.isdir(arguments.models[0]):
+        source, destination = arguments.models[0], arguments.output or arguments.models[0]
+    elif source.lower().endswith(".ort"):
+        source = "SOURCE.onnx"
+    paths = (os.path.join(os.curdir, p) if p.startswith("-") else p for p in (source, destination))
+    library = arguments.custom_op_library
+    flags = ["--run", *[f"--custom-op-library={library}"] * bool(library)]
+    return shlex.join(["ort-convert", "verify", *paths, *flags])
 
 
 def _on_provider(found: "ProviderEstimate") -> str:
