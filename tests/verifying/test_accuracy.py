@@ -70,11 +70,53 @@ def test_a_gate_with_nothing_to_judge_is_no_pass():
     assert "--min-agreement" in result.unjudged[0]
 
 
-def test_a_mask_does_not_hide_wrong_scores():
+@pytest.mark.parametrize("size", [1e4, 65504, 1e9])
+def test_a_mask_does_not_hide_wrong_scores(size):
     text = "g (float[N, 64] x) => (float[N, 40] y) { p = MatMul(x, w) y = Add(p, m) }"
-    mask = np.float32([-1e9] + [0] * 39)
+    mask = np.float32([-size] + [0] * 39)
     ort_convert.to_ort(model(text, w=-W, m=mask), "other.ort", supplement=False)
     assert not ort_convert.verify(save(model(text, w=W, m=mask)), "other.ort", min_cosine=0.5).ok
+
+
+def lossy(text, right, wrong, **options):
+    ort_convert.to_ort(model(text, **wrong), "other.ort", weights="int8")
+    return ort_convert.verify(save(model(text, **right)), "other.ort", inputs="data", **options)
+
+
+def test_a_loud_sample_does_not_hide_wrong_ones():
+    text = "g (float[N, 64] x) => (float[N, 40] y) { p = MatMul(x, w) y = Add(p, b) }"
+    np.savez(f"{samples(4)}/loud.npz", x=floats(4, 64) * 1e3)
+    right = {"w": W, "b": floats(40) * 9}
+    assert lossy(text, right, right).ok
+    assert not lossy(text, right, right | {"b": -right["b"]}).ok
+
+
+def test_a_background_does_not_hide_that_nothing_is_found():
+    text = "g (float[N, 64] x) => (bool[N, 40] y) { p = MatMul(x, w) y = Greater(p, c) }"
+    samples(4)
+    right = {"w": W, "c": np.float32(12)}
+    assert lossy(text, right, right).ok
+    result = lossy(text, right, right | {"c": np.float32(1000)})
+    assert result.outputs[0].agreement > 0.9
+    assert not result.ok
+
+
+@pytest.mark.parametrize(
+    ("nodes", "gate"),
+    [
+        ("y = Tanh(x) k = ArgMax<axis=1>(p)", "min_cosine"),
+        ("y = Tanh(p) k = ArgMax<axis=1>(x)", "min_agreement"),
+    ],
+)
+def test_a_broken_output_that_no_gate_covers_is_no_pass(nodes, gate):
+    text = f"g (float[N, 64] x) => (float[] y, int64[] k) {{ p = MatMul(x, w) {nodes} }}"
+    options = {gate: 0.9}
+    samples(4)
+    assert lossy(text, {"w": W}, {"w": W}, **options).ok
+    result = lossy(text, {"w": W}, {"w": -W}, **options)
+    assert not (result.ok or result.unjudged)
+    ort_convert.to_ort(model(text, w=-W), "other.ort", supplement=False)
+    assert ort_convert.verify("model.onnx", "other.ort", inputs="data", **options).unjudged
 
 
 def test_onnx_test_sets_are_read_by_name_or_place():

@@ -1,6 +1,7 @@
 """How close a converted model's outputs are over many samples, in the memory of one."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from ort_convert.verifying.trials import Trial
 MOST_ERROR = {"float16": 0.02, "int8": 0.2, "int4": 0.5}
 LEAST_AGREEMENT = 0.8  # The same, of labels.
 MASKED = 1e6  # From this size, a value that both sides have is a mask, and would hide the rest.
+SMALL_MASK = 9e3  # The same, of -10000 plus a score, if all other values are far smaller.
+LEAST_MARKS = 20  # Fewer labels other than 0 may all be near ties.
 SCORES = ("logit", "score", "prob", "class")
 
 
@@ -64,11 +67,17 @@ def sums_of(expected: Any, actual: Any) -> Sums:
                 total[3] += 0 if np.array_equal(one, other) else math.inf
                 continue
             a, b = one.astype(np.float64).ravel(), other.astype(np.float64).ravel()
-            is_masked = ~(abs(a) < MASKED) & np.isclose(b, a, 1e-3, 0, equal_nan=True)
-            if (abs(a) < MASKED).any() or not np.isfinite(a).all():
+            is_plain = abs(a) < _least_mask(a)
+            is_masked = ~is_plain & np.isclose(b, a, 1e-3, 0, equal_nan=True)
+            if is_plain.any() or not np.isfinite(a).all():
                 a, b = a[~is_masked], b[~is_masked]
             total += a @ a, b @ b, a @ b, (a - b) @ (a - b)
     return Sums(*total.tolist()) if np.isfinite(total).all() else UNLIKE
+
+
+def _least_mask(values: Array) -> float:
+    is_between = (values > -SMALL_MASK) & (abs(values) > SMALL_MASK / 10)
+    return MASKED if is_between.any() else SMALL_MASK
 
 
 class _Output:
@@ -77,6 +86,9 @@ class _Output:
         self.squares = self.differences = self.largest = 0.0
         self.cosine, self.worst, self.worst_error = 1.0, "", -1.0
         self.choices = self.agreed = 0
+        self.marks = self.agreed_marks = 0  # The same, of labels that are not 0 on both sides.
+        self.strays: Counter[float] = Counter()  # By the limit that a sample's direction is beyond.
+        self.samples = 0
         self.is_float = self.is_resized = False
 
     def add(self, label: str, expected: Any, actual: Any) -> float:
@@ -88,13 +100,31 @@ class _Output:
         self.differences += sums.difference
         self.largest = max(self.largest, gap(left, right).largest)
         self.cosine = min(self.cosine, sums.cosine)
+        self.samples += 1
+        self.strays.update(
+            most for most in MOST_ERROR.values() if sums.cosine < math.sqrt(1 - most**2)
+        )
         if sums.relative_error > self.worst_error:
             self.worst, self.worst_error = label, sums.relative_error
         if len(left) == 1 and (chosen := self._chosen(left[0])) is not None:
             self.choices += chosen.size
             if forms(left) == forms(right):
                 self.agreed += int(np.sum(chosen == self._chosen(right[0])))
+                if left[0].dtype.kind in "iub":
+                    is_marked = (left[0] != 0) | (right[0] != 0)
+                    self.marks += int(np.sum(is_marked))
+                    self.agreed_marks += int(np.sum(is_marked & (left[0] == right[0])))
         return sums.relative_error
+
+    def is_unbroken(self, most: float) -> bool:
+        """A few loud samples, or a background of zeros, must not carry the rest."""
+        if self.is_float:
+            error = Sums(self.squares, 0, 0, self.differences).relative_error
+            return error <= most and 2 * self.strays[most] <= self.samples
+        keeps_marks = self.marks < LEAST_MARKS or 2 * self.agreed_marks >= self.marks
+        return not self.largest or (
+            keeps_marks and self.agreed >= LEAST_AGREEMENT * self.choices > 0
+        )
 
     def _chosen(self, array: Array) -> Array | None:
         axis = self.choice_axis
@@ -129,25 +159,26 @@ class Accuracy:
         output = self._outputs.get(found.name)
         return replace(found, **output.figures()) if output else found
 
-    def judged(self, form: str, gates: Gates, is_real: bool) -> Iterator[OutputComparison]:
-        """By the gates that apply to an output, or with none given, by the form of the weights."""
+    def judged(
+        self, form: str, gates: Gates, is_real: bool, has_tolerance: bool
+    ) -> Iterator[OutputComparison]:
+        """By the gates that apply to an output. With none, nor a tolerance, it must be unbroken."""
         for name, output in self._outputs.items() if self.worst else ():
             largest = output.largest if math.isfinite(output.largest) else None
             found = self.beside(OutputComparison(name, True, largest, input_set=output.worst))
-            if gates:
-                pairs = (found.cosine, gates.cosine), (found.agreement, gates.agreement)
-                holds = all(have is None or least is None or have >= least for have, least in pairs)
-                yield replace(found, matches=holds and (largest is not None or output.is_resized))
-            elif output.is_float:
-                holds = (
-                    found.relative_error is not None and found.relative_error <= MOST_ERROR[form]
-                )
-                yield replace(found, matches=holds, judged=holds or not output.is_resized)
-            else:  # On noise, a label is a near tie.
-                holds = not output.largest or (found.agreement or 0) >= LEAST_AGREEMENT
+            pairs = (found.cosine, gates.cosine), (found.agreement, gates.agreement)
+            passes = [
+                have >= least for have, least in pairs if have is not None and least is not None
+            ]
+            if passes:
                 yield replace(
-                    found, matches=holds, judged=holds or (is_real and not output.is_resized)
+                    found, matches=all(passes) and (largest is not None or output.is_resized)
                 )
+            elif not has_tolerance:
+                holds = output.is_unbroken(MOST_ERROR.get(form, max(MOST_ERROR.values())))
+                # On noise, a label is a near tie.
+                is_sure = bool(form) and not output.is_resized and (output.is_float or is_real)
+                yield replace(found, matches=holds, judged=holds or is_sure)
 
 
 def idle_gates(gates: Gates, outputs: tuple[OutputComparison, ...]) -> Iterator[str]:

@@ -133,8 +133,11 @@ class _Comparison:
 
     def _outputs(self, is_real: bool) -> dict[str, OutputComparison]:
         outputs = {name: self.accuracy.beside(o) for name, o in self.judge.outputs.items()}
-        if self.request.gates or (self.form and self.request.tolerance is None):
-            for found in self.accuracy.judged(self.form, self.request.gates, is_real):
+        if self.by_accuracy:
+            has_tolerance = self.request.tolerance is not None
+            for found in self.accuracy.judged(
+                self.form, self.request.gates, is_real, has_tolerance
+            ):
                 is_chance = self.judge.is_random and not found.matches
                 if found.name not in outputs or not found.matches:
                     outputs[found.name] = replace(found, judged=found.judged and not is_chance)
