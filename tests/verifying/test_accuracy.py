@@ -1,6 +1,7 @@
 """Folders of samples, gates, and the place where a difference begins."""
 
 import os
+import shlex
 import tracemalloc
 from pathlib import Path
 
@@ -246,3 +247,46 @@ def test_names_stay_text_in_the_location(capsys):
     ort_convert.to_ort(convolutional("conv1"), "other.ort", supplement=False)
     assert main(["verify", str(save(source)), "other.ort", "--locate"]) == 1
     assert 'begins at Conv "[red]\\x1b[2J\\nconv"' in capsys.readouterr().out
+
+
+def three_layers(element="float", fault=1.0):
+    text = f"""g ({element}[4, 64] x) => ({element}[] y) {{
+        [a] p = MatMul(x, u) s = Tanh(p) [b] q = MatMul(s, v) t = Tanh(q) [c] y = MatMul(t, w) }}"""
+    u, v, w = (floats(64, 64, seed=seed) / 8 for seed in range(3))
+    dtype = np.float32 if element == "float" else np.float16
+    return model(text, u=dtype(u), v=dtype(v * fault), w=dtype(w))
+
+
+@pytest.mark.parametrize("maker", ["cpu", "provider", "official"])
+def test_a_fault_is_located_among_widened_values(maker):
+    broken = three_layers("float16", 1.05)
+    if maker == "official":
+        written_by_runtime(broken, optimize=True)
+    else:
+        options = {"supplement": False, "allow_unsupported": maker == "provider"}
+        ort_convert.to_ort(broken, "theirs.ort", runtime_version=RELEASE, **options)
+    result = ort_convert.verify(save(three_layers("float16")), "theirs.ort", locate=True)
+    assert result.location.nodes == ("b",)
+
+
+def test_the_layers_of_a_float16_source_are_ranked_one_by_one():
+    result = ort_convert.verify(save(three_layers("float16")), weights="int8", locate=True)
+    assert sorted(place.node for place in result.layer_errors) == ["a", "b", "c"]
+
+
+def test_the_printed_remedies_can_be_pasted(capsys):
+    proto = three_layers()
+    for node, name in zip(proto.graph.node[::2], ("-a", "[b]'\x1b\n", "c" * 300), strict=True):
+        node.name = name
+    assert main(["verify", str(save(proto)), "--weights", "int8", "--locate"]) == 0
+    rows = [line.partition("MatMul")[2] for line in capsys.readouterr().out.splitlines()]
+    assert main(["to-ort", "model.onnx", "--weights", "int8", *shlex.split(" ".join(rows))]) == 0
+    assert {w.dtype.name for w in ort_convert.weights("model.ort").values()} == {"float32"}
+
+
+def test_a_ranking_says_that_it_leaves_subgraphs_out():
+    text = """g (bool c, float[N, 64] x) => (float[] y) { y = If(c) <
+        then_branch = a () => (float[] p) { p = MatMul(x, w) },
+        else_branch = b () => (float[] q) { n = Tanh(x) q = MatMul(n, w) }> }"""
+    result = ort_convert.verify(save(model(text, w=W)), weights="int8", locate=True)
+    assert "not ranked" in result.notes[-1]

@@ -7,12 +7,15 @@ from ort_convert.cli.output import show
 from ort_convert.errors import printable
 
 MOST_ROWS, LONGEST_TEXT = 20, 160
+LONGEST_FLAGS = 2000  # Flags that are cut short cannot be pasted.
 Section = tuple[str, list[Sequence[str]]]
 
 
-def print_sections(sections: Iterable[Section], most_rows: int = MOST_ROWS) -> None:
+def print_sections(
+    sections: Iterable[Section], most_rows: int = MOST_ROWS, longest: int = LONGEST_TEXT
+) -> None:
     for number, (title, rows) in enumerate(section for section in sections if section[1]):
-        cells = [[_cell(text) for text in row] for row in rows[:most_rows]]
+        cells = [[_cell(text, longest) for text in row] for row in rows[:most_rows]]
         if number:
             show("")
         if sys.stdout.isatty():
@@ -26,8 +29,8 @@ def print_sections(sections: Iterable[Section], most_rows: int = MOST_ROWS) -> N
             show(f"  and {len(rows) - most_rows:,} more; --json lists all")
 
 
-def _cell(text: str) -> str:
-    return printable(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")
+def _cell(text: str, longest: int) -> str:
+    return printable(text if len(text) <= longest else text[:longest] + "...")
 
 
 def _print_table(title: str, cells: list[list[str]]) -> None:

@@ -14,7 +14,7 @@ from ort_convert.cli.destinations import names_folder
 from ort_convert.cli.explain import sections
 from ort_convert.cli.output import counted, say, show, show_json, size
 from ort_convert.cli.progress import counting_models, following_stages
-from ort_convert.cli.tables import print_sections
+from ort_convert.cli.tables import LONGEST_FLAGS, print_sections
 
 if TYPE_CHECKING:
     from ort_convert.api.batch.jobs import Job
@@ -156,7 +156,7 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
     for report in () if arguments.json else written:
         if report.explanation:
             show("")
-            print_sections(sections(report, report.explanation))
+            print_sections(sections(report, report.explanation), longest=LONGEST_FLAGS)
         elif arguments.explain:
             say(f"note: {report.source} is ORT and keeps its graph, so there is nothing to explain")
     notes = [note for report in written for note in report.notes]

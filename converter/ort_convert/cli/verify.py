@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ort_convert.cli import options
 from ort_convert.cli.output import INTERRUPTED, counted, say, show, show_json
 from ort_convert.cli.progress import following_stages
-from ort_convert.cli.tables import Section, print_sections
+from ort_convert.cli.tables import LONGEST_FLAGS, Section, print_sections
 from ort_convert.errors import quote
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 HELP = "check that an .ort file restores to its source, and with --run, computes the same"
 CANNOT_JUDGE = 3
-MOST_LAYERS = 10
+MOST_LAYERS, MOST_NODES = 10, 6
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -118,7 +118,7 @@ def _show(result: "Verification", has_inputs: bool) -> None:
         show(f"output {quote(output.name)}: {_finding(output, result.by_accuracy)}")
         if (has_inputs or result.by_accuracy) and output.largest_error != 0:
             show(f"  {', '.join(_figures(output, len(result.input_sets)))}")
-    print_sections(_places(result), MOST_LAYERS)
+    print_sections(_places(result), MOST_LAYERS, LONGEST_FLAGS)
     for reason in result.unjudged:
         say(f"cannot judge: {reason}")
     if result.ok:
@@ -146,9 +146,10 @@ def _places(result: "Verification") -> Iterator[Section]:
         )
 
     if place := result.location:
+        nodes, more = ", ".join(map(quote, place.nodes[:MOST_NODES])), len(place.nodes) - MOST_NODES
         rows = {
             "seen in": f"{quote(place.value)}, relative error {error(place)}",
-            "nodes": ", ".join(map(quote, place.nodes)) * (len(place.nodes) > 1),
+            "nodes": nodes * (len(place.nodes) > 1) + f" and {more:,} more" * (more > 0),
             "rules": ", ".join(place.rules) or "none of ours is known to have touched it",
         }
         flags = [("try", f"--skip-rule {name}") for name in place.rules]

@@ -35,6 +35,7 @@ from ort_convert.verifying.steering import is_random
 from ort_convert.verifying.trials import Trial
 
 REPLAYED = "with its saved fusions replayed"
+INNER_LAYERS = "Layers inside If, Loop and Scan are not ranked. `to-ort --json` lists their loss."
 WITH_CASTS = (
     "The file keeps float16 that the CPU has no kernels for. So its graph was run as ONNX, "
     "into which the runtime puts casts."
@@ -122,8 +123,16 @@ class _Comparison:
             return self.sessions.load(self.converted, "ORT")
         self.judge.notes[WITH_CASTS] = None
         with open_source(self.converted) as file:
-            data = joined(decode(file, portable=False, optimized=True).pieces)
+            return self._load_as_onnx(file)
+
+    def _load_as_onnx(self, file: Source) -> Run:
+        data = joined(decode(file, portable=False, optimized=True).pieces)
         return self.sessions.load(self.converted, "ONNX", data)
+
+    def _load_exposed(self, path: Path, kind: str, data: bytes) -> Run:
+        if kind == "ORT" and self.needs_casts:
+            return self._load_as_onnx(Source.of_bytes(data))
+        return self.sessions.load(path, kind, data)
 
     def _replaying(self) -> Run:
         with naming(REPLAYED):
@@ -159,9 +168,13 @@ class _Comparison:
         graphs = self.model.graph, self.stored.graph
         changes: dict[str, Any] = {}
         try:
-            locator = Locator((self.path, self.converted), graphs, trial, self.sessions.load)
+            locator = Locator((self.path, self.converted), graphs, trial, self._load_exposed)
             if self.form:
                 changes["layer_errors"] = tuple(locator.layer_errors())
+                if any(node.operation.subgraphs for node in graphs[0].nodes):
+                    changes["notes"] = (*found.notes, INNER_LAYERS)
+                elif not changes["layer_errors"]:
+                    changes["notes"] = (*found.notes, "No layer adds more error than rounding.")
             elif stray := locator.first_stray():
                 location, part = stray
                 options, are_known = self.request.options, self.request.is_converted_by_them
