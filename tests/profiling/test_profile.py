@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,3 +50,10 @@ def test_files_with_other_inputs_are_refused(capsys):
     first, second = save(model(HEAVY, w=floats(256, 256))), save(branching(), "other.onnx")
     assert main(["profile", str(first), str(second), "--seconds", "0"]) == 1
     assert "cannot run other.onnx" in capsys.readouterr().err
+
+
+def test_scripts_in_the_working_folder_are_not_run():
+    Path("pickle.py").write_text("open('ran', 'w')")
+    (timing,) = ort_convert.profile(save(model(HEAVY, w=floats(256, 256))), seconds=0).models
+    assert not Path("ran").exists()
+    assert sys.platform == "win32" or timing.peak_bytes

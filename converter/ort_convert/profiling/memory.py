@@ -9,11 +9,14 @@ from typing import Any
 
 from ort_convert import runtime
 
+# With our own path: -m would import a user's random.py from the working folder.
+START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _main; _main()"
+
 
 def peak_bytes(app: runtime.App, feeds: dict[str, Any]) -> int | None:
     if sys.platform == "win32":
         return None
-    command = [sys.executable, "-m", __name__]
+    command = [sys.executable, "-c", START, *map(str, sys.path)]
     child = subprocess.run(command, input=pickle.dumps((app, feeds)), capture_output=True)
     return None if child.returncode else int(child.stdout.split()[-1])
 
@@ -32,7 +35,3 @@ def _main() -> None:
     before = _peak()
     app.load().time(feeds)
     print("", _peak() - before)
-
-
-if __name__ == "__main__":
-    _main()
