@@ -129,7 +129,7 @@ class _Compressor:
         size, loss = tensor.expected_length, Loss(0, 0)
         reasons = {self.choice.form: reason} if reason else {}
         for tried, make in self._plans(smallest):
-            if tried == form:
+            if tried == form and not any(use.is_turned for use in uses):
                 break
             try:
                 plan = make(uses)

@@ -22,7 +22,7 @@ FINE = 1 << 12  # Parts of a step, in which rounding errors are added up exactly
 
 
 class Loss(NamedTuple):
-    """The first two are relative to the weights, and NaN if a weight is, or comes to be, infinite."""
+    """The errors are relative to the weights, and NaN if a weight is, or becomes, infinite."""
 
     rms: float
     absolute: float  # Unlike the other, a few huge weights do not hide the loss of the rest.
