@@ -83,4 +83,6 @@ def feeds(ids: list[int]) -> dict[str, Any]:
     given = {"cos": np.cos(np.tile(angles, 2)), "sin": np.sin(np.tile(angles, 2))}
     given["mask"] = np.triu(np.full((len(ids), len(ids)), -1e9), 1)
     given |= dict.fromkeys(_caches(), np.zeros((1, GROUPS, 0, WIDTH)))
-    return {name: x.astype(np.float32) for name, x in given.items()} | {"ids": np.array([ids], np.int64)}
+    return {name: x.astype(np.float32) for name, x in given.items()} | {
+        "ids": np.array([ids], np.int64)
+    }

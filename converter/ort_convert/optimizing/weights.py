@@ -28,6 +28,7 @@ from ort_convert.streams.payloads import (
 from ort_convert.streams.tiles import Array, Region, as_chunks, permuted, tiles_of
 
 HELD = 1 << 12  # Bytes up to which a derived constant is computed at once, and kept.
+MODEST = 2.0**100  # A factor up to this is itself a normal float32.
 MOST_STEPS = 32  # Of derivation from the source's weights. Each reading repeats them all.
 
 
@@ -168,21 +169,55 @@ def scaled(tensor: Tensor, factors: Array) -> Tensor:
     """Times factors that broadcast to it, unless that takes a weight out of its type's range."""
     if (factors == 1).all():
         return tensor
-    back = unscaling(tensor, factors)
-    factors = np.broadcast_to(np.asarray(factors, np.float64), tensor.dims)
-    limits = np.finfo(dtype_of(tensor.element))
+    back, sizes = unscaling(tensor, factors), np.abs(np.asarray(factors, np.float64))
+    is_safe = tensor.element == FLOAT and _stays_normal(tensor, sizes.min(), sizes.max())
+    # By powers of two, the product is exact, also in float32, and so is the way back.
+    is_exact = is_safe and bool((np.frexp(sizes)[0] == 0.5).all())
+    is_exact = is_exact and sizes.min() >= 1 / MODEST and sizes.max() <= MODEST
+    factors = np.broadcast_to(np.asarray(factors, np.float32 if is_exact else float), tensor.dims)
 
     def products() -> Iterator[tuple[Array, Array]]:
         for region, tile in tiles(tensor, CHUNK_SIZE // 4):
-            yield tile, tile.astype(np.float64) * factors[region]
+            yield tile, tile.astype(factors.dtype, copy=False) * factors[region]
 
+    if not is_safe:
+        _check_products(products(), tensor.element)
+    if is_exact:
+        back = tuple(origin._replace(inexact_width=0) for origin in back)
+    elif is_safe and back and (half := _widened_from(tensor)):  # Rounding to it hides a last bit.
+        back = (Origin(half.parent, (*back[0].steps, *half.steps)),)
+    return derived(tensor.element, tensor.dims, [tensor], lambda: (p for _, p in products()), *back)
+
+
+def _widened_from(tensor: Tensor) -> Origin | None:
+    """The exact way back to float16 weights, if it has one."""
+    narrowing = (Step(Action.CAST, (FLOAT, FLOAT16)),)
+    ways = (origin for origin in origins_of(tensor.payload) if origin.steps == narrowing)
+    return next((origin for origin in ways if not origin.inexact_width), None)
+
+
+def _stays_normal(tensor: Tensor, least: float, most: float) -> bool:
+    """Whether float32 weights surely do, under factors of such sizes. Their bits tell it fast."""
+    top, tiny = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
+    for _, tile in tiles(tensor, CHUNK_SIZE // 4):
+        bits = tile.view("<u4") << 1  # Without the sign.
+        largest = bits.max()
+        bits -= 1  # Zeros wrap round, and are not the smallest.
+        ends = (np.array([largest, min(int(bits.min()), 0xFEFFFFFD) + 1], "<u4") >> 1).view("<f4")
+        if not (float(ends[0]) * most <= top and float(ends[1]) * least >= tiny):
+            return False
+    return True
+
+
+def _check_products(products: Iterable[tuple[Array, Array]], element: int) -> None:
+    limits = np.finfo(dtype_of(element))
     largest, underflows, had_subnormals = 0.0, False, False
-    for tile, exact in products():
+    for tile, exact in products:
         sizes = np.abs(exact)
         top = float(sizes.max(initial=0))
         if not top <= limits.max:
             raise NotExpressibleError("a folded weight would overflow")
-        check_float16(exact, tensor.element)
+        check_float16(exact, element)
         largest = max(largest, top)
         if sizes.min(initial=np.inf) < limits.tiny:
             underflows |= bool(((sizes < limits.tiny) & (sizes > 0)).any())
@@ -190,4 +225,3 @@ def scaled(tensor: Tensor, factors: Array) -> Tensor:
     # Where the source has subnormal weights too, new ones must be below the rounding of the rest.
     if underflows and not (had_subnormals and largest * float(limits.eps) ** 0.5 > limits.tiny):
         raise NotExpressibleError("a folded weight would be subnormal")
-    return derived(tensor.element, tensor.dims, [tensor], lambda: (p for _, p in products()), *back)

@@ -40,7 +40,8 @@ def is_trained(tensor: Tensor | None) -> bool:
     if tensor is None or tensor.element not in REALS or tensor.element_count < LEAST_DISTINCT:
         return False
     sizes = _sample(tensor)
-    distinct, slopes = np.unique(sizes), np.diff(sizes)
+    ordered, slopes = np.sort(sizes), np.diff(sizes)
+    distinct = ordered[np.diff(ordered, prepend=-1) > 0]  # np.unique takes long to import.
     if len(distinct) < LEAST_DISTINCT or (slopes >= 0).all() or (slopes <= 0).all():
         return False
     steps = (distinct - distinct[0]) / np.diff(distinct).min()

@@ -137,6 +137,11 @@ def even_chunks(chunks: Iterable[bytes], size: int = CHUNK_SIZE) -> Iterator[byt
 
 def sized_chunks(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes]:
     """The same bytes, cut to these sizes."""
+    return map(bytes, sized_views(chunks, sizes))
+
+
+def sized_views(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes | memoryview]:
+    """The same, with no copy of what lies within one chunk."""
     pending, source = memoryview(b""), iter(chunks)
     for size in sizes:
         parts = []
@@ -144,7 +149,15 @@ def sized_chunks(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[byte
             pending = pending or memoryview(next(source))
             parts.append(pending[:size])
             pending, size = pending[size:], size - len(parts[-1])
-        yield b"".join(parts)
+        yield parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+def even_views(payload: Payload, size: int) -> Iterator[bytes | memoryview]:
+    """In parts of `size`, but for the last."""
+    length = length_of(payload)
+    return sized_views(
+        chunks_of(payload), (min(size, length - at) for at in range(0, length, size))
+    )
 
 
 def head_of(payload: Payload, size: int) -> bytes:

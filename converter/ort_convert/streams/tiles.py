@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ort_convert.streams.payloads import CHUNK_SIZE, Payload, chunks_of, sized_chunks
+from ort_convert.streams.payloads import CHUNK_SIZE, Payload, chunks_of, sized_views
 
 Array = NDArray[Any]
 Region = tuple[slice, ...]  # A run on each axis.
@@ -38,7 +38,7 @@ def tiles_of(
     """Parts of the array's own rank and of at most `size` bytes, each with its place."""
     regions, measured = tee(tiling(dims, size // dtype.itemsize))
     lengths = (prod(extent(region)) * dtype.itemsize for region in measured)
-    for region, chunk in zip(regions, sized_chunks(chunks_of(payload), lengths), strict=True):
+    for region, chunk in zip(regions, sized_views(chunks_of(payload), lengths), strict=True):
         yield region, np.frombuffer(chunk, dtype).reshape(extent(region))
 
 

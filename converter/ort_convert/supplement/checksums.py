@@ -25,7 +25,7 @@ ROW = struct.Struct("<III")  # Position, length and CRC-32.
 CACHED = 1 << 18  # Bytes that are still in the cache when they are summed and written.
 
 
-class _Summed(Stream):
+class Summed(Stream):
     """Takes its checksum in passing, so that no weight is read or computed twice."""
 
     def __init__(self, inner: Stream) -> None:
@@ -42,7 +42,7 @@ class _Summed(Stream):
 
 def with_checksums(plain: Flatbuffer) -> tuple[list[Payload], Stream]:
     """The file's weights, and the rows, which must be read after them."""
-    summed = {piece: _Summed(piece) for piece in plain.weights if isinstance(piece, Stream)}
+    summed = {piece: Summed(piece) for piece in plain.weights if isinstance(piece, Stream)}
     tensors = sorted(plain.tensors.items(), key=lambda item: -item[1])
 
     def rows() -> Iterator[bytes]:

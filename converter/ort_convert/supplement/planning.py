@@ -9,6 +9,7 @@ from ort_convert.errors import InvalidModelError
 from ort_convert.streams.origins import Action, Origin, Step, origins_of
 from ort_convert.streams.payloads import (
     Computed,
+    FileRange,
     Payload,
     Stretch,
     checksum,
@@ -18,6 +19,7 @@ from ort_convert.streams.payloads import (
     read_all,
     same_bytes,
 )
+from ort_convert.supplement.checksums import Summed
 from ort_convert.supplement.recipes import MOST_STEPS, Part, Rebuilt, allowed_work
 from ort_convert.supplement.residuals import BLOCK, residual
 from ort_convert.supplement.steps import applied
@@ -42,6 +44,7 @@ class Planner:
         self._stored = stored
         self._routes: dict[Payload, list[_Route]] = {}
         self._residuals: dict[tuple[Payload, Payload], Payload] = {}
+        self._summed: dict[Payload, Summed] = {}  # Those that a residual has read whole.
         self._work_left = allowed_work(file_size)
         self._room = MOST_KEPT
         for payload in stored:
@@ -97,7 +100,8 @@ class Planner:
                 length_of(p.stored) for p in parts if whole_of(p.stored) not in self._stored
             )
             if cost < length_of(payload):
-                recipe = Rebuilt(parts, checksum(chunks_of(payload)))
+                summed = self._summed.get(payload)
+                recipe = Rebuilt(parts, summed.checksum if summed else checksum(chunks_of(payload)))
                 return recipe if self.affords(recipe) else None
         return None
 
@@ -128,7 +132,10 @@ class Planner:
             close = child
             for step in origin.steps:
                 close = applied(step, close)
-            produce = partial(residual, close, origin.parent, origin.inexact_width)
+            exact = origin.parent
+            if isinstance(exact, FileRange):
+                exact = self._summed[exact] = Summed(exact)
+            produce = partial(residual, close, exact, origin.inexact_width)
             kept, length = [], 0
             for block in produce():
                 length += len(block)

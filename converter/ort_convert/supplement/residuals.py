@@ -4,25 +4,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ort_convert.streams.payloads import Payload, chunks_of, even_chunks
+from ort_convert.streams.payloads import Payload, chunks_of, even_views
 from ort_convert.supplement.footer import damaged_supplement
 
 BLOCK = 1 << 16  # Elements.
 SKIP, LITERAL = 3, 7  # Of a code's low three bits. The others add -3 to 3.
-LONGEST_STRIDE = 32
+STRIDE_BITS = 5  # The others of a code.
 
 
 def residual(close: Payload, exact: Payload, width: int) -> Iterator[bytes]:
-    blocks = (even_chunks(chunks_of(payload), BLOCK * width) for payload in (close, exact))
+    blocks = (even_views(payload, BLOCK * width) for payload in (close, exact))
     for guessed, wanted in zip(*blocks, strict=True):
         numbers = np.frombuffer(wanted, f"<i{width}")
-        errors = numbers - np.frombuffer(guessed, numbers.dtype)
-        wrong = np.flatnonzero(errors != 0)
-        errors, gaps = errors[wrong], np.diff(wrong, prepend=-1) - 1
-        kinds = np.where((errors >= -SKIP) & (errors <= SKIP), errors + SKIP, LITERAL)
-        places = np.cumsum(gaps // LONGEST_STRIDE + 1) - 1
+        guesses = np.frombuffer(guessed, numbers.dtype)
+        wrong = np.flatnonzero(numbers != guesses)
+        errors, gaps = numbers[wrong] - guesses[wrong], wrong.astype(np.int32)
+        gaps[1:] -= gaps[:-1] + 1
+        kinds = np.minimum((errors + SKIP).view(f"<u{width}"), LITERAL).astype(np.uint8)
+        places = np.cumsum((gaps >> STRIDE_BITS) + 1) - 1
         codes = np.full(places[-1] + 1 if len(places) else 0, 0xF8 | SKIP, np.uint8)
-        codes[places] = gaps % LONGEST_STRIDE << 3 | kinds
+        codes[places] = gaps.astype(np.uint8) << 3 | kinds
         literals = numbers[wrong[kinds == LITERAL]]
         yield len(codes).to_bytes(4, "little") + codes.tobytes() + literals.tobytes()
 
@@ -39,7 +40,7 @@ def corrected(close: Payload, stored: Payload, width: int) -> Iterator[bytes]:
         del pending[:length]
         return taken
 
-    for block in even_chunks(chunks_of(close), BLOCK * width):
+    for block in even_views(close, BLOCK * width):
         numbers = np.frombuffer(block, f"<i{width}").copy()
         count = int.from_bytes(take(4), "little")
         codes = np.frombuffer(take(min(count, len(numbers) + 1)), np.uint8)

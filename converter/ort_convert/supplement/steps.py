@@ -14,8 +14,7 @@ from ort_convert.streams.payloads import (
     SIZE_LIMIT,
     Computed,
     Payload,
-    chunks_of,
-    even_chunks,
+    even_views,
     length_of,
     read_all,
 )
@@ -60,14 +59,14 @@ def _computed(count: int, dtype: np.dtype[Any], arrays: Callable[[], Iterator[Ar
 
 
 def _flat(payload: Payload, dtype: np.dtype[Any]) -> Iterator[Array]:
-    return (np.frombuffer(chunk, dtype) for chunk in even_chunks(chunks_of(payload), CACHED))
+    return (np.frombuffer(chunk, dtype) for chunk in even_views(payload, CACHED))
 
 
 def _rounded(exact: Array, dtype: np.dtype[Any]) -> Array:
     """The bits of a NaN depend on the machine, so it becomes 0."""
     with np.errstate(all="ignore"):
         is_nan = np.isnan(exact)
-        return (np.where(is_nan, 0, exact) if is_nan.any() else exact).astype(dtype)
+        return (np.where(is_nan, 0, exact) if is_nan.any() else exact).astype(dtype, copy=False)
 
 
 def _permute(payload: Payload, _: Payload, width: int, *numbers: int) -> Computed:
@@ -107,7 +106,8 @@ def _scale(payload: Payload, factors: Payload, element: int, run: int) -> Comput
             with np.errstate(all="ignore"):
                 exact = tile.astype(np.float64)
                 exact /= column[region[1]]
-            yield _rounded(exact, dtype)
+                result = exact.astype(dtype)
+            yield _rounded(result, dtype)
 
     return _computed(prod(dims), dtype, arrays)
 

@@ -13,8 +13,8 @@ from ort_convert.graph.elements import INT4, INT8, UINT4, UINT8
 from ort_convert.graph.model import Tensor
 from ort_convert.optimizing.rule import Run
 from ort_convert.optimizing.weights import array_of, derived, tiles
-from ort_convert.streams.origins import Action, Origin, Step
-from ort_convert.streams.payloads import CHUNK_SIZE, chunks_of, even_chunks, same_bytes
+from ort_convert.streams.origins import Action, Origin, Step, origins_of
+from ort_convert.streams.payloads import CHUNK_SIZE, Payload, chunks_of, even_chunks, same_bytes
 from ort_convert.streams.tiles import Array, tiling
 
 WIDER = {INT4: INT8, UINT4: UINT8}
@@ -61,8 +61,18 @@ def widened(run: Run, tensor: Tensor) -> Tensor:
 
 def needed_bits(*tensors: Tensor) -> int:
     low = -8 if tensors[0].element == INT8 else 0
-    blocks = (block for tensor in tensors for _, block in tiles(tensor))
+    blocks = (block for t in tensors if not _had_four_bits(t.payload) for _, block in tiles(t))
     return 4 if all(low <= block.min() and block.max() < low + 16 for block in blocks) else 8
+
+
+def _had_four_bits(payload: Payload) -> bool:
+    """Whether it was only widened, and perhaps transposed."""
+    for origin in origins_of(payload):
+        actions = [step.action for step in origin.steps]
+        return actions == [Action.PACK] or (
+            actions == [Action.PERMUTE] and _had_four_bits(origin.parent)
+        )
+    return False
 
 
 def packed_rows(run: Run, rows: Tensor, bits: int, multiple: int) -> Tensor:

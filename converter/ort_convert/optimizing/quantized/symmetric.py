@@ -4,6 +4,7 @@ Stating zero points of 8 keeps ARM from a kernel that rounds each row of the inp
 slows the web by a fifth. A last block that is one weight short does the one without the other.
 """
 
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,6 +15,8 @@ from ort_convert.optimizing.matching import input_at
 from ort_convert.optimizing.quantized.blocks import INT8_PRODUCTS, MATMUL
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, origin, rule
 from ort_convert.optimizing.weights import array_of, derived, stacked, tiles
+from ort_convert.streams.origins import Origin
+from ort_convert.streams.payloads import Computed
 from ort_convert.streams.tiles import Array
 
 LEAST_WEIGHTS = 1 << 18  # For fewer, three more nodes cost x86 more than they gain the web.
@@ -37,17 +40,35 @@ def cut_last_block_short(g: Rewriter, node: Node) -> bool:
     codes, scales, bias = (_joined(g, group, index) for index in (1, 2, 5))
     assert codes and scales
 
-    def last_row() -> Iterator[Array]:
-        steps = array_of(scales).reshape(columns, -1)[:, -1]
-        for (rows, _), tile in tiles(codes._replace(dims=(columns, depth // 2))):
-            yield ((tile[:, -1] >> 4) - np.float32(8)) * steps[rows]
-
+    codes, row = _with_last_row(codes, scales)
     most, last = g.emit("Split", [x, g.ints(depth - 1, 1)], {"axis": -1}, 2)
     inputs = g.tensor(codes), g.tensor(scales), "", "", g.tensor(bias) if bias else ""
     y = g.again(node, most, *inputs, K=depth - 1, N=columns)
-    y = g.Add(y, g.MatMul(last, g.tensor(derived(FLOAT, (1, columns), [codes], last_row))))
+    y = g.Add(y, g.MatMul(last, g.tensor(row)))
     parts = g.emit("Split", [y, g.ints(*widths)], {"axis": -1}, len(group)) if group[1:] else [y]
     return g.commit({member.outputs[0]: part for member, part in zip(group, parts, strict=True)})
+
+
+def _with_last_row(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and each column's last weight, which is noted while the codes are written."""
+    columns, noted = codes.dims[0], list[Array]()
+
+    def noting() -> Iterator[Array]:
+        ends = []
+        for _, tile in tiles(codes._replace(dims=(columns, codes.element_count // columns))):
+            ends.append(tile[:, -1] >> 4)
+            if sum(map(len, ends)) == columns:
+                noted[:] = ends
+            yield tile
+
+    def last_row() -> Iterator[bytes]:
+        if not noted:
+            deque(noting(), 0)
+        steps = array_of(scales).reshape(columns, -1)[:, -1]
+        yield ((np.concatenate(noted) - np.float32(8)) * steps).tobytes()
+
+    row = Tensor("", FLOAT, (1, columns), Computed(4 * columns, last_row))
+    return derived(codes.element, codes.dims, [codes], noting, Origin(codes.payload)), row
 
 
 def _is_symmetric(g: Rewriter, node: Node) -> bool:
