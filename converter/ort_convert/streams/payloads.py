@@ -35,6 +35,13 @@ class FileRange(Stream):
             for offset in range(self.offset, end, size):
                 yield source.read(offset, min(size, end - offset))
 
+    def parts(self, sizes: Iterable[int]) -> Iterator[bytes]:
+        offset = self.offset
+        with self.file.opened() as source:
+            for size in sizes:
+                yield source.read(offset, size)
+                offset += size
+
 
 class Computed(Stream):
     """Derived weights. They are made anew for each reading, so that only one is ever in memory."""

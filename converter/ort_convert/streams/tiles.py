@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ort_convert.streams.payloads import CHUNK_SIZE, Payload, chunks_of, sized_views
+from ort_convert.streams.payloads import (
+    CHUNK_SIZE,
+    FileRange,
+    Payload,
+    chunks_of,
+    length_of,
+    sized_views,
+)
 
 Array = NDArray[Any]
 Region = tuple[slice, ...]  # A run on each axis.
@@ -38,7 +45,11 @@ def tiles_of(
     """Parts of the array's own rank and of at most `size` bytes, each with its place."""
     regions, measured = tee(tiling(dims, size // dtype.itemsize))
     lengths = (prod(extent(region)) * dtype.itemsize for region in measured)
-    for region, chunk in zip(regions, sized_views(chunks_of(payload), lengths), strict=True):
+    is_whole = length_of(payload) == prod(dims) * dtype.itemsize
+    parts = sized_views(chunks_of(payload), lengths)
+    if isinstance(payload, FileRange) and is_whole:  # Each is then read straight into the cache.
+        parts = payload.parts(lengths)
+    for region, chunk in zip(regions, parts, strict=True):
         yield region, np.frombuffer(chunk, dtype).reshape(extent(region))
 
 
