@@ -1,13 +1,13 @@
 """Multiply floats by a matrix of bytes without rounding them, and without widening the matrix.
 
-Each row is cut into digits of seven bits, which no integer kernel saturates on.
+Each row is cut into digits. For signed weights they have seven bits, lest x86 saturate.
 """
 
 from math import prod
 
 import numpy as np
 
-from ort_convert.graph.elements import FLOAT, INT64, UINT8
+from ort_convert.graph.elements import FLOAT, INT8, INT64, UINT8
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.matching import DEQUANTIZE, fixed
 from ort_convert.optimizing.quantized.matrices import Matrix, turned
@@ -15,10 +15,11 @@ from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import cast
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
-DIGITS, LARGEST_DIGIT = 4, 63  # 28 bits in all, which is more than float32 has.
+# By the weights' type: the digits, and the largest. They have the 24 bits of float32, or more.
+DIGITS = {UINT8: (3, 127), INT8: (4, 63)}
 FEW_ROWS = 8  # For more, widening the matrix once is faster than a product for each digit.
 LEAST_RANGE = 1e-28  # Keeps the step of a row of zeros positive.
-MOST_DEPTH = 1 << 16  # Of sums that fit 32 bits.
+MOST_DEPTH = 1 << 15  # Of sums that fit 32 bits.
 BY_COLUMNS = "read by columns"
 PASSING = (*DEQUANTIZE, "Cast", "Transpose")
 
@@ -37,8 +38,9 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     zero = g.tensor(matrix.zeros._replace(dims=dims)) if matrix.zeros else ""
 
     def in_integers() -> str:
-        digits, steps = _digits(g, x)
-        middle = g.constant(LARGEST_DIGIT + 1, UINT8)
+        places, largest = DIGITS[by_columns.element]
+        digits, steps = _digits(g, x, places, largest)
+        middle = g.constant(largest + 1, UINT8)
         codes = g.QuantizeLinear(digits, g.constant(1), middle)
         sums = g.ms.MatMulIntegerToFloat(codes, weights, g.constant(1), scale, middle, zero)
         return g.with_axes("ReduceSum", g.Mul(sums, steps), [0], keepdims=0)
@@ -95,19 +97,19 @@ def _can_follow(g: Rewriter, reader: Node, name: str) -> bool:
     return is_lookup or bool(operation.subgraphs)  # Merged decoders repeat both in each branch.
 
 
-def _digits(g: Rewriter, x: str) -> tuple[str, str]:
+def _digits(g: Rewriter, x: str, places: int, largest_digit: int) -> tuple[str, str]:
     """The digits, stacked, and what a unit of each is worth."""
-    x, last, base = g.with_axes("Unsqueeze", x, [0]), [g.rank(x)], 2 * LARGEST_DIGIT
+    x, last, base = g.with_axes("Unsqueeze", x, [0]), [g.rank(x)], 2 * largest_digit
     # The difference is 0 or NaN, which must reach the result, and which bytes cannot hold.
     largest = g.Add(
         g.with_axes("ReduceMax", g.Abs(x), last), g.with_axes("ReduceSum", g.Sub(x, x), last)
     )
-    step = g.times(g.Add(largest, g.constant(LEAST_RANGE)), 1 / LARGEST_DIGIT)
+    step = g.times(g.Add(largest, g.constant(LEAST_RANGE)), 1 / largest_digit)
     digits = [g.Div(x, step)]
-    for _ in range(DIGITS - 1):
+    for _ in range(places - 1):
         whole = g.Round(digits[-1])
         digits[-1:] = whole, g.times(g.Sub(digits[-1], whole), base)
-    worth = g.constant(np.reshape([base**-n for n in range(DIGITS)], (-1, *[1] * last[0])))
+    worth = g.constant(np.reshape([base**-n for n in range(places)], (-1, *[1] * last[0])))
     return g.Concat(*digits, axis=0), g.Mul(step, worth)
 
 
