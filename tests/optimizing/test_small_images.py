@@ -57,6 +57,8 @@ FIRES = {
     },
     "compute_depthwise_rows_together": {
         **each_end("rows", ROWS),
+        "strides": ROWS.but("pads", "strides=[2, 2], pads", inputs="x[N,64,31,30]"),
+        "a row to spare": ROWS.but("pads", "strides=[2, 2], pads", inputs="x[N,64,32,30]"),
         "seven": ROWS.but(inputs="x[N,64,18,16]", w=(64, 1, 7, 7)),
         "old opset": ROWS.but(opset=9),
     },

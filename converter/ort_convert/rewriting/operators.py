@@ -89,6 +89,7 @@ class StandardOperators(Operators):
     Sub: Emit
     Tanh: Emit
     ThresholdedRelu: Emit
+    Tile: Emit
     Transpose: Emit
     Where: Emit
 

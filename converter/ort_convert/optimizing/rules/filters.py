@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.graph.elements import FLOAT, INT32, INT64
+from ort_convert.graph.elements import FLOAT, INT32
 from ort_convert.graph.model import Node
 from ort_convert.optimizing.matching import fixed, input_at, ints
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
@@ -81,25 +81,24 @@ def compute_depthwise_rows_together(g: Rewriter, node: Node) -> bool:
     The kernel copies a window for each output, and has one filter to spend it on.
     """
     window = window_of(g, node)
-    if not window.is_depthwise or window.strides != [1, 1] or input_at(node, 3):
+    if not window.is_depthwise or window.strides not in ([1, 1], [2, 2]) or input_at(node, 3):
         return False
     planes, (rows, columns), (down, across) = window.groups, window.after, window.taps
     if min(window.taps) < WIDE_FILTER or min(window.after) < LEAST_SIDE or down > LONG_FILTER:
         return False
-    # A narrower filter repays its copies only over more rows.
-    choices = ROWS_AT_ONCE if down > WIDE_FILTER or rows >= 2 * LEAST_SIDE else (2,)
-    count = next((n for n in choices if rows % n == 0), 0)
+    stride = window.strides[0]
+    count = next((n for n in (ROWS_AT_ONCE if stride == 1 else (2,)) if rows % n == 0), 0)
     if not count:
         return False
-    taken = np.arange(down + count - 1) - np.arange(count)[:, None]
-    taken[(taken < 0) | (taken >= down)] = down  # A row of zeros.
-    padded = g.pad(node.inputs[1], [0, 0, 0, 0, 0, 0, 1, 0])
-    copies = g.reshape(
-        g.Gather(padded, g.constant(taken, INT64), axis=2), planes * count, 1, -1, across
-    )
+    # Repeated with a period that is one stride longer than a copy, each lies one stride lower.
+    height = down + (count - 1) * stride
+    period = g.reshape(g.pad(node.inputs[1], [0] * 6 + [count * stride, 0]), planes, 1, -1)
+    repeated = g.reshape(g.Tile(period, g.ints(1, count, 1)), planes, -1)
+    copies = g.slice(repeated, 1, 0, count * height * across)
+    copies = g.reshape(copies, planes * count, 1, height, across)
     owners = g.constant(np.arange(planes).repeat(count), INT32)
     bias = input_at(node, 2) and g.Gather(node.inputs[2], owners)
-    changes = {"strides": [count, 1], "kernel_shape": [down + count - 1, across]}
+    changes = {"strides": [count * stride, stride], "kernel_shape": [height, across]}
     attributes = {a.name: a for a in node.operation.attributes} | changes
     (y,) = g.emit(node.operation.label, [node.inputs[0], copies, bias], attributes)
     y = g.reshape(y, 0, planes, count, rows // count, columns)
