@@ -3,7 +3,7 @@ import pytest
 
 from tests.optimizing.fusion_cases import assert_fires, assert_stops, case, rows
 from tests.optimizing.support import optimized
-from tests.support import floats, needs
+from tests.support import floats, needs, tables
 
 HIDDEN = np.float32(-np.inf)
 CAUSAL = np.triu(np.full((4, 4), HIDDEN), 1)
@@ -109,6 +109,14 @@ def test_the_operator_groups_queries_where_its_kernel_pairs_them_rightly(release
     needs("grouped queries", onnxruntime="1.24")
     fired = AS_OPERATOR.but(release=release).optimized().fired
     assert ("let_attention_group_queries" in fired) == fires
+
+
+@pytest.mark.parametrize(("release", "inputs"), [("1.15", 4), ("1.16", 3)])
+def test_the_fused_kernel_gets_a_bias_in_the_release_that_is_wrong_without(release, inputs):
+    result = HEADS.but(release=release, opset=17).optimized()
+    nodes = tables(result.data).graph.nodes
+    (node,) = (node for node in nodes if node.operation.op_type == "MultiHeadAttention")
+    assert len(node.inputs) == inputs
 
 
 def test_the_web_keeps_attention_spelled_out():

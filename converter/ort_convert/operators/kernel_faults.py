@@ -230,6 +230,13 @@ FAULTS = (
             ("MatMulNBits", 8, "1.23"),
         )
     ),
+    Fault(
+        MS + "MultiHeadAttention",
+        "without a bias",
+        releases_before("1.16"),
+        lambda use: not use.has(3),
+        is_silent=True,
+    ),
     Fault(MS + "MatMulNBits", "with a bias", releases_before("1.19"), lambda use: use.has(5)),
     Fault(
         MS + "MatMulNBits",

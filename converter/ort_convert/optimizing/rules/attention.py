@@ -202,8 +202,14 @@ def fuse_attention(g: Rewriter, node: Node) -> bool:
     g.require(is_alike, "queries, keys and values are not known to match", Cause.OPEN_SIZE)
     is_filled = all(map(graph.draft.shapes.is_positive, (*queries, *keys)))  # Or it may crash.
     g.require(is_filled, "the batch or the sequence may be empty", Cause.OPEN_SIZE)
-    joined = (g.reshape(name, 0, 0, sizes[0] * sizes[1]) for name in parts)
-    y = g.ms.MultiHeadAttention(*joined, num_heads=sizes[0], scale=float(get("alpha", 1)))
+    width, scale = sizes[0] * sizes[1], float(get("alpha", 1))
+
+    def write(*bias: str) -> str:
+        joined = (g.reshape(name, 0, 0, width) for name in parts)
+        return g.ms.MultiHeadAttention(*joined, *bias, num_heads=sizes[0], scale=scale)
+
+    # The oldest kernel is right only with a bias.
+    y = g.either(write, lambda: write(g.constant(np.zeros(3 * width, np.float32))))
     return g.replace(g.reshape(y, 0, 0, *sizes))
 
 
