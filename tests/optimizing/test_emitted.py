@@ -17,7 +17,7 @@ from ort_convert.operators.traits import Trait, has
 from ort_convert.rewriting import emitter
 from ort_convert.rewriting.operators import RuntimeOperators, StandardOperators
 from scripts.check.runtimes_models import fusion_cases
-from tests.support import NEWEST, tables
+from tests.support import NEWEST, needs, tables
 
 MS = "com.microsoft."
 
@@ -75,6 +75,7 @@ def test_each_has_a_shape_rule():
 
 
 def test_each_that_is_not_standard_has_an_inverse():
+    needs("the newest standard operators", onnx="1.24")
     assert [x for x in emitted() if not schema(x).standard and x not in INVERSES] == []
 
 
@@ -94,6 +95,7 @@ def test_each_has_a_kernel_in_some_release():
 
 
 def test_each_of_the_runtimes_own_is_tried_in_other_releases():
+    needs("the newest standard operators", onnx="1.24")
     files = (ort_convert.dumps(case.model, optimize="cpu", **NEWEST) for case in fusion_cases())
     swept = {node.operation.label for data in files for node in tables(data).graph.nodes}
     assert [x for x in emitted() if not schema(x).standard and x not in swept] == []

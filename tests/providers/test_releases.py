@@ -1,6 +1,7 @@
 """The conditions that changed between releases, and those of the newer operators."""
 
 import numpy as np
+import onnx
 import pytest
 
 import ort_convert
@@ -97,8 +98,11 @@ def graph(given, nodes, opset=17):
     return source
 
 
-def values_of(*parts):
-    return Values(tables(ort_convert.dumps(graph(*parts), allow_unsupported=True, optimize=None)))
+def values_of(given, nodes, opset=17):
+    if opset > onnx.defs.onnx_opset_version():
+        pytest.skip(f"needs a newer onnx for opset {opset}")
+    source = graph(given, nodes, opset)
+    return Values(tables(ort_convert.dumps(source, allow_unsupported=True, optimize=None)))
 
 
 def reasons(values, name, version=RELEASES[-1]):
