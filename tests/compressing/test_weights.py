@@ -118,6 +118,11 @@ def test_a_faint_row_is_as_exact_as_a_loud_one():
     assert run("small.ort", x=x[:0])[0].shape == (0, 512)
 
 
+def test_an_empty_input_of_unknown_rank_gives_an_empty_result():
+    shrunk(model(LAYER.replace("N, 256", ""), w=W))
+    assert run("small.ort", x=floats(2, 0, 256))[0].shape == (2, 0, 512)
+
+
 def test_no_two_neighbours_can_saturate_x86():
     shrunk(model(LAYER, w=abs(W)))
     (codes,) = (w for w in ort_convert.weights("small.ort").values() if w.dtype == np.int8)

@@ -165,3 +165,13 @@ def test_the_web_gets_the_kernels_that_are_faster_there(platform):
     result = optimized(proto, {"x": floats(2, 3, 4, 8) + 3}, target_platform=platform)
     for_the_web = {"centre_outside_for_the_web", "pool_for_the_web"}
     assert for_the_web & set(result.fired) == (for_the_web if platform == "web" else set())
+
+
+@pytest.mark.parametrize(
+    ("release", "batch", "expands"),
+    [("1.31", "N", True), ("1.31", "2", False), ("1.32", "N", False)],
+)
+def test_bands_are_not_broadcast_to_an_empty_batch_where_that_fails(release, batch, expands):
+    result = PLANES.but(inputs=f"x[{batch},64,6,8]", release=release, tolerance=2e-4).optimized()
+    assert "multiply_for_small_planes" in result.fired
+    assert ("Expand" in result.operators) == expands

@@ -153,7 +153,7 @@ def _fault_needs(
     for node, operation in (*written, *replayed):
         use = Use(operation, node.inputs, graph.types.get, constants.get)
         for fault in faults_of(use, target.platform):
-            if not fault.is_only_coarse:
+            if not fault.binds_only_rules:
                 where = " on some ARM processors" * (fault.platform == "arm")
                 operator = f"{operation.label} (version {operation.since_version})"
                 yield Need(

@@ -72,6 +72,8 @@ def times_bytes(g: Rewriter, use: Use, by_columns: Tensor, scales: Tensor) -> st
     if shape is not None and set(fixed(shape[:-1]) or [0] * len(shape[:-1])) <= {1}:
         return _finished(g, use, g.ms.DynamicQuantizeMatMul(x, *weights))
     largest = g.with_axes("ReduceMax", g.Abs(x), [_last_axis(g, x)])
+    if shape is None:  # Many releases leave the last axis of an empty input as it is.
+        largest = g.slice(largest, -1, 0, 1)
     ranges = g.Add(largest, g.constant(LEAST_RANGE))
     return _finished(g, use, g.Mul(g.ms.DynamicQuantizeMatMul(g.Div(x, ranges), *weights), ranges))
 

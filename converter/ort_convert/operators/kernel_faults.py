@@ -4,11 +4,12 @@ No schema tells these. The rules, `oldest_runtime` and `validate` all read this 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from ort_convert.graph.elements import UINT8
 from ort_convert.graph.model import Operation, Tensor
-from ort_convert.graph.value_types import Dimension, TensorType, ValueType, shape_of
+from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
 from ort_convert.onnx_format.numbers import unpack_ints
 from ort_convert.operators.releases import (
     Releases,
@@ -44,8 +45,11 @@ class Use(NamedTuple):
         found = self.type_of(self.inputs[index]) if self.has(index) else None
         return found.element if isinstance(found, TensorType) else 0
 
+    def shape(self, index: int) -> Shape:
+        return shape_of(self.type_of(self.inputs[index])) if self.has(index) else None
+
     def size(self, index: int, axis: int) -> Dimension:
-        shape = shape_of(self.type_of(self.inputs[index])) if self.has(index) else None
+        shape = self.shape(index)
         return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
 
     def constant(self, index: int) -> Tensor | None:
@@ -59,7 +63,8 @@ class Fault(NamedTuple):
     applies: Callable[[Use], object]
     is_silent: bool = False  # Whether the file loads and runs, to a wrong result.
     platform: str | None = None  # Where only some of its processors are affected.
-    is_only_coarse: bool = False  # The operator allows this rounding, so only rules avoid it.
+    # For a rounding that the operator allows, or an input that the app may never give.
+    binds_only_rules: bool = False
 
 
 def _miscounts_padding(use: Use) -> bool:
@@ -143,7 +148,34 @@ def _groups_queries(use: Use) -> bool:
     return isinstance(queries, int) and isinstance(keys, int) and queries > keys > 1
 
 
+def _broadcasts_to_empty(use: Use) -> bool:
+    """An empty stack fails beside a single matrix. Empty transposed ones count as a single one."""
+    left, right = use.shape(0) or (), use.shape(1) or ()
+    is_flattened = set(right[:-2]) <= {1} and len(left) >= len(right) and not use.get("transA")
+    if min(len(left), len(right)) < 2 or is_flattened:
+        return False
+
+    def may_be_zero(size: Dimension) -> bool:
+        return not (isinstance(size, int) and size)
+
+    has_no_rows = bool(use.get("transB")) and may_be_zero(right[-2])
+    return any(
+        (a == 1 != b and (may_be_zero(b) or has_no_rows)) or (b == 1 and may_be_zero(a))
+        for a, b in zip_longest(left[-3::-1], right[-3::-1], fillvalue=1)
+    )
+
+
 FAULTS = (
+    *(
+        Fault(
+            label,
+            "where it broadcasts to a size that may be 0",
+            releases_before("1.32"),
+            _broadcasts_to_empty,
+            binds_only_rules=True,
+        )
+        for label in ("MatMul", MS + "FusedMatMul")
+    ),
     Fault(
         "Attention",
         "with fewer heads of keys than of queries",
@@ -245,7 +277,7 @@ FAULTS = (
         _rounds_whole_rows,
         is_silent=True,
         platform="arm",
-        is_only_coarse=True,
+        binds_only_rules=True,
     ),
 )
 LABELS_WITH_FAULTS = frozenset(fault.label for fault in FAULTS)

@@ -239,6 +239,9 @@ class Emitter(StandardOperators):
 
     def with_axes(self, op_type: str, x: str, axes: Sequence[int], **attributes: int) -> str:
         """A reduction, Squeeze or Unsqueeze: their axes moved from an attribute to an input."""
+        if op_type.startswith("Reduce") and (shape := self.shape(x)):
+            # On an empty input, many releases ignore an axis that counts from the back.
+            axes = [axis % len(shape) for axis in axes]
         schema = find_schema("", op_type, self.opset)
         if schema and "axes" in schema.attributes:
             return self.emit(op_type, [x], {"axes": list(axes), **attributes})[0]

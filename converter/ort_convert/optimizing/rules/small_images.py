@@ -97,9 +97,19 @@ def multiply_for_small_planes(g: Rewriter, node: Node) -> bool:
     shifted = g.reshape(shifted, 0, planes, height * across, window.after[1])
     layout = np.einsum("ioh,jk->ijohk", down, np.eye(across)).reshape(prod(window.taps), -1)
     filters = g.tensor(window.weights._replace(dims=(planes, prod(window.taps))))
-    bands = g.reshape(g.MatMul(filters, g.constant(layout)), planes, -1, height * across)
+    band = planes, window.after[0], height * across
+
+    def with_shared_bands() -> str:
+        return g.MatMul(g.reshape(g.MatMul(filters, g.constant(layout)), *band), shifted)
+
+    def with_bands_for_each_image() -> str:
+        batch = g.Concat(g.slice(g.Shape(node.inputs[0]), 0, 0, 1), g.ints(1, 1), axis=0)
+        bands = g.MatMul(g.Expand(filters, batch), g.constant(layout))
+        return g.MatMul(g.reshape(bands, 0, *band), shifted)
+
+    y = g.either(with_shared_bands, with_bands_for_each_image)
     bias = input_at(node, 2) and g.reshape(node.inputs[2], planes, 1, 1)
-    return g.replace(finished(g, node, g.plus(g.MatMul(bands, shifted), bias)))
+    return g.replace(finished(g, node, g.plus(y, bias)))
 
 
 def _shifts(window: Window, axis: int) -> Array:
