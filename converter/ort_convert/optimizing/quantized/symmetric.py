@@ -44,9 +44,17 @@ def cut_last_block_short(g: Rewriter, node: Node) -> bool:
     most, last = g.emit("Split", [x, g.ints(depth - 1, 1)], {"axis": -1}, 2)
     inputs = g.tensor(codes), g.tensor(scales), "", "", g.tensor(bias) if bias else ""
     y = g.again(node, most, *inputs, K=depth - 1, N=columns)
-    y = g.Add(y, g.MatMul(last, g.tensor(row)))
+    y = _plus_outer_product(g, y, last, g.tensor(row))
     parts = g.emit("Split", [y, g.ints(*widths)], {"axis": -1}, len(group)) if group[1:] else [y]
     return g.commit({member.outputs[0]: part for member, part in zip(group, parts, strict=True)})
+
+
+def _plus_outer_product(g: Rewriter, y: str, column: str, row: str) -> str:
+    """Gemm adds as it multiplies. Before opset 14, Reshape cannot be given a size of 0."""
+    if g.opset < 14:
+        return g.Add(y, g.MatMul(column, row))
+    total = g.Gemm(g.Flatten(column, axis=-1), row, g.Flatten(y, axis=-1))
+    return g.Reshape(total, g.Shape(y), allowzero=1)
 
 
 def _with_last_row(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
