@@ -62,10 +62,11 @@ def fitted(
         lowered = attempt(settings)
         if plain and OPTIONAL in lowered.optimizations:
             other = attempt(settings._replace(skip_rules=settings.skip_rules | {OPTIONAL}))
-            (ours,), (theirs,) = (standings(found.model, target) for found in (lowered, other))
+            (ours,), (theirs,) = (standings(each.model, target) for each in (lowered, other))
             lowered = other if theirs.is_as_good_as(ours) and theirs != ours else lowered
-        if best is None or faults(lowered) < best[0]:
-            best = faults(lowered), lowered
+        found = faults(lowered)
+        if best is None or found < best[0]:
+            best = found, lowered
         if not any(best[0]):
             break
     assert best
