@@ -1,6 +1,9 @@
 """Arguments that several commands take."""
 
+import sys
 from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
@@ -194,3 +197,15 @@ def _release(text: str) -> str:
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
     return text
+
+
+def number(expected: str, most: float = sys.float_info.max) -> Callable[[str], float]:
+    """The type of an argument from 0 to `most`."""
+
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if 0 <= (found := float(text)) <= most:
+                return found
+        raise ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return parse

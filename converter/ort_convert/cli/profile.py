@@ -1,8 +1,7 @@
 """ort-convert profile"""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
@@ -24,7 +23,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("other", nargs="?", metavar="OTHER", help="a second one, to run in turns with the first")
     options.add_inputs(parser)
     options.add_sizes(parser)
-    add("--seconds", type=_seconds, default=3, metavar="S", help="to run for (default: 3)")
+    add(
+        "--seconds",
+        type=options.number("a number of seconds"),
+        default=3,
+        metavar="S",
+        help="to run for (default: 3)",
+    )
     add("--threads", type=options.positive, default=1, metavar="N", help="for one run (default: 1)")
     add("--custom-op-library", metavar="LIB", help="the library of the model's custom operators")
     options.add_json(parser)
@@ -76,10 +81,3 @@ def _sections(result: "Profile") -> Iterator[Section]:
 
 def _time(seconds: float) -> str:
     return f"{seconds * 1e3:,.3f} ms" if seconds < 0.01 else f"{seconds * 1e3:,.1f} ms"
-
-
-def _seconds(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= (number := float(text)) < float("inf"):
-            return number
-    raise ArgumentTypeError(f"expected a number of seconds, not {text!r}")

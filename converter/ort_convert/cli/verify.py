@@ -1,9 +1,9 @@
 """ort-convert verify"""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 HELP = "check that an .ort file restores to its source, and with --run, computes the same"
 CANNOT_JUDGE = 3
 MOST_LAYERS, MOST_NODES = 10, 6
+SHARE = options.number("a number from 0 to 1", most=1)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,19 +35,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_inputs(parser)
     add(
         "--tolerance",
-        type=_tolerance,
+        type=options.number("a number, 0 or more"),
         metavar="T",
         help="the largest absolute difference to allow (default: what rounding explains)",
     )
     add(
         "--min-cosine",
-        type=_share,
+        type=SHARE,
         metavar="C",
         help="judge by accuracy instead: fail if a float output's cosine similarity is lower",
     )
     add(
         "--min-agreement",
-        type=_share,
+        type=SHARE,
         metavar="A",
         help="likewise, for the share of labels or top choices that stay the same",
     )
@@ -174,17 +175,3 @@ def _finding(output: "OutputComparison", by_accuracy: bool) -> str:
         failure = "not accurate enough" if by_accuracy and limit is None else "too much"
         parts.append(failure if output.judged else "not judged")
     return ", ".join(parts)
-
-
-def _tolerance(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= (number := float(text)) < float("inf"):
-            return number
-    raise ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
-
-
-def _share(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= (number := float(text)) <= 1:
-            return number
-    raise ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}")
