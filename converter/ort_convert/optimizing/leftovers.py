@@ -4,13 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from ort_convert.errors import printable, quote
 from ort_convert.graph.model import Node
-from ort_convert.operators.traits import Trait, op_types_with
-from ort_convert.optimizing.matching import DEQUANTIZE
+from ort_convert.optimizing.matching import DEQUANTIZE, RANDOM
 from ort_convert.optimizing.rule import Reason
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause
 
-RANDOM = op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
 MEANT = (*DEQUANTIZE, "Identity")  # They unpack a weight, or give a constant an output's name.
 NO_EVALUATOR = "the converter cannot compute this exactly as the runtime does"
 MOST_WARNINGS = 5

@@ -9,7 +9,7 @@ from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Shape
 from ort_convert.onnx_format.numbers import unpack_ints
-from ort_convert.operators.traits import Trait, labels_with
+from ort_convert.operators.traits import Trait, labels_with, op_types_with
 from ort_convert.optimizing.weights import array_of
 from ort_convert.rewriting.editor import Editor
 from ort_convert.streams.tiles import Array
@@ -18,6 +18,7 @@ FLOATS = (FLOAT, FLOAT16)  # Attributes are float32, so they cannot hold the con
 DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 RESHAPES = labels_with(Trait.RESHAPES)
+RANDOM = op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
 AFFINE = ("Mul", "Add", "Sub", "Div", "Neg")
 MOST_VALUES = 1 << 16  # Of a constant that a rule reads whole.
 

@@ -158,6 +158,12 @@ class Rewriter(Emitter):
         if self.graph.use_count(name) != count:
             raise other_readers(self.graph, name)
 
+    def require_depth(self, *axes: tuple[str, int]) -> None:
+        """Give up unless a product has something to sum, as one of these values' axes shows."""
+        sizes = (self.graph.size(name, axis) for name, axis in axes)
+        has_depth = any(map(self.graph.draft.shapes.is_positive, sizes))
+        self.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
+
     def match(self, find: Callable[[Editor], T]) -> T:
         """What `find` sees in the graph, which it may only read. If it fails just because of a
         second reader or an overridable weight, give up with that reason."""

@@ -122,18 +122,24 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
     """One after another, along their first axis."""
     if len(tensors) == 1:
         return tensors[0]
-    first, lengths = tensors[0], [tensor.expected_length for tensor in tensors]
-    spans = zip(accumulate(lengths, initial=0), lengths, strict=False)
-    origins = (
-        Origin(tensor.payload, (Step(Action.SLICE, (sum(lengths), *span)),))
-        for tensor, span in zip(tensors, spans, strict=True)
-    )
+    first = tensors[0]
 
     def parts() -> Iterator[Array]:
         return (tile for tensor in tensors for _, tile in tiles(tensor))
 
     dims = (sum(tensor.dims[0] for tensor in tensors), *first.dims[1:])
-    return derived(first.element, dims, tensors, parts, *origins)
+    return derived(first.element, dims, tensors, parts, *unjoining(tensors, 1))
+
+
+def unjoining(parts: Sequence[Tensor], rows: int) -> list[Origin]:
+    """The ways back to tensors that lie side by side in each of so many rows."""
+    lengths = [part.expected_length // rows for part in parts]
+    row, starts = sum(lengths), accumulate(lengths, initial=0)
+    return [
+        Origin(part.payload, (Step(Action.SLICE, (row, start, length)),))
+        for part, start, length in zip(parts, starts, lengths, strict=False)
+        if length
+    ]
 
 
 def unscaling(tensor: Tensor, factors: Array) -> tuple[Origin, ...]:

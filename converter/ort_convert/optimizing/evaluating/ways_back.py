@@ -1,7 +1,6 @@
 """How the result of a folded operator gives its constant inputs back, for the supplement."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from math import prod
 
 import numpy as np
@@ -9,8 +8,8 @@ import numpy as np
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.optimizing.evaluating.movement import slices
-from ort_convert.optimizing.weights import array_of, unscaling
-from ort_convert.streams.origins import Action, Origin, Step
+from ort_convert.optimizing.weights import array_of, unjoining, unscaling
+from ort_convert.streams.origins import Origin
 
 
 def ways_back(node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Sequence[Origin]:
@@ -18,7 +17,7 @@ def ways_back(node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Se
     if not result.element_count:
         return ()
     if label == "Concat":
-        return _parts(given, result, node.operation.get("axis", 1))
+        return unjoining(given, prod(result.dims[: node.operation.get("axis", 1)]))
     if label == "Slice":
         bounds = (tensor and array_of(tensor) for tensor in inputs[1:])
         return _stretch(given[0], result, slices(node, len(result.dims), *bounds))
@@ -32,17 +31,6 @@ def ways_back(node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Se
             exact = array_of(factors).astype(np.float64)
             return unscaling(weights, exact if label == "Mul" else 1 / exact)
     return ()
-
-
-def _parts(parts: list[Tensor], result: Tensor, axis: int) -> list[Origin]:
-    rows = prod(result.dims[:axis])
-    lengths = [part.expected_length // rows for part in parts]
-    row, starts = sum(lengths), accumulate(lengths, initial=0)
-    return [
-        Origin(part.payload, (Step(Action.SLICE, (row, start, length)),))
-        for part, start, length in zip(parts, starts, lengths, strict=False)
-        if length
-    ]
 
 
 def _stretch(source: Tensor, result: Tensor, index: Sequence[slice]) -> list[Origin]:

@@ -127,7 +127,8 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     (x,), w, y = _inputs(g, node.inputs[0]), _bytes(g, node.inputs[1], 0), _output(g, node)
     g.require(not (w.zeros != w.zeros[0]).any(), "the weights' zero points differ by channel")
     g.require(x.element == y.element, MIXED_SIGNS)
-    _check_depth(g, x.value, 1, w.value, 1)
+    # The integer kernels leave their output unwritten where there is nothing to sum.
+    g.require_depth((x.value, 1), (w.value, 1))
     _check_product(g, x, w, y, is_by_row=True)
     bias = input_at(node, 2) and _bias(g, node.inputs[2], x, w, y)
     inputs = (*operands(g, x), *operands(g, w), *parameters(g, y), bias)
@@ -139,7 +140,7 @@ def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
     """Q(MatMul(DQ(a), DQ(b)))  →  QLinearMatMul(a, b); without the Q, MatMulIntegerToFloat."""
     graph, (a,) = g.graph, _inputs(g, node.inputs[0])
     b = _bytes(g, node.inputs[1], 1 if graph.rank(node.inputs[1]) == 2 else None)
-    _check_depth(g, node.inputs[0], -1, node.inputs[1], -2)
+    g.require_depth((node.inputs[0], -1), (node.inputs[1], -2))
     y = quantized(graph, node.outputs[0])
     y = y if y and y.element == a.element else None
     _check_product(g, a, b, y, is_by_row=False)
@@ -151,13 +152,6 @@ def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
     return g.replace(g.ms.MatMulIntegerToFloat(a.value, b.value, a_scale, b_scale, a_zero, b_zero))
 
 
-def _check_depth(g: Rewriter, a: str, a_axis: int, b: str, b_axis: int) -> None:
-    """The integer kernels leave their output unwritten where there is nothing to sum."""
-    graph, is_positive = g.graph, g.graph.draft.shapes.is_positive
-    has_depth = is_positive(graph.size(a, a_axis)) or is_positive(graph.size(b, b_axis))
-    g.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
-
-
 @rule("Gemm", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
     """Q(Gemm(DQ(a), DQ(b)))  →  QGemm(a, b), with or without the Q."""
@@ -166,7 +160,7 @@ def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
     b, y = _bytes(g, node.inputs[1], 1 - is_turned), quantized(graph, node.outputs[0])
     if operation.get("alpha") != 1 or (input_at(node, 2) and operation.get("beta") != 1):
         raise NotExpressibleError("alpha or beta is not 1")
-    _check_depth(g, node.inputs[0], 0 if operation.get("transA") else 1, b.value, is_turned)
+    g.require_depth((node.inputs[0], 0 if operation.get("transA") else 1), (b.value, is_turned))
     y = y if y and y.element == a.element else None
     _check_product(g, a, b, y, is_by_row=bool(is_turned))
     bias = input_at(node, 2) and _bias(g, node.inputs[2], a, b, y)

@@ -19,7 +19,7 @@ from ort_convert.streams.origins import Origin
 from ort_convert.streams.payloads import Computed
 from ort_convert.streams.tiles import Array
 
-LEAST_WEIGHTS = 1 << 18  # For fewer, three more nodes cost x86 more than they gain the web.
+LEAST_WEIGHTS = 1 << 18  # For fewer, the added nodes cost x86 more than they gain the web.
 MOST_SIBLINGS = 8
 
 

@@ -61,8 +61,7 @@ def _check_gemm(g: Rewriter, product: Node, bias: str) -> None:
         cause = Cause.OPEN_SIZE if None in map(fixed, shapes) else Cause.OTHER
         raise NotExpressibleError("the bias may have a larger shape than the product", cause)
     # Old kernels leave the bias out where there is nothing to sum.
-    has_depth = graph.draft.shapes.is_positive(graph.size(product.inputs[1], 0))
-    g.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
+    g.require_depth((product.inputs[1], 0))
 
 
 @rule("Gemm", stage=Stage.FOLD)
@@ -117,9 +116,7 @@ def fuse_activation_into_gemm(g: Rewriter, node: Node) -> bool:
     if gemm is None or _is_quantized(g.graph, gemm):
         return False
     g.require_readers(node.inputs[0])
-    depth = g.graph.size(gemm.inputs[1], gemm.operation.get("transB"))
-    has_depth = g.graph.draft.shapes.is_positive(depth)
-    g.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
+    g.require_depth((gemm.inputs[1], gemm.operation.get("transB")))
     attributes = {f"activation_{a.name}": a for a in node.operation.attributes}
     label, name = "com.microsoft.FusedGemm", node.operation.op_type
     return g.replace(g.again(gemm, *gemm.inputs, label=label, activation=name, **attributes))

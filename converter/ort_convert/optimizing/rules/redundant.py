@@ -7,10 +7,10 @@ import numpy as np
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
-from ort_convert.operators.traits import Trait, op_types_with
 from ort_convert.optimizing.disputes import may_become
 from ort_convert.optimizing.matching import (
     DEQUANTIZE,
+    RANDOM,
     RESHAPES,
     broadcasts_into,
     input_at,
@@ -29,7 +29,6 @@ from ort_convert.rewriting.editor import Editor
 from ort_convert.streams.payloads import head_of
 
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
-RANDOM = op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
 WIDER = {(FLOAT16, FLOAT), (INT32, INT64), (BOOL, INT32), (BOOL, INT64), (BOOL, FLOAT)}
 WHOLE_AXIS = 2**63 - 1
 
