@@ -53,18 +53,19 @@ class Request(NamedTuple):
 
 def run_both(original: Source, converted: Path, request: Request) -> Verification:
     """What the runs show. `ok` and `identical` are for the caller to set."""
-    return _Comparison(original, converted, request).run()
+    with open_source(converted) as file:  # A model's weights are read from its file on demand.
+        return _Comparison(original, file, request).run()
 
 
 class _Comparison:
-    def __init__(self, original: Source, converted: Path, request: Request) -> None:
-        assert original.path
-        self.original, self.path, self.converted = original, original.path, converted
+    def __init__(self, original: Source, file: Source, request: Request) -> None:
+        assert original.path and file.path
+        self.original, self.path = original, original.path
+        self.file, self.converted = file, file.path
         self.request, options = request, request.options
         self.sessions = Sessions(options.custom_op_library, options.on_progress)
         self.model = read_onnx(original).model
-        with open_source(converted) as file:
-            self.stored: OrtModel = read_ort(file).model
+        self.stored: OrtModel = read_ort(file).model
         narrow_inputs(self.model.graph, options.sizing, self.stored.graph)
         form = dict(self.stored.metadata).get(SHRUNK_TO, "")
         self.form = form if form in MOST_ERROR else ""
@@ -122,8 +123,7 @@ class _Comparison:
         if not self.needs_casts:
             return self.sessions.load(self.converted, "ORT")
         self.judge.notes[WITH_CASTS] = None
-        with open_source(self.converted) as file:
-            return self._load_as_onnx(file)
+        return self._load_as_onnx(self.file)
 
     def _load_as_onnx(self, file: Source) -> Run:
         data = joined(decode(file, portable=False, optimized=True).pieces)
