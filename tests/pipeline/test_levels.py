@@ -57,7 +57,7 @@ def test_no_flags_write_the_cpu_file_and_say_so(cli):
     status, printed, notes = cli("to-ort", save(block()))
     assert (status, "3 nodes -> 1," in printed) == (0, True)
     (note,) = notes.splitlines()
-    assert "--optimize standard" in note
+    assert "--provider" in note
     assert Path("model.ort").read_bytes() == ort_convert.dumps(block(), optimize="cpu")
     assert cli("to-ort", "model.onnx", "--optimize", "cpu")[2] == ""
 

@@ -33,8 +33,8 @@ def add_conversion(parser: ArgumentParser, description: str | None = None) -> No
         const="cpu",
         default=SUPPRESS,
         metavar="LEVEL",
-        help="`cpu` (the default) is for the CPU; `standard` is for CoreML, NNAPI and other "
-        "providers; `none` leaves the operators as exported. `fixed` and `runtime` are the "
+        help="`cpu` (the default) is for the CPU; `standard` keeps to standard operators, as "
+        "CoreML and NNAPI need; `none` leaves the operators as exported. `fixed` and `runtime` are the "
         "official converter's names for `cpu` and `standard`",
     )
     add(

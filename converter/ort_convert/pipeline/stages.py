@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 
     Compress = Callable[[Draft, Settings], tuple[list[StoredWeight], list[str]]]
 
-FOR_THE_CPU = (
-    "optimised for the CPU; for CoreML or NNAPI use --provider, and for others --optimize standard"
-)
+FOR_THE_CPU = "optimised for the CPU, and for no other execution provider; see --provider"
 
 
 def lower(source: OnnxModel, target: Target, options: Options) -> Lowered:
