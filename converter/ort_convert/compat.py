@@ -84,9 +84,8 @@ def convert_onnx_models_to_ort(
         folder = Path(output_dir or (given if given.is_dir() else given.parent))
         with staged() as staging:
             staging.make_folder(folder)
-            staging.write(
-                folder / (name if given.is_dir() else f"{given.stem}.{name}"), [config.encode()]
-            )
+            path = folder / (name if given.is_dir() else f"{given.stem}.{name}")
+            staging.write(path, ".config", [config.encode()])
         say(f"{style.name}: converted {len(written)} of {len(jobs)} models")
 
 

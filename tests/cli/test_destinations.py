@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import ort_convert
+from ort_convert import compat
 from tests.support import linear, posix, save, with_side_file
 
 
@@ -115,3 +116,51 @@ def test_a_basepath_is_refused_as_the_runtime_does():
     proto.graph.initializer[0].external_data.add(key="basepath", value=".")
     with pytest.raises(ort_convert.InvalidModelError, match='the key "basepath"'):
         ort_convert.to_ort(save(proto, "based.onnx"))
+
+
+OTHERS = {
+    "a.onnx": lambda: linear().SerializeToString(),
+    "onnx.bin": lambda: linear().SerializeToString(),
+    "onnx.ort": lambda: linear().SerializeToString(),
+    "a.ort": lambda: Path("m.ort").read_bytes(),
+    "ort.config": lambda: Path("m.ort").read_bytes(),
+    "pointer.ONNX": lambda: b"version https://git-lfs.github.com/spec/v1\n",
+    "a.data": lambda: Path("m.data").read_bytes(),
+    "a.pt": lambda: b"PK\x03\x04",
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize(
+    ("command", "alike"),
+    [
+        ("ops-config -o {} m.ort", ""),
+        ("to-ort --depfile {} m.onnx -o new.ort", ""),
+        ("to-ort -o {} m.onnx", "a.ort ort.config"),
+        ("strip -o {} m.ort", "a.ort ort.config"),
+        ("to-onnx -o {} m.ort", "a.onnx onnx.bin onnx.ort pointer.ONNX"),
+    ],
+)
+def test_a_model_is_replaced_only_by_one_of_its_kind(cli, command, alike, name):
+    Path(name).write_bytes(OTHERS[name]())
+    before = files()
+    status, _, errors = cli(*command.format(name).split())
+    if name in alike.split():
+        assert status == 0
+    else:
+        assert (status, "of another kind" in errors, files()) == (1, True, before)
+
+
+@posix("symbolic links")
+@pytest.mark.parametrize("name", ["m.ort", "m.required_operators.config"])
+def test_names_that_nobody_gave_replace_no_model_either(name):
+    Path(name).unlink(missing_ok=True)
+    os.symlink(save(linear(), "blob"), name)
+    assert compat.main(["m.onnx", "--optimization_style", "Fixed"]) == 1
+    assert Path(name).is_symlink()
+
+
+def test_a_damaged_output_is_replaced():
+    Path("m.ort").write_bytes(bytes(100))
+    ort_convert.to_ort("m.onnx")
+    assert ort_convert.verify("m.onnx", "m.ort").identical

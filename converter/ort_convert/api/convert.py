@@ -102,7 +102,7 @@ def to_onnx(
         if decoded.side_files:
             target.parent.stat()  # Only folders inside the model's are ours to make.
             stage_side_files(staging, target, decoded.side_files)
-        size = staging.write(target, decoded.pieces)
+        size = staging.write(target, ".onnx", decoded.pieces)
         opened.check_unchanged()
     return Report(
         source=os.fspath(source),
@@ -136,7 +136,7 @@ def strip(source: StrPath, destination: StrPath) -> Report:
         target = Path(destination)
         is_in_place = target.exists() and target.samefile(source)
         plain = FileRange(opened, 0, read_ort(opened).plain_length)
-        size = staging.write(target.resolve() if is_in_place else target, [plain])
+        size = staging.write(target.resolve() if is_in_place else target, ".ort", [plain])
         if is_in_place:
             staging.keep_modes()
         opened.check_unchanged()

@@ -16,7 +16,7 @@ from ort_convert.api.batch.jobs import Job
 from ort_convert.cli.destinations import names_folder
 from ort_convert.errors import ConvertError, quote
 from ort_convert.results import Report
-from ort_convert.storage.atomic import also_an_input, check_writable, staged
+from ort_convert.storage.atomic import also_an_input, check_replaceable, check_writable, staged
 from ort_convert.storage.links import real
 
 LINKS = ".ort-convert-links"
@@ -51,6 +51,7 @@ class Depfile:
         for file in inputs:
             self._listed(file)
         check_writable(self._path)
+        check_replaceable(self._path, ".d")
         if self._links:
             check_writable(next(iter(self._links)), as_link=True)
 
@@ -74,7 +75,7 @@ class Depfile:
                 staging.make_folder(link.parent)
                 staging.link(link, target)
             staging.make_folder(self._path.parent)
-            staging.write(self._path, [os.fsencode("".join(f"{line}\n" for line in lines))])
+            staging.write(self._path, ".d", [os.fsencode(f"{line}\n") for line in lines])
 
     def _listed(self, file: Path) -> str:
         if not CAN_LINK or _is_plain(file):

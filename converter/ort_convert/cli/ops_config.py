@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> int:
             if path.exists():  # A config may be merged into itself.
                 others = filter(None, (arguments.check, arguments.custom_op_library))
                 check_distinct(path, [*model_files(arguments.paths), *map(Path, others)])
-            staging.write(path, [result.config.encode()])
+            staging.write(path, ".config", [result.config.encode()])
     elif not arguments.check:
         write(result.config.rstrip("\n"), sys.stdout)
     for warning in result.warnings:

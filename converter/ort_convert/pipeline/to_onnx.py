@@ -50,7 +50,7 @@ def restored(source: Source, with_side_files: bool = True) -> Iterator[Source]:
         with staged() as staging:
             if with_side_files:
                 stage_side_files(staging, path, decoded.side_files)
-            staging.write(path, decoded.pieces)
+            staging.write(path, ".onnx", decoded.pieces)
         with open_source(path) as original:
             yield original
 

@@ -16,7 +16,7 @@ from ort_convert.pipeline.fitting import check_build
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import restored
 from ort_convert.results import Progress, ProviderEstimate, Report
-from ort_convert.storage.atomic import check_distinct, staged
+from ort_convert.storage.atomic import check_distinct, check_replaceable, staged
 from ort_convert.storage.formats import identify
 from ort_convert.storage.ort_file import check_plain, read_ort
 from ort_convert.streams.payloads import FileRange, Payload, length_of
@@ -36,6 +36,7 @@ def write_ort(
                 ".ort and name another output with -o."
             )
         check_distinct(destination, [source.path])
+    check_replaceable(destination, ".ort")  # Ahead of the work.
     with staged() as staging, encode(source, options) as encoded:
         shared = map(Path, filter(None, (options.custom_op_library, options.build_config)))
         check_distinct(destination, [*encoded.side_files, *shared])
@@ -43,7 +44,7 @@ def write_ort(
             destination.parent.mkdir(parents=True, exist_ok=True)
         on_progress = options.on_progress
         pieces = _reporting(encoded, on_progress) if on_progress else encoded.pieces
-        size = staging.write(destination, pieces)
+        size = staging.write(destination, ".ort", pieces)
     lowered = encoded.lowered
     return Report(
         source=str(source.path) if source.path else None,

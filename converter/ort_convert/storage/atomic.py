@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ort_convert.errors import ConvertError, quote
+from ort_convert.storage.formats import check_same_kind
 from ort_convert.streams.payloads import FileRange, Payload, chunks_of
 from ort_convert.streams.source import Source
 
@@ -27,8 +28,9 @@ class Staging:
             self.folders.append(missing)
 
     @contextmanager
-    def create(self, destination: Path) -> Iterator[BinaryIO]:
-        _check_replaceable(destination)
+    def create(self, destination: Path, kind: str) -> Iterator[BinaryIO]:
+        """`kind` is the usual suffix of such a file, whatever this one is called."""
+        check_replaceable(destination, kind)
         temporary = _temporary_in(destination.parent)
         self.files.append((temporary, destination))
         try:
@@ -39,8 +41,8 @@ class Staging:
                 error.filename = str(destination)
             raise
 
-    def write(self, destination: Path, pieces: Iterable[Payload]) -> int:
-        with self.create(destination) as file:
+    def write(self, destination: Path, kind: str, pieces: Iterable[Payload]) -> int:
+        with self.create(destination, kind) as file:
             write_pieces(file, pieces)
             return file.tell()
 
@@ -75,10 +77,12 @@ def _temporary_in(folder: Path) -> Path:
     return folder / f".ort-convert-{os.urandom(8).hex()}.tmp"
 
 
-def _check_replaceable(destination: Path) -> None:
+def check_replaceable(destination: Path, kind: str) -> None:
     if destination.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(destination))
-    if destination.exists() and not destination.is_file():
+    if destination.is_file():
+        check_same_kind(destination, kind)
+    elif destination.exists():
         raise OSError(errno.EINVAL, "Not a regular file", str(destination))
 
 
@@ -90,7 +94,6 @@ def check_writable(destination: Path, as_link: bool = False) -> None:
         if as_link:
             trial.symlink_to(destination.name)
         else:
-            _check_replaceable(destination)
             trial.touch(exist_ok=False)
         for name in destination.relative_to(folder).parts:
             with suppress(FileNotFoundError):

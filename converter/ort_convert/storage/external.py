@@ -111,7 +111,7 @@ def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideF
     for path, side_file in by_path.items():
         if not os.path.lexists(path):
             staging.make_folder(path.parent)
-            with staging.create(path) as file:
+            with staging.create(path, path.suffix) as file:
                 file.truncate(side_file.size)
                 for offset, data in side_file.ranges:
                     file.seek(offset)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from ort_convert.errors import InvalidModelError
+from ort_convert.errors import ConvertError, InvalidModelError, quote
 from ort_convert.ort_format.models import IDENTIFIER
 from ort_convert.streams.source import Source
 
@@ -12,6 +12,8 @@ Format = Literal["onnx", "ort"]
 MODEL_SUFFIXES = (".onnx", ".ort")
 IDENTIFIER_OFFSET = 4
 IR_VERSION_TAG, PRODUCER_TAG = b"\x08", b"\x12"  # Of the first two fields of a ModelProto.
+
+NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 LFS_POINTER = b"version https://git-lfs"
 IMPOSTORS = {
@@ -41,6 +43,23 @@ def is_model(path: Path) -> bool:
         return True
     with open(path, "rb") as file:
         return sniff(file.read(IDENTIFIER_OFFSET + len(IDENTIFIER))) is not None
+
+
+def check_same_kind(path: Path, suffix: str) -> None:
+    """Refuse to put a file of the kind that `suffix` names in place of a model of another kind.
+
+    Binary data of no known kind counts too: it may be a side file, or another framework's model.
+    """
+    with open(path, "rb") as file:
+        head = file.read(4096)
+    named = path.suffix.lower()
+    found = f".{kind}" if (kind := sniff(head)) else named
+    if head and found != suffix and (found in MODEL_SUFFIXES or NOT_TEXT.search(head)):
+        held = f"an {found[1:].upper()} model" if found in MODEL_SUFFIXES else "binary data"
+        raise ConvertError(
+            f"the output {quote(str(path))} would replace {held} with a file of another kind. "
+            "Name another output, or delete that file first."
+        )
 
 
 def identify(source: Source) -> Format:

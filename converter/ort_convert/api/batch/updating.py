@@ -105,7 +105,7 @@ class Ledger:
                 is_contested = theirs is not None and theirs != self._loaded.get(name)
                 if kept := (self._of_both(name, ours, theirs) if is_contested else ours):
                     entries[name] = kept
-            staging.write(self._folder / LEDGER, [json.dumps(entries).encode()])
+            staging.write(self._folder / LEDGER, ".json", [json.dumps(entries).encode()])
 
     def _of_both(self, name: str, ours: Entry | None, theirs: Entry | None) -> Entry | None:
         """Two runs have written one output, and either may have stamped the other's file."""
