@@ -78,6 +78,22 @@ def test_a_signal_stops_the_workers_and_leaves_no_temporary_file(name, jobs, kil
             os.kill(int(mark.stem), 0)
 
 
+@posix("fork and signals")
+def test_a_killed_run_leaves_no_workers():
+    fill(3)  # One worker is done and waits for a job, and two are at work.
+    code = FORKING.format(
+        "if '00' != file.name.split(os.sep)[1]: open(f'{os.getpid()}.pid', 'w'); time.sleep(60)"
+    )
+    command = [sys.executable, "-c", code, "to-ort", "models", "-o", "out", "--jobs", "3"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        while len(list(Path().glob("*.pid"))) < 2 or not Path("out/00/m.ort").exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.kill()
+        process.communicate(timeout=30)  # The pipe stays open while any worker lives.
+    assert not list(Path("out").rglob("*.tmp"))
+
+
 @posix("signals")
 @pytest.mark.parametrize(
     ("name", "handler", "status"),

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -46,7 +47,7 @@ def _in_pool(convert: Callable[[Job], Report], jobs: list[Job], workers: int) ->
 @contextmanager
 def _pool(workers: int) -> Iterator[ProcessPoolExecutor]:
     others = multiprocessing.active_children()
-    pool = ProcessPoolExecutor(workers, initializer=_set_signals)
+    pool = ProcessPoolExecutor(workers, initializer=_prepare_worker)
     try:
         yield pool
     except BaseException:
@@ -57,11 +58,19 @@ def _pool(workers: int) -> Iterator[ProcessPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _set_signals() -> None:
+def _prepare_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and stops us.
     for number in ENDING:  # A fork inherits the parent's handlers.
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot stop its workers, which would wait for jobs for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _work(convert: Callable[[Job], Report], job: Job) -> Report:
