@@ -31,6 +31,8 @@ class InvalidModelError(ConvertError):
 class ChangedTensorError(InvalidModelError):
     """The numbers of a tensor are not those that were converted."""
 
+    places: tuple[str, ...] = ()  # Of all such tensors in the file.
+
 
 class UnsupportedModelError(ConvertError):
     """The model is sound, but the format or the runtime cannot take it."""

@@ -1,6 +1,7 @@
 """When the machine fails, the old output survives and no partial file bears its name."""
 
 import errno
+import itertools
 import os
 import stat
 import tracemalloc
@@ -10,7 +11,9 @@ import pytest
 
 import ort_convert
 from ort_convert.storage import atomic
-from tests.support import floats, model, posix, python, save
+from ort_convert.storage.external import SideFiles
+from ort_convert.streams.source import Source
+from tests.support import floats, model, posix, python, save, with_side_file
 
 
 def heavy(rows=300):
@@ -98,6 +101,73 @@ def test_source_that_changes_while_being_read(cli, command, monkeypatch, change)
     assert status == 1
     assert "changed while it was being read" in errors
     assert_unharmed()
+
+
+def replace(path, data):
+    path.with_name("new").write_bytes(data)
+    path.with_name("new").replace(path)
+
+
+def rewrite_keeping_the_date(path, data):
+    status = path.stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # The file system's clock is coarse.
+        path.write_bytes(data)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@posix("a change time, and to replace an open file")
+@pytest.mark.parametrize("change", [replace, rewrite_keeping_the_date])
+@pytest.mark.parametrize("is_external", [False, True])
+def test_weights_that_change_at_any_moment_are_never_mixed(monkeypatch, change, is_external):
+    text = "g (float[N, 96] x) => (float[] y) { t = Transpose(v) h = MatMul(x, t) y = Add(h, w) }"
+    path, versions = Path("data" if is_external else "model.onnx"), []
+    for seed in (1, 0):
+        source = model(text, v=floats(96, 96, seed=seed), w=floats(96, 96, seed=seed + 2))
+        Path("data").unlink(missing_ok=True)
+        save(source, save_as_external_data=is_external, location="data")
+        versions.append(path.read_bytes())
+    expected, refusals = ort_convert.dumps("model.onnx"), []
+
+    def counting(read):
+        def counted(*arguments):
+            nonlocal reads_left
+            if (reads_left := reads_left - 1) == 0:
+                change(path, versions[0])
+            return read(*arguments)
+
+        return counted
+
+    for name in ("_read_file", "read_into"):
+        monkeypatch.setattr(Source, name, counting(getattr(Source, name)))
+    for moment in itertools.count(1):
+        reads_left = moment
+        path.write_bytes(versions[1])
+        try:
+            data = ort_convert.dumps("model.onnx")
+        except ort_convert.InvalidModelError as error:
+            refusals.append(error.cause)
+            continue
+        if reads_left > 0:
+            break
+        assert data in (expected, ort_convert.dumps("model.onnx"))
+    assert refusals and all("changed while it was being read" in cause for cause in refusals)
+
+
+@posix("symbolic links")
+def test_a_folder_that_is_swapped_gives_no_old_graph_with_new_weights(monkeypatch):
+    for name in ("old", "new"):
+        with_side_file(f"{name}/m.onnx", "data")
+    os.symlink("old", "current")
+    find = SideFiles._find
+
+    def swapping(*arguments):
+        os.remove("current")
+        os.symlink("new", "current")
+        return find(*arguments)
+
+    monkeypatch.setattr(SideFiles, "_find", swapping)
+    with pytest.raises(ort_convert.InvalidModelError, match="changed while"):
+        ort_convert.dumps("current/m.onnx")
 
 
 @pytest.mark.parametrize("verb", ["to-ort", "to-onnx"])

@@ -30,6 +30,7 @@ def test_every_reader_names_a_zeroed_weight(cli, level, rank):
         "validate",
         "to-onnx",
         "to-ort -o n.ort",
+        "to-ort -o n.ort --no-supplement",
     ):
         status, out, errors = cli(*command.split(), "m.ort")
         assert status == 1
@@ -38,6 +39,27 @@ def test_every_reader_names_a_zeroed_weight(cli, level, rank):
     assert cli("strip", "m.ort")[0] == cli("validate", "m.ort")[0] == 0
     edited = {t.name: t for t in ort_convert.load("m.ort").graph.initializer}[tensor.name]
     assert not onnx.numpy_helper.to_array(edited).any()
+
+
+def test_strip_names_every_weight_that_has_changed(cli):
+    data = ort_convert.dumps(normalized_conv(), optimize=None)
+    Path("m.ort").write_bytes(data)
+    assert cli("strip", "m.ort")[::2] == (0, "")
+    *edited, kept = tables(data).graph.initializers
+    for tensor in edited:
+        data = zeroed(data, tensor)
+    Path("m.ort").write_bytes(data)
+    status, _, errors = cli("strip", "m.ort")
+    assert (status, errors.count("have changed")) == (0, len(edited)) and len(edited) > 1
+    assert all(f'"{t.name}"' in errors for t in edited) and f'"{kept.name}"' not in errors
+
+
+@pytest.mark.parametrize("end", [b"", bytes(8) + b"ORTSUPP>"], ids=["cut off", "overwritten"])
+def test_weights_that_cannot_be_checked_pass_only_through_strip(cli, end):
+    Path("m.ort").write_bytes(ort_convert.dumps(normalized_conv())[:-16] + end)
+    assert cli("to-ort", "m.ort", "-o", "n.ort", "--no-supplement")[0] == 1
+    status, _, errors = cli("strip", "m.ort")
+    assert (status, "the supplement" in errors.lower(), "strip" in errors) == (0, True, False)
 
 
 def test_verify_names_the_weights_that_version_1_cannot_vouch_for():

@@ -4,9 +4,11 @@ What needs onnx is imported where it is used, since restoring does without it.
 """
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ort_convert.errors import ChangedTensorError, ConvertError
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.results import Report
@@ -17,6 +19,8 @@ from ort_convert.storage.inputs import ModelInput, open_input
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.payloads import FileRange, joined
 from ort_convert.streams.source import Source, StrPath, open_source
+from ort_convert.supplement.footer import WAY_ON, read_footer
+from ort_convert.supplement.restore import Supplement
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -103,7 +107,6 @@ def to_onnx(
             target.parent.stat()  # Only folders inside the model's are ours to make.
             stage_side_files(staging, target, decoded.side_files)
         size = staging.write(target, ".onnx", decoded.pieces)
-        opened.check_unchanged()
     return Report(
         source=os.fspath(source),
         destination=str(target),
@@ -129,32 +132,48 @@ def load(path: StrPath, *, portable: bool = False, optimized: bool = False) -> "
 
 
 def strip(source: StrPath, destination: StrPath) -> Report:
-    """Copy an `.ort` file without its supplement, whole or damaged."""
+    """Copy an `.ort` file without its supplement, whole or damaged.
+
+    The report's `warnings` name the weights that have changed since conversion.
+    """
     # The source closes first: Windows does not replace an open file.
     with staged() as staging, open_source(source) as opened:
         require_ort(opened)
         target = Path(destination)
         is_in_place = target.exists() and target.samefile(source)
         plain = FileRange(opened, 0, read_ort(opened).plain_length)
+        warnings = tuple(_changes(opened)) if plain.length < opened.size else ()
         size = staging.write(target.resolve() if is_in_place else target, ".ort", [plain])
         if is_in_place:
             staging.keep_modes()
-        opened.check_unchanged()
     return Report(
         source=os.fspath(source),
         destination=os.fspath(destination),
         source_bytes=opened.size,
         output_bytes=size,
+        warnings=warnings,
     )
+
+
+def _changes(source: Source) -> Iterator[str]:
+    """What only the supplement can tell, before it goes."""
+    try:
+        footer = read_footer(source)
+        if not footer or Supplement(source, footer).version == 1:
+            yield "The supplement has no checksums, so the weights were not checked."
+    except ChangedTensorError as error:
+        yield from (
+            f"{place}: its numbers have changed since conversion." for place in error.places
+        )
+    except ConvertError as error:
+        yield error.cause.removesuffix(WAY_ON).removesuffix(" Or: ").strip()
 
 
 def _parse(source: Source, portable: bool, optimized: bool) -> "ModelProto":
     from ort_convert.storage.onnx_file import parse_inlining
 
     decoded = decode(source, portable, optimized)
-    model = parse_inlining(joined(decoded.pieces), decoded.side_files)
-    source.check_unchanged()
-    return model
+    return parse_inlining(joined(decoded.pieces), decoded.side_files)
 
 
 def unused_name(source: Path) -> Path:

@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from ort_convert.cli.destinations import destination
-from ort_convert.cli.output import show, size
+from ort_convert.cli.output import say, show, size
 from ort_convert.errors import naming
 
 HELP = "remove from an .ort file the supplement, which only serves to restore its source"
@@ -21,6 +21,8 @@ def run(arguments: Namespace) -> int:
     model = arguments.model
     with naming(model), destination(arguments.output or model, os.path.basename(model)) as path:
         report = strip(model, path)
+    for warning in report.warnings:
+        say(f"warning: {model}: {warning}")
     removed = report.source_bytes - report.output_bytes
     change = f"{size(removed)} removed" if removed else "it had no supplement"
     show(f"{report.destination}: {size(report.output_bytes)}, {change}")

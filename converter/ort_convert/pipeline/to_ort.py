@@ -16,7 +16,7 @@ from ort_convert.pipeline.fitting import check_build
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import restored
 from ort_convert.results import Progress, ProviderEstimate, Report
-from ort_convert.storage.atomic import check_distinct, check_replaceable, staged
+from ort_convert.storage.atomic import check_distinct, staged
 from ort_convert.storage.formats import identify
 from ort_convert.storage.ort_file import check_plain, read_ort
 from ort_convert.streams.payloads import FileRange, Payload, length_of
@@ -36,7 +36,6 @@ def write_ort(
                 ".ort and name another output with -o."
             )
         check_distinct(destination, [source.path])
-    check_replaceable(destination, ".ort")  # Ahead of the work.
     with staged() as staging, encode(source, options) as encoded:
         shared = map(Path, filter(None, (options.custom_op_library, options.build_config)))
         check_distinct(destination, [*encoded.side_files, *shared])
@@ -127,12 +126,12 @@ def _from_ort(source: Source, target: Target, options: Options) -> Encoded:
     file = read_ort(source)
     footer = read_footer(source)
     if footer is None:
+        check_plain(source, file)
         return rewritten(file.model, target, options)
     # We wrote this file, so it is in order already, and its supplement needs it as it is.
     check_graph(file.model, raise_error)
     releases, doubts = check_support(file.model, target, raise_error)
-    if supplement:
-        Supplement(source, footer)
+    Supplement(source, footer)  # Also if it is left out: this is the last check of the weights.
     whole = FileRange(source, 0, source.size if supplement else file.plain_length)
     lowered = Lowered(file.model, releases, doubts + portability_warnings(file.model))
     supplement_bytes = whole.length - file.plain_length

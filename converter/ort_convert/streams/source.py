@@ -17,13 +17,16 @@ WINDOW_SIZE = 1 << 14
 
 
 class Source:
-    """An open model file. Small reads come from a window, since parsers make many of them."""
+    """An open model file. Small reads come from a window, since parsers make many of them.
+
+    A read raises if the file has changed since it was opened, so all that is read fits together.
+    """
 
     def __init__(self, file: io.BufferedIOBase, path: Path | None = None) -> None:
         self.file = file
         self.path = path
         self.size = file.seek(0, os.SEEK_END)
-        self._stamp = self._current_stamp()
+        self.stamp = self._current_stamp()
         self._window: bytes | mmap.mmap = b""
         self._window_start = 0
 
@@ -43,7 +46,7 @@ class Source:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.file.seek(offset)
-        if self.file.readinto(buffer) != len(buffer):
+        if self.file.readinto(buffer) != len(buffer) or self._current_stamp() != self.stamp:
             raise self.changed()
 
     def opened(self) -> AbstractContextManager["Source"]:
@@ -54,9 +57,11 @@ class Source:
         self._window, self._window_start = mapping, 0
 
     def check_unchanged(self) -> None:
-        """Raise if the file was written to since it was opened: its parts may not agree."""
-        if self._current_stamp() != self._stamp:
-            raise self.changed()
+        """Raise if the path has come to lead to other contents, which may have other side files."""
+        if self.path:
+            with open_source(self.path) as now:
+                if now.stamp != self.stamp:
+                    raise self.changed()
 
     def changed(self) -> InvalidModelError:
         name = quote(self.path.name) if self.path else "the input"
@@ -64,16 +69,17 @@ class Source:
             f"{name} changed while it was being read. Try again once nothing writes to it."
         )
 
-    def _current_stamp(self) -> tuple[int, int] | None:
+    def _current_stamp(self) -> tuple[int, ...] | None:
+        """The change time tells a file that was rewritten with the same size and date."""
         if self.path is None:
             return None
         status = os.fstat(self.file.fileno())
-        return status.st_size, status.st_mtime_ns
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
     def _read_file(self, offset: int, length: int) -> bytes:
         self.file.seek(offset)
         data = self.file.read(length)
-        if len(data) != length:
+        if len(data) != length or self._current_stamp() != self.stamp:
             raise self.changed()
         return data
 
@@ -90,12 +96,12 @@ class SideFile:
     def __init__(self, location: str, path: Path) -> None:
         self.location = location
         self.path = path
-        self.size = path.stat().st_size
+        with open_source(path) as source:
+            self.size, self._stamp = source.size, source.stamp
 
     @contextmanager
     def opened(self) -> Iterator[Source]:
         with open_source(self.path) as source:
-            if source.size != self.size:
+            if source.stamp != self._stamp:
                 raise source.changed()
             yield source
-            source.check_unchanged()

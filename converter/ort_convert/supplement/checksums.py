@@ -62,15 +62,19 @@ def with_checksums(plain: Flatbuffer) -> tuple[list[Payload], Stream]:
 
 
 def check_tensors(source: Source, rows: bytes) -> None:
-    reached = 4
+    reached, changed = 4, []
     for position, length, expected in ROW.iter_unpack(rows):
         if position < reached or position + length > source.size:
             raise damaged_supplement("its checksums overlap, or lie outside the file")
         reached = position + length
-        if source.read(position - 4, 4) != length.to_bytes(4, "little"):
-            raise _changed(source, position)
-        if checksum(FileRange(source, position, length).chunks(CACHED)) != expected:
-            raise _changed(source, position)
+        is_as_long = source.read(position - 4, 4) == length.to_bytes(4, "little")
+        if (
+            not is_as_long
+            or checksum(FileRange(source, position, length).chunks(CACHED)) != expected
+        ):
+            changed.append(position)
+    if changed:
+        raise _changed(source, changed)
 
 
 def stored_tensors(source: Source) -> Iterator[tuple[int, Tensor]]:
@@ -81,14 +85,17 @@ def stored_tensors(source: Source) -> Iterator[tuple[int, Tensor]]:
                 yield tensor.payload.offset, tensor
 
 
-def _changed(source: Source, position: int) -> ChangedTensorError:
-    place = f"the tensor at byte {position:,}"
+def _changed(source: Source, positions: list[int]) -> ChangedTensorError:
+    named: dict[int, list[str]] = {}
     with suppress(ConvertError):
-        names = (t.name for at, t in stored_tensors(source) if at == position and t.name)
-        place = next((f"tensor {quote(name)}" for name in names), place)
-    return ChangedTensorError(
+        for at, tensor in stored_tensors(source):
+            named.setdefault(at, []).extend([f"tensor {quote(tensor.name)}"] * bool(tensor.name))
+    places = [p for at in positions for p in named.get(at) or [f"the tensor at byte {at:,}"]]
+    error = ChangedTensorError(
         "its numbers have changed since conversion. If the file is damaged, convert the source "
         "again. If you edited it on purpose, run `ort-convert strip`: the file then stands on its "
         "own, and `to-onnx` gives an equivalent model.",
-        place,
+        places[0],
     )
+    error.places = tuple(places)
+    return error
