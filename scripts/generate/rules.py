@@ -39,7 +39,7 @@ SECTIONS = {
     "Faster equivalents": ("equivalents",),
     "Providers and reduced builds": ("adapting",),
     "Q and DQ nodes": ("pairs",),
-    "Integer kernels for QDQ groups": ("groups",),
+    "Integer kernels for QDQ groups": ("groups", "saturation"),
     "Quantised weights": ("blocks", "digits", "symmetric"),
     "Quantised images with their channels last": ("channels",),
 }

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.optimizing.fusion_cases import assert_fires, assert_stops, case, rows
+from tests.optimizing.fusion_cases import assert_fires, assert_stops, case, rows, with_extremes
 from tests.optimizing.support import optimized
 from tests.support import floats, needs, tables
 
@@ -13,6 +13,16 @@ GUARDED = case(
     inputs="x[N,4,8] k[N,8,4] v[N,4,8]",
     mask=CAUSAL,
 )
+SELF = GUARDED.but(
+    "s = MatMul(x, k)",
+    """n = LayerNormalization(x, gain) q = MatMul(n, a) j = MatMul(n, b) v = MatMul(n, c)
+    k = Transpose<perm=[0, 2, 1]>(j) s = MatMul(q, k)""",
+    inputs="x[N,4,8]",
+    level="standard",
+    gain=(8,),
+    **dict.fromkeys("abc", (8, 8)),
+)
+PROJECTED = "LayerNormalization MatMul MatMul MatMul Transpose MatMul Softmax MatMul"
 CHOSEN = GUARDED.but(
     "s =",
     "on = Less(gate, $0) mask = Where(on, $0, $-3.4e38) s =",
@@ -45,16 +55,19 @@ HEADS = case(
     o = MatMul(p, c) y = Transpose<perm=[0, 2, 1, 3]>(o)""",
     inputs="x[2,5,3,8] k[2,7,3,8] v[2,7,3,8]",
 )
-BY_ROWS = "Less Where MatMul Add Softmax ReduceSum IsNaN MatMul Where"
+BY_ROWS = "Less Where MatMul Add Softmax ReduceSum Sub IsNaN MatMul Where"
 BY_GROUPS = "Shape Slice Reshape FusedMatMul Concat Reshape"
 
 FIRES = {
     "remove_softmax_guard": {
-        "causal": (GUARDED, "MatMul Add Softmax MatMul"),
-        "no mask": (GUARDED.but("m = Add(s, mask) ", "", "(m)", "(s)"), "MatMul Softmax MatMul"),
-        "finite choice": (CHOSEN, "Less Where MatMul Add Softmax MatMul"),
+        "causal": (SELF, f"{PROJECTED} Add"),
+        "no mask": (SELF.but("m = Add(s, mask) ", "", "(m)", "(s)"), PROJECTED),
+        "an input with NaN": (SELF.but(values=with_extremes), f"{PROJECTED} Add"),
     },
-    "guard_softmax_by_rows": {"hidden rows": (OPEN, BY_ROWS)},
+    "guard_softmax_by_rows": {
+        "hidden rows": (OPEN, BY_ROWS),
+        "NaN everywhere": (OPEN.but(values=with_extremes, sizes=(2,)), BY_ROWS),
+    },
     "transpose_without_reshapes": {"keys": (SWAPPED, "Transpose")},
     "group_queries": {"keys": (GROUPED, BY_GROUPS)},
     "fuse_attention": {
@@ -63,11 +76,14 @@ FIRES = {
 }
 STOPS = {
     "remove_softmax_guard": {
-        "a hidden row": GUARDED.but(mask=CAUSAL + np.float32([[0], [HIDDEN], [0], [0]])),
-        "-inf by choice": OPEN,
-        "a mask that is fed": GUARDED._replace(weights={}, inputs=GUARDED.inputs + " mask[4,4]"),
-        "another axis": GUARDED.but("Softmax", "Softmax<axis=1>"),
-        "another value": GUARDED.but("$0", "$1"),
+        "a hidden row": SELF.but(mask=CAUSAL + np.float32([[0], [HIDDEN], [0], [0]])),
+        "a mask that is fed": SELF.but("mask", "fed", inputs=SELF.inputs + " fed[4,4]"),
+        "another axis": SELF.but("Softmax", "Softmax<axis=1>"),
+        "another value": SELF.but("$0", "$1"),
+        "scores of inputs": GUARDED.but(values=with_extremes),
+        "no norm": SELF.but("LayerNormalization(x, gain)", "Mul(x, $1e30)"),
+        "cosines": SELF.but("s = MatMul(q, k)", "z = Sub(q, q) u = Div(z, z) s = MatMul(u, k)"),
+        "other queries": SELF.but("(n, a)", "(z, a)", inputs="z[N,4,8] x[N,4,8]"),
         "no scores": GUARDED.but("MatMul(x, k)", "Log(z)", inputs="z[N,4,4] v[N,4,8] x[1]"),
     },
     "guard_softmax_by_rows": {"short rows": CHOSEN.but("-3.4e38", "-inf")},

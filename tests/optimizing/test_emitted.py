@@ -61,6 +61,10 @@ def emitted():
     paths = [*Path(optimizing.__file__).parent.rglob("*.py"), Path(emitter.__file__)]
     paths = [path for path in paths if path.parent.name != "evaluating"]
     found = {label for path in paths for label in named_in(path)}
+    found -= {
+        MS + "QAttention",
+        MS + "DynamicQuantizeLSTM",
+    }  # Only the source's own get new weights.
     return sorted(found | {MS + name for name in RuntimeOperators.__annotations__})
 
 

@@ -42,6 +42,7 @@ IN_FLOAT = case(
     small=np.float32(1e-6),
 )
 IMAGE = "x[N,3,4,8]"
+CENTRED = "ReduceMean Sub SimplifiedLayerNormalization Mul Add"
 INSTANCE = LAYER.but("[-1]", "[2, 3]", inputs=IMAGE, w=(3, 1, 1), b=(1, 3, 1, 1))
 FAR = {"values": lambda x: x + 3000, "tolerance": 1e-3}
 SCALED = case("n = LayerNormalization(x, w, b) y = Mul(n, c)", w=(8,), b=(8,), c=(8,))
@@ -84,14 +85,14 @@ FIRES = {
         "channels": behind_weights(
             BARE.but("[-1]", "[1]", inputs="x[N,96,2,3]"), f"Transpose {LN} Transpose", (96, 1, 1)
         ),
-        "instance": (INSTANCE, "InstanceNormalization"),
+        "instance": (INSTANCE, CENTRED),
         "instance, pooled": (
             INSTANCE.but("ReduceMean<axes = [2, 3]>", "GlobalAveragePool"),
-            "InstanceNormalization",
+            CENTRED,
         ),
         "instance, channels last": (
             BARE.but("[-1]", "[1, 2]", inputs=IMAGE),
-            "Transpose InstanceNormalization Transpose",
+            f"Transpose ReduceMean Sub {SIMPLIFIED} Transpose",
         ),
         "RMS": (RMS, SIMPLIFIED),
         "RMS by dynamo": (DYNAMO, SIMPLIFIED),

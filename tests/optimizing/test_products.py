@@ -1,9 +1,11 @@
 """A matrix product takes its bias, its Transposes, its scale and its quantisation."""
 
 import numpy as np
+import pytest
 
 from tests.optimizing.fusion_cases import assert_fires, assert_stops, case, rows
-from tests.support import floats, needs
+from tests.optimizing.support import optimized
+from tests.support import floats, model, needs
 
 DENSE = case("h = MatMul(x, w) y = Add(h, b)", inputs="x[N,4]", w=(4, 6), b=(6,))
 TURNED = case("t = Transpose(x) y = Gemm(t, w)", inputs="x[4,N]", w=(4, 6))
@@ -130,3 +132,16 @@ def test_fires(rule, row):
 @rows(STOPS)
 def test_stops(rule, row):
     assert_stops(rule, row)
+
+
+@pytest.mark.parametrize("level", ["cpu", "standard"])
+@pytest.mark.parametrize("opset", [13, 17])
+def test_a_tied_table_is_stored_once_though_its_transpose_feeds_an_if(level, opset):
+    text = """g (int64[B, S] ids, bool c) => (float[] y) { t = Transpose(table) y = If(c) <
+        then_branch = a () => (float[] p) { e = Gather(table, ids) p = MatMul(e, t) },
+        else_branch = b () => (float[] q) { f = Gather(table, ids) n = Neg(f) q = MatMul(n, t) }>}"""
+    shapes = [(2, 3), (1, 0), (0, 2)]
+    feeds = [{"ids": np.ones(s, np.int64), "c": c} for s in shapes for c in (True, False)]
+    result = optimized(model(text, opset, table=floats(2000, 32)), *feeds, level=level)
+    assert len(result.data) < 1.1 * 2000 * 32 * 4
+    assert "Transpose" not in result.operators

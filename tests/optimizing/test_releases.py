@@ -92,7 +92,7 @@ def test_blocks_came_in_1_19():
 
 @pytest.mark.parametrize(("platform", "is_fused"), [(None, False), ("arm", False), ("amd64", True)])
 def test_what_arm_gets_wrong_is_written_for_x86_only(platform, is_fused):
-    options = {"target_platform": platform, "runtime_version": "1.24"}
+    options = {"target_platform": platform, "runtime_version": "1.25"}
     assert ("FusedConv" in op_types(written("grouped_conv", **options)[1])) == is_fused
     assert bool(written("grouped_conv", "standard", **options)[1].saved_optimizations) == is_fused
     unsigned = op_types(written("unsigned_dynamic_quantization", **options)[1])

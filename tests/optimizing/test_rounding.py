@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import ort_convert
+from ort_convert.graph.elements import INT4
+from ort_convert.onnx_format.dtypes import dtype_of
 from tests.optimizing.quantized.support import Net, converted, operators
 from tests.optimizing.support import optimized
-from tests.support import NEWEST, floats, model, run, runnable
+from tests.support import NEWEST, floats, model, needs_opset, run, runnable, tables
 
 LEVELS = pytest.mark.parametrize("level", ["cpu", "standard"])
 MASK = {"x": np.ones((1, 1, 8, 8), np.float32)}
@@ -44,6 +46,82 @@ def test_an_exact_value_keeps_its_last_bit_before_a_jump(ending, level):
 
 def test_trained_weights_leave_no_last_bit_to_keep():
     assert "Div" not in optimized(eroding("y = Floor(m)", floats(1, 1, 5, 5)), MASK).operators
+
+
+PICKS = np.eye(12, dtype="f")[:, np.arange(40) % 12]
+STANDARDISED = "c = Sub(x, a) d = Div(c, b)"
+EXACT = {
+    "a scaler before a tree": (f"{STANDARDISED} m = MatMul(d, w)", PICKS),
+    "picks with factors": (f"{STANDARDISED} m = MatMul(d, w)", PICKS * floats(40)),
+    "picks beside sums": (f"{STANDARDISED} m = MatMul(d, w)", np.hstack([floats(12, 9), PICKS])),
+    "a one-hot input": ("p = MatMul(x, w) m = Mul(p, k)", floats(12, 40)),
+    "a scaled one-hot input": ("s = Mul(x, a) p = MatMul(s, w) m = Div(p, k)", floats(12, 40)),
+    "noise that is masked": (
+        "c = Sub(x, a) n = MatMul(c, w) z = Sub(x, x) o = Mul(n, z) "
+        "p = MatMul(x, w) q = Mul(p, k) m = Add(o, q)",
+        floats(12, 12),
+    ),
+}
+
+
+@LEVELS
+@pytest.mark.parametrize(("nodes", "weights"), EXACT.values(), ids=EXACT)
+def test_random_constants_leave_an_exact_value_exact(nodes, weights, level):
+    given = {"a": floats(12), "b": abs(floats(12, seed=1)) + 1, "k": np.float32(1.7), "w": weights}
+    feed = {"x": np.eye(12, dtype="f")}
+    (met,) = run(model(f"g (float[12, 12] x) => (float[] m) {{ {nodes} }}", **given), **feed)
+    text = f"g (float[12, 12] x) => (bool[] y) {{ {nodes} y = Equal(m, met) }}"
+    optimized(model(text, met=met, **given), feed, level=level)
+
+
+def test_a_dense_layer_on_irregular_values_may_be_rounded_before_a_jump():
+    text = (
+        "g (float[3, 12] x) => (float[] y) { c = Add(x, a) p = MatMul(c, w) m = Mul(p, k) "
+        "y = Floor(m) }"
+    )
+    source = model(text, a=floats(12), w=floats(12, 4), k=np.float32(1.7))
+    assert "Mul" not in optimized(source, {"x": floats(3, 12)}).operators
+
+
+@LEVELS
+@pytest.mark.parametrize("sizes", ["8, 8", "H, W"])
+def test_a_constant_channel_is_normalised_to_zero(sizes, level):
+    text = f"""g (float[1, 3, {sizes}] x) => (float[] y) {{ m = ReduceMean<axes = [2, 3]>(x)
+        c = Sub(x, m) s = Mul(c, c) v = ReduceMean<axes = [2, 3]>(s) e = Add(v, tiny)
+        r = Sqrt(e) d = Div(c, r) y = Add(d, b) }}"""
+    x = floats(1, 3, 8, 8)
+    x[0, 1] = 255
+    optimized(model(text, tiny=np.float32(1e-10), b=floats(3, 1, 1)), {"x": x}, level=level)
+
+
+def test_the_webs_layer_norm_gives_a_constant_row_its_bias():
+    text = "g (float[2, 768] x) => (float[] y) { y = LayerNormalization(x, gain, bias) }"
+    source = model(text, gain=floats(768), bias=floats(768, seed=1))
+    data = ort_convert.dumps(source, target_platform="web")
+    assert "LayerNormalization" not in operators(data)
+    (y,) = run(data, x=np.full((2, 768), 1000.1, "f"))
+    np.testing.assert_array_equal(y[0], floats(768, seed=1))
+
+
+@LEVELS
+def test_float16_attention_still_hides_a_whole_row(level):
+    needs_opset(23)
+    text = """g (float16[1, 2, 4, 8] x, bool[1, 1, 4, 4] keep) => (float16[] y) {
+        mask = Where(keep, zero, lowest) q = MatMul(x, w) v = Tanh(q)
+        a = Attention(q, q, v, mask) y = Transpose(a) }"""
+    given = {"zero": np.float16(0), "lowest": np.float16(-65504), "w": floats(8, 8).astype("e")}
+    feed = {"x": floats(1, 2, 4, 8).astype("e"), "keep": np.tri(4, k=-1, dtype=bool)[None, None]}
+    optimized(model(text, 23, 11, **given), feed, level=level, tolerance=4e-3)
+
+
+@pytest.mark.parametrize("level", [None, "cpu", "standard"])
+@pytest.mark.parametrize("sizes", ["a, b", "a, 3", "2, 3"])
+def test_a_loop_without_trips_keeps_its_shape(sizes, level):
+    text = f"""g (float[2, 3] x, int64 n) => (float[] y) {{ last, y = Loop(n, yes, x) <body = b
+        (int64 i, bool go, float[{sizes}] v) => (bool on, float[] r, float[] s) {{
+            on = Identity(go) r = Relu(v) s = Neg(r) }}> }}"""
+    feeds = [{"x": floats(2, 3), "n": np.int64(trips)} for trips in (0, 2)]
+    optimized(model(text, 13, yes=True), *feeds, level=level)
 
 
 def test_with_no_jump_behind_it_an_exact_value_may_be_rounded():
@@ -170,6 +248,30 @@ def test_a_mel_filter_keeps_its_quiet_bands(nodes):
 def test_an_input_is_rounded_where_the_runtime_rounds_it():
     source, feed = quantized_product("y = MatMul(x, d)", -64), {"x": floats(2, 256)}
     assert optimized(source, feed, tolerance=0.02).operators == {"MatMulNBits": 1}
+
+
+WEIGHTS = {
+    "a negative axis": ("DequantizeLinear<axis = -1>", (256,), "1.32", 0),
+    "scales of shape [1]": ("DequantizeLinear", (1,), "1.32", 0),
+    "the runtime's own operator": ("com.microsoft.DequantizeLinear<axis = 1>", (256,), "1.32", 0),
+    "blocks of 48": ("DequantizeLinear<axis = 0, block_size = 48>", (32, 256), "1.32", 0),
+    "blocks of 512": ("DequantizeLinear<axis = 0, block_size = 512>", (3, 256), "1.32", 0),
+    "blocks from the back": ("DequantizeLinear<axis = -2, block_size = 32>", (48, 256), "1.32", 0),
+    "columns, too early": ("DequantizeLinear<axis = 1>", (256,), "1.24", 0),
+    "columns, in any release": ("DequantizeLinear<axis = 1>", (256,), None, 0),
+    "columns": ("DequantizeLinear<axis = 1>", (256,), "1.25", 4),
+    "blocks": ("DequantizeLinear<axis = 0, block_size = 32>", (48, 256), None, 4),
+}
+
+
+@pytest.mark.parametrize(("node", "scales", "release", "rounds"), WEIGHTS.values(), ids=WEIGHTS)
+def test_four_bit_weights_round_their_input_only_as_the_release_does(node, scales, release, rounds):
+    needs_opset(21)
+    text = f"g (float[N, 1536] x) => (float[] y) {{ d = {node}(w, s) y = MatMul(x, d) }}"
+    codes = np.random.default_rng(0).integers(-7, 8, (1536, 256)).astype(dtype_of(INT4))
+    source = model(text, 21, 10, w=codes, s=abs(floats(*scales)))
+    nodes = tables(ort_convert.dumps(source, runtime_version=release)).graph.nodes
+    assert any(node.operation.get("accuracy_level") == 4 for node in nodes) == bool(rounds)
 
 
 def test_a_quantised_pool_of_open_size_does_not_overflow():

@@ -34,8 +34,8 @@ def add_conversion(parser: ArgumentParser, description: str | None = None) -> No
         default=SUPPRESS,
         metavar="LEVEL",
         help="`cpu` (the default) is for the CPU; `standard` keeps to standard operators, as "
-        "CoreML and NNAPI need; `none` leaves the operators as exported. `fixed` and `runtime` are the "
-        "official converter's names for `cpu` and `standard`",
+        "CoreML and NNAPI need; `none` leaves the operators as exported. `fixed` and `runtime` "
+        "are the official converter's names for `cpu` and `standard`",
     )
     add(
         "--weights",

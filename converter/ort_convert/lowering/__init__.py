@@ -20,7 +20,7 @@ from ort_convert.operators.target import Target
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.jumps import jumping_values, upstream
-from ort_convert.rewriting.noise import layer_results
+from ort_convert.rewriting.noise import irregular_values, noisy_values
 
 Pass = Callable[[Editor], None]
 
@@ -49,7 +49,7 @@ def widen(draft: Draft, target: Target) -> None:
     if not needs_casts(draft, target):
         return
     root = Editor(draft)
-    rounded = upstream(jumping_values(root), stops=layer_results(root))
+    rounded = upstream(jumping_values(root), noisy_values(irregular_values(), spreads=False))
     for editor in root.walk():
         insert_float16_casts(editor, lambda graph, name: (graph, name) not in rounded)
     root.finish()

@@ -16,7 +16,7 @@ StaysWide = Callable[[Editor, str], bool]
 
 
 def insert_float16_casts(
-    graph: Editor, stays_wide: StaysWide = lambda *_: False, spared: Container[Node] = ()
+    graph: Editor, stays_wide: StaysWide | None = None, spared: Container[Node] = ()
 ) -> None:
     """With `stays_wide`, a value that is float32 once is not narrowed for a float16 kernel.
 
@@ -24,7 +24,9 @@ def insert_float16_casts(
     are `spared` go to a provider.
     """
     if halves := {name for name in graph.types if graph.element(name) == FLOAT16}:
-        marked = _nodes_to_widen(graph, halves, stays_wide, spared)
+        plain = _nodes_to_widen(graph, halves, lambda *_: False, spared)
+        wide = _nodes_to_widen(graph, halves, stays_wide, spared) if stays_wide else plain
+        marked = plain | {node for node in wide if _can_stay_wide(graph, node)}
         cancel_casts(graph, _widen(graph, halves, marked) if marked else [])
 
 
@@ -63,10 +65,14 @@ def _nodes_to_widen(
 
 
 def _can_stay_wide(graph: Editor, node: Node) -> bool:
-    """Not where the node reads bits, or a sequence or an attribute holds it to float16."""
+    """Not where the node depends on the bits or the limits of float16, or must give that type."""
     operation = node.operation
     if operation.label == "BitCast" or operation.get("output_dtype") == FLOAT16:
         return False
+    if operation.label == "Attention" and any(
+        graph.element(x) == FLOAT16 for x in node.inputs[3:4]
+    ):
+        return False  # The type's lowest number hides a key, even if that leaves a row none.
     is_open = sum(map(bool, node.inputs)) < 3  # An absent bound is the type's largest number.
     if operation.label == "Clip" and operation.since_version >= 11 and is_open:
         return False

@@ -27,6 +27,9 @@ class Trait(Flag):
     NO_MULTIPLY_ADDS = auto()  # It is no convolution or product, so its work is not counted.
 
 
+DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
+
 _SPREADS = Trait.SMOOTH | Trait.SPREADS_NOISE
 _ROWS = (
     (

@@ -11,7 +11,12 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.walk import all_graphs, sorted_nodes
 from ort_convert.operators.releases import NO_RELEASES, Releases
 from ort_convert.optimizing.fallback import CONTROL_FLOW, editable
-from ort_convert.optimizing.leftovers import on_overridable, on_unfolded
+from ort_convert.optimizing.leftovers import (
+    INTEGER_LAYERS,
+    on_float_layers,
+    on_overridable,
+    on_unfolded,
+)
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.optimizing.rule import (
     ANY_OPERATOR,
@@ -121,6 +126,8 @@ class Driver:
         for (name, node), reason in self.reasons.items():
             if node in kept:
                 left.setdefault((node, reason), Left(name, node, *reason))
+        in_float = ((x.node, x.reason) for x in left.values() if x.rule in INTEGER_LAYERS)
+        self.draft.warnings += on_float_layers(in_float)
         counts = dict(sorted(self.counts.items()))
         return Outcome(counts, self.gains_from, list(left.values()), self.touched)
 

@@ -12,6 +12,7 @@ from ort_convert.rewriting.reasons import Cause
 MEANT = (*DEQUANTIZE, "Identity")  # They unpack a weight, or give a constant an output's name.
 NO_EVALUATOR = "the converter cannot compute this exactly as the runtime does"
 MOST_WARNINGS = 5
+INTEGER_LAYERS = ("fuse_quantized_conv", "fuse_quantized_matmul", "fuse_quantized_gemm")
 
 
 def on_unfolded(nodes: Iterable[tuple[Node, Reason | None]]) -> Iterator[str]:
@@ -32,6 +33,19 @@ def on_unfolded(nodes: Iterable[tuple[Node, Reason | None]]) -> Iterator[str]:
         )
     if rest := sum(len(group) for _, group in listed[MOST_WARNINGS:]):
         yield f"Further nodes on constants run at each inference: {rest:,}."
+
+
+def on_float_layers(nodes: Iterable[tuple[Node, str]]) -> Iterator[str]:
+    """The quantised layers that get no integer kernel, each with the cause."""
+    groups: dict[str, list[Node]] = {}
+    for node, cause in nodes:
+        groups.setdefault(cause, []).append(node)
+    for cause, (first, *others) in list(groups.items())[:MOST_WARNINGS]:
+        more = f", like {len(others):,} more" * bool(others)
+        yield (
+            f"The quantised {first.operation.op_type} {quote(first.name or first.outputs[0])} "
+            f"runs in float on the CPU{more}, which is slower: {cause}."
+        )
 
 
 def on_overridable(root: Editor) -> Iterator[str]:

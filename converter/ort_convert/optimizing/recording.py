@@ -16,6 +16,7 @@ from ort_convert.errors import Reporter
 from ort_convert.graph.model import Node, OrtGraph, OrtNode, SavedOptimization, Selection
 from ort_convert.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
 from ort_convert.operators.signatures import resolver_entry
+from ort_convert.optimizing.leftovers import INTEGER_LAYERS, on_float_layers
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.optimizing.quantized.pairs import returns_same
 from ort_convert.optimizing.quantized.quantization import dequantized, quantized
@@ -49,7 +50,7 @@ def with_saved_fusions(
     root, run = Editor(draft), Run(settings._replace(level=CPU, heeds_build=Heed.ALWAYS))
     run.only_records, run.rounding, run.providers = True, Rounding(root), []
     rules = [RULES[name] for name in ACTIONS if name not in settings.skip_rules]
-    counts = Counter(lowered.optimizations)
+    counts, in_float = Counter(lowered.optimizations), []
     for graph in root.walk():
         assert isinstance(graph.graph, OrtGraph)
         taken: set[int] = set()
@@ -59,6 +60,8 @@ def with_saved_fusions(
             g = Rehearsal(graph, node, run)
             with np.errstate(all="ignore"):
                 is_replayable = rule.apply(g, node) and not g.constants
+            if g.reason and rule.name in INTEGER_LAYERS and not settings.target.provider:
+                in_float.append((node, g.reason.text))
             record = _record(g, ACTIONS[rule.name]) if is_replayable else None
             if not record or settings.releases - replaying_releases(record):
                 continue
@@ -76,7 +79,11 @@ def with_saved_fusions(
             assert isinstance(graph.graph, OrtGraph)
             graph.graph.saved_optimizations.clear()
     releases = check_support(model, settings.target, report).releases
-    return lowered._replace(releases=releases, optimizations=dict(sorted(counts.items())))
+    return lowered._replace(
+        releases=releases,
+        optimizations=dict(sorted(counts.items())),
+        warnings=[*lowered.warnings, *on_float_layers(in_float)],
+    )
 
 
 def _record(g: Rehearsal, action: str) -> SavedOptimization | None:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.jumps import jumping_values, upstream
-from ort_convert.rewriting.noise import Value, home, noisy_values
+from ort_convert.rewriting.noise import Value, home, irregular_values, noisy_values
 
 
 class Rounding:
@@ -12,18 +12,15 @@ class Rounding:
 
     def __init__(self, root: Editor) -> None:
         self._root = root
-
-    @cached_property
-    def _noisy(self) -> set[Value]:
-        return noisy_values(self._root)
+        self._irregular = irregular_values()
 
     @cached_property
     def _delicate(self) -> set[Value]:
-        jumping = jumping_values(self._root)
-        return upstream(jumping, stops=self._noisy) if jumping else set()
+        return upstream(jumping_values(self._root), stops=noisy_values(self._irregular))
 
-    def is_noisy(self, graph: Editor, name: str) -> bool:
-        return home(graph, name) in self._noisy
+    def is_irregular(self, graph: Editor, name: str) -> bool:
+        """Whether the value has been rounded to arbitrary last bits already."""
+        return (graph, name) in self._irregular
 
     def is_delicate(self, graph: Editor, name: str) -> bool:
         """Whether the value may be exact in the source, and reaches an operator that jumps."""

@@ -153,6 +153,11 @@ class Rewriter(Emitter):
             raise NotExpressibleError(reason, cause)
         return found
 
+    @property
+    def is_in_own_branch(self) -> bool:
+        """Whether the node lies in an If that a rule has written."""
+        return self.graph.owner is not None and origin(self.graph.owner) not in self.run.exported
+
     def require_readers(self, name: str, count: int = 1) -> None:
         """Give up unless the pattern's own nodes, so many of them, are all that read the value."""
         if self.graph.use_count(name) != count:

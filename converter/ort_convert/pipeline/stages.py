@@ -59,7 +59,7 @@ def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter)
     from ort_convert.optimizing.quantized.consent import rounded_products
 
     compress = _compressor(draft, options) if options.weights else None
-    rounded = {node.outputs[0] for node in rounded_products(draft)}
+    rounded = {n.outputs[0] for n in rounded_products(draft, releases_to_keep(draft.model, target))}
     is_for_providers = bool(options.level) and (options.level != "cpu" or bool(target.provider))
     plain = _plain_standings(draft, target) if is_for_providers and not compress else []
     recast = _copy_of(draft) if target.build and needs_casts(draft, target) else None

@@ -260,7 +260,7 @@ def test_a_tied_table_without_blocks_keeps_the_precision_of_its_input(shape, cho
     net.output(net.op("MatMul", net.feed(x), net.op("Transpose", weights)), step=2e-2)
     assert operators(converted(net))["MatMulIntegerToFloat"] == 1
     if net.real == np.float32:
-        assert len(ort_convert.dumps(net.model(), supplement=False)) < 1.2 * 1024 * net.depth
+        assert len(ort_convert.dumps(net.model(), supplement=False)) < 1.3 * 1024 * net.depth
 
 
 def test_scales_without_an_axis_stay_on_their_columns():

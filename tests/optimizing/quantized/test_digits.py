@@ -55,7 +55,16 @@ def test_weights_that_another_node_needs_by_rows_are_stored_once(reader):
 def test_nan_reaches_its_row_alone():
     x = floats(1, 3, 128)
     x[0, 1, 77] = np.nan
-    assert "If" not in optimized(tied(3), fed(x)).operators
+    assert "MatMulIntegerToFloat" in optimized(tied(3), fed(x)).operators
+
+
+@pytest.mark.parametrize("huge", [1, 5, 40, 100])
+def test_small_values_count_beside_huge_ones_that_no_weight_reads(huge):
+    proto, x = tied(2), floats(1, 2, 128)
+    table = RANDOM.integers(0, 256, (2048, 128), np.uint8)
+    table[:, :huge], x[0, 1, :huge] = UNSIGNED, 1.7e9
+    proto.graph.initializer[0].raw_data = table.tobytes()
+    optimized(proto, fed(x), tolerance=2e-6)
 
 
 def test_many_rows_stay_in_float():

@@ -175,7 +175,8 @@ def _loop(
     # From the second iteration on, the condition is whatever the body has returned.
     counters = [step, only_assumed(condition)]
     unknown = [with_shape(found, None) for found in initial]
-    claimed = list(map(_expected, initial, declared[2:]))
+    has_scans = len(source.outputs) > 1 + len(initial)
+    claimed = [_expected(*pair, has_scans) for pair in zip(initial, declared[2:], strict=True)]
 
     # Declared shapes of carried values are believed if they hold on entry and after an iteration.
     hinted: list[ValueType] = []
@@ -214,13 +215,15 @@ def _tried(attribute: Attribute, given: dict[str, ValueType], resolve: Resolve) 
     return None if problems else trial
 
 
-def _expected(initial: ValueType, declared: ValueType | None) -> ValueType:
+def _expected(initial: ValueType, declared: ValueType | None, has_scans: bool) -> ValueType:
     """The declared shape of a carried value, with the sizes on entry in place of its symbols."""
     claim, entry = shape_of(declared), shape_of(initial)
     if claim is None:
         return with_shape(initial, None)
     if entry is None or len(entry) != len(claim):
         entry = (None,) * len(claim)
+    if has_scans:  # After no trip, a scan output has 0 for each size that the body leaves open.
+        entry = tuple(None if isinstance(size, int) else size for size in entry)
     pairs = zip(claim, entry, strict=True)
     expected = with_shape(initial, tuple(b if isinstance(a, str) else a for a, b in pairs))
     return one_of(expected, initial) if is_doubted(initial) else expected

@@ -8,9 +8,9 @@ from ort_convert.optimizing.quantized.digits import gather_rows, product_by_digi
 from ort_convert.optimizing.quantized.matrices import (
     Matrix,
     bits_of,
+    has_both_signs,
     packed_matrix,
     quantized_matrix,
-    rarer_sign_share,
     turned,
 )
 from ort_convert.optimizing.quantized.packing import (
@@ -18,17 +18,16 @@ from ort_convert.optimizing.quantized.packing import (
     widened,
 )
 from ort_convert.optimizing.quantized.quantization import BYTES
-from ort_convert.optimizing.rule import CPU, Rewriter, Stage, origin, rule
-from ort_convert.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.rewriting.reasons import NotExpressibleError
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 FLOAT_PRODUCTS, INT8_PRODUCTS = 1, 4  # Accuracy levels.
-DENSE = 0.2  # The share of weights with the rarer sign from which every sum has large terms.
 WIDE_MATRIX = 8
 LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
 
 
-@rule("DequantizeLinear", stage=Stage.SIMPLIFY, exact=True, required=True)
+@rule(*DEQUANTIZE, stage=Stage.SIMPLIFY, exact=True, required=True)
 def widen_four_bit_weights(g: Rewriter, node: Node) -> bool:
     """DQ(4-bit weights)  →  DQ(the same numbers in 8 bits).
 
@@ -79,7 +78,7 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     graph, operation, x = g.graph, node.operation, node.inputs[0]
     if graph.constant(node.inputs[1]) or graph.producer(x, *DEQUANTIZE):
         return False
-    if graph.owner and origin(graph.owner) not in g.run.exported:  # This rule has written it.
+    if g.is_in_own_branch:
         return False
     matrix = quantized_matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
     if operation.get("transA") or (operation.get("alpha", 1), operation.get("beta", 1)) != (1, 1):
@@ -90,15 +89,12 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     # What all rows of a vocabulary have in common magnifies the rounding of the input. With weights
     # of one sign, as a mel filter has, it can make a tiny sum negative.
     is_vocabulary = not matrix.block and columns >= WIDE_MATRIX * depth
-    density = rarer_sign_share(matrix)
-    if node in g.run.rounded_products and density > 0 and not is_vocabulary:
+    if node in g.run.rounded_products and not is_vocabulary and has_both_signs(matrix):
         y = _product(g, x, matrix, INT8_PRODUCTS)
     elif matrix.block or bits_of(g, matrix) == 4:
         y = _product(g, x, matrix, FLOAT_PRODUCTS)
-    elif density >= DENSE:
-        y = g.cast(product_by_digits(g, g.cast(x, FLOAT), matrix), g.element(x))
     else:
-        raise NotExpressibleError("an integer kernel would round the input", Cause.ROUNDING)
+        y = g.cast(product_by_digits(g, g.cast(x, FLOAT), matrix), g.element(x))
     return g.replace(g.plus(y, input_at(node, 2)))
 
 

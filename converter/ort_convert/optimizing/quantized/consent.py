@@ -4,28 +4,46 @@ The model does not ask for that. We do it only where the runtime's own optimiser
 what a user of the `.onnx` file has had all along.
 """
 
+from ort_convert.graph.elements import FLOAT, INT4, UINT4
 from ort_convert.graph.model import Node
-from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, fixed, input_at
+from ort_convert.operators.releases import NO_RELEASES, Releases, releases_from
+from ort_convert.optimizing.matching import QUANTIZE, fixed, input_at
 from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 
+FIRST_ROUNDING = "1.19"  # Of four-bit blocks in a MatMul of float32.
+FIRST_ROUNDING_MORE = "1.25"
+BLOCK_SIZES = (16, 32, 64, 128, 256)
 
-def rounded_products(draft: Draft) -> set[Node]:
-    """It goes by the graph as it was exported, so it comes before any rewrite."""
+
+def rounded_products(draft: Draft, releases: Releases) -> set[Node]:
+    """Those that all these releases round. It goes by the graph as exported, so it comes first."""
     nodes = draft.model.graph.nodes
-    if not any(node.operation.label in DEQUANTIZE for node in nodes):
+    if not any(node.operation.label == "DequantizeLinear" for node in nodes):
         return set()
     graph = Editor(draft)
     products = (node for node in nodes if node.operation.label in ("MatMul", "Gemm"))
-    return {node for node in products if _has_own_weights(graph, node) and _is_plain(graph, node)}
+    return {n for n in products if not releases - _rounding(graph, n) and _is_plain(graph, n)}
 
 
-def _has_own_weights(graph: Editor, product: Node) -> bool:
+def _rounding(graph: Editor, product: Node) -> Releases:
+    """The releases that make a MatMulNBits of a product with such weights."""
     name = product.inputs[1]
     while identity := graph.sole_producer(name, "Identity"):
         name = identity.inputs[0]
-    dequantize = graph.sole_producer(name, *DEQUANTIZE)
-    return dequantize is not None and graph.use_count(dequantize.inputs[0]) == 1
+    source = graph.sole_producer(name, "DequantizeLinear")
+    if source is None or graph.use_count(source.inputs[0]) != 1:
+        return NO_RELEASES
+    (codes, scales), get = source.inputs[:2], source.operation.get
+    if get("block_size"):
+        if get("block_size") not in BLOCK_SIZES or get("axis") != 0:
+            return NO_RELEASES
+        is_four_bits = graph.element(codes) in (INT4, UINT4)
+        if is_four_bits and product.operation.label == "MatMul" and graph.element(name) == FLOAT:
+            return releases_from(FIRST_ROUNDING)
+    elif graph.rank(scales) and (get("axis") != 1 or graph.size(scales, 0) != graph.size(codes, 1)):
+        return NO_RELEASES
+    return releases_from(FIRST_ROUNDING_MORE)
 
 
 def _is_plain(graph: Editor, product: Node) -> bool:

@@ -7,18 +7,21 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.graph.elements import FLOAT, INT8, INT64, UINT8
+from ort_convert.graph.elements import FLOAT, INT8, UINT8
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.optimizing.matching import DEQUANTIZE, fixed
 from ort_convert.optimizing.quantized.matrices import Matrix, turned
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
-from ort_convert.optimizing.weights import cast
+from ort_convert.optimizing.weights import array_of, cast, tiles
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 
 # By the weights' type: the digits, and the largest. They have the 24 bits of float32, or more.
 DIGITS = {UINT8: (3, 127), INT8: (4, 63)}
 FEW_ROWS = 8  # For more, widening the matrix once is faster than a product for each digit.
-LEAST_RANGE = 1e-28  # Keeps the step of a row of zeros positive.
+# The digits count from a row's largest value. They serve a row only if most of its values lie
+# within this factor of that one. Any other row is multiplied in float.
+MOST_SPREAD, RESOLVED_SHARE = 2.0**10, 0.75
+LEAST_RANGE = 1e-28  # Keeps the step of a row of tiny values positive.
 MOST_DEPTH = 1 << 15  # Of sums that fit 32 bits.
 BY_COLUMNS = "read by columns"
 PASSING = (*DEQUANTIZE, "Cast", "Transpose")
@@ -26,9 +29,10 @@ PASSING = (*DEQUANTIZE, "Cast", "Transpose")
 
 def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     count, depth = matrix.rows.dims
-    rows = fixed((g.shape(x) or (None, None))[:-1])
     if depth > MOST_DEPTH or _has_many_rows(g, x):
         raise NotExpressibleError("for so many rows, the product in float is faster")
+    if not _are_mostly_nonzero(matrix):
+        raise NotExpressibleError("an output may read only the small inputs", Cause.ROUNDING)
     if _stays_by_rows(g, matrix):
         raise NotExpressibleError("the weights would be stored twice", Cause.FILE_SIZE)
     by_columns = turned(g, matrix.rows)
@@ -38,9 +42,9 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     zero = g.tensor(matrix.zeros._replace(dims=dims)) if matrix.zeros else ""
 
     def in_integers() -> str:
-        places, largest = DIGITS[by_columns.element]
-        digits, steps = _digits(g, x, places, largest)
-        middle = g.constant(largest + 1, UINT8)
+        places, top = DIGITS[by_columns.element]
+        digits, steps = _digits(g, x, largest, places, top)
+        middle = g.constant(top + 1, UINT8)
         codes = g.QuantizeLinear(digits, g.constant(1), middle)
         sums = g.ms.MatMulIntegerToFloat(codes, weights, g.constant(1), scale, middle, zero)
         return g.with_axes("ReduceSum", g.Mul(sums, steps), [0], keepdims=0)
@@ -48,13 +52,27 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     def in_float() -> str:
         return g.MatMul(x, g.DequantizeLinear(weights, scale, zero, axis=1))
 
-    if rows is None:
-        is_short = g.Less(g.Size(x), g.constant(FEW_ROWS * depth + 1, INT64))
-        y = g.branch(is_short, in_integers, in_float)
-    else:
-        y = in_integers()
+    sizes, last = g.Abs(x), [g.rank(x) - 1]
+    # The difference is 0 or NaN, which bytes cannot hold.
+    largest = g.Add(
+        g.with_axes("ReduceMax", sizes, last), g.with_axes("ReduceSum", g.Sub(x, x), last)
+    )
+    is_resolved = g.cast(g.Greater(g.times(sizes, MOST_SPREAD), largest), FLOAT)
+    is_lossy = g.Less(g.with_axes("ReduceMean", is_resolved, last), g.constant(RESOLVED_SHARE))
+    # A row that would lose its small values counts as too many rows.
+    cost = g.Add(g.times(g.cast(is_lossy, FLOAT), FEW_ROWS), g.constant(1))
+    total = g.with_axes("ReduceSum", cost, range(g.rank(x)), keepdims=0)
+    y = g.branch(g.Less(total, g.constant(FEW_ROWS + 0.5)), in_integers, in_float)
     g.run.memo[BY_COLUMNS, matrix.rows.payload, matrix.rows.type] = by_columns
     return y
+
+
+def _are_mostly_nonzero(matrix: Matrix) -> bool:
+    """Whether each output weighs half of the inputs, and so some of those that are resolved."""
+    count, depth = matrix.rows.dims
+    zeros = np.broadcast_to(array_of(matrix.zeros) if matrix.zeros else 0, (count, 1))
+    terms = (np.count_nonzero(tile != zeros[rows], 1) for (rows, _), tile in tiles(matrix.rows))
+    return all(((2 * found >= depth) | (found == 0)).all() for found in terms)
 
 
 def _has_many_rows(g: Rewriter, x: str) -> bool:
@@ -97,19 +115,15 @@ def _can_follow(g: Rewriter, reader: Node, name: str) -> bool:
     return is_lookup or bool(operation.subgraphs)  # Merged decoders repeat both in each branch.
 
 
-def _digits(g: Rewriter, x: str, places: int, largest_digit: int) -> tuple[str, str]:
-    """The digits, stacked, and what a unit of each is worth."""
-    x, last, base = g.with_axes("Unsqueeze", x, [0]), [g.rank(x)], 2 * largest_digit
-    # The difference is 0 or NaN, which must reach the result, and which bytes cannot hold.
-    largest = g.Add(
-        g.with_axes("ReduceMax", g.Abs(x), last), g.with_axes("ReduceSum", g.Sub(x, x), last)
-    )
-    step = g.times(g.Add(largest, g.constant(LEAST_RANGE)), 1 / largest_digit)
+def _digits(g: Rewriter, x: str, largest: str, places: int, top: int) -> tuple[str, str]:
+    """The digits, each up to `top`, stacked; and what a unit of each is worth."""
+    x, base = g.with_axes("Unsqueeze", x, [0]), 2 * top
+    step = g.times(g.Add(largest, g.constant(LEAST_RANGE)), 1 / top)
     digits = [g.Div(x, step)]
     for _ in range(places - 1):
         whole = g.Round(digits[-1])
         digits[-1:] = whole, g.times(g.Sub(digits[-1], whole), base)
-    worth = g.constant(np.reshape([base**-n for n in range(places)], (-1, *[1] * last[0])))
+    worth = g.constant(np.reshape([base**-n for n in range(places)], (-1, *[1] * (g.rank(x) - 1))))
     return g.Concat(*digits, axis=0), g.Mul(step, worth)
 
 

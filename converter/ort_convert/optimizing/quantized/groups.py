@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from ort_convert.graph.elements import INT8, INT32, UINT8
-from ort_convert.graph.model import Node, Tensor
+from ort_convert.graph.model import Node
 from ort_convert.optimizing.matching import DEQUANTIZE, QUANTIZE, fixed, input_at, ints, values
 from ort_convert.optimizing.quantized.quantization import (
     Quantized,
@@ -15,12 +15,13 @@ from ort_convert.optimizing.quantized.quantization import (
     parameters,
     quantized,
 )
+from ort_convert.optimizing.quantized.saturation import may_saturate
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.weights import array_of, tiles, with_other_sign
 from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.streams.tiles import Array
 
-LARGEST_BIAS = 2**30  # It leaves the sums of the product room in 32 bits.
+LARGEST_SUM = 2**31 - 1
 # The kernels round a sum or a product to 32 bits before they saturate it.
 MOST_STEPS = 2.0**22
 # From this many elements on, the float kernel and its two conversions beat QLinearSoftmax.
@@ -28,6 +29,7 @@ LARGE_SOFTMAX = 1 << 16
 # QLinearSoftmax overflows where 1 / scale is over e ** 5 times the count of what it sums.
 SOFTMAX_HEADROOM = 148
 LARGEST_WINDOW = 1 << 23  # A pool sums its bytes in 32 bits.
+FOR_ARM = "; try --optimize cpu, or --target-platform arm"
 MIXED_SIGNS = "the group mixes int8 and uint8 activations"
 
 
@@ -65,26 +67,29 @@ def _like(g: Rewriter, found: Quantized, result: Quantized) -> tuple[str, str, s
     return g.tensor(flipped), parameters(g, found)[0], zero
 
 
-def _bias(g: Rewriter, name: str, x: Quantized, w: Quantized, y: Quantized | None) -> str:
-    """In steps of the two scales' product. A float bias moves by a fraction of an output step."""
-    graph, unit = g.graph, x.scale * w.scales.astype(np.float64)
+def _bias(g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_row: bool) -> str:
+    """In steps of the two scales' product. It may move by a fraction of a step of the result."""
+    graph, name, unit = g.graph, g.node.inputs[2], x.scale * w.scales.astype(np.float64)
     if g.rank(name) != 1 or (len(unit) > 1 and graph.size(name, 0) != len(unit)):
         raise NotExpressibleError("the bias is no vector")
     found = described(graph, graph.producer(name, *DEQUANTIZE))
-    stored = found and found.element == INT32 and graph.constant(found.value)
-    if found and stored and not found.zeros.any():
-        is_small = (abs(array_of(stored).astype(np.int64)) < LARGEST_BIAS).all()
-        if is_small and (abs(found.scales / unit - 1) < 1e-6).all():
-            return found.value
-    real = values(graph, name)
-    if (
-        real is None
-        or y is None
-        or (unit > y.scale / 8).any()
-        or not (abs(real / unit) < LARGEST_BIAS).all()
-    ):
-        raise NotExpressibleError("the bias has a scale of its own")
-    return g.constant(np.rint(real / unit), INT32)
+    stored = found and graph.constant(found.value)
+    if found and stored:
+        ratios = np.where(abs(found.scales / unit - 1) < 1e-6, 1, found.scales / unit)
+        exact = (array_of(stored).astype(np.float64) - found.zeros) * ratios
+    else:
+        exact = g.require(values(graph, name), "the bias is not constant") / unit
+    # A nearly dead channel has a bias that fills 32 bits. The sum of its products needs room too.
+    sums = _largest_sums(g, x, w, is_by_row, enough=LARGEST_SUM - abs(exact).max(initial=0))
+    steps = np.clip(np.rint(exact), sums - LARGEST_SUM, LARGEST_SUM - sums)
+    is_harmless = steps == exact
+    if y:
+        is_harmless |= abs(steps - exact) * unit <= y.scale / 16
+        is_harmless |= (abs(steps) - sums) * unit > 256 * y.scale  # Either way it saturates.
+    g.require(bool(is_harmless.all()), "the bias does not fit 32 bits at the product's scale")
+    if found and stored and found.element == INT32 and (steps == array_of(stored)).all():
+        return found.value
+    return g.constant(steps, INT32)
 
 
 def _check_product(
@@ -92,33 +97,35 @@ def _check_product(
 ) -> None:
     """`is_by_row` if the first axis of the weights is that of the result's channels."""
     if x.element == INT8 and g.target.platform != "arm" and g.run.only_records:
-        raise NotExpressibleError("x86 has no fast kernel for signed activations")
+        raise NotExpressibleError("x86 has no fast kernel for signed activations" + FOR_ARM)
+    if g.run.only_records and may_saturate(g, g.node, x.value, w.value):
+        raise NotExpressibleError("x86 without VNNI could saturate its kernel" + FOR_ARM)
     if y and x.scale * w.scales.max() / y.scale > 256:
         raise NotExpressibleError("the result's steps are too fine for the kernel")
-    shape = g.shape(w.value) or ()
-    summed = shape[1:] if is_by_row else shape[-2:][:1]
-    sizes = fixed(summed) if shape else None
+    largest = _largest_sums(g, x, w, is_by_row, enough=LARGEST_SUM).max(initial=0)
+    if largest > LARGEST_SUM:
+        cause = Cause.OPEN_SIZE if np.isinf(largest) else Cause.OTHER
+        raise NotExpressibleError("a sum may not fit in 32 bits", cause)
+
+
+def _largest_sums(g: Rewriter, x: Quantized, w: Quantized, is_by_row: bool, enough: float) -> Array:
+    """A bound on each channel's sum. The weights are read only if their count is not `enough`."""
+    shape, weights = g.shape(w.value) or (), g.graph.constant(w.value)
+    sizes = fixed(shape[1:] if is_by_row else shape[-2:][:1]) if shape else None
     if sizes is None and g.node.operation.label == "MatMul":
         sizes = fixed((g.graph.size(x.value, -1),))
-    room = (2**31 - 1 - LARGEST_BIAS * bool(input_at(g.node, 2))) // 255
-    if sizes is None or 255 * prod(sizes) > room:
-        weights = g.graph.constant(w.value)
-        if weights is None or _largest_sum(weights, w.zeros, is_by_row) > room:
-            cause = Cause.OPEN_SIZE if sizes is None else Cause.OTHER
-            raise NotExpressibleError("a sum may not fit in 32 bits", cause)
-
-
-def _largest_sum(weights: Tensor, zeros: Array, is_by_row: bool) -> int:
-    """Of one channel's weights above their zero point, or of those below it."""
+    bound = np.inf if sizes is None else 255 * 255 * prod(sizes)
+    if weights is None or bound <= enough:
+        return np.array([bound])
     dims = weights.dims if weights.dims[1:] else (*weights.dims, 1)
     count = dims[0 if is_by_row else -1]
     dims = (count, prod(dims[1:])) if is_by_row else (prod(dims[:-1]), count)
-    sums, zeros = np.zeros((2, count), np.int64), np.broadcast_to(zeros, count)
+    sums, zeros = np.zeros(count, np.int64), np.broadcast_to(w.zeros, count)
     for region, block in tiles(weights._replace(dims=dims)):
         channels = region[0 if is_by_row else 1]
         steps = (block.T if is_by_row else block).astype(np.int16) - zeros[channels]
-        sums[:, channels] += [side.clip(0).sum(0, np.int64) for side in (steps, -steps)]
-    return int(sums.max(initial=0))
+        sums[channels] += abs(steps).sum(0, np.int64)
+    return sums * max(x.zero - x.limits[0], x.limits[1] - x.zero)
 
 
 @rule("Conv", stage=Stage.QUANTIZE, level=CPU, exact=True)
@@ -130,7 +137,7 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     # The integer kernels leave their output unwritten where there is nothing to sum.
     g.require_depth((x.value, 1), (w.value, 1))
     _check_product(g, x, w, y, is_by_row=True)
-    bias = input_at(node, 2) and _bias(g, node.inputs[2], x, w, y)
+    bias = input_at(node, 2) and _bias(g, x, w, y, is_by_row=True)
     inputs = (*operands(g, x), *operands(g, w), *parameters(g, y), bias)
     return g.commit({y.value: g.again(node, *inputs, label="QLinearConv")})
 
@@ -163,7 +170,7 @@ def fuse_quantized_gemm(g: Rewriter, node: Node) -> bool:
     g.require_depth((node.inputs[0], 0 if operation.get("transA") else 1), (b.value, is_turned))
     y = y if y and y.element == a.element else None
     _check_product(g, a, b, y, is_by_row=bool(is_turned))
-    bias = input_at(node, 2) and _bias(g, node.inputs[2], a, b, y)
+    bias = input_at(node, 2) and _bias(g, a, b, y, is_by_row=bool(is_turned))
     inputs = (*operands(g, a), *operands(g, b), bias, *(parameters(g, y) if y else ()))
     result = g.again(node, *inputs, label="com.microsoft.QGemm", beta=None)
     return g.commit({y.value if y else node.outputs[0]: result})

@@ -92,8 +92,8 @@ def bits_of(g: Rewriter, matrix: Matrix) -> int:
     return int(g.run.memo[key])
 
 
-def rarer_sign_share(matrix: Matrix) -> float:
-    """Of the first weights, the share that is positive or that is negative, whichever is less."""
+def has_both_signs(matrix: Matrix) -> bool:
+    """Whether the first weights include positive and negative ones."""
     (rows, columns), codes = next(tiles(matrix.rows))
 
     def beside(tensor: Tensor) -> Array:
@@ -101,7 +101,7 @@ def rarer_sign_share(matrix: Matrix) -> float:
         return numbers[rows, np.arange(columns.stop) // (matrix.block or columns.stop)]
 
     steps = codes.astype(np.int16) - (beside(matrix.zeros) if matrix.zeros else 0)
-    return float(min((steps > 0).mean(), (steps < 0).mean()))
+    return bool(steps.min() < 0 < steps.max())
 
 
 def packed_matrix(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from math import prod
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from ort_convert.graph.model import Node
 from ort_convert.operators.traits import Trait, has, labels_with
 from ort_convert.optimizing.matching import (
     DEQUANTIZE,
-    MOST_VALUES,
     QUANTIZE,
     input_at,
     ints,
@@ -29,7 +27,7 @@ from ort_convert.optimizing.quantized.quantization import (
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.optimizing.rules.activations import CLIPS, bounds
-from ort_convert.optimizing.weights import HELD, array_of, derived, tiles
+from ort_convert.optimizing.weights import HELD, derived, tiles
 from ort_convert.rewriting.editor import Editor
 from ort_convert.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.streams.tiles import Array
@@ -38,8 +36,6 @@ REORDERS = labels_with(Trait.REORDERS)
 MOVES = labels_with(Trait.REORDERS | Trait.SELECTS | Trait.REPEATS)
 COARSEST = 1.5  # The steps of a pair that is skipped, in those of the next.
 MOST_FOLLOWED = 16
-SHORT_SUM = 128
-RARE = 0.005  # The share of pairs of weights that may be able to saturate.
 
 
 @rule(*QUANTIZE, stage=Stage.SIMPLIFY, exact=True)
@@ -279,37 +275,3 @@ def quantize_before_moving(g: Rewriter, node: Node) -> bool:
         return False
     early = g.again(node, move.inputs[0], *parameters(g, found))
     return g.replace(g.again(move, early, *move.inputs[1:]))
-
-
-@rule("Conv", "MatMul", "Gemm", stage=Stage.RECOGNIZE, exact=True)
-def make_saturating_weights_unsigned(g: Rewriter, node: Node) -> bool:
-    """int8 weights of a Conv, MatMul or Gemm  →  uint8, where x86 could saturate a short sum.
-
-    x86 without VNNI adds two products of unsigned and signed bytes in 16 bits, and saturates.
-
-    In a short sum that ruins the result, and the exact kernel for unsigned weights costs little.
-    """
-    graph, label = g.graph, node.operation.label
-    source = graph.producer(node.inputs[1], *DEQUANTIZE)
-    weights = source and graph.constant(source.inputs[0])
-    if not weights or weights.element != INT8 or len(weights.dims) < 2:
-        return False
-    is_by_row = label == "Conv" or node.operation.get("transB")
-    depth = prod(weights.dims[1:]) if is_by_row else weights.dims[-2]
-    is_depthwise = label == "Conv" and weights.dims[:2] == (node.operation.get("group"), 1)
-    if is_depthwise or not 1 < depth <= SHORT_SUM or weights.element_count > MOST_VALUES:
-        return False
-    x, w = dequantized(graph, node.inputs[0]), described(graph, source)
-    # Accelerators take scales per channel for signed weights only.
-    if not (x and w) or (w.axis is not None and not g.is_for_cpu):
-        return False
-    if x.element == INT8 and (not g.is_for_cpu or g.target.platform == "arm"):
-        return False
-    array = array_of(weights).astype(np.int16)
-    rows = np.moveaxis(array, 1 if is_by_row else -2, -1).reshape(-1, depth)
-    if (abs(rows[:, : depth - 1 : 2] + rows[:, 1::2]) > 128).sum() <= RARE * rows.size / 2:
-        return False
-    zeros = w.zeros.astype(np.int16) + 128
-    zero = g.constant(zeros if g.shape(w.node.inputs[1]) else zeros.reshape(()), UINT8)
-    unsigned = g.again(w.node, g.constant(array + 128, UINT8), w.node.inputs[1], zero)
-    return g.commit({node.inputs[1]: unsigned})

@@ -77,7 +77,8 @@ def described(graph: Editor, node: Node | None) -> Quantized | None:
 def _numbers(scale: Tensor, zero: Tensor | None, element: int) -> tuple[Array, Array] | None:
     scales = array_of(scale).reshape(-1)
     zeros = array_of(zero).reshape(-1) if zero else np.zeros(len(scales), dtype_of(element))
-    is_normal = ((scales > SCALE_RANGE[0]) & (scales < SCALE_RANGE[1])).all()
+    lowest = SCALE_RANGE[0] if len(scales) == 1 else 0  # A dead channel's scale is next to 0.
+    is_normal = ((scales > lowest) & (scales < SCALE_RANGE[1])).all()
     return (scales, zeros) if is_normal and 0 < len(scales) == len(zeros) else None
 
 

@@ -7,7 +7,7 @@ FAMILIES = (
     *("rules.activations", "rules.norms", "rules.scales", "rules.convolutions", "rules.products"),
     "rules.attention",
     *("quantized.pairs", "quantized.groups", "quantized.blocks", "quantized.channels"),
-    *("quantized.digits", "quantized.symmetric"),
+    *("quantized.digits", "quantized.symmetric", "quantized.saturation"),
     *("rules.equivalents", "rules.filters", "rules.small_images", "rules.adapting"),
 )
 

@@ -7,6 +7,7 @@ from ort_convert.graph.model import Node
 from ort_convert.operators.traits import Trait, labels_with
 from ort_convert.optimizing.matching import (
     RESHAPES,
+    affine,
     fixed,
     input_at,
     permutation,
@@ -14,6 +15,7 @@ from ort_convert.optimizing.matching import (
     swapped,
 )
 from ort_convert.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.optimizing.rules.norms import NORMS
 from ort_convert.optimizing.rules.scales import MOST_MOVED
 from ort_convert.optimizing.weights import tiles
 from ort_convert.rewriting.editor import Editor
@@ -26,23 +28,48 @@ MOST_STEPS = 8
 LONG_ROWS = 128  # Keys, from which testing a row is cheaper than testing its weights.
 
 
-@rule("Where", stage=Stage.RECOGNIZE, exact=True)
+@rule("MatMul", stage=Stage.RECOGNIZE, exact=True)
 def remove_softmax_guard(g: Rewriter, node: Node) -> bool:
-    """Where(IsNaN(p), 0, p)  →  p, for attention weights p whose mask leaves each row a key.
+    """Where(IsNaN(p), 0, p) @ v  →  p @ v, in self-attention whose mask leaves each row a key.
 
-    PyTorch writes it for rows that are all -inf. Scores that are NaN themselves now show as NaN.
+    PyTorch writes the guard for rows that are all -inf, but it also hides scores that are NaN. So
+    queries, keys and values must be projections of one normalised value. Then a score is NaN only
+    where the values are too, and the result is NaN with or without the guard.
     """
-    graph, softmax = g.graph, _guarded(g.graph, node)
-    if softmax is None:
+    graph = g.graph
+    where = graph.sole_producer(node.inputs[0], "Where")
+    softmax = where and _guarded(graph, where)
+    if not (where and softmax):
         return False
     scores = graph.producer(softmax.inputs[0], "Add")
     terms = scores.inputs if scores else (softmax.inputs[0], "")
-    for product, mask in (terms, terms[::-1]):
-        if _is_scores(graph, product):
+    for scaled, mask in (terms, terms[::-1]):
+        if product := graph.producer(_unscaled(graph, scaled), *PRODUCTS):
             is_safe = not mask or _is_finite(graph, mask) or _leaves_each_row_one(graph, mask)
             g.require(is_safe, "the mask may hide a whole row")
-            return g.replace(node.inputs[2])
+            x, *others = {_projected(graph, name) for name in (*product.inputs, node.inputs[1])}
+            is_bounded = graph.producer(_unscaled(graph, x), *NORMS) is not None
+            g.require(is_bounded and not others, "a score may be NaN")
+            return g.commit({node.inputs[0]: where.inputs[2]})
     return False
+
+
+def _unscaled(graph: Editor, name: str) -> str:
+    """The value before it was moved, and modestly scaled or shifted by constants."""
+    for _ in range(MOST_STEPS):
+        node = graph.producer(name)
+        step = affine(graph, node)
+        if step and max(abs(step.scale).max(), abs(step.shift).max()) <= MOST_MOVED:
+            name = step.x
+        elif node and node.operation.label in (*MOVES, "Split"):
+            name = node.inputs[0]
+    return name
+
+
+def _projected(graph: Editor, name: str) -> str:
+    """The input of the layer with constant weights that makes the value, or ""."""
+    layer = graph.producer(_unscaled(graph, name), "MatMul", "Gemm")
+    return layer.inputs[0] if layer and all(map(graph.constant, layer.inputs[1:])) else ""
 
 
 def _guarded(graph: Editor, where: Node) -> Node | None:
@@ -55,14 +82,6 @@ def _guarded(graph: Editor, where: Node) -> Node | None:
     is_zero = scalar(graph, zero) == 0 and (graph.rank(zero) or 0) <= rank
     is_last = softmax.operation.get("axis") in (-1, rank - 1)
     return softmax if is_zero and is_last and graph.element(weights) == FLOAT else None
-
-
-def _is_scores(graph: Editor, name: str) -> bool:
-    """A product, perhaps scaled."""
-    if scaling := graph.producer(name, "Mul", "Div"):
-        is_modest = 1 / MOST_MOVED <= abs(scalar(graph, scaling.inputs[1]) or 0) <= MOST_MOVED
-        name = scaling.inputs[0] if is_modest else ""
-    return graph.producer(name, *PRODUCTS) is not None
 
 
 def _is_finite(graph: Editor, name: str, steps: int = MOST_STEPS) -> bool:
@@ -87,9 +106,9 @@ def _leaves_each_row_one(graph: Editor, name: str) -> bool:
 
 @rule("MatMul", stage=Stage.FOLD, level=CPU, exact=True)
 def guard_softmax_by_rows(g: Rewriter, node: Node) -> bool:
-    """MatMul(Where(IsNaN(p), 0, p), v)  →  Where(IsNaN(ReduceSum(p)), 0, MatMul(p, v)).
+    """Where(IsNaN(p), 0, p) @ v  →  Where(IsNaN(p @ v), 0, p @ v), which tests fewer values.
 
-    A Softmax makes a row NaN as a whole.
+    A Softmax makes a row NaN as a whole. A NaN that comes from the values stays.
     """
     graph, values = g.graph, node.inputs[1]
     where = graph.sole_producer(node.inputs[0], "Where")
@@ -98,8 +117,10 @@ def guard_softmax_by_rows(g: Rewriter, node: Node) -> bool:
     weights, keys = where.inputs[2], graph.size(values, -2)
     if values == node.inputs[0] or (isinstance(keys, int) and keys < LONG_ROWS):
         return False
-    is_hidden = g.IsNaN(g.with_axes("ReduceSum", weights, [g.rank(weights) - 1]))
-    return g.replace(g.Where(is_hidden, g.constant(0), g.MatMul(weights, values)))
+    if graph.producer(values, "Concat", "Reshape"):  # A cache has more values than weights.
+        return False
+    result, sums = g.MatMul(weights, values), g.with_axes("ReduceSum", values, [-2])
+    return g.replace(g.Where(g.IsNaN(result), g.Sub(sums, sums), result))
 
 
 @rule("Reshape", stage=Stage.RECOGNIZE, exact=True)

@@ -189,6 +189,8 @@ def _transpose(g: Rewriter, node: Node, tensor: Tensor) -> Tensor:
     if order is None or len(order) != len(tensor.dims):
         raise NotExpressibleError("the permutation does not fit")
     key = ("transposed", tensor.payload, tensor.type, *order)
+    if key in g.run.memo:
+        g.run.tied.add(g.run.memo[key].payload)
     result: Tensor = g.run.memo.get(key) or g.run.memo.setdefault(key, transposed(tensor, order))
     return result
 

@@ -30,10 +30,11 @@ LEAST_TRANSPOSED = 96  # Over fewer channels, the spelled norm is the faster.
 
 @rule(*MEANS, stage=Stage.RECOGNIZE)
 def fuse_norm(g: Rewriter, node: Node) -> bool:
-    """(x - mean) / Sqrt(variance + ε)  →  a layer or instance norm, or with no mean an RMS norm.
+    """(x - mean) / Sqrt(variance + ε)  →  a layer norm, or with no mean an RMS norm.
 
     Its gain and bias are folded in afterwards. For a release whose kernel is inexact under a large
-    mean, a layer norm keeps its centring outside.
+    mean, a layer norm keeps its centring outside. InstanceNormalization is never written: it
+    scales before it subtracts the mean, which ruins a constant channel.
     """
     norm = g.match(lambda graph: spelled_norm(graph, node))
     if norm is None:
@@ -53,14 +54,7 @@ def fuse_norm(g: Rewriter, node: Node) -> bool:
 def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
     """Over the last `count` axes."""
     shape = g.shape(x) or ()
-    sizes, channels = fixed(shape[-count:]), shape[1] if len(shape) == count + 2 else None
-    is_spatial = norm.mean and (count > 1 or sizes is None)
-    # An empty image crashes that kernel.
-    is_filled = all(map(g.graph.draft.shapes.is_positive, shape[-count:]))
-    if is_spatial and is_filled and isinstance(channels, int) and 0 < channels <= MOST_VALUES:
-        ones, zeros = g.like(np.ones(channels), x), g.like(np.zeros(channels), x)
-        return g.InstanceNormalization(x, ones, zeros, epsilon=norm.epsilon)
-    sizes = g.require(sizes, "the size of a normalised axis is open", Cause.OPEN_SIZE)
+    sizes = g.require(fixed(shape[-count:]), "a normalised size is open", Cause.OPEN_SIZE)
     if not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
         raise NotExpressibleError("the norm spans too many values, or only one")
     ones, attributes = g.like(np.ones(sizes), x), {"axis": -count, "epsilon": norm.epsilon}
@@ -68,7 +62,7 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
         # Old kernels take E[x²] - E[x]², which a large mean ruins, and new ones round the mean in
         # another way. For those, and for an input that is exact, the centring stays outside.
         with suppress(NotExpressibleError):
-            if g.run.rounding.is_noisy(g.graph, norm.x):
+            if g.run.rounding.is_irregular(g.graph, norm.x):
                 return g.LayerNormalization(x, ones, **attributes, **{STABLE_VARIANCE: 1})
         x = g.Sub(x, g.with_axes("ReduceMean", x, range(len(shape) - count, len(shape))))
         if not g.is_for_cpu:
@@ -130,7 +124,11 @@ def centre_outside_for_the_web(g: Rewriter, node: Node) -> bool:
     sizes = fixed(g.shape(x) and (g.shape(x) or ())[node.operation.get("axis") :])
     if not sizes or 0 in sizes or g.shape(gain) != tuple(sizes):
         return False
-    centred = g.Sub(x, g.with_axes("ReduceMean", x, range(g.rank(x))[-len(sizes) :]))
+    axes, first = range(g.rank(x))[-len(sizes) :], x
+    for axis in axes:
+        first = g.slice(first, axis, 0, 1)
+    shifted = g.Sub(x, first)  # A constant row becomes exact zeros, as it does in the kernel.
+    centred = g.Sub(shifted, g.with_axes("ReduceMean", shifted, axes))
     attributes = {"axis": -len(sizes), "epsilon": node.operation.get("epsilon")}
     return g.replace(
         g.plus(g.emit(RMS_NORMS[0], [centred, gain], attributes)[0], input_at(node, 2))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
+from ort_convert.optimizing.fallback import CONTROL_FLOW
 from ort_convert.optimizing.matching import FLOATS, fixed, permutation
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.weights import HELD, derived, tiles, transposed
@@ -27,12 +28,31 @@ def read_tied_weights_transposed(g: Rewriter, node: Node) -> bool:
         return False
     if list(permutation(graph, node) or ()) != [1, 0]:
         return False
+    if graph.is_captured(turned):
+        return _transpose_in_subgraphs(graph, node)
     results = {}
     for reader in graph.consumers(turned):
         if reader.operation.label != "MatMul" or reader.inputs[0] == turned:
             return False
         results[reader.outputs[0]] = _product(g, reader, name, weights.dims[0])
     return bool(results) and g.commit(results)
+
+
+def _transpose_in_subgraphs(graph: Editor, node: Node) -> bool:
+    """Give each subgraph that reads the result a Transpose of its own, beside its products."""
+    (name,), (turned,) = node.inputs, node.outputs
+    owners = [owner for owner in graph.consumers(turned) if owner.operation.label in CONTROL_FLOW]
+    readers = [
+        inner for owner in owners for inner in graph.subgraphs(owner) if turned in inner.captures()
+    ]
+    if not readers or any(inner.defines(name) for inner in readers):
+        return False
+    for inner in readers:
+        copy = inner.fresh_value(turned, graph.types[turned])
+        inner.insert(Node(node.operation, [name], [copy], index=node.index), inner.nodes()[0])
+        inner.redirect(turned, copy)
+    graph.touched.append(node)
+    return True
 
 
 def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
@@ -45,14 +65,20 @@ def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
     if sizes and all(sizes):
         product = g.Gemm(g.reshape(x, -1, sizes[-1]), weights, transB=1)
         return g.reshape(product, *sizes[:-1], columns)
-    # No provider takes a Reshape to open sizes, and before opset 14 it cannot give a size of 0.
+    # No provider takes a Reshape to open sizes.
     is_taken = any(provider.takes(g, [reader]) for provider in g.run.providers)
-    if g.rank(x) > 2 and (g.opset < 14 or is_taken):
+    if g.rank(x) > 2 and (g.opset < 10 or is_taken):
         order = [*range(g.rank(x) - 2), g.rank(x) - 1, g.rank(x) - 2]
         return g.Transpose(g.MatMul(weights, g.Transpose(x, perm=order)), perm=order)
     product = g.Gemm(g.Flatten(x, axis=g.rank(x) - 1), weights, transB=1)
     shape = g.Concat(g.slice(g.Shape(x), 0, 0, -1), g.ints(columns), axis=0)
-    return g.Reshape(product, shape, allowzero=1)
+    if g.opset >= 14 or g.rank(x) == 1:
+        return g.Reshape(product, shape, allowzero=int(g.opset >= 14))
+    # Here a size of 0 copies the input's. So the product gets axes that are empty if it is.
+    axes = range(1, g.rank(x) - 1)
+    ends = g.Gather(g.Shape(product), g.ints(*[0] * len(axes)))
+    spread = g.with_axes("Unsqueeze", product, axes)
+    return g.Reshape(g.Slice(spread, g.ints(*[0] * len(axes)), ends, g.ints(*axes)), shape)
 
 
 @rule("MatMul", stage=Stage.SIMPLIFY)
