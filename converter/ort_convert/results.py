@@ -112,7 +112,7 @@ class Report:
     notes: tuple[str, ...] = ()
     """Advice, such as the release to name for a faster file."""
     traces_left_out: int = 0
-    """The exporter's stack traces that the file does not hold, or that did not come back."""
+    """The exporter's stack traces and paths that the file lacks, or that did not come back."""
     weights: tuple[StoredWeight, ...] = ()
     """With `weights=`: each float tensor that was large enough to consider."""
     explanation: Explanation | None = None

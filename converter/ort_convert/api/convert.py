@@ -41,7 +41,7 @@ def to_ort(
 
     Args:
         supplement: Append what `to_onnx` needs to restore the source exactly.
-        keep_traces: Keep the exporter's stack traces, which name folders and quote source code.
+        keep_traces: Keep the exporter's stack traces and paths, which name folders and quote code.
         optimize: `"cpu"` for the CPU provider; `"standard"`, which keeps to standard operators, for
             the others; None for the operators as exported. With `allow_unsupported` the default is
             `"standard"`. `"fixed"` and `"runtime"` are the official converter's names for the two.

@@ -194,9 +194,7 @@ def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Ve
     if not is_same and not differences:
         notes.append("The models are equal, but their files spell the protobuf differently.")
     if traces and not differences:
-        notes.append(
-            f"The models are equal but for the stack traces that were left out: {traces:,}."
-        )
+        notes.append(f"The models are equal but for the traces that were left out: {traces:,}.")
     return Verification(not differences, is_same and not traces, differences, (), tuple(notes))
 
 

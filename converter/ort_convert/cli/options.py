@@ -90,7 +90,7 @@ def add_conversion(parser: ArgumentParser, description: str | None = None) -> No
     add(
         "--keep-traces",
         action="store_true",
-        help="keep the exporter's stack traces, which name folders and quote source code",
+        help="keep the exporter's stack traces and paths, which name folders and quote code",
     )
     add(
         "--allow-unsupported",

@@ -36,6 +36,6 @@ def run(arguments: Namespace) -> int:
         say(f"note: {warning}")
     way = "restored exactly" if report.exact else "lifted, not exact"
     if report.traces_left_out:
-        way = f"restored, but for {counted(report.traces_left_out, 'stack trace')}"
+        way = f"restored, but for {counted(report.traces_left_out, 'trace')}"
     show(f"{report.destination}: {size(report.output_bytes)}, {way}")
     return 0

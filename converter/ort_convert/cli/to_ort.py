@@ -208,7 +208,7 @@ def _describe(report: "Report", form: str | None) -> str:
     way_back = "restores exactly" if report.exact else "no supplement"
     if report.traces_left_out:
         way_back = "restores" if report.exact else way_back
-        way_back += f", {counted(report.traces_left_out, 'stack trace')} left out"
+        way_back += f", {counted(report.traces_left_out, 'trace')} left out"
     is_optimized = bool(report.optimizations)
     nodes = f"{counted(report.nodes_before, 'node')} -> {report.nodes_after:,}, " * is_optimized
     sizes = size(report.output_bytes)

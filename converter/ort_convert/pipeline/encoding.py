@@ -46,14 +46,11 @@ class Encoded(NamedTuple):
         return sum(map(length_of, self.pieces))
 
 
-def read_source(source: Source, options: Options) -> tuple[Source, int]:
-    """The ONNX file that is converted, and the stack traces that it leaves out."""
-    is_whole = options.keep_traces or source.size > SIZE_LIMIT
-    return (source, 0) if is_whole else without_traces(source)
-
-
-def from_onnx(source: Source, target: Target, options: Options) -> Encoded:
-    source, traces = read_source(source, options)
+def from_onnx(source: Source, target: Target, options: Options, traces: int = 0) -> Encoded:
+    """`traces` are those that the source has lost in an earlier conversion."""
+    if not options.keep_traces and source.size <= SIZE_LIMIT:
+        source, found = without_traces(source)
+        traces += found
     file = model, source_map = read_onnx(source)
     lowered = lower(model, target, options)
     plain = build_file(lowered.model)

@@ -1,7 +1,7 @@
 """Write an ORT file, from ONNX or from another ORT file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ort_convert.checks.portability import portability_warnings
@@ -10,7 +10,9 @@ from ort_convert.checks.support import check_support
 from ort_convert.checks.verdict import Lowered
 from ort_convert.errors import InvalidModelError, UnsupportedModelError, raise_error
 from ort_convert.lowering.repairs import needs_renewal
+from ort_convert.onnx_format.traces import drop_traces, without_traces
 from ort_convert.operators.target import Target
+from ort_convert.ort_format.models import build_file
 from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count, rewritten, within_limit
 from ort_convert.pipeline.fitting import check_build
 from ort_convert.pipeline.options import Options
@@ -18,9 +20,12 @@ from ort_convert.pipeline.to_onnx import restored
 from ort_convert.results import Progress, ProviderEstimate, Report
 from ort_convert.storage.atomic import check_distinct, staged
 from ort_convert.storage.formats import identify
+from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import check_plain, read_ort
 from ort_convert.streams.payloads import FileRange, Payload, length_of
 from ort_convert.streams.source import Source
+from ort_convert.streams.spliced import Spliced
+from ort_convert.supplement.carrying import carried_over
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
 
@@ -75,17 +80,22 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
         options = options._replace(level=None)
     target = options.target()
     if is_ort:
-        if needs_source := bool(
+        footer = read_footer(source)
+        needs_source = (
             options.level or options.sizing or options.constant_weights or options.weights
-        ):
-            _check_optimizable(source)
-        if needs_source or _is_outdated(source, target):
+        )
+        if needs_source and not footer:
+            _refuse_optimizing(source)
+        # A file of ours may have what we no longer write, since it keeps some builds out.
+        if footer and (needs_source or needs_renewal(read_ort(source).model, target)):
             with restored(source) as original:
-                yield from_onnx(original, target, options)._replace(side_files=[])
+                earlier = Supplement(source, footer, reads_weights=False).traces_left_out
+                yield from_onnx(original, target, options, earlier)._replace(side_files=[])
         else:
-            encoded = _from_ort(source, target, options)
-            check_build(encoded.lowered.model, target, raise_error)
-            yield encoded
+            with ExitStack() as stack:
+                encoded = _from_ort(source, target, options, stack)
+                check_build(encoded.lowered.model, target, raise_error)
+                yield encoded
     else:
         yield from_onnx(source, target, options)
     source.check_unchanged()
@@ -107,32 +117,39 @@ def _reporting(encoded: Encoded, on_progress: Progress) -> Iterator[Payload]:
         written += length_of(piece)
 
 
-def _check_optimizable(source: Source) -> None:
-    if read_footer(source) is None:
-        check_plain(source, read_ort(source))
-        raise UnsupportedModelError(
-            "the file is ORT and has no supplement, so there is no source to optimise, to shrink "
-            "or to fix sizes in. Run `to-onnx` on it first, and convert the result."
-        )
+def _refuse_optimizing(source: Source) -> None:
+    check_plain(source, read_ort(source))
+    raise UnsupportedModelError(
+        "the file is ORT and has no supplement, so there is no source to optimise, to shrink "
+        "or to fix sizes in. Run `to-onnx` on it first, and convert the result."
+    )
 
 
-def _is_outdated(source: Source, target: Target) -> bool:
-    """Whether a file of ours has what we no longer write, since it keeps some builds out."""
-    return read_footer(source) is not None and needs_renewal(read_ort(source).model, target)
-
-
-def _from_ort(source: Source, target: Target, options: Options) -> Encoded:
-    supplement = options.supplement
+def _from_ort(source: Source, target: Target, options: Options, stack: ExitStack) -> Encoded:
+    """The stack keeps what the pieces read until they are written."""
     file = read_ort(source)
-    footer = read_footer(source)
+    model, footer = file.model, read_footer(source)
     if footer is None:
         check_plain(source, file)
-        return rewritten(file.model, target, options)
-    # We wrote this file, so it is in order already, and its supplement needs it as it is.
-    check_graph(file.model, raise_error)
-    releases, doubts = check_support(file.model, target, raise_error)
-    Supplement(source, footer)  # Also if it is left out: this is the last check of the weights.
-    whole = FileRange(source, 0, source.size if supplement else file.plain_length)
-    lowered = Lowered(file.model, releases, doubts + portability_warnings(file.model))
-    supplement_bytes = whole.length - file.plain_length
-    return within_limit(Encoded([whole], lowered, supplement_bytes, node_count(file.model), []))
+        return rewritten(model, target, options)
+    # We wrote this file, so it is in order already.
+    check_graph(model, raise_error)
+    releases, doubts = check_support(model, target, raise_error)
+    old = Supplement(source, footer)  # Also if it is left out, since it checks the weights.
+    spare = footer.supplement_length * options.supplement
+    pieces: list[Payload] = [FileRange(source, 0, file.plain_length + spare)]
+    traces, in_tables = old.traces_left_out, 0 if options.keep_traces else drop_traces(model)
+    if options.supplement and not options.keep_traces:
+        cleaned, found = without_traces(
+            stack.enter_context(restored(source, with_side_files=False))
+        )
+        if isinstance(cleaned, Spliced):
+            traces += found
+            source_map = read_onnx(cleaned).source_map
+            pieces = carried_over(old, cleaned, source_map, build_file(model), traces)
+            spare = length_of(pieces[-1])
+    elif in_tables:
+        plain = build_file(model)
+        pieces, traces = [plain.tables, *plain.weights], traces + in_tables
+    lowered = Lowered(model, releases, doubts + portability_warnings(model))
+    return within_limit(Encoded(pieces, lowered, spare, node_count(model), [], traces))

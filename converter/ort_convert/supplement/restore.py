@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
 from ort_convert.onnx_format.numbers import spell
+from ort_convert.onnx_format.source_map import DataSite
 from ort_convert.ort_format.reader import Reader, Table, required
 from ort_convert.streams.payloads import (
     CHUNK_SIZE,
@@ -73,14 +74,14 @@ class Supplement:
         except ConvertError as error:
             is_named = error.cause.endswith(WAY_ON)
             raise (error if is_named else damaged_supplement("its index cannot be read")) from None
-        self._tables = source.read(0, self._tables_range.length)
+        self._tables = source.read(0, self.tables_length)
         if reads_weights:
             check_tensors(source, read_all(self._checksums))
         if checksum([self._tables]) != self._tables_checksum:
             raise _edited("the model's tables were edited or damaged after conversion")
 
     def _load_index(self, table: Table) -> None:
-        self._tables_range = self._range(0, table.scalar("tables_length"))
+        self.tables_length = self._range(0, table.scalar("tables_length")).length
         self._tables_checksum: int = table.scalar("tables_checksum")
         self._skeleton = self._range(*map(table.scalar, ("skeleton_position", "skeleton_length")))
         self._strings = required(table.array("strings", STRING_CUT.size), "string cuts")
@@ -171,11 +172,18 @@ class Supplement:
                 yield from self._numbers(data)
         yield from (bytes(pending), skeleton.skip(skeleton.remaining))
 
+    def sites(self) -> list[DataSite]:
+        """The source's runs of numbers, each with the stored range or the recipe that gives it."""
+        return [self._site(_DataCut._make(row)) for row in DATA_CUT.iter_unpack(self._data)]
+
+    def _site(self, cut: _DataCut) -> DataSite:
+        at = cut.stored_offset
+        data = self.recipes[at] if cut.is_rebuilt else self._range(at, cut.stored_length)
+        return DataSite(cut.offset, cut.length, data, Spelling(*cut[4:7]))
+
     def _numbers(self, cut: _DataCut) -> Iterator[Payload]:
-        length, position, spelling = cut.length, cut.stored_offset, Spelling(*cut[4:7])
-        data = (
-            self.recipes[position] if cut.is_rebuilt else self._range(position, cut.stored_length)
-        )
+        position, (_, length, data, spelling) = cut.stored_offset, self._site(cut)
+        assert isinstance(data, Stream)
         is_known = spelling.width in (1, 2, 4, 8) and spelling.varint <= SIGNED_VARINT
         if not is_known or data.length % spelling.width:
             raise damaged_supplement("it names an unknown encoding")

@@ -1,13 +1,13 @@
 """Make the supplement of a plain file from its source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ort_convert.onnx_format.numbers import Varints
-from ort_convert.onnx_format.source_map import SourceMap
+from ort_convert.onnx_format.source_map import DataSite, SourceMap
 from ort_convert.ort_format.builder import Builder, Flatbuffer, Ref
 from ort_convert.streams.payloads import (
     CHUNK_SIZE,
@@ -20,7 +20,7 @@ from ort_convert.streams.payloads import (
     checksum,
     length_of,
 )
-from ort_convert.streams.source import SideFile, Source
+from ort_convert.streams.source import Source
 from ort_convert.supplement.checksums import with_checksums
 from ort_convert.supplement.footer import (
     CHECKED_FIELDS,
@@ -37,13 +37,14 @@ from ort_convert.supplement.planning import Planner, whole_of
 from ort_convert.supplement.recipes import Rebuilt, save_recipe
 
 Column = NDArray[np.int64]
+SideWays = tuple[str, int, Sequence[tuple[int, Payload]]]  # Location, size, and ways by offset.
 
 
-class _Body:
+class Body:
     """What lies between the header and the skeleton, and the recipes that point there."""
 
     def __init__(self, plain: Flatbuffer) -> None:
-        self._plain = plain
+        self.plain = plain
         self._positions: dict[Payload, int] = {}
         self._numbers: dict[Payload, int] = {}
         self.pieces: list[Payload] = [HEADER]
@@ -52,9 +53,9 @@ class _Body:
 
     def position(self, payload: Payload) -> int:
         """Of a payload in the file. One that the plain file lacks is added."""
-        if (ref := self._plain.data.get(whole_of(payload))) is not None:
+        if (ref := self.plain.data.get(whole_of(payload))) is not None:
             offset = payload.offset if isinstance(payload, Stretch) else 0
-            return len(self._plain.tables) - ref + 4 + offset
+            return len(self.plain.tables) - ref + 4 + offset
         if payload not in self._positions:
             self._positions[payload] = self.end
             self.pieces.append(payload)
@@ -77,26 +78,36 @@ def with_supplement(
     source: Source, source_map: SourceMap, plain: Flatbuffer, traces_left_out: int
 ) -> list[Payload]:
     """The whole file, whose last piece is the supplement. Raises OverflowError from 2 GiB."""
-    builder, body = Builder(), _Body(plain)
-    weights, checksums = with_checksums(plain)
     inner = [site for site in source_map.data if site.length]
     outer = [data for ranges in source_map.external.values() for data in ranges]
     ways = Planner(plain.data, plain.length).ways([*(site.payload for site in inner), *outer])
-
     side_files = [
-        _save_side_file(
-            builder, file, [(data.offset, ways.get(data, data)) for data in ranges], body
-        )
+        (file.location, file.size, [(data.offset, ways.get(data, data)) for data in ranges])
         for file, ranges in source_map.external.items()
     ]
     sites = sorted((site for site in inner if site.payload in ways), key=lambda site: site.offset)
     sites = [s for s in sites if not isinstance(s.payload, Varints) or s.payload.spells_back()]
+    sites = [site._replace(payload=ways[site.payload]) for site in sites]
+    return assembled(source, source_map, Body(plain), sites, side_files, traces_left_out)
+
+
+def assembled(
+    source: Source,
+    source_map: SourceMap,
+    body: Body,
+    sites: list[DataSite],
+    side_ways: Sequence[SideWays],
+    traces_left_out: int,
+) -> list[Payload]:
+    """The same, once each site and each range of a side file has its way back as its payload."""
+    builder, plain = Builder(), body.plain
+    weights, checksums = with_checksums(plain)
+    side_files = [_save_side_file(builder, file, body) for file in side_ways]
     data_cuts = [
         DATA_CUT.pack(
-            *(offset, length, body.place(ways[payload]), length_of(payload), *spelling),
-            isinstance(ways[payload], Rebuilt),
+            offset, length, body.place(way), length_of(way), *spelling, isinstance(way, Rebuilt)
         )
-        for offset, length, payload, spelling in sites
+        for offset, length, way, spelling in sites
     ]
     offsets, positions, lengths = _string_cuts(source_map, plain)
     starts = np.concatenate([offsets, np.array([site.offset for site in sites], np.int64)])
@@ -122,17 +133,15 @@ def with_supplement(
     return [plain.tables, *weights, Sealed([*body.pieces, skeleton, index], plain.length)]
 
 
-def _save_side_file(
-    builder: Builder, file: SideFile, ways: list[tuple[int, Payload]], body: _Body
-) -> Ref:
+def _save_side_file(builder: Builder, file: SideWays, body: Body) -> Ref:
+    location, size, ways = file
     rows: tuple[list[bytes], list[bytes]] = ([], [])
     for offset, way in ways:
         row = SIDE_RANGE.pack(offset, body.place(way), length_of(way))
         rows[isinstance(way, Rebuilt)].append(row)
     ranges, rebuilt = (builder.array(b"".join(kind), SIDE_RANGE.size) for kind in rows)
-    location = builder.string(file.location)
     return builder.table(
-        "SideFile", location=location, size=file.size, ranges=ranges, rebuilt=rebuilt
+        "SideFile", location=builder.string(location), size=size, ranges=ranges, rebuilt=rebuilt
     )
 
 
