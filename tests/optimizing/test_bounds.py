@@ -38,7 +38,10 @@ def test_a_weight_with_a_short_first_axis_is_folded_in_parts(nodes, shape):
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("shape", [(1, 2, 3000), (3000, 2, 1), (17, 19, 23)])
-def test_a_transpose_in_parts_is_the_whole_one(shape, order, monkeypatch):
+@pytest.mark.parametrize("readings", [0, 1000], ids=["through a file", "read again"])
+def test_a_transpose_in_parts_is_the_whole_one(shape, order, readings, monkeypatch):
+    monkeypatch.setattr(tiles, "MOST_READINGS", readings)
+    monkeypatch.setattr(tiles, "BAND_SIZE", 1024)
     monkeypatch.setattr(tiles, "CHUNK_SIZE", 512)
     monkeypatch.setattr(tiles, "PASS_SIZE", 2048)
     monkeypatch.setattr(tiles.tiles_of, "__defaults__", (512,))

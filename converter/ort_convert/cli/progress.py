@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from ort_convert.streams.progress import ONE_WEIGHT, listener
+
 if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn
 
@@ -29,12 +31,18 @@ def counting_models(total: int) -> Iterator[Callable[[], None]]:
 @contextmanager
 def following_stages() -> Iterator[Callable[[str, float], None] | None]:
     """A function to call with a stage of the work and the share of it that is done."""
-    due = time.monotonic() + QUIET_SECONDS
+    due = last_stage = time.monotonic()
+    due += QUIET_SECONDS
     bar: Progress | None = None
 
     def show(stage: str, share: float) -> None:
-        nonlocal bar, due
-        if time.monotonic() < due:
+        nonlocal bar, due, last_stage
+        now = time.monotonic()
+        if stage != ONE_WEIGHT:
+            last_stage = now
+        elif now < last_stage + QUIET_SECONDS:
+            return
+        if now < due:
             return
         if bar is None:
             bar = stack.enter_context(_bar())
@@ -43,7 +51,8 @@ def following_stages() -> Iterator[Callable[[str, float], None] | None]:
         due = time.monotonic() + SECONDS_PER_FRAME
 
     with ExitStack() as stack:
-        yield show if sys.stderr.isatty() else None
+        stack.callback(listener.reset, listener.set(show if sys.stderr.isatty() else None))
+        yield listener.get()
 
 
 def _bar(*more: "ProgressColumn") -> "Progress":

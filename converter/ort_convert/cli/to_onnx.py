@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ort_convert.cli.destinations import destination
 from ort_convert.cli.output import counted, say, show, size
+from ort_convert.cli.progress import following_stages
 from ort_convert.errors import naming
 
 HELP = "turn an .ort file back into ONNX: its exact source, or else an equivalent model"
@@ -25,7 +26,7 @@ def run(arguments: Namespace) -> int:
     from ort_convert.api.convert import to_onnx, unused_name
 
     model, output = Path(arguments.model), arguments.output
-    with naming(arguments.model), ExitStack() as stack:
+    with naming(arguments.model), following_stages(), ExitStack() as stack:
         path = None
         if output:
             # Only a file that the user has named is replaced.

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from ort_convert.cli import options
 from ort_convert.cli.output import counted, say, show, show_json
+from ort_convert.cli.progress import following_stages
 
 HELP = "list every reason why a model would be refused, or would not load"
 
@@ -21,7 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from ort_convert.api.examine import validate
 
-    result = validate(arguments.model, **options.keywords(arguments))
+    with following_stages():
+        result = validate(arguments.model, **options.keywords(arguments))
     if arguments.json:
         show_json(result)
         return int(not result.ok)

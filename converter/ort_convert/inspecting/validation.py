@@ -28,6 +28,7 @@ from ort_convert.storage.formats import MODEL_SUFFIXES, identify
 from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
 from ort_convert.streams.payloads import SIZE_LIMIT
+from ort_convert.streams.progress import listener
 from ort_convert.streams.source import Source
 from ort_convert.supplement.footer import read_footer
 from ort_convert.supplement.restore import Supplement
@@ -45,7 +46,7 @@ class Findings:
 
 
 def validate_source(source: Source, options: Options) -> Validation:
-    target = options.target()
+    target, options = options.target(), options._replace(on_progress=listener.get())
     findings = Findings()
     try:
         kind = identify(source)
@@ -66,6 +67,11 @@ def validate_source(source: Source, options: Options) -> Validation:
     )
 
 
+def _reached(share: float) -> None:
+    if on_progress := listener.get():
+        on_progress("checking", share)
+
+
 def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
     """Given a path, the runtime goes by its suffix."""
     suffix = source.path.suffix.lower() if source.path else ""
@@ -84,7 +90,9 @@ def check_onnx(
     findings: Findings,
     options: Options,
 ) -> None:
+    _reached(1 / 3)
     draft = drafted(model, target, options, findings.errors.append)
+    _reached(2 / 3)
     findings.warnings += _tolerated(model, draft.model)
     if source_map.external_errors:  # The rules read the weights.
         target, options = target._replace(repacks=False), options._replace(level=None)
@@ -125,8 +133,11 @@ def check_ort(
 ) -> None:
     """A file may be meant for another provider, so a missing kernel is a problem only if asked."""
     model, report = file.model, findings.errors.append
+    _reached(0)
     check_graph(model, report)
+    _reached(1 / 3)
     findings.errors += wiring_faults(model)
+    _reached(2 / 3)
     findings.errors += verifier_errors(file.table_count, file.table_depth)
     if source.size >= SIZE_LIMIT:
         report(too_large(source.size))

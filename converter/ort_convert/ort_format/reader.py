@@ -13,6 +13,7 @@ from ort_convert.errors import ConvertError, InvalidModelError, item_place
 from ort_convert.graph.model import TEXT_ERRORS
 from ort_convert.ort_format.slots import slot
 from ort_convert.streams.payloads import FileRange
+from ort_convert.streams.progress import followed
 from ort_convert.streams.source import Source
 
 T = TypeVar("T")
@@ -250,7 +251,7 @@ class Table:
         if target is None:
             return None
         values: list[T] = []
-        for position in self.reader.targets(target):
+        for position in followed(self.reader.targets(target), "reading"):
             try:
                 values.append(self.reader.visit(position, kind, load))
             except ConvertError as error:

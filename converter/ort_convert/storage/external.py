@@ -10,6 +10,7 @@ from ort_convert.storage.atomic import Staging, write_pieces
 from ort_convert.storage.formats import LFS_POINTER
 from ort_convert.storage.links import real
 from ort_convert.streams.payloads import FileRange, same_bytes
+from ort_convert.streams.progress import followed
 from ort_convert.streams.source import SideFile
 from ort_convert.supplement.restore import StoredSideFile
 
@@ -113,7 +114,7 @@ def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideF
             staging.make_folder(path.parent)
             with staging.create(path, path.suffix) as file:
                 file.truncate(side_file.size)
-                for offset, data in side_file.ranges:
+                for offset, data in followed(side_file.ranges, "restoring"):
                     file.seek(offset)
                     write_pieces(file, [data])
         elif not holds_ranges(path, side_file):

@@ -1,10 +1,11 @@
 """Payloads: a length and a way to get the bytes, so weights pass through without being held."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError
+from ort_convert.streams.progress import ONE_WEIGHT, followed
 from ort_convert.streams.source import SideFile, Source
 
 CHUNK_SIZE = 1 << 20
@@ -32,13 +33,13 @@ class FileRange(Stream):
     def chunks(self, size: int = CHUNK_SIZE) -> Iterator[bytes]:
         end = self.offset + self.length
         with self.file.opened() as source:
-            for offset in range(self.offset, end, size):
+            for offset in followed(range(self.offset, end, size), ONE_WEIGHT):
                 yield source.read(offset, min(size, end - offset))
 
-    def parts(self, sizes: Iterable[int]) -> Iterator[bytes]:
+    def parts(self, sizes: Sequence[int]) -> Iterator[bytes]:
         offset = self.offset
         with self.file.opened() as source:
-            for size in sizes:
+            for size in followed(sizes, ONE_WEIGHT):
                 yield source.read(offset, size)
                 offset += size
 

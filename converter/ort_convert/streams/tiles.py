@@ -1,9 +1,9 @@
 """Read a payload as an array, a part at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product, tee
+from itertools import accumulate, product, tee
 from math import prod
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,13 @@ from ort_convert.streams.payloads import (
     length_of,
     sized_views,
 )
+from ort_convert.streams.progress import ONE_WEIGHT, followed
 
 Array = NDArray[Any]
 Region = tuple[slice, ...]  # A run on each axis.
-PASS_SIZE = 1 << 25  # The bytes of a transposed matrix that one reading of it fills.
+PASS_SIZE = 1 << 25  # The bytes of a transposed matrix that are in memory at once.
+MOST_READINGS = 4  # A matrix of more parts goes through a file, which keeps the time linear.
+BAND_SIZE = 1 << 23  # Large enough that the blocks of that file are few.
 
 
 def tiling(dims: Sequence[int], most: int) -> Iterator[Region]:
@@ -48,7 +51,7 @@ def tiles_of(
     is_whole = length_of(payload) == prod(dims) * dtype.itemsize
     parts = sized_views(chunks_of(payload), lengths)
     if isinstance(payload, FileRange) and is_whole:  # Each is then read straight into the cache.
-        parts = payload.parts(lengths)
+        parts = payload.parts(list(lengths))
     for region, chunk in zip(regions, parts, strict=True):
         yield region, np.frombuffer(chunk, dtype).reshape(extent(region))
 
@@ -61,7 +64,7 @@ def as_chunks(arrays: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[bytes]:
 
 
 def passes(width: int, dims: Sequence[int], order: Sequence[int]) -> list[Region]:
-    """The parts of a transposed array that each take one reading of it, if tiles will not do."""
+    """The parts of a transposed array that are filled one by one, if tiles will not do."""
     kept = next((axis for axis, source in enumerate(order) if axis != source), len(order))
     if prod(dims[kept:]) * width <= CHUNK_SIZE:  # Nothing moves out of its tile.
         return []
@@ -75,14 +78,53 @@ def permuted(
     parts = passes(dtype.itemsize, dims, order)
     if not parts:
         yield from (tile.transpose(order) for _, tile in tiles_of(payload, dtype, dims))
-    for wanted in parts:
+    elif len(parts) > MOST_READINGS:
+        import tempfile
+
+        try:
+            with tempfile.TemporaryFile() as file:
+                yield from _through(file, payload, dtype, dims, order, parts)
+        except OSError as error:
+            error.filename = error.filename or tempfile.gettempdir()
+            raise
+    else:
+        for wanted in parts:
+            part = np.empty(extent(wanted), dtype)
+            for region, tile in tiles_of(payload, dtype, dims):
+                for in_tile, in_part in _overlap(region, order, wanted):
+                    part[in_part] = tile.transpose(order)[in_tile]
+            yield part
+
+
+def _through(
+    file: IO[bytes],
+    payload: Payload,
+    dtype: np.dtype[Any],
+    dims: Sequence[int],
+    order: Sequence[int],
+    parts: list[Region],
+) -> Iterator[Array]:
+    """Read the array once, and sort its blocks by part in the file. Then join each part."""
+    ends = list(accumulate((prod(extent(part)) * dtype.itemsize for part in parts), initial=0))
+    bands = list(tiling(dims, BAND_SIZE // dtype.itemsize))
+    for region, band in tiles_of(payload, dtype, dims, BAND_SIZE):
+        for index, wanted in enumerate(parts):
+            for in_band, _ in _overlap(region, order, wanted):
+                file.seek(ends[index])
+                ends[index] += file.write(band.transpose(order)[in_band].copy().data)
+    file.seek(0)
+    for wanted in followed(parts, ONE_WEIGHT):
         part = np.empty(extent(wanted), dtype)
-        for region, tile in tiles_of(payload, dtype, dims):
-            _copy_overlap(tile.transpose(order), [region[axis] for axis in order], part, wanted)
+        for region in bands:
+            for _, in_part in _overlap(region, order, wanted):
+                block = np.frombuffer(file.read(part[in_part].nbytes), dtype)
+                part[in_part] = block.reshape(extent(in_part))
         yield part
 
 
-def _copy_overlap(source: Array, lies: Sequence[slice], part: Array, wanted: Region) -> None:
+def _overlap(tile: Region, order: Sequence[int], wanted: Region) -> Iterator[tuple[Region, Region]]:
+    """What the transposed tile shares with a part, if anything, as a region of each."""
+    lies = [tile[axis] for axis in order]
     spans = [
         (max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(lies, wanted, strict=True)
     ]
@@ -92,4 +134,4 @@ def _copy_overlap(source: Array, lies: Sequence[slice], part: Array, wanted: Reg
         return tuple(slice(start - run.start, stop - run.start) for (start, stop), run in pairs)
 
     if all(start < stop for start, stop in spans):
-        part[within(wanted)] = source[within(lies)]
+        yield within(lies), within(wanted)

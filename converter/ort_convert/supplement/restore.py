@@ -21,6 +21,7 @@ from ort_convert.streams.payloads import (
     checksum,
     read_all,
 )
+from ort_convert.streams.progress import followed
 from ort_convert.streams.source import Source
 from ort_convert.supplement.checksums import ROW, check_tensors, stored_tensors
 from ort_convert.supplement.footer import (
@@ -144,7 +145,7 @@ class Supplement:
         pending = bytearray()
         written = 0
         # Strings are many, so their cuts stay bare pairs of an offset and a position in the tables.
-        data_cuts = map(_DataCut._make, DATA_CUT.iter_unpack(self._data))
+        data_cuts = map(_DataCut._make, followed([*DATA_CUT.iter_unpack(self._data)], "restoring"))
         for cut in heapq.merge(STRING_CUT.iter_unpack(self._strings), data_cuts):
             data = cut if isinstance(cut, _DataCut) else None
             offset, position = (data.offset, data.stored_offset) if data else cut
