@@ -108,7 +108,7 @@ FUSIONS = {
         IMAGE,
         "s = Tanh(x) "
         + NORM.replace("[-1]", "[2, 3]").replace(", g)", ", two)").replace(", b)", ", one)"),
-        "InstanceNormalization",
+        "SimplifiedLayerNormalization",
     ),
     "attention": (
         (2, 5, 2, 4),
@@ -142,7 +142,7 @@ LATER_FUSIONS = {
     "split_input": (
         (3, 128),
         "u = DequantizeLinear(wide, cubic) p = MatMul(x, u) y = MatMul(p, u)",
-        "MatMulIntegerToFloat",
+        "If",
     ),
     "product_cut_short": (
         (2, 1, 512),

@@ -60,7 +60,7 @@ def test_truncated_files_and_those_of_the_other_format(cli):
 
 def test_default_names_never_replace_the_source(cli):
     status, output, errors = cli("to-ort", save(linear(), "m.v1.onnx"))
-    assert (status, errors.count("\n"), "--optimize" in errors) == (0, 1, True)
+    assert (status, errors.count("\n"), "--provider" in errors) == (0, 1, True)
     assert output.startswith("m.v1.ort: ")
     for name in ("m.v1.restored.onnx", "m.v1.restored.2.onnx"):
         assert cli("to-onnx", "m.v1.ort")[1] == f"{name}: 1.2 kB, restored exactly\n"

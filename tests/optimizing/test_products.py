@@ -139,7 +139,8 @@ def test_stops(rule, row):
 def test_a_tied_table_is_stored_once_though_its_transpose_feeds_an_if(level, opset):
     text = """g (int64[B, S] ids, bool c) => (float[] y) { t = Transpose(table) y = If(c) <
         then_branch = a () => (float[] p) { e = Gather(table, ids) p = MatMul(e, t) },
-        else_branch = b () => (float[] q) { f = Gather(table, ids) n = Neg(f) q = MatMul(n, t) }>}"""
+        else_branch = b () => (float[] q) {
+            f = Gather(table, ids) n = Neg(f) q = MatMul(n, t) }> }"""
     shapes = [(2, 3), (1, 0), (0, 2)]
     feeds = [{"ids": np.ones(s, np.int64), "c": c} for s in shapes for c in (True, False)]
     result = optimized(model(text, opset, table=floats(2000, 32)), *feeds, level=level)
