@@ -55,7 +55,7 @@ HEADS = case(
     o = MatMul(p, c) y = Transpose<perm=[0, 2, 1, 3]>(o)""",
     inputs="x[2,5,3,8] k[2,7,3,8] v[2,7,3,8]",
 )
-BY_ROWS = "Less Where MatMul Add Softmax ReduceSum Sub IsNaN MatMul Where"
+BY_ROWS = "Less Where MatMul Add Softmax Sub ReduceSum IsNaN MatMul Where"
 BY_GROUPS = "Shape Slice Reshape FusedMatMul Concat Reshape"
 
 FIRES = {
@@ -83,6 +83,7 @@ STOPS = {
         "scores of inputs": GUARDED.but(values=with_extremes),
         "no norm": SELF.but("LayerNormalization(x, gain)", "Mul(x, $1e30)"),
         "cosines": SELF.but("s = MatMul(q, k)", "z = Sub(q, q) u = Div(z, z) s = MatMul(u, k)"),
+        "huge weights": SELF.but(a=np.full((8, 8), 1e30, "f")),
         "other queries": SELF.but("(n, a)", "(z, a)", inputs="z[N,4,8] x[N,4,8]"),
         "no scores": GUARDED.but("MatMul(x, k)", "Log(z)", inputs="z[N,4,4] v[N,4,8] x[1]"),
     },

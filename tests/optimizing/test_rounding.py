@@ -44,8 +44,8 @@ def test_an_exact_value_keeps_its_last_bit_before_a_jump(ending, level):
     assert optimized(source, MASK, level=level, tolerance=0).operators["Div"] == 1
 
 
-def test_trained_weights_leave_no_last_bit_to_keep():
-    assert "Div" not in optimized(eroding("y = Floor(m)", floats(1, 1, 5, 5)), MASK).operators
+def test_a_first_layer_may_be_exact_whatever_its_weights():
+    assert "Div" in optimized(eroding("y = Floor(m)", floats(1, 1, 5, 5)), MASK).operators
 
 
 PICKS = np.eye(12, dtype="f")[:, np.arange(40) % 12]
@@ -54,6 +54,10 @@ EXACT = {
     "a scaler before a tree": (f"{STANDARDISED} m = MatMul(d, w)", PICKS),
     "picks with factors": (f"{STANDARDISED} m = MatMul(d, w)", PICKS * floats(40)),
     "picks beside sums": (f"{STANDARDISED} m = MatMul(d, w)", np.hstack([floats(12, 9), PICKS])),
+    "an input at its mean": (
+        "s = Mul(x, k) c = Sub(s, k) n = Neg(c) m = Gemm(n, w, b)",
+        floats(12, 12),
+    ),
     "a one-hot input": ("p = MatMul(x, w) m = Mul(p, k)", floats(12, 40)),
     "a scaled one-hot input": ("s = Mul(x, a) p = MatMul(s, w) m = Div(p, k)", floats(12, 40)),
     "noise that is masked": (
@@ -76,10 +80,10 @@ def test_random_constants_leave_an_exact_value_exact(nodes, weights, level):
 
 def test_a_dense_layer_on_irregular_values_may_be_rounded_before_a_jump():
     text = (
-        "g (float[3, 12] x) => (float[] y) { c = Add(x, a) p = MatMul(c, w) m = Mul(p, k) "
+        "g (float[3, 12] x) => (float[] y) { c = MatMul(x, a) p = MatMul(c, w) m = Mul(p, k) "
         "y = Floor(m) }"
     )
-    source = model(text, a=floats(12), w=floats(12, 4), k=np.float32(1.7))
+    source = model(text, a=floats(12, 12), w=floats(12, 4), k=np.float32(1.7))
     assert "Mul" not in optimized(source, {"x": floats(3, 12)}).operators
 
 

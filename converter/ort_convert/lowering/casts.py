@@ -69,10 +69,8 @@ def _can_stay_wide(graph: Editor, node: Node) -> bool:
     operation = node.operation
     if operation.label == "BitCast" or operation.get("output_dtype") == FLOAT16:
         return False
-    if operation.label == "Attention" and any(
-        graph.element(x) == FLOAT16 for x in node.inputs[3:4]
-    ):
-        return False  # The type's lowest number hides a key, even if that leaves a row none.
+    if operation.label == "Attention":  # The type's lowest number stands for a hidden key.
+        return False
     is_open = sum(map(bool, node.inputs)) < 3  # An absent bound is the type's largest number.
     if operation.label == "Clip" and operation.since_version >= 11 and is_open:
         return False

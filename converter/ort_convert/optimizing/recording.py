@@ -26,6 +26,7 @@ from ort_convert.rewriting.draft import Draft
 from ort_convert.rewriting.editor import Editor
 
 ABSENT = 0xFFFFFFFF
+NEEDS_CONSTANTS = "a saved fusion cannot take its bias or zero points; try --optimize cpu"
 # Per rule, the runtime's action that does the same. That for Concat fails in a minimal build.
 ACTIONS = {
     "fuse_quantized_conv": "Conv",
@@ -60,8 +61,9 @@ def with_saved_fusions(
             g = Rehearsal(graph, node, run)
             with np.errstate(all="ignore"):
                 is_replayable = rule.apply(g, node) and not g.constants
-            if g.reason and rule.name in INTEGER_LAYERS and not settings.target.provider:
-                in_float.append((node, g.reason.text))
+            cause = g.reason.text if g.reason else NEEDS_CONSTANTS * bool(g.constants)
+            if cause and rule.name in INTEGER_LAYERS and not settings.target.provider:
+                in_float.append((node, cause))
             record = _record(g, ACTIONS[rule.name]) if is_replayable else None
             if not record or settings.releases - replaying_releases(record):
                 continue

@@ -12,11 +12,11 @@ class Rounding:
 
     def __init__(self, root: Editor) -> None:
         self._root = root
-        self._irregular = irregular_values()
+        self._irregular = irregular_values(counts_shifts=True)
 
     @cached_property
     def _delicate(self) -> set[Value]:
-        return upstream(jumping_values(self._root), stops=noisy_values(self._irregular))
+        return upstream(jumping_values(self._root), stops=noisy_values(irregular_values()))
 
     def is_irregular(self, graph: Editor, name: str) -> bool:
         """Whether the value has been rounded to arbitrary last bits already."""

@@ -15,7 +15,7 @@ from ort_convert.optimizing.near_misses import Lenient, other_readers
 from ort_convert.optimizing.rounding import Rounding
 from ort_convert.optimizing.takers import build_of, check_exchange, going, providers_of, refusal
 from ort_convert.rewriting.editor import Editor
-from ort_convert.rewriting.emitter import Emitter
+from ort_convert.rewriting.emitter import OWN_BRANCH, Emitter
 from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.streams.payloads import Payload
 
@@ -156,7 +156,7 @@ class Rewriter(Emitter):
     @property
     def is_in_own_branch(self) -> bool:
         """Whether the node lies in an If that a rule has written."""
-        return self.graph.owner is not None and origin(self.graph.owner) not in self.run.exported
+        return self.graph.graph.name == OWN_BRANCH
 
     def require_readers(self, name: str, count: int = 1) -> None:
         """Give up unless the pattern's own nodes, so many of them, are all that read the value."""
@@ -288,8 +288,9 @@ def rule(
     absent it returns False or raises NoMatchError: any other error is a reason that users see.
 
     Args:
-        exact: It changes no bit of a float, or is a QDQ group's step to integers. Any other rule
-            is kept from values whose last bit matters.
+        exact: It changes no bit of a float, or only the order of a layer's sum, which kernels are
+            free in; or it is a QDQ group's step to integers. Any other rule is kept from values
+            whose last bit matters.
         required: The file would not load without it, so it cannot be skipped.
     """
 

@@ -31,6 +31,7 @@ from ort_convert.rewriting.reasons import Cause, NoMatchError, NotExpressibleErr
 __all__ = ["INT64_MAX", "Emitter", "NotExpressibleError", "attribute", "is_default"]
 
 INT64_MAX = 2**63 - 1
+OWN_BRANCH = "ort_convert.branch"  # The name of each subgraph that a rewrite makes.
 
 
 class Emitter(StandardOperators):
@@ -90,7 +91,7 @@ class Emitter(StandardOperators):
             nodes, self._nodes[start:] = self._nodes[start:], []
             types = {x: self._types[x] for node in nodes for x in node.outputs}
             branches.append(
-                Attribute(name, Kind.GRAPH, Graph(nodes, (), [result], types, name=name))
+                Attribute(name, Kind.GRAPH, Graph(nodes, (), [result], types, name=OWN_BRANCH))
             )
         draft = self.graph.draft
         schema, output = draft.schema("If"), draft.fresh_name(f"{self._stem}/If")

@@ -110,19 +110,23 @@ class Descendants:
         return joins > 0 and all(self._search(part, joins - 1) for part in parts)
 
 
-def irregular_values() -> Descendants:
-    """Values that trained constants have filled with arbitrary last bits."""
+def irregular_values(counts_shifts: bool = False) -> Descendants:
+    """Values that a trained layer or table has filled with arbitrary last bits.
+
+    An input that is only shifted by trained numbers may still be all zeros, so it is one of them
+    only with `counts_shifts`.
+    """
 
     def begins(graph: Editor, node: Node) -> bool:
         label = node.operation.label
         if has(label, Trait.WEIGHS):
             return _trained_weights(graph, node) is not None
         if label in DEQUANTIZE:
-            scales = graph.constant(node.inputs[1])
-            return scales is not None and not is_round(scales)
-        # A factor leaves the zeros of a one-hot input as they are.
-        constants = map(graph.constant, () if label in ("Mul", "Div") else _noise_inputs(node))
-        return any(map(is_trained, constants))
+            source, scales = graph.producer(node.inputs[0]), graph.constant(node.inputs[1])
+            is_fed = not source or source.inputs[0] in graph.graph.inputs
+            return scales is not None and not is_round(scales) and not is_fed
+        is_filling = label == "Gather" or (counts_shifts and label in ("Add", "Sub"))
+        return is_filling and any(is_trained(graph.constant(name)) for name in node.inputs)
 
     def carried(_: Editor, node: Node) -> Sequence[str]:
         is_activation = has(node.operation.label, Trait.ELEMENTWISE)
@@ -143,12 +147,7 @@ def noisy_values(irregular: Descendants, spreads: bool = True) -> Descendants:
             return is_sum and (graph, node.inputs[0]) in irregular
         is_layer = has(label, Trait.WEIGHS) and not node.operation.get("activation")
         weights = _trained_weights(graph, node) if is_layer else None
-        if weights is None:
-            return False
-        # An input of the model may be one-hot, which leaves a product one term, but not a filter.
-        is_long_filter = label.endswith("Conv") and prod(weights.dims[2:]) >= LEAST_TERMS
-        is_filled = is_long_filter or (graph, node.inputs[0]) in irregular
-        return is_filled and _sums_many(node, weights)
+        return bool(weights and (graph, node.inputs[0]) in irregular and _sums_many(node, weights))
 
     def carried(graph: Editor, node: Node) -> Sequence[str]:
         if node.operation.label == "Mul" and not all(may_scale(graph, x) for x in node.inputs):
@@ -194,4 +193,4 @@ def _sums_many(layer: Node, weights: Tensor) -> bool:
     terms = np.zeros(dims[1], np.int64)
     for region, tile in tiles_of(weights.payload, dtype_of(weights.element), dims):
         terms[region[1]] += np.count_nonzero(tile, (0, 2))
-    return bool(((terms >= LEAST_TERMS) | (terms == 0)).all())
+    return bool((terms >= LEAST_TERMS).all())

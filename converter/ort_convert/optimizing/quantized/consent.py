@@ -32,7 +32,9 @@ def _rounding(graph: Editor, product: Node) -> Releases:
     while identity := graph.sole_producer(name, "Identity"):
         name = identity.inputs[0]
     source = graph.sole_producer(name, "DequantizeLinear")
-    if source is None or graph.use_count(source.inputs[0]) != 1:
+    if source is None or any(graph.use_count(x) > 1 for x in source.inputs[:2]):
+        return NO_RELEASES
+    if input_at(source, 2) and graph.shape(source.inputs[2]) != graph.shape(source.inputs[1]):
         return NO_RELEASES
     (codes, scales), get = source.inputs[:2], source.operation.get
     if get("block_size"):
@@ -49,7 +51,11 @@ def _rounding(graph: Editor, product: Node) -> Releases:
 def _is_plain(graph: Editor, product: Node) -> bool:
     operation, y = product.operation, product.outputs[0]
     readers = {reader.operation.label for reader in graph.consumers(y)}
-    if readers.intersection(QUANTIZE):
+    is_passed_on = any(
+        reader.operation.label == "Cast" and graph.element(reader.outputs[0]) == graph.element(y)
+        for reader in graph.consumers(y)
+    )
+    if is_passed_on or readers.intersection((*QUANTIZE, "Relu", "Clip", "Identity", "Dropout")):
         return False
     if operation.label == "MatMul":  # The runtime makes some a Gemm first, and then leaves them.
         return "Add" not in readers or (graph.rank(y) != 2 and fixed(graph.shape(y)) is None)

@@ -43,7 +43,7 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
 
     def in_integers() -> str:
         places, top = DIGITS[by_columns.element]
-        digits, steps = _digits(g, x, largest, places, top)
+        digits, steps = _digits(g, x, ranges, places, top)
         middle = g.constant(top + 1, UINT8)
         codes = g.QuantizeLinear(digits, g.constant(1), middle)
         sums = g.ms.MatMulIntegerToFloat(codes, weights, g.constant(1), scale, middle, zero)
@@ -57,7 +57,8 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     largest = g.Add(
         g.with_axes("ReduceMax", sizes, last), g.with_axes("ReduceSum", g.Sub(x, x), last)
     )
-    is_resolved = g.cast(g.Greater(g.times(sizes, MOST_SPREAD), largest), FLOAT)
+    ranges = g.Add(largest, g.constant(LEAST_RANGE))
+    is_resolved = g.cast(g.Greater(g.times(sizes, MOST_SPREAD), ranges), FLOAT)
     is_lossy = g.Less(g.with_axes("ReduceMean", is_resolved, last), g.constant(RESOLVED_SHARE))
     # A row that would lose its small values counts as too many rows.
     cost = g.Add(g.times(g.cast(is_lossy, FLOAT), FEW_ROWS), g.constant(1))
@@ -118,7 +119,7 @@ def _can_follow(g: Rewriter, reader: Node, name: str) -> bool:
 def _digits(g: Rewriter, x: str, largest: str, places: int, top: int) -> tuple[str, str]:
     """The digits, each up to `top`, stacked; and what a unit of each is worth."""
     x, base = g.with_axes("Unsqueeze", x, [0]), 2 * top
-    step = g.times(g.Add(largest, g.constant(LEAST_RANGE)), 1 / top)
+    step = g.times(largest, 1 / top)
     digits = [g.Div(x, step)]
     for _ in range(places - 1):
         whole = g.Round(digits[-1])

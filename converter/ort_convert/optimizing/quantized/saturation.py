@@ -98,7 +98,8 @@ def keep_product_from_saturating(g: Rewriter, node: Node) -> bool:
     inputs, positions = list(node.inputs), KERNELS[node.operation.label]
     if not any(may_saturate(g, node, inputs[0], inputs[at]) for at in positions):
         return False
-    if not _spill(g, node, inputs):
+    g.is_required = not (g.target.provider or g.target.build)  # No unnamed provider may object.
+    if g.target.build or not _spill(g, node, inputs):
         for at, zero_at in positions.items():
             inputs += [""] * (zero_at + 1 - len(inputs))
             inputs[at], inputs[zero_at] = _unsigned(g, inputs[at]), _unsigned(g, inputs[zero_at])

@@ -4,7 +4,7 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
-from ort_convert.operators.traits import Trait, labels_with
+from ort_convert.operators.traits import Trait, has, labels_with
 from ort_convert.optimizing.matching import (
     RESHAPES,
     affine,
@@ -48,7 +48,7 @@ def remove_softmax_guard(g: Rewriter, node: Node) -> bool:
             is_safe = not mask or _is_finite(graph, mask) or _leaves_each_row_one(graph, mask)
             g.require(is_safe, "the mask may hide a whole row")
             x, *others = {_projected(graph, name) for name in (*product.inputs, node.inputs[1])}
-            is_bounded = graph.producer(_unscaled(graph, x), *NORMS) is not None
+            is_bounded = _has_modest_weights(graph, graph.producer(_unscaled(graph, x), *NORMS))
             g.require(is_bounded and not others, "a score may be NaN")
             return g.commit({node.inputs[0]: where.inputs[2]})
     return False
@@ -61,7 +61,7 @@ def _unscaled(graph: Editor, name: str) -> str:
         step = affine(graph, node)
         if step and max(abs(step.scale).max(), abs(step.shift).max()) <= MOST_MOVED:
             name = step.x
-        elif node and node.operation.label in (*MOVES, "Split"):
+        elif node and (has(node.operation.label, Trait.REORDERS) or _splits_rows(graph, node)):
             name = node.inputs[0]
     return name
 
@@ -69,7 +69,19 @@ def _unscaled(graph: Editor, name: str) -> str:
 def _projected(graph: Editor, name: str) -> str:
     """The input of the layer with constant weights that makes the value, or ""."""
     layer = graph.producer(_unscaled(graph, name), "MatMul", "Gemm")
-    return layer.inputs[0] if layer and all(map(graph.constant, layer.inputs[1:])) else ""
+    return layer.inputs[0] if layer and _has_modest_weights(graph, layer) else ""
+
+
+def _splits_rows(graph: Editor, node: Node) -> bool:
+    last = (graph.rank(node.inputs[0]) or 0) - 1
+    return node.operation.label == "Split" and node.operation.get("axis") in (-1, last)
+
+
+def _has_modest_weights(graph: Editor, layer: Node | None) -> bool:
+    return layer is not None and all(
+        tensor and all(-MOST_MOVED <= t.min() <= t.max() <= MOST_MOVED for _, t in tiles(tensor))
+        for tensor in map(graph.constant, layer.inputs[1:])
+    )
 
 
 def _guarded(graph: Editor, where: Node) -> Node | None:
@@ -119,8 +131,8 @@ def guard_softmax_by_rows(g: Rewriter, node: Node) -> bool:
         return False
     if graph.producer(values, "Concat", "Reshape"):  # A cache has more values than weights.
         return False
-    result, sums = g.MatMul(weights, values), g.with_axes("ReduceSum", values, [-2])
-    return g.replace(g.Where(g.IsNaN(result), g.Sub(sums, sums), result))
+    result, zeros = g.MatMul(weights, values), g.Sub(values, values)
+    return g.replace(g.Where(g.IsNaN(result), g.with_axes("ReduceSum", zeros, [-2]), result))
 
 
 @rule("Reshape", stage=Stage.RECOGNIZE, exact=True)

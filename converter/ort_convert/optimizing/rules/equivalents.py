@@ -88,6 +88,8 @@ def pool_for_the_web(g: Rewriter, node: Node) -> bool:
     x, axes = node.inputs[0], ints_given(g.graph, node, "axes", 1)
     if g.target.platform != "web" or g.graph.rank(x) != 4 or not node.operation.get("keepdims"):
         return False
+    if any(reader.operation.label == "Sub" for reader in g.graph.consumers(node.outputs[0])):
+        return False  # A norm magnifies the last bit of a constant channel's mean.
     is_filled = all(map(g.graph.draft.shapes.is_positive, g.shape(x) or ()))
     is_spatial = sorted(axis % 4 for axis in axes or ()) == [2, 3]
     return is_filled and is_spatial and g.element(x) == FLOAT and g.replace(g.GlobalAveragePool(x))

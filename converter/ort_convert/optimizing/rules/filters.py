@@ -18,7 +18,7 @@ WIDE_FILTER, LEAST_SIDE = 5, 14
 ROWS_AT_ONCE = (7, 4, 6, 5, 3, 2)  # The fastest first.
 
 
-@rule(*CONVS, stage=Stage.LAY_OUT, level=CPU)
+@rule(*CONVS, stage=Stage.LAY_OUT, level=CPU, exact=True)
 def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
     """Conv(x, a long filter)  →  Conv(x, 8 shifted copies of it) at 8 times the stride.
 
@@ -74,7 +74,7 @@ def _shifted_copies(g: Rewriter, weights: str, stride: int) -> str:
     return g.Concat(*copies, axis=0)
 
 
-@rule(*CONVS, stage=Stage.LAY_OUT, level=CPU)
+@rule(*CONVS, stage=Stage.LAY_OUT, level=CPU, exact=True)
 def compute_depthwise_rows_together(g: Rewriter, node: Node) -> bool:
     """A wide depthwise Conv  →  one with shifted copies of each filter, for several rows at once.
 

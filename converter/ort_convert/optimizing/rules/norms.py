@@ -60,9 +60,9 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
     ones, attributes = g.like(np.ones(sizes), x), {"axis": -count, "epsilon": norm.epsilon}
     if norm.mean:
         # Old kernels take E[x²] - E[x]², which a large mean ruins, and new ones round the mean in
-        # another way. For those, and for an input that is exact, the centring stays outside.
+        # another way. For those, for an exact input and for an image, the centring stays outside.
         with suppress(NotExpressibleError):
-            if g.run.rounding.is_irregular(g.graph, norm.x):
+            if count == 1 and g.run.rounding.is_irregular(g.graph, norm.x):
                 return g.LayerNormalization(x, ones, **attributes, **{STABLE_VARIANCE: 1})
         x = g.Sub(x, g.with_axes("ReduceMean", x, range(len(shape) - count, len(shape))))
         if not g.is_for_cpu:
@@ -83,6 +83,8 @@ def fold_affine_into_norm(g: Rewriter, node: Node) -> bool:
     if gain is None or bias is None or (label in RMS_NORMS and step.shift.any()):
         return False
     if label == "InstanceNormalization":
+        if bias.any() or step.shift.any():
+            return False  # The kernel adds its bias to the scaled mean, which may swallow it.
         dims = (gain.size, *[1] * (g.rank(x) - 2))
     else:
         dims = gain.shape

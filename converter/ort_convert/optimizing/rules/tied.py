@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.onnx_format.dtypes import dtype_of
 from ort_convert.optimizing.fallback import CONTROL_FLOW
-from ort_convert.optimizing.matching import FLOATS, fixed, permutation
+from ort_convert.optimizing.matching import DEQUANTIZE, FLOATS, fixed, permutation
 from ort_convert.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.optimizing.weights import HELD, derived, tiles, transposed
 from ort_convert.rewriting.editor import Editor
@@ -20,7 +20,9 @@ MOST_TABLES = 16
 def read_tied_weights_transposed(g: Rewriter, node: Node) -> bool:
     """MatMul(x, Transpose(w))  →  Gemm or FusedMatMul(x, w, transB=1), for large tied w."""
     graph, (name,), (turned,) = g.graph, node.inputs, node.outputs
-    weights = graph.constant(name)
+    weights, source = graph.constant(name), graph.producer(name, *DEQUANTIZE)
+    if source and graph.constant(source.inputs[0]) and graph.is_captured(turned):
+        return _transpose_in_subgraphs(graph, node)
     if weights is None or weights.element not in FLOATS or weights.expected_length <= HELD:
         return False
     is_tied = graph.use_count(name) > 1 or name not in graph.initializers
@@ -32,9 +34,17 @@ def read_tied_weights_transposed(g: Rewriter, node: Node) -> bool:
         return _transpose_in_subgraphs(graph, node)
     results = {}
     for reader in graph.consumers(turned):
-        if reader.operation.label != "MatMul" or reader.inputs[0] == turned:
+        label, (x, *others) = reader.operation.label, reader.inputs
+        if label == "Identity" and graph.can_merge(reader.outputs[0], turned):
+            graph.touched.append(node)
+            return g.commit({reader.outputs[0]: turned})
+        if label not in ("MatMul", "Gemm") or x == turned or turned in others[1:]:
             return False
-        results[reader.outputs[0]] = _product(g, reader, name, weights.dims[0])
+        if label == "Gemm":
+            y = g.again(reader, x, name, *others[1:], transB=1 - reader.operation.get("transB"))
+        else:
+            y = _product(g, reader, name, weights.dims[0])
+        results[reader.outputs[0]] = y
     return bool(results) and g.commit(results)
 
 
