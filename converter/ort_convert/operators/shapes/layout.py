@@ -40,6 +40,8 @@ def _reshape(site: Site) -> Shape:
         if any(map(sizes.is_filled, sides)):
             left = sizes.floor_divide(sizes.product(factors), sizes.product(divisors))
             result[axis] = result[axis] if left is None else left
+        if result[axis] is None and target[axis] == -1:  # Equal nodes give equal sizes.
+            result[axis] = sizes.opaque("rest", site.flag("allowzero"), *shape, "to", *target)
     return tuple(result)
 
 
