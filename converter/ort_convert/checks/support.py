@@ -16,7 +16,8 @@ from ort_convert.operators.catalogue import (
     releases_with_element,
     releases_with_opset,
 )
-from ort_convert.operators.kernel_faults import LABELS_WITH_FAULTS, Fault, Use, faults_of
+from ort_convert.operators.faults import known_types
+from ort_convert.operators.kernel_faults import FAULTS_BY_LABEL, Fault, Use, faults_of
 from ort_convert.operators.releases import ALL_RELEASES, NEWEST_RELEASE, Releases
 from ort_convert.operators.saved_fusions import (
     replayed_convolutions,
@@ -40,6 +41,10 @@ NEEDS_PROVIDER = (
 )
 
 
+class KernelFaultError(UnsupportedModelError):
+    """The CPU has a kernel for the node, which rejects it or computes it wrongly."""
+
+
 class Need(NamedTuple):
     """Something that a model asks of the runtime. The texts are for a target that lacks it."""
 
@@ -61,21 +66,24 @@ def check_support(model: Model, target: Target, report: Reporter) -> Support:
     supported = ALL_RELEASES
     warnings: dict[Fault | None, str] = {}
     for releases, lack, remedy, place, fault, is_for_provider in _needs(model, target):
-        is_elsewhere = bool(fault and fault.platform and not target.platform)
+        # The node is the model's own, and the app may never meet such a CPU or such sizes.
+        is_elsewhere = fault and ((fault.platform and not target.platform) or not fault.is_certain)
         if releases & NEWEST_RELEASE or not is_elsewhere:
             supported &= releases
         if releases & target.release:
+            if fault and not fault.platform and (later := target.release.and_later() - releases):
+                warnings.setdefault(fault, f"{place}: ONNX Runtime {later.oldest} {lack}.")
             continue
-        if later := (releases.unbroken() & target.release.and_later()).oldest:
-            remedy = f"Target release {later} or later"
+        if later := releases.unbroken() & target.release.and_later():
+            remedy = f"Target release {later.oldest} or later"
         cause = f"ONNX Runtime {target.release.oldest} {lack}. {remedy}"
         if is_for_provider:
             warnings.setdefault(None, NEEDS_PROVIDER)
-        elif is_elsewhere:  # The node is the model's own, and the app may never meet such a CPU.
+        elif is_elsewhere:
             warnings.setdefault(fault, f"{place}: {cause}.")
         elif not target.allow_unsupported:
             cause += ", or pass --allow-unsupported to write it anyway."
-            report(UnsupportedModelError(cause, place))
+            report((KernelFaultError if fault else UnsupportedModelError)(cause, place))
     return Support(supported.unbroken(), list(warnings.values()))
 
 
@@ -108,7 +116,7 @@ def _needs(model: Model, target: Target) -> Iterator[Need]:
     for graph, place, _ in placed_graphs(model.graph):
         constants |= {tensor.name: tensor for tensor in graph.initializers}
         yield from _kernel_needs(graph, place, model, target, runnable)
-        yield from _fault_needs(graph, place, target, constants)
+        yield from _fault_needs(graph, place, target, constants, runnable)
         for record in saved_fusions(graph):
             lack = f"cannot replay the saved fusion {quote(record.action)}"
             remedy = "Run `strip`, then `to-ort` with -o, to drop it"
@@ -124,10 +132,8 @@ def _kernel_needs(
     graph: Graph, place: str, model: Model, target: Target, runnable: set[object]
 ) -> Iterator[Need]:
     """Nodes that run are given once for each kind, and the others each with its place."""
-    types = graph.types.get
     for node in graph.nodes:
-        key = (node.operation, len(node.inputs), *map(types, (*node.inputs, *node.outputs)))
-        if key in runnable:
+        if (key := _key(node, graph)) in runnable:
             continue
         signature = signature_of(node, graph.types)
         if (node.operation, signature) in runnable:
@@ -144,22 +150,31 @@ def _kernel_needs(
             yield Need(releases, lack, remedy, node_place(place, node), is_for_provider=is_left)
 
 
+def _key(node: Node, graph: Graph) -> object:
+    return (node.operation, len(node.inputs), *map(graph.types.get, (*node.inputs, *node.outputs)))
+
+
 def _fault_needs(
-    graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor]
+    graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor], runnable: set[object]
 ) -> Iterator[Need]:
-    suspects = (node for node in graph.nodes if node.operation.label in LABELS_WITH_FAULTS)
+    """Only of nodes that have a kernel: the attributes of others may be of any kind."""
+    suspects = (node for node in graph.nodes if node.operation.label in FAULTS_BY_LABEL)
     written = ((node, node.operation) for node in suspects)
     replayed = ((conv, fused) for _, conv, fused in replayed_convolutions(graph))
+    types = known_types(graph)
     for node, operation in (*written, *replayed):
-        use = Use(operation, node.inputs, graph.types.get, constants.get)
+        if _key(node, graph) not in runnable:
+            continue
+        use = Use(operation, node.inputs, types.get, constants.get, node.outputs)
         for fault in faults_of(use, target.platform):
             if not fault.binds_only_rules:
                 where = " on some ARM processors" * (fault.platform == "arm")
+                where += " for some input sizes" * (not fault.is_certain)
                 operator = f"{operation.label} (version {operation.since_version})"
                 yield Need(
                     ALL_RELEASES - fault.releases,
                     f"cannot compute {operator} {fault.condition}{where}",
-                    "Export it in another form",
+                    fault.remedy,
                     node_place(place, node),
                     fault,
                 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ort_convert.checks.limits import too_large, verifier_errors
 from ort_convert.checks.portability import portability_warnings
 from ort_convert.checks.stored import check_graph
-from ort_convert.checks.support import check_support
+from ort_convert.checks.support import KernelFaultError, check_support
 from ort_convert.checks.verdict import Lowered
 from ort_convert.checks.wiring import schema_of
 from ort_convert.checks.wiring_faults import wiring_faults
@@ -144,10 +144,11 @@ def check_ort(
     lacking: list[ConvertError] = []
     findings.releases, doubts = check_support(model, target, lacking.append)
     findings.warnings += doubts
-    if target.is_named and not target.allow_unsupported:
-        findings.errors += lacking
-    else:
-        findings.warnings += map(str, lacking)
+    for lack in lacking:
+        if target.is_named or isinstance(lack, KernelFaultError):
+            report(lack)
+        else:
+            findings.warnings.append(str(lack))
     for label in sorted({op.label for op in all_operations(model.graph) if not schema_of(op)}):
         findings.warnings.append(f"The app must register the custom operator {printable(label)}.")
     findings.warnings += portability_warnings(model)

@@ -14,6 +14,7 @@ from ort_convert.lowering.expansion import check_expansion
 from ort_convert.lowering.plans import Planner
 from ort_convert.lowering.repairs import lower_unused_opset
 from ort_convert.lowering.resolve import resolve_graph
+from ort_convert.lowering.respelling import respell
 from ort_convert.lowering.sizing import NO_SIZING, Sizing, check_reshapes, fix_sizes
 from ort_convert.lowering.unused import drop_unloadable_constants
 from ort_convert.operators.target import Target
@@ -41,6 +42,7 @@ def resolve(
     model = source.with_graph(root, planner.used_opsets())
     draft = Draft(model, target.release, planner.shapes, planner.fresh_name)
     draft.warnings += planner.warnings
+    respell(draft, target, is_cast=False)
     return draft
 
 
@@ -73,6 +75,7 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
         passes.append(partial(insert_float16_casts, spared=spared))
     if passes:
         _run(draft, passes)
+    respell(draft, target, is_cast=True)
     lower_unused_opset(draft.model)
 
 

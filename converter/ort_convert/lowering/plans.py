@@ -31,6 +31,7 @@ from ort_convert.operators.catalogue import (
     newest_opset,
     operator_version,
 )
+from ort_convert.operators.faults import Use
 from ort_convert.operators.inference import Types, stand_in_node
 from ort_convert.operators.shapes import Shapes
 from ort_convert.operators.shapes.known import Integers
@@ -46,6 +47,7 @@ from ort_convert.operators.signatures import (
     schema_faults,
     type_names,
 )
+from ort_convert.operators.standard_faults import broadcasts
 from ort_convert.operators.target import Target
 from ort_convert.ort_format.graphs import payload_field
 
@@ -148,7 +150,13 @@ class Planner:
             if (
                 body
                 and is_sayable(body, self._opsets)
-                and (runtime_inlines(schema, body, opset) or not can_cast)
+                and (
+                    not can_cast
+                    or (
+                        runtime_inlines(schema, body, opset)
+                        and not _flattens_gain(operation, inputs)
+                    )
+                )
             ):
                 return Plan(operation, body=body)
         self._used_domains.add(operation.domain)
@@ -202,6 +210,13 @@ class Planner:
         if not self.target.allow_unsupported and not self.target.custom_output_types:
             raise unknown_operator(operation, self.opset(domain))
         return Plan(custom, [None] * len(outputs))
+
+
+def _flattens_gain(operation: Operation, inputs: Types) -> bool:
+    """The body of a layer norm reads its gain and bias flat, which is wrong if they broadcast."""
+    types = {str(n): found for n, found in enumerate(inputs)}
+    use = Use(operation, list(types), types.get)
+    return operation.label == "LayerNormalization" and (broadcasts(use, 1) or broadcasts(use, 2))
 
 
 def unknown_operator(operation: Operation, opset: int) -> UnsupportedModelError:

@@ -1,108 +1,23 @@
 """Where a release has a kernel for a node, and yet fails on it or computes it wrongly.
 
-No schema tells these. The rules, `oldest_runtime` and `validate` all read this one table.
+No schema tells these. The rules, `oldest_runtime` and `validate` all read this one table. The
+rows for the runtime's own operators, and for what only our rules write, are in this module.
 """
 
-from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
 
 from ort_convert.graph.elements import UINT8
-from ort_convert.graph.model import Operation, Tensor
-from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
-from ort_convert.onnx_format.numbers import unpack_ints
-from ort_convert.operators.releases import (
-    Releases,
-    releases_before,
-    releases_between,
-    releases_from,
-)
+from ort_convert.graph.value_types import Dimension
+from ort_convert.operators.faults import FOR_SOME_SIZES, MS, Fault, Use
+from ort_convert.operators.releases import releases_before, releases_between, releases_from
+from ort_convert.operators.standard_faults import STANDARD_FAULTS
+from ort_convert.operators.window_faults import WINDOW_FAULTS
 from ort_convert.streams.payloads import chunks_of
 
-MS = "com.microsoft."
+__all__ = ["FAULTS_BY_LABEL", "STABLE_VARIANCE", "Fault", "Use", "faults_of"]
+
 # Marks a layer norm that stands for a spelled-out one. onnx and the runtime skip such a name.
 STABLE_VARIANCE = "__stable_variance"
-
-
-class Use(NamedTuple):
-    """A node, with what the faults depend on."""
-
-    operation: Operation
-    inputs: Sequence[str]
-    type_of: Callable[[str], ValueType | None]
-    constant_of: Callable[[str], Tensor | None] = lambda _: None
-
-    def get(self, attribute: str, default: object = None) -> object:
-        return self.operation.get(attribute, default)
-
-    def ints(self, attribute: str) -> Sequence[int]:
-        return unpack_ints(self.operation.get(attribute, b""))
-
-    def has(self, index: int) -> bool:
-        return index < len(self.inputs) and bool(self.inputs[index])
-
-    def element(self, index: int) -> int:
-        found = self.type_of(self.inputs[index]) if self.has(index) else None
-        return found.element if isinstance(found, TensorType) else 0
-
-    def shape(self, index: int) -> Shape:
-        return shape_of(self.type_of(self.inputs[index])) if self.has(index) else None
-
-    def size(self, index: int, axis: int) -> Dimension:
-        shape = self.shape(index)
-        return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
-
-    def constant(self, index: int) -> Tensor | None:
-        return self.constant_of(self.inputs[index]) if self.has(index) else None
-
-
-class Fault(NamedTuple):
-    label: str
-    condition: str  # It follows "cannot compute OPERATOR".
-    releases: Releases  # Those that have the fault.
-    applies: Callable[[Use], object]
-    is_silent: bool = False  # Whether the file loads and runs, to a wrong result.
-    platform: str | None = None  # Where only some of its processors are affected.
-    # For a rounding that the operator allows, or an input that the app may never give.
-    binds_only_rules: bool = False
-
-
-def _miscounts_padding(use: Use) -> bool:
-    """The kernel ends its windows by the wrong entry of `pads`, on all axes but the last."""
-    window = use.ints("kernel_shape")
-    rank = len(window)
-    if use.operation.since_version < 19 or not use.get("count_include_pad") or rank < 2:
-        return False
-    strides, dilations = (use.ints(name) or (1,) * rank for name in ("strides", "dilations"))
-    sizes = [use.size(0, axis + 2) for axis in range(rank)]
-    pads = _pads(use, sizes, strides)
-    if pads is None or (len(pads), len(strides)) != (2 * rank, rank):
-        return True
-    for axis, size in enumerate(sizes[:-1]):
-        taken, meant = pads[2 * axis + 1], pads[rank + axis]
-        if use.get("ceil_mode") or max(dilations) > 1:
-            overhang = max(taken, meant)
-        elif isinstance(size, int) and strides[axis] > 0:
-            overhang = meant - (size + pads[axis] + meant - window[axis]) % strides[axis]
-        else:
-            overhang = meant
-        if min(overhang, taken) != min(overhang, meant):
-            return True
-    return False
-
-
-def _pads(use: Use, sizes: Sequence[Dimension], strides: Sequence[int]) -> Sequence[int] | None:
-    """None where they follow from sizes that are not known."""
-    mode, window = use.get("auto_pad"), use.ints("kernel_shape")
-    if mode not in ("SAME_UPPER", "SAME_LOWER"):
-        return (mode != "VALID" and use.ints("pads")) or (0,) * 2 * len(window)
-    totals = []
-    for size, width, stride in zip(sizes, window, strides, strict=False):
-        if stride < 1 or (stride > 1 and not isinstance(size, int)):
-            return None
-        totals.append(max(0, width - 1 - ((size - 1) % stride if isinstance(size, int) else 0)))
-    smaller, larger = [n // 2 for n in totals], [n - n // 2 for n in totals]
-    return smaller + larger if mode == "SAME_UPPER" else larger + smaller
 
 
 def _has_packed_zero_points(use: Use) -> bool:
@@ -141,13 +56,6 @@ def _rounds_whole_rows(use: Use) -> bool:
     )
 
 
-def _groups_queries(use: Use) -> bool:
-    queries, keys = use.size(0, 1), use.size(1, 1)
-    if use.get("kv_num_heads"):
-        queries, keys = (use.operation.get(f"{kind}_num_heads") for kind in ("q", "kv"))
-    return isinstance(queries, int) and isinstance(keys, int) and queries > keys > 1
-
-
 def _broadcasts_to_empty(use: Use) -> bool:
     """An empty stack fails beside a single matrix. Empty transposed ones count as a single one."""
     left, right = use.shape(0) or (), use.shape(1) or ()
@@ -166,39 +74,14 @@ def _broadcasts_to_empty(use: Use) -> bool:
 
 
 FAULTS = (
-    *(
-        Fault(
-            label,
-            "where it broadcasts to a size that may be 0",
-            releases_before("1.32"),
-            _broadcasts_to_empty,
-            binds_only_rules=True,
-        )
-        for label in ("MatMul", MS + "FusedMatMul")
-    ),
+    *STANDARD_FAULTS,
+    *WINDOW_FAULTS,
     Fault(
-        "Attention",
-        "with fewer heads of keys than of queries",
-        releases_before("1.24"),
-        _groups_queries,
-        is_silent=True,
-    ),
-    Fault(
-        "AveragePool",
-        "with count_include_pad and uneven pads",
-        releases_between("1.21", "1.24"),
-        _miscounts_padding,
-        is_silent=True,
-    ),
-    Fault(
-        "DFT",
-        "with both inverse and onesided",
-        releases_before("1.27"),
-        lambda use: use.get("inverse") and use.get("onesided"),
-    ),
-    *(
-        Fault(label, "in blocks", releases_before("1.19"), lambda use: use.get("block_size"))
-        for label in ("DequantizeLinear", "QuantizeLinear")
+        f"MatMul {MS}FusedMatMul",
+        "where it broadcasts to a size that may be 0",
+        releases_before("1.32"),
+        _broadcasts_to_empty,
+        binds_only_rules=True,
     ),
     Fault(
         "LayerNormalization",
@@ -280,16 +163,16 @@ FAULTS = (
         binds_only_rules=True,
     ),
 )
-LABELS_WITH_FAULTS = frozenset(fault.label for fault in FAULTS)
+FAULTS_BY_LABEL: dict[str, list[Fault]] = {}
+for _fault in FAULTS:
+    for _label in _fault.labels.split():
+        FAULTS_BY_LABEL.setdefault(_label, []).append(_fault)
 
 
 def faults_of(use: Use, platform: str | None) -> list[Fault]:
     """With no platform named, a file may come to run on any."""
-    label = use.operation.label
     return [
-        fault
-        for fault in (FAULTS if label in LABELS_WITH_FAULTS else ())
-        if fault.label == label
-        and (not platform or fault.platform in (None, platform))
-        and fault.applies(use)
+        fault._replace(is_certain=False) if verdict is FOR_SOME_SIZES else fault
+        for fault in FAULTS_BY_LABEL.get(use.operation.label, ())
+        if (not platform or fault.platform in (None, platform)) and (verdict := fault.applies(use))
     ]
