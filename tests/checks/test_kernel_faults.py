@@ -11,6 +11,9 @@ IMAGE, HEADS = "float[1, 2, 5, 5] x", "float[1, 4, 3, 4] x, float[1, 2, 5, 4] k"
 WINDOW = "kernel_shape = [2, 2], strides = [2, 2]"
 WEIGHTS = {
     "w": floats(2, 2, 3, 3),
+    "mask": floats(1, 1, 3, 5),
+    "masks": floats(1, 4, 3, 5),
+    "blind": np.tri(3, 5, -1, bool),
     "gain": floats(5),
     "two": np.float32([2, 2]),
     "five": np.float32([1, 1, 2, 2, 2]),
@@ -60,8 +63,9 @@ def oldest(source, **options):
         ("float[5, 2] x", "DFT<axis = 0>(x)", 17, "1.27", "1.27"),
         ("uint8[1, 2, 5, 5] x", "QLinearConv(x, s, z, q, ss, zs, s, z)", 13, "1.27", "1.27"),
         (HEADS, "Attention(x, k, k)", 23, "1.24", "1.24"),
-        (f"{HEADS}, float[1, 1, 3, 5] m", "Attention(x, k, k, m)", 23, "1.24", "1.24"),
-        (f"{HEADS}, float[1, 4, 3, 5] m", "Attention(x, k, k, m)", 23, "1.25", "1.25"),
+        (HEADS, "Attention(x, k, k, mask)", 23, "1.24", "1.24"),
+        (HEADS, "Attention(x, k, k, masks)", 23, "1.25", "1.25"),
+        (HEADS, "Attention(x, k, k, blind)", 23, "1.28", "1.28"),
         (HEADS, "Attention<softcap = 2.0, is_causal = 1>(x, k, k)", 23, "1.27", "1.27"),
     ],
 )
@@ -105,7 +109,7 @@ REFUSED = [
         "linear",
     ),
     (IMAGE, 'Pad<mode = "reflect">(x, wide)', "smaller steps"),
-    ("uint8[1, 2, 5, 5] x", "ConvInteger(x, q, z, zs)", "per tensor"),
+    ("uint8[2, 2] x", "MatMulInteger(x, x, zs)", "per tensor"),
     ("double[1, 1, 1] x, double[1, 3, 1] r", "GRU<hidden_size = 1>(x, r, r)", "Cast to float"),
 ]
 
@@ -138,7 +142,7 @@ def test_a_fault_at_some_sizes_or_in_a_later_release_is_a_warning():
     source = single("float[1, 1, N] x", pool, 13)
     for release in (None, "1.20"):
         (warning,) = ort_convert.to_ort(source, "m.ort", runtime_version=release).warnings
-        assert "strides wider than the window for some input sizes" in warning
+        assert "strides wider than the window for some inputs" in warning
 
 
 def test_heads_that_equal_reshapes_count_are_not_taken_for_grouped():
@@ -149,3 +153,10 @@ def test_heads_that_equal_reshapes_count_are_not_taken_for_grouped():
         y = Attention(q, k, k) }"""
     source = model(text, 23, one=np.int64([1]), rest=np.int64([-1]), four=np.int64([4]))
     assert oldest(source, optimize=None) == "1.23"
+
+
+def test_a_mask_that_the_app_gives_may_hide_a_whole_row():
+    source = single(f"{HEADS}, bool[3, 5] m", "Attention(x, k, k, m)", 23)
+    assert oldest(source) == "1.28"
+    (warning,) = ort_convert.to_ort(source, "m.ort", runtime_version="1.24").warnings
+    assert "hides a whole row for some inputs. Target release 1.28" in warning

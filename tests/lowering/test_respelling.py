@@ -91,6 +91,25 @@ def test_a_mask_of_one_row_serves_every_query():
     assert_computes(of(node, feeds, 23), feeds, run(of(node, rows, 23), **rows))
 
 
+def test_a_short_mask_hides_the_last_keys():
+    feeds = {"x": floats(1, 2, 3, 4), "m": floats(3, 2)}
+    whole = feeds | {"m": np.pad(feeds["m"], [(0, 0), (0, 1)], constant_values=-np.inf)}
+    node = "y = Attention(x, x, x, m)"
+    assert_computes(of(node, feeds, 24), feeds, run(of(node, whole, 24), **whole))
+
+
+def test_an_integer_convolution_with_a_zero_point_for_each_filter():
+    feeds, w = {"x": np.uint8([[[5, 200, 7]]])}, np.uint8([[[1, 255]], [[9, 0]]])
+    source = of("y = ConvInteger(x, w, z, zs)", feeds, w=w, z=np.uint8(6), zs=np.uint8([1, 4]))
+    assert_computes(source, feeds, [np.int32([[[194 * 254, 254], [-5 - 194 * 4, 194 * 5 - 4]]])])
+
+
+def test_unpooling_over_four_axes():
+    feeds = {"x": np.float32([[[[[[7, 8]]]]]]), "i": np.int64([[[[[[1, 2]]]]]])}
+    node = "y = MaxUnpool<kernel_shape = [1, 1, 1, 2], strides = [1, 1, 1, 2]>(x, i)"
+    assert_computes(of(node, feeds), feeds, [np.float32([[[[[[0, 7, 8, 0]]]]]])])
+
+
 def test_a_scatter_that_adds_float16():
     feeds = {"x": np.float16([1, 2, 3]), "u": np.float16([4, 8])}
     source = of('y = ScatterND<reduction = "add">(x, i, u)', feeds, i=np.int64([[2], [2]]))

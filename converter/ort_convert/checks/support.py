@@ -66,7 +66,7 @@ def check_support(model: Model, target: Target, report: Reporter) -> Support:
     supported = ALL_RELEASES
     warnings: dict[Fault | None, str] = {}
     for releases, lack, remedy, place, fault, is_for_provider in _needs(model, target):
-        # The node is the model's own, and the app may never meet such a CPU or such sizes.
+        # The node is the model's own, and the app may never meet such a CPU or such inputs.
         is_elsewhere = fault and ((fault.platform and not target.platform) or not fault.is_certain)
         if releases & NEWEST_RELEASE or not is_elsewhere:
             supported &= releases
@@ -169,7 +169,7 @@ def _fault_needs(
         for fault in faults_of(use, target.platform):
             if not fault.binds_only_rules:
                 where = " on some ARM processors" * (fault.platform == "arm")
-                where += " for some input sizes" * (not fault.is_certain)
+                where += " for some inputs" * (not fault.is_certain)
                 operator = f"{operation.label} (version {operation.since_version})"
                 yield Need(
                     ALL_RELEASES - fault.releases,

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from ort_convert.graph.elements import BFLOAT16, BOOL, FLOAT, FLOAT16
+from ort_convert.graph.elements import BFLOAT16, BOOL, FLOAT, FLOAT16, INT32
 from ort_convert.graph.model import MAX_RANK, Node
 from ort_convert.graph.walk import all_graphs
 from ort_convert.onnx_format.dtypes import dtype_of
@@ -15,7 +16,7 @@ from ort_convert.operators import standard_faults, window_faults
 from ort_convert.operators.catalogue import Schema
 from ort_convert.operators.faults import known_types
 from ort_convert.operators.kernel_faults import Use, faults_of
-from ort_convert.operators.releases import ALL_RELEASES, Releases
+from ort_convert.operators.releases import ALL_RELEASES, NEWEST_RELEASE, Releases
 from ort_convert.operators.signatures import Signature
 from ort_convert.operators.target import Target
 from ort_convert.rewriting.draft import Draft
@@ -56,10 +57,31 @@ def _require(condition: object) -> None:
         raise NotExpressibleError("the node has no short equivalent")
 
 
-def _conv(g: Respeller, use: Use) -> list[str]:
+def _conv(g: Respeller, use: Use, *inputs: str) -> list[str]:
     axes = window_faults.axes_of(use)
     _require(axes and window_faults.is_dilated_same(use) and not window_faults.has_open_pads(use))
-    return g.again(auto_pad=None, pads=[a.before for a in axes] + [a.after for a in axes])
+    return g.again(*inputs, auto_pad=None, pads=[a.before for a in axes] + [a.after for a in axes])
+
+
+def _conv_integer(g: Respeller, use: Use) -> list[str]:
+    """A filter's zero point counts once for each cell of the window."""
+    write = partial(_conv, g, use) if window_faults.is_dilated_same(use) else g.again
+    if use.rank(3) != 1 or use.size(3, 0) == 1:
+        return write()
+    x, weights, input_zero, zeros = use.inputs
+    ones = g.Expand(g.like(1, weights), g.Shape(weights))
+    (products,), (sums,) = (write(x, filters, input_zero, "") for filters in (weights, ones))
+    by_filter = g.reshape(g.cast(zeros, INT32), -1, *[1] * (g.rank(weights) - 2))
+    return [g.Sub(products, g.Mul(sums, by_filter))]
+
+
+def _unpool(g: Respeller, use: Use) -> list[str]:
+    x, indices = use.inputs[:2]
+    shape = [size for size in g.shape(use.outputs[0]) or [None] if isinstance(size, int)]
+    _require(not use.has(2) and len(shape) == use.rank(0))
+    zeros = g.Expand(g.like(0, x), g.ints(prod(shape)))
+    (y,) = g.emit("ScatterElements", [zeros, g.reshape(indices, -1), g.reshape(x, -1)], {})
+    return [g.reshape(y, *shape)]
 
 
 def _pool(g: Respeller, use: Use) -> list[str]:
@@ -144,9 +166,18 @@ def _norm(g: Respeller, use: Use) -> list[str]:
 
 
 def _attention(g: Respeller, use: Use) -> list[str]:
-    _require(standard_faults.broadcasts_mask(use))
-    rows = g.Concat(g.Shape(use.inputs[0], start=-2, end=-1), g.ints(1), axis=0)
-    return g.again(*use.inputs[:3], g.Expand(use.inputs[3], rows))
+    """The mask gets a row for each query. From opset 24, it hides the keys that it lacks."""
+    lacking, broadcasts = standard_faults.mask_lacks(use), standard_faults.broadcasts_mask(use)
+    _require(lacking or broadcasts)
+    mask = use.inputs[3]
+    if lacking:
+        _require(lacking > 0 and use.operation.since_version >= 24 and use.size(3, -1) != 1)
+        hidden = g.like(False if g.element(mask) == BOOL else -np.inf, mask)
+        mask = g.Pad(mask, g.ints(0, lacking), hidden, g.ints(-1))
+    if broadcasts:
+        rows = g.Shape(use.inputs[0], start=-2, end=-1)
+        mask = g.Expand(mask, g.Concat(rows, g.ints(1), axis=0))
+    return g.again(*use.inputs[:3], mask)
 
 
 def _clip(g: Respeller, use: Use) -> list[str]:
@@ -177,7 +208,9 @@ _WRITERS: dict[str, Callable[[Respeller, Use], Sequence[str]]] = {
     "Attention": _attention,
     "Cast": lambda g, _: g.again(saturate=None),
     "Clip": _clip,
+    "ConvInteger": _conv_integer,
     "LRN": _lrn,
+    "MaxUnpool": _unpool,
     "QuantizeLinear": _quantize,
     "Resize": _resize,
     "ScatterElements ScatterND": _scatter,
@@ -220,5 +253,9 @@ def respell(draft: Draft, target: Target, is_cast: bool) -> None:
 
 
 def _faultless(use: Use) -> Releases:
-    faults = (fault.releases for fault in faults_of(use, None) if not fault.platform)
-    return reduce(Releases.__sub__, faults, ALL_RELEASES)
+    """Leaves out the faults of some processors, and those of old releases on some inputs."""
+    releases = ALL_RELEASES
+    for fault in faults_of(use, None):
+        if not fault.platform and (fault.is_certain or fault.releases & NEWEST_RELEASE):
+            releases -= fault.releases
+    return releases

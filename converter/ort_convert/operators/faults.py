@@ -11,8 +11,8 @@ from ort_convert.operators.shapes.known import integers_of
 from ort_convert.streams.payloads import length_of
 
 MS = "com.microsoft."
-# What a condition returns if the newest release fails on only some values of an open size.
-FOR_SOME_SIZES = object()
+# What a condition returns if only some inputs meet the fault. That gives a warning, not a refusal.
+FOR_SOME_INPUTS = object()
 
 
 class Use(NamedTuple):
@@ -74,4 +74,4 @@ class Fault(NamedTuple):
     platform: str | None = None  # Where only some of its processors are affected.
     # For a rounding that the operator allows, or an input that the app may never give.
     binds_only_rules: bool = False
-    is_certain: bool = True  # False where the condition gave FOR_SOME_SIZES.
+    is_certain: bool = True  # False where the condition gave FOR_SOME_INPUTS.

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from ort_convert.graph.elements import UINT8
 from ort_convert.graph.value_types import Dimension
-from ort_convert.operators.faults import FOR_SOME_SIZES, MS, Fault, Use
+from ort_convert.operators.faults import FOR_SOME_INPUTS, MS, Fault, Use
 from ort_convert.operators.releases import releases_before, releases_between, releases_from
 from ort_convert.operators.standard_faults import STANDARD_FAULTS
 from ort_convert.operators.window_faults import WINDOW_FAULTS
@@ -172,7 +172,7 @@ for _fault in FAULTS:
 def faults_of(use: Use, platform: str | None) -> list[Fault]:
     """With no platform named, a file may come to run on any."""
     return [
-        fault._replace(is_certain=False) if verdict is FOR_SOME_SIZES else fault
+        fault._replace(is_certain=False) if verdict is FOR_SOME_INPUTS else fault
         for fault in FAULTS_BY_LABEL.get(use.operation.label, ())
         if (not platform or fault.platform in (None, platform)) and (verdict := fault.applies(use))
     ]

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from itertools import zip_longest
 
+import numpy as np
+
 from ort_convert.graph.elements import BFLOAT16, BOOL, DOUBLE, FIRST_FLOAT8, FLOAT16
 from ort_convert.graph.model import MAX_RANK
 from ort_convert.graph.value_types import Dimension
-from ort_convert.operators.faults import FOR_SOME_SIZES, MS, Fault, Use
+from ort_convert.onnx_format.dtypes import dtype_of
+from ort_convert.operators.faults import FOR_SOME_INPUTS, MS, Fault, Use
 from ort_convert.operators.releases import (
     ALL_RELEASES,
     releases_before,
@@ -23,6 +26,7 @@ REDUCTIONS = (
 )
 FROM_SOURCE = "Convert the ONNX source, with --shape for inputs that have none"
 IN_FLOAT = "Cast to float around it"
+MOST_READ = 1 << 20  # Elements of a constant mask.
 
 
 def _differ(left: Dimension, right: Dimension) -> bool:
@@ -50,7 +54,7 @@ def broadcasts_mask(use: Use) -> object:
     queries = use.size(0, -2)
     if use.rank(3) in (0, 1) or use.size(3, -2) != 1:
         return use.rank(3) in (0, 1)
-    return queries != 1 and (isinstance(queries, int) or FOR_SOME_SIZES)
+    return queries != 1 and (isinstance(queries, int) or FOR_SOME_INPUTS)
 
 
 def _orders_steps_wrongly(use: Use) -> bool:
@@ -59,9 +63,25 @@ def _orders_steps_wrongly(use: Use) -> bool:
     return bool(use.get("softcap") and is_masked) or any(use.outputs[3:])
 
 
-def _has_short_mask(use: Use) -> bool:
+def _may_hide_row(use: Use) -> object:
+    """Newer kernels give zeros for a query whose keys all have the lowest number, or False."""
+    mask = use.constant(3)
+    if mask and mask.dims and 0 < mask.element_count <= MOST_READ and not use.get("is_causal"):
+        rows = np.frombuffer(read_all(mask.payload), dtype_of(mask.element)).reshape(
+            -1, mask.dims[-1]
+        )
+        lowest = np.finfo(rows.dtype).min if rows.dtype.kind == "f" else 0
+        return (rows.max(-1) <= lowest).any()
+    return use.has(3) and FOR_SOME_INPUTS
+
+
+def mask_lacks(use: Use) -> int:
+    """How many more keys there are than the mask has columns, if that is known."""
     keys, past = use.size(1, -2), use.size(4, -2) if use.has(4) else 0
-    return isinstance(keys, int) and isinstance(past, int) and _differ(use.size(3, -1), keys + past)
+    columns = use.size(3, -1)
+    if isinstance(keys, int) and isinstance(past, int) and isinstance(columns, int):
+        return keys + past - columns
+    return 0
 
 
 def normalised(use: Use) -> tuple[Dimension, ...]:
@@ -145,7 +165,7 @@ STANDARD_FAULTS = (
     _limit(
         "Attention",
         "with a mask that lacks a column for each key",
-        _has_short_mask,
+        mask_lacks,
         "Expand or pad the mask",
     ),
     _limit(
@@ -225,6 +245,7 @@ STANDARD_FAULTS = (
         "with softcap and a mask, or with its scores as an output",
         _orders_steps_wrongly,
     ),
+    _until("1.28", "Attention", "with a mask that hides a whole row", _may_hide_row),
     _until(
         "1.28",
         "Attention",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ort_convert.graph.elements import FLOAT, FLOAT16, INT8, INT32, UINT8
 from ort_convert.graph.value_types import Dimension, shape_of
 from ort_convert.onnx_format.numbers import unpack_floats
-from ort_convert.operators.faults import FOR_SOME_SIZES, MS, Fault, Use
+from ort_convert.operators.faults import FOR_SOME_INPUTS, MS, Fault, Use
 from ort_convert.operators.releases import (
     ALL_RELEASES,
     releases_before,
@@ -126,7 +126,7 @@ def _pads_negatively(use: Use) -> object:
     if not (is_same(use) and is_plain) or is_newer or use.get("storage_order") or use.outputs[1:]:
         return False
     short = [axis for axis in axes_of(use) if axis.spare > 0]
-    return any(axis.room is not None for axis in short) or (short and FOR_SOME_SIZES)
+    return any(axis.room is not None for axis in short) or (short and FOR_SOME_INPUTS)
 
 
 def _resized_rank(use: Use) -> int | None:
