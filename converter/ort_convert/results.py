@@ -142,7 +142,10 @@ class OutputComparison:
     largest_error: float | None
     """The largest absolute difference; None where there is no finite one."""
     allowed_error: float | None = None
-    """What the difference was held to. Both are of the run that failed, or else differed most."""
+    """What the difference was held to; None if the file's parts were judged in its place.
+
+    Both are of the run that failed, or else differed most.
+    """
     input_set: str = ""
     """The name of that run's inputs."""
     judged: bool = True
@@ -158,7 +161,7 @@ class OutputComparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Location:
-    """A part of the source's main graph, and the error at its end."""
+    """A part of the source's graph, and the error at its end."""
 
     node: str
     """The layer to suspect, by its name in the source, or else by that of its output."""

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,26 +58,32 @@ def _utf8(path: Path) -> str:
     return os.fsencode(path).decode()
 
 
-def _session(
-    model: Path | bytes,
-    library: StrPath | None,
-    optimizes: bool = False,
-    entries: Mapping[str, str] | None = None,
-    **settings: object,
-) -> Any:
+class Setup(NamedTuple):
+    """A model, and how to load it."""
+
+    path: Path
+    kind: str  # "ONNX" or "ORT".
+    library: StrPath | None = None
+    optimizes: bool = False  # As an app's session does, and with the saved fusions too.
+    threads: int = 1
+
+
+def _session(setup: Setup, data: bytes | None = None, **settings: object) -> Any:
+    """`data` stands in for the file."""
     onnxruntime = require()
     options = onnxruntime.SessionOptions()
-    usual = {"log_severity_level": FATAL_ONLY, "intra_op_num_threads": 1}
+    usual = {"log_severity_level": FATAL_ONLY, "intra_op_num_threads": setup.threads}
     for name, setting in (usual | settings).items():
         setattr(options, name, setting)
-    if not optimizes:
+    options.add_session_config_entry("session.load_model_format", setup.kind)
+    if setup.optimizes:
+        options.add_session_config_entry("session.enable_saved_runtime_optimizations", "1")
+    else:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if library is not None:
-        options.register_custom_ops_library(_utf8(Path(library).resolve(True)))
-    for key, value in (entries or {}).items():
-        options.add_session_config_entry(key, value)
+    if setup.library is not None:
+        options.register_custom_ops_library(_utf8(Path(setup.library).resolve(True)))
     return onnxruntime.InferenceSession(
-        model if isinstance(model, bytes) else _utf8(model),
+        data or _utf8(setup.path),
         options,
         ["CPUExecutionProvider"],
         disabled_optimizers=["NchwcTransformer"],  # Its layouts suit only this machine's CPU.
@@ -85,73 +91,80 @@ def _session(
     )
 
 
+def _loaded(setup: Setup, data: bytes | None = None, **settings: object) -> Any:
+    with _refusing(f"load {setup.path.name}", "Run `validate` on it to see what else is known."):
+        return _session(setup, data, **settings)
+
+
 def runner(
-    path: Path,
-    library: StrPath | None,
-    optimizes: bool = False,
-    data: bytes | None = None,
-    on_wait: Callable[[], None] = lambda: None,
-    **entries: str,
+    setup: Setup, data: bytes | None, save_to: Path | None, on_wait: Callable[[], None]
 ) -> Callable[[dict[str, Any], float | None], dict[str, Any]]:
-    """Load a model, or `data` in its place. The result maps inputs and a time limit to outputs."""
-    if data:
-        entries["session.model_external_initializers_file_folder_path"] = _utf8(path.parent)
+    """Load a model, or `data` in its place. The result maps inputs and a time limit to outputs.
 
-    @_refusing(f"load {path.name}", "Run `validate` on it to see what else is known.")
-    def load() -> Any:
-        return _session(data or path, library, optimizes, entries)
-
-    session = _interruptibly(load, on_wait)
+    With `save_to`, the runtime also writes the graph that it will run.
+    """
+    # An arena would keep the memory of all outputs, which may be every inner value, for good.
+    settings: dict[str, object] = {"enable_cpu_mem_arena": False}
+    if save_to:
+        settings["optimized_model_filepath"] = _utf8(save_to)
+    session = _interruptibly(lambda: _loaded(setup, data, **settings), on_wait)
 
     def run(feeds: dict[str, Any], seconds: float | None) -> dict[str, Any]:
-        options = require().RunOptions()
-        options.log_severity_level = FATAL_ONLY
         deadline = time.monotonic() + (seconds or math.inf)
 
-        @_refusing(f"run {path.name}", "")
-        def compute() -> dict[str, Any]:
-            names = [output.name for output in session.get_outputs()]
-            return dict(zip(names, session.run(None, feeds, options), strict=True))
-
-        def watch() -> None:
-            options.terminate = time.monotonic() > deadline
+        def is_over() -> bool:
             on_wait()
+            return time.monotonic() > deadline
 
-        outputs: dict[str, Any] = _interruptibly(
-            compute, watch, stop=lambda: setattr(options, "terminate", True)
-        )
-        return outputs
+        return _run(session, setup.path, feeds, is_over)
 
     return run
 
 
-class App(NamedTuple):
-    """A model, with the session options of an app: optimisations on, and saved fusions too."""
+def _run(
+    session: Any, path: Path, feeds: dict[str, Any], is_over: Callable[[], bool]
+) -> dict[str, Any]:
+    """It fails as soon as `is_over` says so."""
+    options = require().RunOptions()
+    options.log_severity_level = FATAL_ONLY
 
-    path: Path
-    kind: str  # "ONNX" or "ORT".
-    threads: int
-    library: StrPath | None
+    @_refusing(f"run {path.name}", "")
+    def compute() -> dict[str, Any]:
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(None, feeds, options), strict=True))
 
-    def load(self, profile_to: Path | None = None) -> "Timed":
-        entries = {"session.load_model_format": self.kind}
-        entries["session.enable_saved_runtime_optimizations"] = "1"
-        settings: dict[str, object] = {"intra_op_num_threads": self.threads}
-        if profile_to:
-            settings |= {"enable_profiling": True, "profile_file_prefix": _utf8(profile_to)}
-        with _refusing(f"load {self.path.name}", "Run `validate` on it to see what else is known."):
-            return Timed(_session(self.path, self.library, True, entries, **settings), self.path)
+    outputs: dict[str, Any] = _interruptibly(
+        compute,
+        on_wait=lambda: setattr(options, "terminate", is_over()),
+        stop=lambda: setattr(options, "terminate", True),
+    )
+    return outputs
 
 
-class Timed(NamedTuple):
-    session: Any
-    path: Path
+class Timed:
+    """A session whose runs are timed. With `profile_to`, the runtime also times each node."""
+
+    def __init__(self, setup: Setup, profile_to: Path | None = None) -> None:
+        prefix = _utf8(profile_to or Path())
+        self.path = setup.path
+        self.session = _loaded(setup, enable_profiling=bool(profile_to), profile_file_prefix=prefix)
 
     def time(self, feeds: dict[str, Any]) -> float:
         with _refusing(f"run {self.path.name}", ""):
             start = time.perf_counter()
             self.session.run(None, feeds)
             return time.perf_counter() - start
+
+    def run_unless(self, feeds: dict[str, Any], must_stop: Callable[[], bool]) -> bool:
+        """Whether the run has reached its end."""
+        try:
+            if not must_stop():
+                _run(self.session, self.path, feeds, must_stop)
+                return True
+        except UnsupportedModelError:
+            if not must_stop():
+                raise
+        return False
 
     def end_profile(self) -> Path:
         return Path(self.session.end_profiling())
@@ -187,7 +200,7 @@ def custom_type_probe(library: StrPath) -> Callable[[Model], list[ValueType]]:
 
     def output_types(model: Model) -> list[ValueType]:
         with _refusing("load this custom operator", "Check the library and the node's inputs."):
-            session = _session(joined(write_model(model)), library)
+            session = _session(Setup(Path(), "ONNX", library), joined(write_model(model)))
             return [parse_type(output.type) for output in session.get_outputs()]
 
     return output_types

@@ -92,7 +92,7 @@ def computes_alike(case: Case, expected: Outputs | None, actual: Outputs | None)
     return forms(left) == forms(right) and (
         is_random
         or all(
-            gap([a], [b]).largest <= least_allowance([a], half_tolerance=1e-2)
+            gap([a], [b]) <= least_allowance([a], half_tolerance=1e-2)
             for a, b in zip(left, right, strict=True)
         )
     )

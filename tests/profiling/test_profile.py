@@ -7,7 +7,7 @@ import pytest
 
 import ort_convert
 from ort_convert.cli import main
-from tests.support import branching, floats, model, save
+from tests.support import branching, floats, model, posix, python, save
 
 HEAVY = "g (float[N, 256] x) => (float[N, 256] y) { [mm] h = MatMul(x, w) [act] y = Sin(h) }"
 ODD_NAME = 'a"b\\c}, {\n[red]\x1b'
@@ -57,3 +57,30 @@ def test_scripts_in_the_working_folder_are_not_run():
     (timing,) = ort_convert.profile(save(model(HEAVY, w=floats(256, 256))), seconds=0).models
     assert not Path("ran").exists()
     assert sys.platform == "win32" or timing.peak_bytes
+
+
+@posix("a limit on the size of files")
+def test_a_full_temporary_folder_costs_only_the_times_by_node():
+    code = """import resource, signal, sys
+from ort_convert.cli import main
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+sys.exit(main(sys.argv[1:]))"""
+    result = python(code, "profile", save(model(HEAVY, w=floats(256, 256))), "--seconds", 0)
+    assert result.returncode == 0 and "is full" in result.stderr
+    assert "median run" in result.stdout and "MatMul" not in result.stdout
+
+
+@posix("the peak memory of a process")
+def test_the_record_of_a_long_loop_is_cut_short():
+    text = """g (float[4] x) => (float[4] y) { y = Loop(trips, "", x) <
+        body = b (int64 i, bool c, float[4] v) => (bool k, float[4] u) {
+            k = Identity(c) a = Sin(v) u = Cos(a) }> }"""
+    code = """import ort_convert
+from ort_convert.profiling.memory import own_peak
+result = ort_convert.profile("model.onnx", inputs={"x": [1, 2, 3, 4]}, seconds=0)
+print(own_peak(), *(time.name for time in result.models[0].operators), *result.notes)"""
+    save(model(text, trips=100_000))
+    peak, *words = python(code).stdout.split()
+    assert int(peak) < 1e9  # The whole record takes 2 GB.
+    assert {"Sin", "Cos", "start."} <= set(words)

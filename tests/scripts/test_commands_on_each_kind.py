@@ -43,7 +43,7 @@ KINDS = {
     "four-bit": layer(
         "v = DequantizeLinear<axis = 0, block_size = 32>(w, t) p = MatMul(x, v)",
         w=(CODES // 16).astype(dtype_of(INT4)),
-        t=np.full((4, 128), 16 * STEP),
+        t=np.full((4, 128), 16 * STEP, np.float32),
     ),
     "subgraphs": layer(
         """m = ReduceMin<keepdims = 0>(x) c = Less(m, zero) p = If(c) <

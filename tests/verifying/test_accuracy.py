@@ -284,9 +284,14 @@ def test_the_printed_remedies_can_be_pasted(capsys):
     assert {w.dtype.name for w in ort_convert.weights("model.ort").values()} == {"float32"}
 
 
-def test_a_ranking_says_that_it_leaves_subgraphs_out():
+def test_a_ranking_enters_branches_and_says_that_it_leaves_loops_out():
     text = """g (bool c, float[N, 64] x) => (float[] y) { y = If(c) <
-        then_branch = a () => (float[] p) { p = MatMul(x, w) },
+        then_branch = a () => (float[] p) { [first] p = MatMul(x, w) },
         else_branch = b () => (float[] q) { n = Tanh(x) q = MatMul(n, w) }> }"""
-    result = ort_convert.verify(save(model(text, w=W)), weights="int8", locate=True)
+    options = {"weights": "int8", "locate": True}
+    result = ort_convert.verify(save(model(text, w=W)), inputs={"c": True}, **options)
+    assert [place.node for place in result.layer_errors] == ["first"]
+    text = """g (float[N, 64] x) => (float[] y) { y = Loop(two, "") <
+        body = b (int64 i, bool c) => (bool k, float[] p) { k = Identity(c) p = MatMul(x, w) }> }"""
+    result = ort_convert.verify(save(model(text, w=W, two=2)), **options)
     assert "not ranked" in result.notes[-1]

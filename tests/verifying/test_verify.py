@@ -10,7 +10,7 @@ from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.streams.source import Source
 from ort_convert.verifying import trials
 from ort_convert.verifying.steering import dividing_values, steering_values
-from tests.support import floats, model, needs, save, session, written_by_runtime
+from tests.support import floats, model, needs, save, written_by_runtime
 from tests.verifying.support import against, unary
 
 ALL_SETS = ("safe", "signed", "large", "small", "positive", "unit")
@@ -165,9 +165,12 @@ def test_an_output_near_zero(by, ok):
         ("q = QuantizeLinear(a, s) d = DequantizeLinear(q, s) y = Transpose(d)", "float[?, ?]"),
     ],
 )
-def test_a_quantised_output_may_be_one_step_off(body, result, steps, ok):
-    pair = [shifted(by, body, result, s=np.float32(0.5)) for by in (0, steps / 2)]
-    assert against(*pair, inputs={"x": floats(8, 6)}).ok == ok
+def test_a_fused_quantiser_may_be_one_step_off(body, result, steps, ok):
+    source, other = (shifted(by, body, result, s=np.float32(0.5)) for by in (0, steps / 2))
+    assert not against(source, other, inputs={"x": floats(8, 6)}).ok
+    # As in a fused kernel, the value before the quantiser has no twin.
+    other.graph.node[0].output[0] = other.graph.node[1].input[0] = "fused"
+    assert against(source, other, inputs={"x": floats(8, 6)}).ok == ok
 
 
 def cancelling(order):
@@ -177,32 +180,13 @@ def cancelling(order):
     return unary(body, order=order, v=w[order], w=w)
 
 
-def test_a_sensitive_model_is_judged_by_its_sensitivity():
+def test_an_output_that_is_all_rounding_is_not_judged():
     source, other = cancelling(np.arange(6)), cancelling(np.arange(6)[::-1])
     result = against(source, other)
-    assert result.ok and result.outputs[0].largest_error > 1e-3
-    assert "loosely" in result.notes[-1]
-    assert not against(source, other, tolerance=1e-3).ok
+    assert "magnifies rounding" in result.unjudged[0] and result.outputs[0].largest_error > 1e-3
+    assert against(source, other, tolerance=1).ok
     save(source, save_as_external_data=True, size_threshold=100)
-    assert ort_convert.verify("model.onnx", "other.ort", run=True).ok
-
-
-def test_overflow_in_this_cpus_kernels_is_not_the_files_fault():
-    source = unary(
-        """q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) v = DequantizeLinear(w, s, o)
-        m = MatMul(d, v) r = QuantizeLinear(m, t, z) y = DequantizeLinear(r, t, z)""",
-        "float[N, 64]",
-        s=np.float32(1),
-        t=np.float32(8192),
-        z=np.uint8(0),
-        o=np.int8(0),
-        w=np.full((64, 16), 127, np.int8),
-    )
-    x = {"x": np.full((2, 64), 250, np.float32)}
-    plain, fused = (session(source, optimize=on).run(None, x)[0] for on in (False, True))
-    result = optimised(source)
-    assert result.ok
-    assert any("overflow" in note for note in result.notes) == (abs(plain - fused).max() > 8192)
+    assert ort_convert.verify("model.onnx", "other.ort", run=True).unjudged == result.unjudged
 
 
 def test_tolerance_replaces_the_rule(cli):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import ort_convert
-from ort_convert.verifying import run_both
 from tests.support import floats, linear, model, save
 from tests.verifying.support import against, unary, verdict
 
@@ -131,13 +130,6 @@ def test_a_model_that_takes_no_made_up_input_is_not_judged(source, cause):
     result = ort_convert.verify(save(source), run=True)
     assert (result.ok, result.identical, result.needed_inputs) == (False, True, ("x",))
     assert cause in result.unjudged[0]
-
-
-@pytest.mark.parametrize(("by", "expected"), [(0.1, "unjudged"), (100, "different")])
-def test_without_a_measure_of_sensitivity_only_a_gross_error_is_sure(monkeypatch, by, expected):
-    monkeypatch.setattr(run_both, "jittered", lambda data: b"no model")
-    pair = [unary("y = Add(x, by)", by=np.float32(5 + each)) for each in (0, by)]
-    assert verdict(against(*pair)) == expected
 
 
 def test_the_command_exits_3_and_says_why(cli):

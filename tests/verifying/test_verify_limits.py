@@ -7,8 +7,7 @@ import pytest
 
 import ort_convert
 from ort_convert.optimizing import RULES
-from ort_convert.verifying.jitter import jittered, with_noise
-from tests.support import floats, linear, model, needs_opset, run, save
+from tests.support import floats, linear, model, run, save
 from tests.verifying.support import against, assert_tells_apart, unary, verdict
 
 MASKS = {
@@ -71,14 +70,14 @@ def test_one_tensor_of_a_sequence_does_not_hide_another():
     assert_tells_apart(build, 1, 1.1)
 
 
-def test_what_is_left_of_large_terms_keeps_their_rounding():
+def test_what_is_left_of_large_terms_is_not_judged():
     weights = {"a": np.float32(1000.1), "k": np.float32(7.3), "b": np.float32(-1e5)}
     source = unary("m = Mul(x, a) s = Add(m, b) y = Mul(s, k)", **weights)
     folded = unary("c = Mul(a, k) d = Mul(b, k) m = Mul(x, c) y = Add(m, d)", **weights)
     x = np.float32([[99.9901, 99.9902, 99.9903, 200.5, 300.5, 400.5]])
     small = [run(each, x=x)[0][0, :3] for each in (source, folded)]
     assert abs(small[0] - small[1]).max() > 1e-3
-    assert against(source, folded, inputs={"x": x}).ok
+    assert verdict(against(source, folded, inputs={"x": x})) == "unjudged"
 
 
 @pytest.mark.parametrize(
@@ -94,47 +93,17 @@ def test_inputs_and_outputs_keep_their_places(inputs, outputs, path):
     assert (verdict(result), [each.path for each in result.differences]) == ("different", [path])
 
 
+def test_another_element_type_is_a_difference():
+    wide = unary("y = Cast<to = 11>(x)", result="double[?, ?]")
+    assert verdict(against(unary("y = Identity(x)"), wide)) == "different"
+
+
 def test_a_sequence_of_one_is_not_its_tensor():
     listed = unary("y = SequenceConstruct(x)", result="seq(float[?, ?])")
     assert verdict(against(unary("y = Identity(x)"), listed)) == "different"
 
 
-@pytest.mark.parametrize("opset", [21, 22, 23, 24])
-@pytest.mark.parametrize("kind", ["float", "double"])
-def test_sensitivity_is_measured_at_every_opset(opset, kind):
-    needs_opset(opset)
-
-    def build(order, k=1):
-        w = floats(6, 6) * 1000
-        return model(
-            f"""g ({kind}[N, 6] x) => (float[?, 6] y) {{
-                f = Cast<to = 1>(x) d = MatMul(x, same) g = Cast<to = 1>(d)
-                y = If(yes) <else_branch = e () => (float[?, 6] n) {{ n = Neg(f) }},
-                    then_branch = t () => (float[?, 6] r) {{
-                        p = Gather<axis = 1>(g, order) a = MatMul(p, v) b = MatMul(f, w)
-                        r = Sub(a, b) }}> }}""",
-            opset,
-            ir=10,
-            yes=True,
-            same=np.eye(6, dtype=np.float32 if kind == "float" else np.float64),
-            order=order,
-            v=w[order] * np.float32(k),
-            w=w,
-        )
-
-    source, reverse = build(np.arange(6)), np.arange(6)[::-1]
-    result = against(source, build(reverse))
-    assert result.ok and result.outputs[0].largest_error > 1e-3
-    assert verdict(against(source, build(reverse, k=1.0001))) == "different"
-
-
-def test_the_model_with_noise_keeps_its_large_weights():
-    source, x = unary("y = MatMul(x, w)", w=floats(6, 1000)), floats(2, 6)
-    (noisy,) = run(jittered(source.SerializeToString()), **with_noise({"x": x}, 0))
-    assert 0 < abs(noisy - run(source, x=x)[0]).max() < 1e-4
-
-
-def test_sensitivity_is_measured_without_a_standard_opset():
+def test_a_difference_is_found_without_a_standard_opset():
     def build(alpha):
         body = f"y = com.microsoft.FusedMatMul<alpha = {alpha}>(x, w)"
         proto = unary(body, w=floats(6, 6))

@@ -167,7 +167,11 @@ def _finding(output: "OutputComparison", by_accuracy: bool) -> str:
     if error is None:
         parts = ["another type, shape or NaN"]
     elif error:
-        allowed = ["no limit"] * (not by_accuracy) if limit is None else [f"limit {limit:.3g}"]
+        allowed = (
+            ["rounding that adds up"] * (output.matches and not by_accuracy)
+            if limit is None
+            else [f"limit {limit:.3g}"]
+        )
         parts = [f"largest difference {error:.3g}", *allowed]
     else:
         parts = ["largest difference 0"] * output.judged

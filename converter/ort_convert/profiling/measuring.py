@@ -22,7 +22,8 @@ from ort_convert.storage.onnx_file import read_onnx
 from ort_convert.storage.ort_file import read_ort
 from ort_convert.streams.source import StrPath, open_source
 from ort_convert.verifying.feeds import Feeds, missing_inputs
-from ort_convert.verifying.inputs import Given, InputSets, narrow_inputs
+from ort_convert.verifying.inputs import InputSets, narrow_inputs
+from ort_convert.verifying.samples import Given, Samples
 from ort_convert.verifying.sessions import Sessions
 
 ROUNDS = 3  # Of fresh sessions: where a session's memory lies changes its speed a little.
@@ -45,19 +46,23 @@ def measure(paths: list[Path], plan: Plan) -> Profile:
     sessions = Sessions(plan.library, plan.on_progress)
     kinds, models = zip(*map(_read, paths), strict=True)
     apps = [
-        runtime.App(*pair, plan.threads, plan.library) for pair in zip(paths, kinds, strict=True)
+        runtime.Setup(*pair, plan.library, True, plan.threads)
+        for pair in zip(paths, kinds, strict=True)
     ]
+    samples = Samples(plan.inputs, models[0].graph)
     narrow_inputs(models[0].graph, plan.sizes, models[-1].graph)
-    feeds, notes = _feeds(apps[0], models[0], plan, sessions)
+    feeds, notes = _feeds(apps[0], models[0], samples, sessions)
     loads, laps = _in_turns(apps, feeds, plan.seconds, sessions)
     timings = []
     for number, app in enumerate(apps):
         sessions.report("looking at the nodes", number / len(apps))
-        operators, nodes = times_of(app, feeds)
+        peak = peak_bytes(app, feeds)
+        operators, nodes, caveat = times_of(app, feeds, peak or 0)
+        notes += [f"{app.path}: {caveat}"] * bool(caveat)
         timing = Timing(
             path=str(app.path),
             load_seconds=statistics.median(loads[number]),
-            peak_bytes=peak_bytes(app, feeds),
+            peak_bytes=peak,
             median_seconds=statistics.median(laps[number]),
             runs=len(laps[number]),
             operators=operators,
@@ -81,17 +86,15 @@ def _read(path: Path) -> tuple[str, Model]:
 
 
 def _feeds(
-    app: runtime.App, model: Model, plan: Plan, sessions: Sessions
+    app: runtime.Setup, model: Model, samples: Samples, sessions: Sessions
 ) -> tuple[Feeds, list[str]]:
     on_search = partial(sessions.report, "finding inputs")
-    sets = InputSets(model, plan.inputs, sessions.load(app.path, app.kind), on_search)
+    sets = InputSets(model, samples, sessions.load(app.path, app.kind), on_search)
     trials = sets.findings.trials
     if not trials:
         raise ConvertError(f"{sets.findings.refusal} Give --inputs, or --dim.", str(app.path))
-    # The first set that is made up has every size and every index at 1.
-    return trials[:2][-1].feeds, list(
-        _on_open_sizes(model, missing_inputs(model.graph, sets.given))
-    )
+    notes = [*samples.notes, *_on_open_sizes(model, missing_inputs(model.graph, sets.given))]
+    return trials[:2][-1].feeds, notes  # The first made-up set has every size and index at 1.
 
 
 def _on_open_sizes(model: Model, names: list[str]) -> Iterator[str]:
@@ -101,7 +104,7 @@ def _on_open_sizes(model: Model, names: list[str]) -> Iterator[str]:
 
 
 def _in_turns(
-    apps: list[runtime.App], feeds: Feeds, seconds: float, sessions: Sessions
+    apps: list[runtime.Setup], feeds: Feeds, seconds: float, sessions: Sessions
 ) -> tuple[list[list[float]], list[list[float]]]:
     """Run by run, since a machine's speed drifts by more than files differ."""
     loads: list[list[float]] = [[] for _ in apps]
@@ -110,7 +113,7 @@ def _in_turns(
         runners = []
         for app, load, lap in zip(apps, loads, laps, strict=True):
             start = time.perf_counter()
-            session = app.load()
+            session = runtime.Timed(app)
             load.append(time.perf_counter() - start)
             session.time(feeds)  # The first run also allocates.
             runners.append((session, lap))

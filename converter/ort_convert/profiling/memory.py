@@ -13,7 +13,7 @@ from ort_convert import runtime
 START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _main; _main()"
 
 
-def peak_bytes(app: runtime.App, feeds: dict[str, Any]) -> int | None:
+def peak_bytes(app: runtime.Setup, feeds: dict[str, Any]) -> int | None:
     if sys.platform == "win32":
         return None
     command = [sys.executable, "-c", START, *map(str, sys.path)]
@@ -21,7 +21,10 @@ def peak_bytes(app: runtime.App, feeds: dict[str, Any]) -> int | None:
     return None if child.returncode else int(child.stdout.split()[-1])
 
 
-def _peak() -> int:
+def own_peak() -> int:
+    """The most memory that this process has had. Windows does not tell."""
+    if sys.platform == "win32":
+        return 0
     if sys.platform == "linux":  # There, getrusage starts from the parent's peak.
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     import resource
@@ -32,6 +35,6 @@ def _peak() -> int:
 def _main() -> None:
     app, feeds = pickle.load(sys.stdin.buffer)
     runtime.require()
-    before = _peak()
-    app.load().time(feeds)
-    print("", _peak() - before)
+    before = own_peak()
+    runtime.Timed(app).time(feeds)
+    print("", own_peak() - before)

@@ -11,7 +11,7 @@ import numpy as np
 from ort_convert.graph.model import Graph
 from ort_convert.onnx_format.arrays import Array
 from ort_convert.results import OutputComparison
-from ort_convert.verifying.running import REARRANGING, flatten, forms, gap
+from ort_convert.verifying.running import REARRANGING, flatten, forms, gap, kinds
 from ort_convert.verifying.trials import Trial
 
 # The relative error from which a file with such weights counts as broken.
@@ -94,11 +94,10 @@ class _Output:
     def add(self, label: str, expected: Any, actual: Any) -> float:
         sums, left, right = sums_of(expected, actual), flatten(expected), flatten(actual)
         self.is_float |= any(array.dtype.kind == "f" for array in left)
-        kinds = [{(array.dtype, array.ndim) for array in side} for side in (left, right)]
-        self.is_resized |= forms(left) != forms(right) and kinds[0] == kinds[1]
+        self.is_resized |= forms(left) != forms(right) and kinds(left) == kinds(right)
         self.squares += sums.source
         self.differences += sums.difference
-        self.largest = max(self.largest, gap(left, right).largest)
+        self.largest = max(self.largest, gap(left, right))
         self.cosine = min(self.cosine, sums.cosine)
         self.samples += 1
         self.strays.update(

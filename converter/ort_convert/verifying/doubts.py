@@ -12,8 +12,7 @@ from ort_convert.results import OutputComparison
 from ort_convert.verifying.evidence import UNMOVED, Blank, Seen, blank_outputs
 from ort_convert.verifying.feeds import missing_inputs
 from ort_convert.verifying.trials import Findings
-
-MOST_NAMED = 12
+from ort_convert.verifying.verdicts import listed
 
 
 class Doubts:
@@ -25,7 +24,11 @@ class Doubts:
         self.needed: dict[str, None] = {}  # In order, and each once.
 
     def weigh(
-        self, findings: Findings, seen: Seen, outputs: Mapping[str, OutputComparison]
+        self,
+        findings: Findings,
+        seen: Seen,
+        outputs: Mapping[str, OutputComparison],
+        causes: Mapping[str, str],
     ) -> tuple[OutputComparison, ...]:
         """Collect the doubts, and return the outputs without the matches that prove nothing."""
         if not findings.trials:
@@ -34,14 +37,16 @@ class Doubts:
             self.reasons.append(findings.refusal + remedy)
         elif unvaried := [quote(name) for name in self.made_up if name not in findings.varied]:
             self.notes.append(
-                f"Only the safe values could be tried for {_listed(unvaried)}. Pass real ones "
+                f"Only the safe values could be tried for {listed(unvaried)}. Pass real ones "
                 "with --inputs."
             )
+        unsure = defaultdict(list)
+        for name in (name for name, output in outputs.items() if not output.judged):
+            unsure[causes.get(name, "Rounding may explain the difference")].append(quote(name))
         self.reasons += (
-            f"Rounding may or may not explain the difference in output {quote(name)}. Say what "
-            "you accept with --tolerance, --min-cosine or --min-agreement."
-            for name, output in outputs.items()
-            if not output.judged
+            f"{cause}, so a fault could hide in output {listed(names)}. Say what you accept with "
+            "--tolerance, --min-cosine or --min-agreement."
+            for cause, names in unsure.items()
         )
         blanks = [
             blank
@@ -62,7 +67,7 @@ class Doubts:
         for blank in blanks:
             groups[blank.state, blank.is_decisive].append(blank)
         for (state, is_decisive), alike in groups.items():
-            names = _listed([quote(blank.output) for blank in alike])
+            names = listed([quote(blank.output) for blank in alike])
             subject = f"Output {names} is" if len(alike) == 1 else f"Outputs {names} are"
             fact = f"{subject} {state} on every input that was tried"
             if is_decisive:
@@ -79,9 +84,4 @@ class Doubts:
             f"{quote(n)} {describe_type(types[n])}" if n in types else quote(n) for n in names
         ]
         kind = "other" if all(name in self.given for name in names) else "real"
-        return f"Give {kind} values for {_listed(described)} with --inputs"
-
-
-def _listed(items: list[str]) -> str:
-    more = len(items) - MOST_NAMED
-    return ", ".join(items[:MOST_NAMED]) + f" and {more:,} more" * (more > 0)
+        return f"Give {kind} values for {listed(described)} with --inputs"

@@ -1,64 +1,47 @@
 """The sets of inputs to run on: the user's samples, one at a time, or those that are made up."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from ort_convert.errors import naming
 from ort_convert.graph.model import Graph, Model
 from ort_convert.graph.value_types import refined, shape_of
 from ort_convert.lowering.sizing import Sizing, fix_sizes
 from ort_convert.operators.shapes.symbols import erased
-from ort_convert.streams.source import StrPath
-from ort_convert.verifying.feeds import missing_inputs
-from ort_convert.verifying.given import read_given
+from ort_convert.verifying.feeds import Feeds, missing_inputs
 from ort_convert.verifying.running import Run
-from ort_convert.verifying.samples import find_samples, read_sample
+from ort_convert.verifying.samples import Samples
 from ort_convert.verifying.trials import Findings, Trial, completed, find_trials
-
-Given = Mapping[str, Any] | StrPath | None
 
 
 class InputSets:
     """Each comes with the model's outputs. Of a folder's, `findings` has the first alone."""
 
     def __init__(
-        self, model: Model, inputs: Given, run: Run, on_search: Callable[[float], None]
+        self, model: Model, samples: Samples, run: Run, on_search: Callable[[float], None]
     ) -> None:
-        self._model, self._run = model, run
-        self._samples: list[Path] = []
-        self.given: dict[str, Any] = {}
-        if not isinstance(inputs, Mapping | None) and os.path.isdir(inputs):
-            self._samples = find_samples(Path(inputs))
-            self.findings = Findings([], set(), f"{inputs} holds no .npz file or test_data_set_*.")
-            if self._samples:
-                self.given = read_sample(self._samples[0], model.graph)
-                self.findings = Findings([self._trial(self._samples[0])], set(), "")
+        self._model, self._samples, self._run = model, samples, run
+        self.given = samples.first()
+        labels = list(samples.paths)
+        if labels:
+            self.findings = Findings([self._trial(labels[0], self.given)], set(), "")
+        elif samples.is_folder:
+            refusal = f"{samples.inputs} holds no .npz file or test_data_set_*."
+            self.findings = Findings([], set(), refusal)
+        elif samples.is_stored and not self.given and missing_inputs(model.graph, {}):
+            self.findings = Findings([], set(), f"{samples.inputs} holds no arrays.")
         else:
-            self.given = read_given({} if inputs is None else inputs)
-            is_needed = not isinstance(inputs, Mapping | None) and missing_inputs(model.graph, {})
-            if is_needed and not self.given:
-                self.findings = Findings([], set(), f"{inputs} holds no arrays.")
-            else:
-                self.findings = find_trials(model, self.given, run, on_search)
-        self.labels = [path.name for path in self._samples] or [
-            t.label for t in self.findings.trials
-        ]
-
-    @property
-    def is_folder(self) -> bool:
-        return bool(self._samples)
+            self.findings = find_trials(model, self.given, run, on_search)
+        self.labels = labels or [trial.label for trial in self.findings.trials]
 
     def __iter__(self) -> Iterator[Trial]:
         yield from self.findings.trials
-        yield from map(self._trial, self._samples[1:])
+        for label, path in list(self._samples.paths.items())[1:]:
+            yield self._trial(label, self._samples.read(path))
 
-    def _trial(self, path: Path) -> Trial:
-        given = read_sample(path, self._model.graph)
-        with naming(path):
+    def _trial(self, label: str, given: Feeds) -> Trial:
+        with naming(self._samples.paths[label]):
             feeds = completed(self._model, given, self._run)
-            return Trial(path.name, feeds, self._run(feeds, None), None)
+            return Trial(label, feeds, self._run(feeds, None), None)
 
 
 def narrow_inputs(source: Graph, sizes: Sizing, converted: Graph) -> None:

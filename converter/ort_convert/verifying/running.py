@@ -1,12 +1,11 @@
 """How far two runs' outputs lie apart, and the difference that needs no explaining."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from ort_convert.graph.model import Graph
 from ort_convert.onnx_format.arrays import Array, largest_error
 from ort_convert.operators.traits import Trait, labels_with
 
@@ -15,13 +14,6 @@ Run = Callable[[dict[str, Any], float | None], dict[str, Any]]  # Inputs and sec
 TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-3  # Relative to an output's largest value.
 NEAR_ZERO = 5e-7  # Kernels such as Sigmoid's are exact to the last bits of 1, not of their result.
 REARRANGING = {*labels_with(Trait.RESHAPES), "Identity", "Transpose"}
-
-
-class Gap(NamedTuple):
-    """Both are infinite between other shapes, or where only one side is NaN."""
-
-    largest: float
-    typical: float  # The root of the mean square.
 
 
 def flatten(value: Any) -> list[Array]:
@@ -37,23 +29,20 @@ def forms(arrays: list[Array]) -> list[tuple[Any, ...]]:
     return [(array.dtype, array.shape) for array in arrays]
 
 
-def gap(left: list[Array], right: list[Array]) -> Gap:
-    if forms(left) != forms(right):
-        return Gap(math.inf, math.inf)
-    gaps = [Gap(0.0, 0.0), *map(_gap, left, right)]
-    return Gap(max(each.largest for each in gaps), max(each.typical for each in gaps))
+def kinds(arrays: list[Array]) -> set[tuple[Any, int]]:
+    """Their forms but for the sizes, which may follow from a value."""
+    return {(array.dtype, array.ndim) for array in arrays}
 
 
-def _gap(left: Array, right: Array) -> Gap:
-    if left.dtype.kind in "OUS":
-        largest = 0.0 if np.array_equal(left, right) else math.inf
-    else:
-        largest = largest_error(left, right)
-    if largest in (0, math.inf):
-        return Gap(largest, largest)
-    with np.errstate(all="ignore"):
-        shares = np.nan_to_num(np.abs(left.astype(float) - right.astype(float)) / largest)
-    return Gap(largest, largest * float(np.sqrt(np.mean(shares**2))))
+def gap(left: list[Array], right: list[Array]) -> float:
+    """The largest difference. It is infinite between other shapes, or if only one side is NaN."""
+    return max(map(_gap, left, right), default=0.0) if forms(left) == forms(right) else math.inf
+
+
+def _gap(left: Array, right: Array) -> float:
+    if np.array_equal(left, right):
+        return 0.0
+    return math.inf if left.dtype.kind in "OUS" else largest_error(left, right)
 
 
 def magnitude(array: Array) -> float:
@@ -61,30 +50,17 @@ def magnitude(array: Array) -> float:
 
 
 def least_allowance(
-    arrays: list[Array], half_tolerance: float = HALF_TOLERANCE, least_scale: float = 0
+    arrays: list[Array],
+    half_tolerance: float = HALF_TOLERANCE,
+    tolerance: float = TOLERANCE,
+    least_scale: float = 0,
+    near_zero: float = NEAR_ZERO,
 ) -> float:
     allowances = [
-        NEAR_ZERO
+        near_zero
         + max(magnitude(array), least_scale)
-        * (half_tolerance if array.itemsize <= 2 else TOLERANCE)
+        * (half_tolerance if array.itemsize <= 2 else tolerance)
         for array in arrays
         if array.dtype.kind == "f"
     ]
     return max(allowances, default=0.0)
-
-
-def output_steps(graph: Graph, weights: Mapping[str, Array]) -> dict[str, float]:
-    """For each quantised output, the distance between two neighbouring values."""
-    producers = {name: node for node in graph.nodes for name in node.outputs}
-    steps = {}
-    for name in graph.outputs:
-        node = producers.get(name)
-        while node and node.operation.label in REARRANGING:
-            node = producers.get(node.inputs[0])
-        if node and node.operation.op_type == "QuantizeLinear":
-            steps[name] = 1.0
-        elif node and node.operation.op_type == "DequantizeLinear":
-            values, scale = node.inputs[:2]
-            if values in producers and scale in weights:  # Stored or given values are exact.
-                steps[name] = magnitude(weights[scale])
-    return steps

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ort_convert.results import Progress
-from ort_convert.runtime import runner
+from ort_convert.runtime import Setup, runner
 from ort_convert.streams.source import StrPath
 from ort_convert.verifying.running import Run
 
@@ -19,9 +19,12 @@ class Sessions:
             self.on_progress(stage, share)
 
     def load(
-        self, path: Path, kind: str, data: bytes | None = None, optimizes: bool = False, **more: str
+        self,
+        path: Path,
+        kind: str,
+        data: bytes | None = None,
+        optimizes: bool = False,
+        save_to: Path | None = None,
     ) -> Run:
-        entries = {f"session.{k}": v for k, v in {"load_model_format": kind, **more}.items()}
-        return runner(
-            path, self.library, optimizes, data, lambda: self.report(*self.latest), **entries
-        )
+        setup = Setup(path, kind, self.library, optimizes)
+        return runner(setup, data, save_to, lambda: self.report(*self.latest))

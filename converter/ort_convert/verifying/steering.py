@@ -32,12 +32,13 @@ SHAPERS = {
 RANDOM_OPERATORS = op_types_with(Trait.RANDOM)
 
 
+def draws(node: Node) -> bool:
+    is_training = node.operation.label == "Dropout" and any(node.inputs[2:])  # Or it may be.
+    return is_training or node.operation.op_type in RANDOM_OPERATORS
+
+
 def is_random(model: Model) -> bool:
-    return any(
-        node.operation.op_type in RANDOM_OPERATORS
-        or (node.operation.label == "Dropout" and any(node.inputs[2:]))  # It may be training.
-        for node in _all_nodes(model)
-    )
+    return any(map(draws, _all_nodes(model)))
 
 
 def _functions(model: Model) -> dict[FunctionKey, Function]:
