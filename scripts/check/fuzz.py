@@ -62,7 +62,8 @@ def round_trip(path: Path, out: Path, allow_unsupported: bool) -> None:
     """What we write must be sound, and must restore if it says so."""
     report = ort_convert.to_ort(path, out / "model.ort", allow_unsupported=allow_unsupported)
     if path.suffix == ".onnx":
-        assert ort_convert.validate(report.destination).ok, "our own file is unsound"
+        found = ort_convert.validate(report.destination, allow_unsupported=allow_unsupported)
+        assert found.ok, "our own file is unsound"
         verdict = ort_convert.verify(path, report.destination)
         assert verdict.ok if report.traces_left_out else verdict.identical, "it does not restore"
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ort_convert.errors import ConvertError, quote
+from ort_convert.errors import ConvertError, UnsupportedModelError, quote
 from ort_convert.graph.model import SHRUNK_TO, Graph
 from ort_convert.pipeline.options import Options
 from ort_convert.results import Difference, OutputComparison, Verification
@@ -63,7 +63,13 @@ class _Comparison:
 
     def run(self) -> Verification:
         on_search = partial(self.sessions.report, "finding inputs")
-        sets = InputSets(self.model, self.samples, self.pair.load_source(), on_search)
+        try:
+            source = self.pair.load_source()
+        except UnsupportedModelError as error:
+            self.pair.load_converted(is_replayed=False)  # It raises if the file fails too.
+            cause = f"The file loads, but its source does not, so nothing was compared. {error}"
+            return Verification(False, False, (), (), (), unjudged=(cause,))
+        sets = InputSets(self.model, self.samples, source, on_search)
         self._compare(sets)
         doubts = Doubts(self.model, sets.given)
         judged, causes = self.judge.conclude(0 if sets.given else len(sets.labels))

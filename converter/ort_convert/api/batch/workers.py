@@ -68,6 +68,8 @@ def _prepare_worker() -> None:
 
 def _end_with_parent() -> None:
     """A parent that is killed cannot stop its workers, which would wait for jobs for ever."""
+    if sys.platform != "win32":  # A signal that this thread took would not wake the main one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
     if parent := multiprocessing.parent_process():
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)
