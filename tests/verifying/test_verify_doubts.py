@@ -175,5 +175,5 @@ def test_an_archive_of_other_files_is_refused(cli):
 
 def test_a_source_that_only_runs_once_converted_cannot_be_judged(cli):
     text = "g (float[1, 4, 3, 3] x) => (float[] y) { y = LRN<size = 2>(x) }"
-    status, printed, _ = cli("verify", save(model(text)), "--run")
+    status, _, printed = cli("verify", save(model(text)), "--run")
     assert (status, "its source does not" in printed) == (3, True)
