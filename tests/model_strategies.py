@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from ort_convert.onnx_format.fields import bytes_field
-from ort_convert.onnx_format.read_tensors import TYPED_FIELDS
+from ort_convert.formats.onnx.fields import bytes_field
+from ort_convert.formats.onnx.read_tensors import TYPED_FIELDS
 from tests.strategies import decorate, indices, name_stems, small_dims
 from tests.support import model
 

@@ -9,6 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
+from ort_convert.formats.onnx.fields import bytes_field, number_field
+from ort_convert.formats.onnx.numbers import pack_floats, pack_ints
+from ort_convert.formats.onnx.read_tensors import TYPED_FIELDS
 from ort_convert.graph.elements import ELEMENTS, INT64, LAST_STORABLE, STRING
 from ort_convert.graph.model import (
     Argument,
@@ -23,12 +26,9 @@ from ort_convert.graph.model import (
     SparseTensor,
     Tensor,
 )
+from ort_convert.graph.streams.payloads import FileRange
+from ort_convert.graph.streams.source import Source
 from ort_convert.graph.value_types import MapType, SequenceType, TensorType
-from ort_convert.onnx_format.fields import bytes_field, number_field
-from ort_convert.onnx_format.numbers import pack_floats, pack_ints
-from ort_convert.onnx_format.read_tensors import TYPED_FIELDS
-from ort_convert.streams.payloads import FileRange
-from ort_convert.streams.source import Source
 
 
 def share(divisor):

@@ -11,15 +11,15 @@ import pytest
 from onnx import numpy_helper
 
 import ort_convert
+from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.ort.models import build_file
+from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.elements import BFLOAT16, ELEMENTS
-from ort_convert.onnx_format.dtypes import dtype_of
-from ort_convert.operators.catalogue import releases_with_opset
-from ort_convert.operators.releases import RELEASES
-from ort_convert.ort_format.models import build_file
-from ort_convert.runtime import installed_release
-from ort_convert.storage.ort_file import read_ort
-from ort_convert.streams.payloads import joined
-from ort_convert.streams.source import Source
+from ort_convert.graph.streams.payloads import joined
+from ort_convert.graph.streams.source import Source
+from ort_convert.running.session import installed_release
+from ort_convert.target.operators.catalogue import releases_with_opset
+from ort_convert.target.operators.releases import RELEASES
 from tests.parsing import parse_model
 
 ROOT = Path(__file__).resolve().parents[1]

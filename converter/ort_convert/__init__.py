@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ort_convert.api.profile import profile
     from ort_convert.api.verify import diff, verify
     from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
-    from ort_convert.inspecting.summary import Summary
+    from ort_convert.examining.inspecting.summary import Summary
     from ort_convert.results import (
         Difference,
         Profile,
@@ -53,7 +53,7 @@ __all__ = [
     "weights",
 ]
 _HOMES = {
-    "inspecting.summary": ("Summary",),
+    "examining.inspecting.summary": ("Summary",),
     "errors": ("ConvertError", "InvalidModelError", "UnsupportedModelError"),
     "results": (
         "Difference",

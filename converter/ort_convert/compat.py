@@ -17,11 +17,11 @@ from ort_convert.api.configs import required_operators
 from ort_convert.api.convert import to_onnx
 from ort_convert.cli.output import guarded, say
 from ort_convert.errors import ConvertError, describe_error, naming
+from ort_convert.formats.storage.atomic import staged
+from ort_convert.formats.storage.folders import has_model_name
+from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_ort import write_ort
-from ort_convert.storage.atomic import staged
-from ort_convert.storage.folders import has_model_name
-from ort_convert.streams.source import StrPath, open_source
 
 __all__ = ["OptimizationStyle", "convert_onnx_models_to_ort"]
 

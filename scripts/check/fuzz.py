@@ -22,8 +22,8 @@ from typing import Any
 import ort_convert
 from ort_convert import ConvertError
 from ort_convert.api.examine import draw
-from ort_convert.storage.formats import sniff
-from ort_convert.supplement.footer import MAGIC
+from ort_convert.formats.storage.formats import sniff
+from ort_convert.formats.supplement.footer import MAGIC
 from scripts.check.fuzz_mutations import MUTATIONS
 from scripts.common.cases import operator_cases
 

@@ -10,9 +10,9 @@ import onnx
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from ort_convert.onnx_format.raw_message import is_repeated
-from ort_convert.ort_format.generated.supplement_generated import Supplement
-from ort_convert.supplement.footer import CHECKED_FIELDS, FOOTER, HEADER
+from ort_convert.formats.onnx.raw_message import is_repeated
+from ort_convert.formats.ort.generated.supplement_generated import Supplement
+from ort_convert.formats.supplement.footer import CHECKED_FIELDS, FOOTER, HEADER
 
 NUMBERS = (0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 16, 22, 64, 255, 2**15, 2**31 - 1, -1, -2, -(2**31))
 LARGE_NUMBERS = (2**31, 2**32, 2**40, 2**62, 2**63 - 1, -(2**63))

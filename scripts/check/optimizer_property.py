@@ -17,7 +17,7 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ort_convert.operators.releases import RELEASES
+from ort_convert.target.operators.releases import RELEASES
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -25,12 +25,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from ort_convert.optimizing import RULES
+from ort_convert.graph.streams.payloads import joined
+from ort_convert.graph.streams.source import Source
+from ort_convert.passes.optimizing import RULES
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_ort import encode
-from ort_convert.runtime import installed_release
-from ort_convert.streams.payloads import joined
-from ort_convert.streams.source import Source
+from ort_convert.running.session import installed_release
 from scripts.check.drawing import Drawn, draw
 from scripts.check.drawing.builder import FLOAT, FLOAT16, Array
 

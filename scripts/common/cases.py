@@ -14,11 +14,11 @@ import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 from ort_convert import ConvertError
-from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.streams.source import open_source
-from ort_convert.verifying.feeds import make_feeds
-from ort_convert.verifying.running import flatten, forms, gap, least_allowance
-from ort_convert.verifying.steering import RANDOM_OPERATORS
+from ort_convert.examining.verifying.feeds import make_feeds
+from ort_convert.examining.verifying.running import flatten, forms, gap, least_allowance
+from ort_convert.examining.verifying.steering import RANDOM_OPERATORS
+from ort_convert.formats.storage.onnx_file import read_onnx
+from ort_convert.graph.streams.source import open_source
 
 Outputs = list[Any]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 FLATC_VERSION = "25.12.19"
 ROOT = Path(__file__).resolve().parents[2]
-BINDINGS = ROOT / "converter/ort_convert/ort_format/generated"
+BINDINGS = ROOT / "converter/ort_convert/formats/ort/generated"
 FETCHED = ROOT / ".tools/flatc"
 
 

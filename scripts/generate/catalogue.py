@@ -17,7 +17,7 @@ from scripts.common.wheels import RELEASES, arm_python, arm_wheels, numpy_for, w
 
 SCRIPTS = Path(__file__).resolve().parent
 DESCRIBE = "scripts.generate.describe_wheel"
-CATALOGUE = SCRIPTS.parents[1] / "converter/ort_convert/operators/catalogue.txt"
+CATALOGUE = SCRIPTS.parents[1] / "converter/ort_convert/target/operators/catalogue.txt"
 ARM_KERNELS = CATALOGUE.with_name("arm_kernels.txt")
 PARTS = ("schemas", "kernels")
 Description = dict[str, Any]

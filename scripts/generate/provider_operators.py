@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 ROOT = Path(__file__).resolve().parents[2]
-DESTINATION = ROOT / "converter/ort_convert/providers/operators.json"
+DESTINATION = ROOT / "converter/ort_convert/target/providers/operators.json"
 TABLES = {
     "coreml": "coreml_supported_mlprogram_ops.md",
     "coreml-neuralnetwork": "coreml_supported_neuralnetwork_ops.md",

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from ort_convert.optimizing import RULES
-from ort_convert.optimizing.rule import Rule
+from ort_convert.passes.optimizing import RULES
+from ort_convert.passes.optimizing.rule import Rule
 
 DESTINATION = Path(__file__).resolve().parents[2] / "docs/rules.md"
 INTRODUCTION = """\

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 from ort_convert import compat
-from ort_convert.storage import atomic
+from ort_convert.formats.storage import atomic
 from tests.support import linear, posix, python, save
 
 FORKING = """
 import multiprocessing, os, signal, sys, time
 from ort_convert.cli import console
-from ort_convert.storage import atomic
+from ort_convert.formats.storage import atomic
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 multiprocessing.set_start_method("fork")

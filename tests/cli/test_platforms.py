@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import ort_convert
-from ort_convert import runtime
+from ort_convert.running import session as runtime
 from tests.support import floats, linear, model, python, save
 
 MAIN = "import sys; from ort_convert.cli import main; sys.exit(main(sys.argv[1:]))"

@@ -11,9 +11,9 @@ import pytest
 
 import ort_convert
 from ort_convert.cli import progress
-from ort_convert.streams import tiles
-from ort_convert.streams.progress import ONE_WEIGHT
-from ort_convert.streams.source import Source
+from ort_convert.graph.streams import tiles
+from ort_convert.graph.streams.progress import ONE_WEIGHT
+from ort_convert.graph.streams.source import Source
 from tests.support import floats, model, save
 
 

@@ -13,11 +13,11 @@ import pytest
 
 import ort_convert
 from ort_convert.cli import options, progress
-from ort_convert.optimizing import RULES
+from ort_convert.graph.streams.source import open_source
+from ort_convert.passes.optimizing import RULES
 from ort_convert.pipeline.keywords import DEFAULTS, Keywords
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_ort import write_ort
-from ort_convert.streams.source import open_source
 from tests.support import floats, linear, model, op_types, python, run, save, tables
 
 IMAGE = floats(1, 8, 6, 6)
@@ -246,7 +246,7 @@ def test_only_our_levels_import_the_optimiser_and_none_needs_the_runtime():
     code = """import sys; sys.modules["onnxruntime"] = None
 from ort_convert.cli import main
 assert main(["to-ort", "model.onnx", "--optimize", "none"]) == 0
-assert not [name for name in sys.modules if name.startswith("ort_convert.optimizing")]
+assert not [name for name in sys.modules if name.startswith("ort_convert.passes.optimizing")]
 assert main(["to-ort", "model.onnx", "--optimize", "cpu", "-o", "cpu.ort"]) == 0
 assert main(["to-ort", "model.onnx", "--optimize", "runtime"]) == 0"""
     result = python(code)

@@ -26,7 +26,7 @@ def test_mutated_files_end_in_a_result_or_a_convert_error():
     ort_convert.to_ort(conv(), "seeds/saved.ort", optimize="runtime")
     code = f"import sys; sys.path[0] = {str(ROOT)!r}; from scripts.check import fuzz"
     code += "; exit(fuzz.main())"
-    result = python(code, "seeds", ROOT / "tests/supplement/golden", "--count", 3000)
+    result = python(code, "seeds", ROOT / "tests/formats/supplement/golden", "--count", 3000)
     assert result.returncode == 0, result.stdout + result.stderr
     converted, refused, findings = map(int, result.stdout.split()[::2])
     assert (converted + refused, findings) == (3000, 0)

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ort_convert.api.batch.shared_sizes import for_all
-from ort_convert.build_config.build import ReducedBuild
-from ort_convert.build_config.build_reading import read_as_build
-from ort_convert.build_config.operator_config import OperatorConfig, parse_config
-from ort_convert.build_config.requirements import Need, config_for_all, needs_of
-from ort_convert.build_config.shortfall import config_shortfall, model_shortfall
 from ort_convert.errors import InvalidModelError, join_places, naming
+from ort_convert.formats.storage.folders import find_models
+from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify, is_model
+from ort_convert.formats.storage.onnx_file import read_onnx
+from ort_convert.formats.storage.ort_file import read_ort
+from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.encoding import side_paths
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import lower
 from ort_convert.results import RequiredOperators
-from ort_convert.storage.folders import find_models
-from ort_convert.storage.formats import MODEL_SUFFIXES, identify, is_model
-from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.storage.ort_file import read_ort
-from ort_convert.streams.source import StrPath, open_source
+from ort_convert.target.builds.build import ReducedBuild
+from ort_convert.target.builds.build_reading import read_as_build
+from ort_convert.target.builds.operator_config import OperatorConfig, parse_config
+from ort_convert.target.builds.requirements import Need, config_for_all, needs_of
+from ort_convert.target.builds.shortfall import config_shortfall, model_shortfall
 
 if TYPE_CHECKING:
     from typing import Unpack

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ort_convert.errors import ChangedTensorError, ConvertError
+from ort_convert.formats.storage.atomic import check_distinct, staged
+from ort_convert.formats.storage.external import stage_side_files
+from ort_convert.formats.storage.formats import require_ort
+from ort_convert.formats.storage.inputs import ModelInput, open_input
+from ort_convert.formats.storage.ort_file import read_ort
+from ort_convert.formats.supplement.footer import WAY_ON, read_footer
+from ort_convert.formats.supplement.restore import Supplement
+from ort_convert.graph.streams.payloads import FileRange, joined
+from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.results import Report
-from ort_convert.storage.atomic import check_distinct, staged
-from ort_convert.storage.external import stage_side_files
-from ort_convert.storage.formats import require_ort
-from ort_convert.storage.inputs import ModelInput, open_input
-from ort_convert.storage.ort_file import read_ort
-from ort_convert.streams.payloads import FileRange, joined
-from ort_convert.streams.source import Source, StrPath, open_source
-from ort_convert.supplement.footer import WAY_ON, read_footer
-from ort_convert.supplement.restore import Supplement
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -170,7 +170,7 @@ def _changes(source: Source) -> Iterator[str]:
 
 
 def _parse(source: Source, portable: bool, optimized: bool) -> "ModelProto":
-    from ort_convert.storage.onnx_file import parse_inlining
+    from ort_convert.formats.storage.onnx_file import parse_inlining
 
     decoded = decode(source, portable, optimized)
     return parse_inlining(joined(decoded.pieces), decoded.side_files)

@@ -4,21 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ort_convert.examining.inspecting.dot import to_dot
+from ort_convert.examining.inspecting.summary import Summary, as_written, refuse_sizes, summarize
+from ort_convert.examining.inspecting.validation import validate_source
+from ort_convert.examining.inspecting.weights import Weights, mapped
+from ort_convert.formats.onnx.arrays import Array
+from ort_convert.formats.storage.formats import identify
+from ort_convert.formats.storage.inputs import ModelInput, open_input
+from ort_convert.formats.storage.onnx_file import read_onnx
+from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.model import Model, OrtModel
-from ort_convert.inspecting.dot import to_dot
-from ort_convert.inspecting.summary import Summary, as_written, refuse_sizes, summarize
-from ort_convert.inspecting.validation import validate_source
-from ort_convert.inspecting.weights import Weights, mapped
-from ort_convert.onnx_format.arrays import Array
+from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.options import Options
-from ort_convert.providers.estimate import partition_numbers
 from ort_convert.results import Validation
-from ort_convert.storage.formats import identify
-from ort_convert.storage.inputs import ModelInput, open_input
-from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.storage.ort_file import read_ort
-from ort_convert.streams.source import Source, StrPath, open_source
+from ort_convert.target.providers.estimate import partition_numbers
 
 if TYPE_CHECKING:
     from typing import Unpack

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ort_convert.examining.profiling.measuring import Plan, measure
+from ort_convert.graph.streams.source import StrPath
 from ort_convert.pipeline.options import sizing
-from ort_convert.profiling.measuring import Plan, measure
 from ort_convert.results import Profile, Progress
-from ort_convert.streams.source import StrPath
 
 
 def profile(

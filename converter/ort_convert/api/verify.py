@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ort_convert.api.convert import to_onnx
 from ort_convert.api.verify_folders import verify_folders
 from ort_convert.errors import ChangedTensorError, ConvertError, InvalidModelError, naming, quote
-from ort_convert.operators.releases import RELEASES
+from ort_convert.examining.verifying.verdicts import concluded
+from ort_convert.formats.storage.external import SideFiles, holds_ranges
+from ort_convert.formats.storage.formats import identify, require_ort
+from ort_convert.formats.storage.ort_file import check_plain, read_ort
+from ort_convert.formats.supplement.footer import read_footer
+from ort_convert.formats.supplement.restore import Supplement
+from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
+from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.results import Difference, Progress, Verification
-from ort_convert.runtime import installed_release
-from ort_convert.storage.external import SideFiles, holds_ranges
-from ort_convert.storage.formats import identify, require_ort
-from ort_convert.storage.ort_file import check_plain, read_ort
-from ort_convert.streams.payloads import FileRange, all_chunks, same_bytes
-from ort_convert.streams.source import Source, StrPath, open_source
-from ort_convert.supplement.footer import read_footer
-from ort_convert.supplement.restore import Supplement
-from ort_convert.verifying.verdicts import concluded
+from ort_convert.running.session import installed_release
+from ort_convert.target.operators.releases import RELEASES
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -114,9 +114,9 @@ def verify(
         restoring = _check_restoring(original, converted, run)
         if not run:
             return restoring
+        from ort_convert.examining.verifying.accuracy import Gates
+        from ort_convert.examining.verifying.run_both import Request, run_both
         from ort_convert.pipeline.options import Options
-        from ort_convert.verifying.accuracy import Gates
-        from ort_convert.verifying.run_both import Request, run_both
 
         shared = Options.of(
             {"dims": dims, "shapes": shapes, "custom_op_library": custom_op_library}
@@ -156,7 +156,7 @@ def _convert(
     on_progress: Progress | None,
 ) -> "tuple[list[str], Options]":
     """Return the rules that have fired and can be skipped, and the options that were used."""
-    from ort_convert.optimizing import RULES
+    from ort_convert.passes.optimizing import RULES
     from ort_convert.pipeline.options import Options
     from ort_convert.pipeline.to_ort import write_ort
 
@@ -172,7 +172,7 @@ def _convert(
 
 
 def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Verification:
-    from ort_convert.onnx_format.traces import without_traces
+    from ort_convert.formats.onnx.traces import without_traces
 
     with naming(converted), open_source(converted) as result:
         require_ort(result)
@@ -219,8 +219,8 @@ def diff(a: StrPath, b: StrPath) -> tuple[Difference, ...]:
     An `.ort` file stands for what `to_onnx` makes of it: its source, if it has a supplement.
     Stack traces do not count if one of the two has left them out.
     """
-    from ort_convert.onnx_format.traces import without_traces
-    from ort_convert.verifying.difference import compare
+    from ort_convert.examining.verifying.difference import compare
+    from ort_convert.formats.onnx.traces import without_traces
 
     try:
         with _as_onnx(a) as left, _as_onnx(b) as right:
@@ -241,7 +241,7 @@ class _Side(NamedTuple):
 @contextmanager
 def _as_onnx(path: StrPath) -> Iterator[_Side]:
     """The model as an ONNX file that has been read once."""
-    from ort_convert.storage.onnx_file import read_onnx
+    from ort_convert.formats.storage.onnx_file import read_onnx
 
     with ExitStack() as stack:
         source, traces = stack.enter_context(open_source(path)), 0

@@ -15,9 +15,14 @@ from pathlib import Path
 from ort_convert.api.batch.jobs import Job
 from ort_convert.cli.destinations import names_folder
 from ort_convert.errors import ConvertError, quote
+from ort_convert.formats.storage.atomic import (
+    also_an_input,
+    check_replaceable,
+    check_writable,
+    staged,
+)
+from ort_convert.formats.storage.links import real
 from ort_convert.results import Report
-from ort_convert.storage.atomic import also_an_input, check_replaceable, check_writable, staged
-from ort_convert.storage.links import real
 
 LINKS = ".ort-convert-links"
 CAN_LINK = os.name != "nt"  # Windows asks for a privilege.

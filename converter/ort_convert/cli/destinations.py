@@ -13,7 +13,7 @@ def names_folder(output: str) -> bool:
 @contextmanager
 def destination(output: str, name: str) -> Iterator[Path]:
     """In a folder, the file has this name. A new folder goes again if the command fails."""
-    from ort_convert.storage.atomic import staged
+    from ort_convert.formats.storage.atomic import staged
 
     with staged() as staging:
         if names_folder(output):

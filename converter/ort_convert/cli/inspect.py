@@ -11,7 +11,7 @@ from ort_convert.cli.tables import Section, print_sections
 from ort_convert.errors import naming
 
 if TYPE_CHECKING:
-    from ort_convert.inspecting.summary import Summary
+    from ort_convert.examining.inspecting.summary import Summary
     from ort_convert.results import ProviderEstimate
 
 HELP = "describe a model: its inputs, outputs, operators, weights and multiply-adds"

@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> int:
     from pathlib import Path
 
     from ort_convert.api.configs import model_files, required_operators
-    from ort_convert.storage.atomic import check_distinct, staged
+    from ort_convert.formats.storage.atomic import check_distinct, staged
 
     result = required_operators(
         arguments.paths,

@@ -190,7 +190,7 @@ def positive(text: str) -> int:
 
 
 def _release(text: str) -> str:
-    from ort_convert.operators.releases import parse_release
+    from ort_convert.target.operators.releases import parse_release
 
     try:
         parse_release(text)

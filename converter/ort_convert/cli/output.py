@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from ort_convert.errors import ConvertError, describe_error, printable
-from ort_convert.storage.signals import unwinding_on_signals
+from ort_convert.formats.storage.signals import unwinding_on_signals
 
 INTERRUPTED = 130
 

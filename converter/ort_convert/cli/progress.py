@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from ort_convert.streams.progress import ONE_WEIGHT, listener
+from ort_convert.graph.streams.progress import ONE_WEIGHT, listener
 
 if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn

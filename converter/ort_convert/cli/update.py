@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ort_convert import __version__
 from ort_convert.api.batch.updating import Ledger
-from ort_convert.storage.stamps import identity
+from ort_convert.formats.storage.stamps import identity
 
 PACKAGE = Path(__file__).parents[1]
 # The arguments that leave an output's bytes alone. --json does not: it asks for their digest.
@@ -25,7 +25,7 @@ def open_ledger(arguments: Namespace) -> Ledger:
         recipe["build_config"] = identity(Path(config))
     if library := arguments.custom_op_library:
         recipe["custom_op_library"] = identity(Path(library))
-        from ort_convert import runtime
+        from ort_convert.running import session as runtime
 
         recipe["onnxruntime"] = runtime.require().__version__
     return Ledger(Path(output or models[0]), repr(sorted(recipe.items())))

@@ -95,7 +95,7 @@ def run(arguments: Namespace) -> int:
 @contextmanager
 def leaving_at_once() -> Iterator[None]:
     """After a signal and the clean-up. An orderly exit would wait for the runtime's last kernel."""
-    from ort_convert.runtime import is_busy
+    from ort_convert.running.session import is_busy
 
     try:
         yield

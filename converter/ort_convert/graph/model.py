@@ -12,8 +12,8 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ort_convert.graph.elements import ELEMENTS
+from ort_convert.graph.streams.payloads import Payload
 from ort_convert.graph.value_types import Dimension, TensorType, ValueType
-from ort_convert.streams.payloads import Payload
 
 if TYPE_CHECKING:
     from onnx import ValueInfoProto

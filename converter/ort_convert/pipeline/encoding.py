@@ -3,26 +3,26 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ort_convert.checks.limits import too_large
-from ort_convert.checks.verdict import Lowered, wire_and_check
+from ort_convert.formats.onnx.source_map import SourceMap
+from ort_convert.formats.onnx.traces import drop_traces, without_traces
+from ort_convert.formats.ort.models import build_file
+from ort_convert.formats.storage.external import file_name
+from ort_convert.formats.storage.links import side_path
+from ort_convert.formats.storage.onnx_file import read_onnx
+from ort_convert.formats.supplement.subtract import with_supplement
 from ort_convert.graph.model import Model, OrtModel
+from ort_convert.graph.streams.payloads import SIZE_LIMIT, Payload, length_of
+from ort_convert.graph.streams.source import Source
 from ort_convert.graph.walk import all_graphs
-from ort_convert.lowering.renewal import renew
-from ort_convert.onnx_format.source_map import SourceMap
-from ort_convert.onnx_format.traces import drop_traces, without_traces
-from ort_convert.operators.target import Target
-from ort_convert.ort_format.models import build_file
+from ort_convert.passes.lowering.renewal import renew
 from ort_convert.pipeline.explaining import explained
+from ort_convert.pipeline.finishing import Lowered, wire_and_check
 from ort_convert.pipeline.growth import growth_warnings
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import lower
 from ort_convert.results import Explanation
-from ort_convert.storage.external import file_name
-from ort_convert.storage.links import side_path
-from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.streams.payloads import SIZE_LIMIT, Payload, length_of
-from ort_convert.streams.source import Source
-from ort_convert.supplement.subtract import with_supplement
+from ort_convert.target.checks.limits import too_large
+from ort_convert.target.target import Target
 
 QDQ_WARNING = (
     "The model is in QDQ form, and the runtime never fuses a .ort file at load. With --optimize "

@@ -3,14 +3,14 @@
 import shlex
 from collections import Counter
 
-from ort_convert.checks.verdict import Lowered
 from ort_convert.graph.model import Graph, Model, Node
+from ort_convert.graph.streams.payloads import length_of
 from ort_convert.graph.value_types import shape_of
 from ort_convert.graph.walk import all_graphs, own_tensors
-from ort_convert.lowering.sizing import dimension_names
+from ort_convert.passes.lowering.sizing import dimension_names
+from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.pipeline.finishing import Lowered
 from ort_convert.results import Explanation, Obstacle
-from ort_convert.rewriting.reasons import Cause
-from ort_convert.streams.payloads import length_of
 
 REMEDIES = {
     Cause.OVERRIDABLE: "--constant-weights",

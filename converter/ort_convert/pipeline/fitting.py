@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
-from ort_convert.checks.verdict import Lowered
 from ort_convert.errors import Reporter, UnsupportedModelError
 from ort_convert.graph.model import Model
-from ort_convert.operators.target import PROVIDERS, Target
+from ort_convert.pipeline.finishing import Lowered
+from ort_convert.target.target import PROVIDERS, Target
 
 if TYPE_CHECKING:
-    from ort_convert.optimizing import Settings
+    from ort_convert.passes.optimizing import Settings
 
 SLACK = 1e-9
 OPTIONAL = "spell_for_the_provider"  # It joins partitions, but may also begin new ones.
@@ -30,8 +30,8 @@ class Standing(NamedTuple):
 
 
 def standings(model: Model, target: Target) -> list[Standing]:
-    from ort_convert.operators.multiply_adds import count_work
-    from ort_convert.providers.estimate import partition_numbers
+    from ort_convert.target.operators.multiply_adds import count_work
+    from ort_convert.target.providers.estimate import partition_numbers
 
     work, found = count_work(model.graph).by_node, []
     for name in [target.provider] if target.provider else PROVIDERS:
@@ -74,8 +74,8 @@ def fitted(
 
 
 def _retreats(first: "Settings", has_providers: bool, has_casts: bool) -> Iterator["Settings"]:
-    from ort_convert.optimizing import RULES
-    from ort_convert.optimizing.rule import Heed, Stage
+    from ort_convert.passes.optimizing import RULES
+    from ort_convert.passes.optimizing.rule import Heed, Stage
 
     stages = {stage: {n for n, rule in RULES.items() if rule.stage is stage} for stage in Stage}
     quantized = {n for n, rule in RULES.items() if ".quantized." in rule.function.__module__}

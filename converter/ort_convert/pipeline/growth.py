@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ort_convert.errors import quote
+from ort_convert.formats.storage.onnx_file import OnnxFile
 from ort_convert.graph.model import Graph, Model, Tensor
+from ort_convert.graph.streams.payloads import Payload, length_of
 from ort_convert.graph.walk import all_graphs, own_tensors
-from ort_convert.storage.onnx_file import OnnxFile
-from ort_convert.streams.payloads import Payload, length_of
 
 TOLERATED_SHARE = 0.1
 LEAST_GROWTH = 1024  # Bytes. Below this, a tiny model has gained a few shapes and scales.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter, signature
 from typing import Any, Literal, TypedDict, TypeVar
 
-from ort_convert.streams.source import StrPath
+from ort_convert.graph.streams.source import StrPath
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ort_convert import runtime
-from ort_convert.lowering.sizing import NO_SIZING, Sizing
-from ort_convert.operators.releases import NEWEST_RELEASE, Releases, parse_release
-from ort_convert.operators.target import PROVIDERS, Build, Target
+from ort_convert.graph.streams.source import StrPath
+from ort_convert.passes.lowering.sizing import NO_SIZING, Sizing
 from ort_convert.pipeline.keywords import DEFAULTS, Keywords
 from ort_convert.results import Progress
-from ort_convert.streams.source import StrPath
+from ort_convert.running import session as runtime
+from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases, parse_release
+from ort_convert.target.target import PROVIDERS, Build, Target
 
 LEVELS = {"cpu": "cpu", "standard": "standard", "none": None, None: None}
 LEVELS |= {"fixed": "cpu", "runtime": "standard"}  # The official converter's names.
@@ -91,7 +91,7 @@ class Options(NamedTuple):
 
 
 def _read_build(path: StrPath) -> Build:
-    from ort_convert.build_config.build import ReducedBuild
+    from ort_convert.target.builds.build import ReducedBuild
 
     return ReducedBuild(path)
 
@@ -120,7 +120,7 @@ def _size(given: int) -> int:
 
 
 def _check_skipped(names: frozenset[str], level: str | None) -> None:
-    from ort_convert.optimizing import RULES
+    from ort_convert.passes.optimizing import RULES
 
     if unknown := sorted(map(repr, names - RULES.keys())):
         raise ValueError(

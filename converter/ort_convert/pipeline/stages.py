@@ -4,22 +4,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ort_convert.checks.support import releases_to_keep
-from ort_convert.checks.verdict import Lowered, check_and_wire
 from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError, raise_error
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, SHRUNK_TO, Model, OnnxModel
 from ort_convert.graph.walk import all_graphs
-from ort_convert.lowering import legalize, needs_casts, resolve, widen, widen_plainly
-from ort_convert.lowering.sizing import fix_weights
-from ort_convert.operators.releases import Releases
-from ort_convert.operators.target import Target
+from ort_convert.passes.lowering import legalize, needs_casts, resolve, widen, widen_plainly
+from ort_convert.passes.lowering.sizing import fix_weights
+from ort_convert.passes.rewriting.draft import Draft
+from ort_convert.pipeline.finishing import Lowered, check_and_wire
 from ort_convert.pipeline.fitting import Standing, check_build, fitted, standings
 from ort_convert.pipeline.options import Options
 from ort_convert.results import StoredWeight
-from ort_convert.rewriting.draft import Draft
+from ort_convert.target.checks.support import releases_to_keep
+from ort_convert.target.operators.releases import Releases
+from ort_convert.target.target import Target
 
 if TYPE_CHECKING:
-    from ort_convert.optimizing import Settings
+    from ort_convert.passes.optimizing import Settings
 
     Compress = Callable[[Draft, Settings], tuple[list[StoredWeight], list[str]]]
 
@@ -55,8 +55,8 @@ def lower_draft(
 
 def _rewritten(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
     # Imported here: a plain conversion does without.
-    from ort_convert.optimizing import RULES, Settings
-    from ort_convert.optimizing.quantized.consent import rounded_products
+    from ort_convert.passes.optimizing import RULES, Settings
+    from ort_convert.passes.optimizing.quantized.consent import rounded_products
 
     compress = _compressor(draft, options) if options.weights else None
     rounded = {n.outputs[0] for n in rounded_products(draft, releases_to_keep(draft.model, target))}
@@ -103,7 +103,7 @@ def _plain_standings(draft: Draft, target: Target) -> list[Standing]:
 
 def _copy_of(draft: Draft) -> Draft:
     """With all that inference has found, or rules would see less than in the draft itself."""
-    from ort_convert.optimizing.fallback import copied
+    from ort_convert.passes.optimizing.fallback import copied
 
     graph = copied(draft.model.graph, {})
     for old, new in zip(all_graphs(draft.model.graph), all_graphs(graph), strict=True):
@@ -122,8 +122,8 @@ def _attempt(
     options: Options,
     report: Reporter,
 ) -> Lowered:
-    from ort_convert.optimizing import Outcome, optimize
-    from ort_convert.optimizing.recording import with_saved_fusions
+    from ort_convert.passes.optimizing import Outcome, optimize
+    from ort_convert.passes.optimizing.recording import with_saved_fusions
 
     target = settings.target
     outcome = optimize(draft, settings, rounded) if options.level or target.build else Outcome()
@@ -146,7 +146,7 @@ def _attempt(
 
 def _compressor(draft: Draft, options: Options) -> "Compress":
     """It learns the names of the weights now, and runs after the optimiser."""
-    from ort_convert.compressing import Choice, Names, compress
+    from ort_convert.passes.compressing import Choice, Names, compress
 
     if options.weights == "int4" and options.level != "cpu":
         raise UnsupportedModelError(

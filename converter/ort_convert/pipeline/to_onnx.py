@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ort_convert.errors import UnsupportedModelError
-from ort_convert.storage.atomic import staged
-from ort_convert.storage.external import stage_side_files
-from ort_convert.storage.formats import require_ort
-from ort_convert.storage.ort_file import OrtFile, check_plain, read_ort
-from ort_convert.streams.payloads import SIZE_LIMIT, Payload, length_of
-from ort_convert.streams.source import Source, open_source
-from ort_convert.supplement.footer import read_footer
-from ort_convert.supplement.restore import StoredSideFile, Supplement
+from ort_convert.formats.storage.atomic import staged
+from ort_convert.formats.storage.external import stage_side_files
+from ort_convert.formats.storage.formats import require_ort
+from ort_convert.formats.storage.ort_file import OrtFile, check_plain, read_ort
+from ort_convert.formats.supplement.footer import read_footer
+from ort_convert.formats.supplement.restore import StoredSideFile, Supplement
+from ort_convert.graph.streams.payloads import SIZE_LIMIT, Payload, length_of
+from ort_convert.graph.streams.source import Source, open_source
 
 
 class Decoded(NamedTuple):
@@ -57,16 +57,16 @@ def restored(source: Source, with_side_files: bool = True) -> Iterator[Source]:
 
 def _has_portable_source(source: Source) -> bool:
     """The tables cannot tell: optimising adds the runtime's operators, and removes some."""
-    from ort_convert.lifting import is_portable
-    from ort_convert.storage.onnx_file import read_onnx
+    from ort_convert.formats.storage.onnx_file import read_onnx
+    from ort_convert.passes.lifting import is_portable
 
     with restored(source, with_side_files=False) as original:
         return is_portable(read_onnx(original).model)
 
 
 def _lift(file: OrtFile, portable: bool) -> Decoded:
-    from ort_convert.lifting import lift
-    from ort_convert.onnx_format.write_model import write_model
+    from ort_convert.formats.onnx.write_model import write_model
+    from ort_convert.passes.lifting import lift
 
     _check_size(file.data_size)
     lifted = lift(file.model, portable)

@@ -4,30 +4,30 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ort_convert.checks.portability import portability_warnings
-from ort_convert.checks.stored import check_graph
-from ort_convert.checks.support import check_support
-from ort_convert.checks.verdict import Lowered
 from ort_convert.errors import InvalidModelError, UnsupportedModelError, raise_error
-from ort_convert.lowering.repairs import needs_renewal
-from ort_convert.onnx_format.traces import drop_traces, without_traces
-from ort_convert.operators.target import Target
-from ort_convert.ort_format.models import build_file
+from ort_convert.formats.onnx.traces import drop_traces, without_traces
+from ort_convert.formats.ort.models import build_file
+from ort_convert.formats.storage.atomic import check_distinct, staged
+from ort_convert.formats.storage.formats import identify
+from ort_convert.formats.storage.onnx_file import read_onnx
+from ort_convert.formats.storage.ort_file import check_plain, read_ort
+from ort_convert.formats.supplement.carrying import carried_over
+from ort_convert.formats.supplement.footer import read_footer
+from ort_convert.formats.supplement.restore import Supplement
+from ort_convert.graph.streams.payloads import FileRange, Payload, length_of
+from ort_convert.graph.streams.source import Source
+from ort_convert.graph.streams.spliced import Spliced
+from ort_convert.passes.lowering.repairs import needs_renewal
 from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count, rewritten, within_limit
+from ort_convert.pipeline.finishing import Lowered
 from ort_convert.pipeline.fitting import check_build
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import restored
 from ort_convert.results import Progress, ProviderEstimate, Report
-from ort_convert.storage.atomic import check_distinct, staged
-from ort_convert.storage.formats import identify
-from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.storage.ort_file import check_plain, read_ort
-from ort_convert.streams.payloads import FileRange, Payload, length_of
-from ort_convert.streams.source import Source
-from ort_convert.streams.spliced import Spliced
-from ort_convert.supplement.carrying import carried_over
-from ort_convert.supplement.footer import read_footer
-from ort_convert.supplement.restore import Supplement
+from ort_convert.target.checks.portability import portability_warnings
+from ort_convert.target.checks.stored import check_graph
+from ort_convert.target.checks.support import check_support
+from ort_convert.target.target import Target
 
 
 def write_ort(
@@ -104,7 +104,7 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
 def _estimate(lowered: Lowered, options: Options) -> ProviderEstimate | None:
     if not options.provider:
         return None
-    from ort_convert.providers.estimate import estimate
+    from ort_convert.target.providers.estimate import estimate
 
     return estimate(lowered.model, options.provider, options.release)
 

@@ -10,9 +10,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from ort_convert.operators.catalogue import newest_opset
-from ort_convert.operators.releases import NEWEST_RELEASE, parse_release
-from ort_convert.runtime import installed_release
+from ort_convert.running.session import installed_release
+from ort_convert.target.operators.catalogue import newest_opset
+from ort_convert.target.operators.releases import NEWEST_RELEASE, parse_release
 
 T = TypeVar("T")
 Array = NDArray[Any]

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from ort_convert.api.batch.jobs import Job, plan_jobs
 from ort_convert.api.batch.shared_sizes import for_all
 from ort_convert.errors import ConvertError, describe_error
+from ort_convert.graph.streams.payloads import FileRange
+from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.keywords import Keywords, showing_keywords
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_ort import write_ort
 from ort_convert.results import Report
-from ort_convert.streams.payloads import FileRange
-from ort_convert.streams.source import StrPath, open_source
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

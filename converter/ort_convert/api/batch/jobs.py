@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ort_convert.errors import ConvertError, quote
-from ort_convert.storage.atomic import also_an_input
-from ort_convert.storage.folders import find_models
-from ort_convert.streams.source import StrPath
+from ort_convert.formats.storage.atomic import also_an_input
+from ort_convert.formats.storage.folders import find_models
+from ort_convert.graph.streams.source import StrPath
 
 Job = tuple[Path, Path]  # A source and its destination.
 

@@ -5,12 +5,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ort_convert.errors import ConvertError
-from ort_convert.lowering.sizing import check_names, dimension_names
+from ort_convert.formats.storage.formats import identify
+from ort_convert.formats.storage.onnx_file import read_onnx
+from ort_convert.graph.streams.source import open_source
+from ort_convert.passes.lowering.sizing import check_names, dimension_names
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import restored
-from ort_convert.storage.formats import identify
-from ort_convert.storage.onnx_file import read_onnx
-from ort_convert.streams.source import open_source
 
 
 def for_all(options: Options, paths: Sequence[Path]) -> Options:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ort_convert.api.batch.jobs import Job
+from ort_convert.formats.storage.atomic import staged
+from ort_convert.formats.storage.links import real, side_name, side_path
+from ort_convert.formats.storage.locks import locked
+from ort_convert.formats.storage.stamps import identity, is_settled, stamp
 from ort_convert.results import Report, StoredWeight
-from ort_convert.storage.atomic import staged
-from ort_convert.storage.links import real, side_name, side_path
-from ort_convert.storage.locks import locked
-from ort_convert.storage.stamps import identity, is_settled, stamp
 
 LEDGER = ".ort-convert.json"
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 from ort_convert.api.batch.jobs import Job
 from ort_convert.errors import describe_error
+from ort_convert.formats.storage.signals import ENDING, unwinding_on_signals
 from ort_convert.results import Report
-from ort_convert.storage.signals import ENDING, unwinding_on_signals
 
 MOST_WORKERS = 61 if sys.platform == "win32" else sys.maxsize  # Windows waits for no more.
 TERMINATED = 128 + signal.SIGTERM

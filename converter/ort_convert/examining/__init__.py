@@ -1,0 +1,1 @@
+"""Look at a model without changing it: verify, profile, inspect and validate."""

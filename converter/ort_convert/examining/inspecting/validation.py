@@ -1,0 +1,166 @@
+"""Every problem of a model at once, found by the checks that conversion itself runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
+from ort_convert.formats.onnx.protos import declared_types
+from ort_convert.formats.onnx.source_map import SourceMap
+from ort_convert.formats.ort.models import OLDEST_MOBILE_VERSION
+from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify
+from ort_convert.formats.storage.onnx_file import read_onnx
+from ort_convert.formats.storage.ort_file import OrtFile, check_plain, read_ort
+from ort_convert.formats.supplement.footer import read_footer
+from ort_convert.formats.supplement.restore import Supplement
+from ort_convert.graph.model import Model, OnnxModel
+from ort_convert.graph.streams.payloads import SIZE_LIMIT
+from ort_convert.graph.streams.progress import listener
+from ort_convert.graph.streams.source import Source
+from ort_convert.graph.value_types import types_agree
+from ort_convert.graph.walk import all_graphs, all_operations
+from ort_convert.passes.lowering import needs_casts
+from ort_convert.passes.rewriting.draft import Draft
+from ort_convert.pipeline.finishing import Lowered
+from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.stages import drafted, lower_draft
+from ort_convert.results import Problem, Validation
+from ort_convert.target.checks.limits import too_large, verifier_errors
+from ort_convert.target.checks.portability import portability_warnings
+from ort_convert.target.checks.stored import check_graph
+from ort_convert.target.checks.support import KernelFaultError, check_support
+from ort_convert.target.checks.wiring import schema_of
+from ort_convert.target.checks.wiring_faults import wiring_faults
+from ort_convert.target.operators.releases import NO_RELEASES
+from ort_convert.target.target import Target
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.errors: list[ConvertError] = []
+        self.warnings: list[str] = []
+        self.releases = NO_RELEASES
+
+    @property
+    def oldest_runtime(self) -> str | None:
+        return None if self.errors else self.releases.oldest
+
+
+def validate_source(source: Source, options: Options) -> Validation:
+    target, options = options.target(), options._replace(on_progress=listener.get())
+    findings = Findings()
+    try:
+        kind = identify(source)
+        findings.errors += _name_faults(source, kind)
+        if kind == "ort":
+            if options.sizing:
+                raise ConvertError("the sizes of an ORT file are set. Give them for its source.")
+            check_ort(source, read_ort(source), target, findings)
+        else:
+            check_onnx(*read_onnx(source), target, findings, options)
+    except ConvertError as error:
+        findings.errors.append(error)
+    problems = dict.fromkeys(
+        Problem(error.place, printable(error.cause)) for error in findings.errors
+    )
+    return Validation(
+        not problems, tuple(problems), tuple(findings.warnings), findings.oldest_runtime
+    )
+
+
+def _reached(share: float) -> None:
+    if on_progress := listener.get():
+        on_progress("checking", share)
+
+
+def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
+    """Given a path, the runtime goes by its suffix."""
+    suffix = source.path.suffix.lower() if source.path else ""
+    if suffix in MODEL_SUFFIXES and suffix != f".{kind}":
+        remedy = "Rename it to .onnx, and run `to-ort`" if kind == "onnx" else "Rename it to .ort"
+        yield InvalidModelError(
+            f"the file is {kind.upper()}, but the runtime takes it for {suffix[1:].upper()} by its "
+            f"name. {remedy}."
+        )
+
+
+def check_onnx(
+    model: OnnxModel,
+    source_map: SourceMap,
+    target: Target,
+    findings: Findings,
+    options: Options,
+) -> None:
+    _reached(1 / 3)
+    draft = drafted(model, target, options, findings.errors.append)
+    _reached(2 / 3)
+    findings.warnings += _tolerated(model, draft.model)
+    if source_map.external_errors:  # The rules read the weights.
+        target, options = target._replace(repacks=False), options._replace(level=None)
+    lowered = check_draft(draft, target, findings, options)
+    reported = {error.cause for error in findings.errors}
+    findings.errors += [
+        error for error in source_map.external_errors if error.cause not in reported
+    ]
+    findings.warnings += lowered.warnings
+
+
+def check_draft(draft: Draft, target: Target, findings: Findings, options: Options) -> Lowered:
+    """Go the rest of the way of `to-ort`."""
+    is_unsound = any(isinstance(error, InvalidModelError) for error in findings.errors)
+    if is_unsound and needs_casts(draft, target):
+        target = target._replace(allow_unsupported=True)  # Casts need a sound graph.
+    if findings.errors:  # So do the rules.
+        target, options = target._replace(repacks=False), options._replace(level=None)
+    lowered = lower_draft(draft, target, options, findings.errors.append)
+    findings.releases = lowered.releases
+    return lowered
+
+
+def _tolerated(source: Model, lowered: Model) -> Iterator[str]:
+    """What is wrong with a model, but does no harm to its conversion."""
+    for name, declared in declared_types(source.graph).items():
+        inferred = lowered.graph.types.get(name)
+        if inferred and not types_agree(declared, inferred):
+            yield f"The declared type or shape of {quote(name)} is wrong, and is ignored."
+    for graph in all_graphs(source.graph):
+        for name, count in Counter(graph.constant_names).items():
+            if count > 1:
+                yield f"The initializer {quote(name)} is defined {count} times; the last counts."
+
+
+def check_ort(
+    source: Source, file: OrtFile, target: Target, findings: Findings, reads_weights: bool = True
+) -> None:
+    """A file may be meant for another provider, so a missing kernel is a problem only if asked."""
+    model, report = file.model, findings.errors.append
+    _reached(0)
+    check_graph(model, report)
+    _reached(1 / 3)
+    findings.errors += wiring_faults(model)
+    _reached(2 / 3)
+    findings.errors += verifier_errors(file.table_count, file.table_depth)
+    if source.size >= SIZE_LIMIT:
+        report(too_large(source.size))
+    lacking: list[ConvertError] = []
+    findings.releases, doubts = check_support(model, target, lacking.append)
+    findings.warnings += doubts
+    for lack in lacking:
+        if target.is_named or isinstance(lack, KernelFaultError):
+            report(lack)
+        else:
+            findings.warnings.append(str(lack))
+    for label in sorted({op.label for op in all_operations(model.graph) if not schema_of(op)}):
+        findings.warnings.append(f"The app must register the custom operator {printable(label)}.")
+    findings.warnings += portability_warnings(model)
+    if model.format_version < OLDEST_MOBILE_VERSION:
+        findings.warnings.append(
+            f"Minimal builds do not load format version {model.format_version}. Run `to-ort` on "
+            "the file, with -o, to renew it."
+        )
+    try:
+        if footer := read_footer(source):
+            Supplement(source, footer, reads_weights)
+        else:
+            check_plain(source, file)
+    except ConvertError as error:
+        report(error)

@@ -1,0 +1,28 @@
+"""Where the parts of a model lie in its ONNX file: what the supplement may leave out."""
+
+from array import array
+from typing import NamedTuple
+
+from ort_convert.errors import ConvertError
+from ort_convert.graph.streams.payloads import FileRange, Payload, Spelling
+from ort_convert.graph.streams.source import SideFile
+
+
+class DataSite(NamedTuple):
+    offset: int
+    length: int
+    payload: Payload
+    spelling: Spelling
+
+
+class SourceMap:
+    def __init__(self) -> None:
+        self.string_offsets = array("q")
+        self.strings: list[str] = []
+        self.data: list[DataSite] = []
+        self.external: dict[SideFile, list[FileRange]] = {}
+        self.external_errors: list[ConvertError] = []
+
+    def check_external_data(self) -> None:
+        if self.external_errors:
+            raise self.external_errors[0]

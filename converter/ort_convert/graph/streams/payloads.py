@@ -1,0 +1,185 @@
+"""Payloads: a length and a way to get the bytes, so weights pass through without being held."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ort_convert.errors import ConvertError
+from ort_convert.graph.streams.progress import ONE_WEIGHT, followed
+from ort_convert.graph.streams.source import SideFile, Source
+
+CHUNK_SIZE = 1 << 20
+SIZE_LIMIT = 2**31 - 1  # Protobuf and FlatBuffers both stop short of 2 GiB.
+
+
+class Stream:
+    """Bytes that are produced on demand. Streams are equal only to themselves."""
+
+    __slots__ = ("length",)
+    length: int
+
+    def chunks(self) -> Iterator[bytes]:
+        raise NotImplementedError
+
+
+class FileRange(Stream):
+    __slots__ = ("file", "offset")
+
+    def __init__(self, file: Source | SideFile, offset: int, length: int) -> None:
+        self.file = file
+        self.offset = offset
+        self.length = length
+
+    def chunks(self, size: int = CHUNK_SIZE) -> Iterator[bytes]:
+        end = self.offset + self.length
+        with self.file.opened() as source:
+            for offset in followed(range(self.offset, end, size), ONE_WEIGHT):
+                yield source.read(offset, min(size, end - offset))
+
+    def parts(self, sizes: Sequence[int]) -> Iterator[bytes]:
+        offset = self.offset
+        with self.file.opened() as source:
+            for size in followed(sizes, ONE_WEIGHT):
+                yield source.read(offset, size)
+                offset += size
+
+
+class Computed(Stream):
+    """Derived weights. They are made anew for each reading, so that only one is ever in memory."""
+
+    __slots__ = ("_produce",)
+
+    def __init__(self, length: int, produce: Callable[[], Iterable[bytes]]) -> None:
+        self.length = length
+        self._produce = produce
+
+    def chunks(self) -> Iterator[bytes]:
+        made = 0
+        for chunk in self._produce():
+            made += len(chunk)
+            yield chunk
+        assert made == self.length  # The file's offsets were planned by it.
+
+
+class Stretch(Stream):
+    __slots__ = ("offset", "whole")
+
+    def __init__(self, whole: "Payload", offset: int, length: int) -> None:
+        self.whole = whole
+        self.offset = offset
+        self.length = length
+
+    def chunks(self) -> Iterator[bytes]:
+        start, end = self.offset, self.offset + self.length
+        for chunk in chunks_of(self.whole):
+            if end <= 0:
+                return
+            if start < len(chunk):
+                yield chunk[max(0, start) : end]
+            start, end = start - len(chunk), end - len(chunk)
+
+
+class Unavailable(Stream):
+    """Data that cannot be read. A model that has such a tensor can still be inspected."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: ConvertError) -> None:
+        self.error = error
+        self.length = 0
+
+    def chunks(self) -> Iterator[bytes]:
+        raise self.error
+
+
+Payload = bytes | Stream
+
+
+class Spelling(NamedTuple):
+    """How a protobuf field spells numbers that the ORT format holds at a fixed width."""
+
+    width: int = 1
+    varint: int = 0  # One of the three constants below.
+    tag: int = 0  # The byte before each element, in a field that is not packed.
+
+
+FIXED, UNSIGNED_VARINT, SIGNED_VARINT = range(3)
+VERBATIM = Spelling()
+
+
+def length_of(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else payload.length
+
+
+def chunks_of(payload: Payload) -> Iterable[bytes]:
+    return (payload,) if isinstance(payload, bytes) else payload.chunks()
+
+
+def all_chunks(pieces: Iterable[Payload]) -> Iterator[bytes]:
+    for piece in pieces:
+        yield from chunks_of(piece)
+
+
+def joined(pieces: Iterable[Payload]) -> bytes:
+    return b"".join(all_chunks(pieces))
+
+
+def read_all(payload: Payload) -> bytes:
+    return payload if isinstance(payload, bytes) else b"".join(payload.chunks())
+
+
+def even_chunks(chunks: Iterable[bytes], size: int = CHUNK_SIZE) -> Iterator[bytes]:
+    """The same bytes in chunks of `size`, but for the last."""
+    pending = bytearray()
+    for chunk in chunks:
+        if not pending and len(chunk) == size:
+            yield chunk
+            continue
+        pending += chunk
+        while len(pending) >= size:
+            yield bytes(pending[:size])
+            del pending[:size]
+    if pending:
+        yield bytes(pending)
+
+
+def sized_chunks(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes]:
+    """The same bytes, cut to these sizes."""
+    return map(bytes, sized_views(chunks, sizes))
+
+
+def sized_views(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes | memoryview]:
+    """The same, with no copy of what lies within one chunk."""
+    pending, source = memoryview(b""), iter(chunks)
+    for size in sizes:
+        parts = []
+        while size:
+            pending = pending or memoryview(next(source))
+            parts.append(pending[:size])
+            pending, size = pending[size:], size - len(parts[-1])
+        yield parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+def even_views(payload: Payload, size: int) -> Iterator[bytes | memoryview]:
+    """In parts of `size`, but for the last."""
+    length = length_of(payload)
+    return sized_views(
+        chunks_of(payload), (min(size, length - at) for at in range(0, length, size))
+    )
+
+
+def head_of(payload: Payload, size: int) -> bytes:
+    """The first bytes. A range of a file reads no more than those."""
+    chunks = payload.chunks(size) if isinstance(payload, FileRange) else chunks_of(payload)
+    return next(sized_chunks(chunks, [min(size, length_of(payload))]))
+
+
+def same_bytes(left: Iterable[bytes], right: Iterable[bytes]) -> bool:
+    others = even_chunks(right)
+    return all(chunk == next(others, b"") for chunk in even_chunks(left)) and not any(others)
+
+
+def checksum(chunks: Iterable[bytes], start: int = 0) -> int:
+    for chunk in chunks:
+        start = zlib.crc32(chunk, start)
+    return start

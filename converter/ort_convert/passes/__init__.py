@@ -1,0 +1,1 @@
+"""The steps that rewrite a graph."""

@@ -1,0 +1,78 @@
+"""Say where smaller weights will be slow, or save little."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+
+from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
+from ort_convert.passes.compressing.uses import LEAST_WEIGHTS, Role, Use
+from ort_convert.passes.optimizing.matching import fixed
+from ort_convert.passes.optimizing.rule import CPU, Settings
+from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.results import StoredWeight
+
+FEW_ROWS = 4
+NOTABLE_SHARE = 0.3  # Of the stored bytes.
+
+
+def on_speed(root: Editor, groups: list[list[Use]], form: str, settings: Settings) -> Iterator[str]:
+    if form == "int4" and settings.target.platform in (None, "web"):
+        yield "on the web, four-bit weights run several times slower than float; use int8 there"
+    elif form == "float16" and _reads_weights_once(root, groups):
+        yield (
+            "each weight serves only a few rows here, as in a decoder, so float16 can take twice "
+            "as long as float; --weights int8 is smaller and faster"
+        )
+    elif form == "int8" and settings.level != CPU:
+        yield (
+            "in standard operators, the CPU expands each weight at each run, and a provider may "
+            "leave those layers to it; --optimize cpu computes in integers"
+        )
+
+
+def _reads_weights_once(root: Editor, groups: list[list[Use]]) -> bool:
+    def has_few_rows(use: Use) -> bool:
+        rows = fixed((use.graph.shape(use.node.inputs[0]) or (None, None))[:-1])
+        return use.role is Role.PRODUCT and rows is not None and prod(rows) <= FEW_ROWS
+
+    counts = [(uses[0].tensor.element_count, any(map(has_few_rows, uses))) for uses in groups]
+    return 2 * sum(n for n, is_few in counts if is_few) > sum(n for n, _ in counts) or has_cache(
+        root
+    )
+
+
+def has_cache(root: Editor) -> bool:
+    """Whether keys or values of earlier tokens come in, to be extended."""
+    inputs = {name for name in root.graph.inputs if root.rank(name) == 4}
+    return any(
+        "Attention" in node.operation.label
+        or (node.operation.label == "Concat" and node.operation.get("axis") in (2, -2))
+        for graph in root.walk()
+        for name in inputs
+        for node in graph.consumers(name)
+    )
+
+
+def on_passed_over(root: Editor, has_others: bool) -> Iterator[str]:
+    large = [
+        (graph, tensor)
+        for graph in root.walk()
+        for tensor in graph.initializers.values()
+        if tensor.element_count >= LEAST_WEIGHTS
+    ]
+    if any(t.element in (FLOAT, FLOAT16) and not graph.constant(t.name) for graph, t in large):
+        yield "Weights that are also inputs cannot shrink. Use --constant-weights."
+    elif any(tensor.element == DOUBLE for _, tensor in large):
+        yield "--weights leaves float64 weights as they are. Export the model in float32."
+    elif not has_others:
+        yield "--weights found no float weights large enough to shrink."
+
+
+def on_size(weights: list[StoredWeight], form: str) -> Iterator[str]:
+    wider: Counter[str] = Counter()
+    for weight in weights:
+        if weight.form.startswith("float") and weight.form != form:
+            wider[weight.reason] += weight.stored_bytes
+    for reason, size in wider.most_common(1):
+        if (share := size / sum(weight.stored_bytes for weight in weights)) > NOTABLE_SHARE:
+            yield f"{share:.0%} of the large weights, by bytes, stay wider than {form}: {reason}."

@@ -1,0 +1,61 @@
+"""What the user calls a weight: its names in the source, and those of the nodes that read it."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from ort_convert.graph.model import Graph
+from ort_convert.graph.streams.origins import Derived
+from ort_convert.graph.streams.payloads import Payload, length_of
+from ort_convert.graph.walk import all_graphs
+from ort_convert.passes.optimizing.sharing import share_payloads
+
+
+class Known(NamedTuple):
+    weights: list[str]
+    layers: list[str]  # A node with no name goes by its output.
+
+
+class Names:
+    """Made before the optimiser renames anything."""
+
+    def __init__(self, root: Graph) -> None:
+        share_payloads(root)
+        self._known: dict[Payload, Known] = {}
+        made_of: dict[str, Payload] = {}
+        for graph in all_graphs(root):
+            for tensor in graph.initializers:
+                made_of[tensor.name] = tensor.payload
+                self._known.setdefault(tensor.payload, Known([], [])).weights.append(tensor.name)
+            for node in graph.nodes:
+                read = [made_of[name] for name in node.inputs if name in made_of]
+                for payload in read:
+                    self._known[payload].layers.append(node.name or node.outputs[0])
+                if read and all(name in made_of for name in node.inputs if name):
+                    made_of |= dict.fromkeys(node.outputs, max(read, key=length_of))
+
+    def of(self, payload: Payload) -> Known:
+        """Those of the largest source come first."""
+        sources = sorted(dict.fromkeys(self._sources(payload)), key=length_of, reverse=True)
+        found = [self._known[source] for source in sources]
+        return Known(
+            *(list(dict.fromkeys(x for known in found for x in known[at])) for at in (0, 1))
+        )
+
+    def _sources(self, payload: Payload) -> Iterator[Payload]:
+        if payload in self._known:
+            yield payload
+        elif isinstance(payload, Derived):
+            for source in payload.sources:
+                yield from self._sources(source)
+
+    def matching(self, pattern: str) -> set[str]:
+        """The names that it matches as a whole, or if there are none, those that hold it."""
+        names = {name for known in self._known.values() for part in known for name in part}
+        if pattern in names:
+            return {pattern}
+        return _matches(names, pattern) or _matches(names, f"*{pattern}*")
+
+
+def _matches(names: Iterable[str], pattern: str) -> set[str]:
+    return {name for name in names if fnmatchcase(name, pattern)}

@@ -1,0 +1,244 @@
+"""Decide what becomes of a node: its full operation and output types, or a body to inline."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ort_convert.errors import (
+    InvalidModelError,
+    UnsupportedModelError,
+    attribute_place,
+    printable,
+    quote,
+)
+from ort_convert.formats.ort.graphs import payload_field
+from ort_convert.graph.model import (
+    FALLBACK_OPSET,
+    Function,
+    Graph,
+    Model,
+    OnnxModel,
+    Operation,
+    Tensor,
+)
+from ort_convert.graph.value_types import ValueType
+from ort_convert.graph.walk import FreshNames, attribute_tensors
+from ort_convert.passes.lowering.functions import is_sayable, operator_body, runtime_inlines
+from ort_convert.target.checks.tensors import check_tensor
+from ort_convert.target.operators.catalogue import (
+    RUNTIME_DOMAINS,
+    Schema,
+    check_onnx_knows,
+    find_schema,
+    newest_opset,
+    operator_version,
+)
+from ort_convert.target.operators.faults import Use
+from ort_convert.target.operators.inference import Types, stand_in_node
+from ort_convert.target.operators.signatures import (
+    HALF,
+    UNTYPED,
+    Signature,
+    as_stored,
+    kernel_releases,
+    resolver_entry,
+    schema_faults,
+    type_names,
+)
+from ort_convert.target.operators.standard_faults import broadcasts
+from ort_convert.target.shapes import Shapes
+from ort_convert.target.shapes.known import Integers
+from ort_convert.target.shapes.nodes import has_gaps
+from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.target import Target
+
+CUSTOM_VERSION = 1  # A minimal build registers every custom kernel at this version.
+
+
+class Plan(NamedTuple):
+    operation: Operation
+    outputs: Sequence[ValueType | None] = ()
+    body: Function | None = None
+    integers: Integers | None = None  # Of the first output.
+    has_gaps: bool = False  # Whether each node needs symbols of its own for some sizes.
+
+
+class Planner:
+    """The state that all graphs of one model share while they are lowered."""
+
+    def __init__(self, model: OnnxModel, target: Target) -> None:
+        self.model = model
+        self.target = target
+        self.fresh_name = FreshNames(model.graph)
+        self.shapes = Shapes(model.opsets, target.release, model.ir_version)
+        self.plans: dict[tuple[object, ...], Plan] = self.shapes.new_cache()
+        self.inlined_nodes = self.inlined_calls = 0
+        self.warnings: list[str] = []
+        self._opsets = dict(model.opsets)
+        self._used_domains = {""}
+        self._completed: dict[Operation, Operation] = {}
+        self._signatures: dict[tuple[Operation, tuple[str, ...], tuple[bool, ...]], Operation] = {}
+
+    def opset(self, domain: str) -> int:
+        if domain not in self._opsets:
+            # The runtime does the same, so such models are about.
+            known = domain in RUNTIME_DOMAINS
+            version = self._opsets[domain] = (
+                newest_opset(domain, self.target.release) if known else 1
+            )
+            self.warnings.append(
+                f"The model imports no opset for {quote(domain or 'ai.onnx')}: {version} is used."
+            )
+        if self._opsets[domain] < 1 and domain in RUNTIME_DOMAINS:
+            raise InvalidModelError(
+                f"opset {self._opsets[domain]} does not exist. Export the model again."
+            )
+        check_onnx_knows(domain, self._opsets[domain])
+        return self._opsets[domain]
+
+    def used_opsets(self) -> dict[str, int]:
+        # Layout passes on the device need the default domain, used or not.
+        opsets = {"": FALLBACK_OPSET} | self._opsets
+        return {domain: opsets[domain] for domain in sorted(self._used_domains)}
+
+    def import_opsets(self, function: Function) -> None:
+        self._opsets = function.opsets | self._opsets
+
+    def schema(self, operation: Operation) -> Schema | None:
+        domain = operation.domain
+        if domain not in self._opsets and domain not in RUNTIME_DOMAINS:
+            return None
+        return find_schema(domain, operation.op_type, self.opset(domain), self.target.release)
+
+    def standard(self, operation: Operation) -> Operation:
+        """Complete an operation that lowering itself adds."""
+        self._opsets.setdefault("", FALLBACK_OPSET)
+        schema = self.schema(operation)
+        if schema is None:
+            raise unknown_operator(operation, self.opset(""))
+        return as_stored(operation, schema)
+
+    def has_kernel(self, operation: Operation, signature: Signature) -> bool:
+        schema = self.schema(operation)
+        if schema is None:
+            return True  # A custom operator's library decides that.
+        releases = kernel_releases(operation, signature, resolver_entry(schema))
+        return bool(releases & self.target.release)
+
+    def plan(
+        self,
+        operation: Operation,
+        inputs: Types,
+        constants: Sequence[Tensor | None],
+        integers: Sequence[Integers | None],
+        outputs: Sequence[str],
+    ) -> Plan:
+        """The types of outputs that a subgraph decides are left open."""
+        schema = self.schema(operation)
+        if schema is None:
+            return self._plan_without_schema(operation, inputs, outputs)
+        key = (operation, type_names(inputs), tuple(map(bool, outputs)))
+        if key not in self._signatures:
+            signature = Signature(key[1], tuple(UNTYPED if name else "" for name in outputs))
+            self._signatures[key] = self._complete(schema, operation, signature)
+        operation = self._signatures[key]
+        types, values = self.shapes.derive(schema, operation, inputs, constants, integers, outputs)
+        signature = Signature(key[1], type_names(types))
+        if self._should_inline(schema, operation, signature):
+            opset = self.opset(schema.domain)
+            body = operator_body(schema, operation, inputs, outputs, opset)
+            can_cast = HALF in signature.inputs and self.has_kernel(operation, signature.widened())
+            if (
+                body
+                and is_sayable(body, self._opsets)
+                and (
+                    not can_cast
+                    or (
+                        runtime_inlines(schema, body, opset)
+                        and not _flattens_gain(operation, inputs)
+                    )
+                )
+            ):
+                return Plan(operation, body=body)
+        self._used_domains.add(operation.domain)
+        return Plan(operation, types, None, values[0] if values else None, has_gaps(types))
+
+    def _complete(self, schema: Schema, operation: Operation, signature: Signature) -> Operation:
+        if operation not in self._completed:
+            _check_attributes(operation)
+            self._completed[operation] = as_stored(operation, schema)
+        if faults := "; ".join(schema_faults(schema, self._completed[operation], signature)):
+            newest = find_schema(schema.domain, schema.name, schema.since_version) or schema
+            if any(schema_faults(newest, operation, signature)):
+                raise InvalidModelError(
+                    f"{operation.label} (version {schema.since_version}) {faults}. Fix the node, "
+                    "or export the model again."
+                )
+            # Only the targeted release is too old for it, which the check of support will say.
+            return as_stored(operation, newest)
+        return self._completed[operation]
+
+    def _should_inline(self, schema: Schema, operation: Operation, signature: Signature) -> bool:
+        standard = schema.standard
+        if standard and not (standard.has_function or standard.has_context_dependent_function):
+            return False
+        if self.target.allow_unsupported:
+            # Another provider may well have a kernel for the types that the CPU lacks.
+            kernels = operator_version(schema.domain, schema.name, schema.since_version).kernels
+            return not any(kernel.releases & self.target.release for kernel in kernels)
+        return not self.has_kernel(operation, signature)
+
+    def _plan_without_schema(
+        self, operation: Operation, inputs: Types, outputs: Sequence[str]
+    ) -> Plan:
+        domain = operation.domain
+        if function := self.model.functions.get((domain, operation.op_type, operation.overload)):
+            return Plan(operation, body=function)
+        _check_attributes(operation)
+        self.opset(domain)
+        self._used_domains.add(domain)
+        custom = Operation(operation.op_type, operation.attributes, domain, CUSTOM_VERSION)
+        if self.target.custom_output_types and not operation.subgraphs:
+            node = stand_in_node(custom, inputs, outputs)
+            types = {name: erased(t) for name, t in zip(node.inputs, inputs, strict=True) if t}
+            graph = Graph(
+                [node], list(types), list(filter(None, node.outputs)), types, name="probe"
+            )
+            probe = Model(graph, self.used_opsets(), ir_version=8)
+            learnt = iter(self.target.custom_output_types(probe))
+            found = [next(learnt) if name else None for name in outputs]
+            return Plan(custom, [t and erased(t) for t in found], has_gaps=True)
+        if not self.target.allow_unsupported and not self.target.custom_output_types:
+            raise unknown_operator(operation, self.opset(domain))
+        return Plan(custom, [None] * len(outputs))
+
+
+def _flattens_gain(operation: Operation, inputs: Types) -> bool:
+    """The body of a layer norm reads its gain and bias flat, which is wrong if they broadcast."""
+    types = {str(n): found for n, found in enumerate(inputs)}
+    use = Use(operation, list(types), types.get)
+    return operation.label == "LayerNormalization" and (broadcasts(use, 1) or broadcasts(use, 2))
+
+
+def unknown_operator(operation: Operation, opset: int) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"ONNX Runtime has no operator {printable(operation.label)} in opset {opset}. If your app "
+        "registers it, name its library with --custom-op-library, or pass --allow-unsupported."
+    )
+
+
+def _check_attributes(operation: Operation) -> None:
+    for attribute in operation.attributes:
+        try:
+            payload_field(attribute.kind)
+            if not attribute.name:
+                raise InvalidModelError("it has no name. Export the model again.")
+            if attribute.value is None or attribute.reference:
+                raise InvalidModelError("it has no value. Export the model again.")
+        except (InvalidModelError, UnsupportedModelError) as error:
+            if attribute.name == "type" and operation.label == "Optional":
+                raise UnsupportedModelError(
+                    "the ORT format has no optional types. Export the model without them."
+                ) from None
+            raise error.within(attribute_place(attribute.name)) from None
+    for tensor in attribute_tensors(operation):
+        check_tensor(tensor)

@@ -1,0 +1,102 @@
+"""How much folding may add to a file."""
+
+from ort_convert.graph.elements import FLOAT, FLOAT16
+from ort_convert.graph.model import Node, Tensor
+from ort_convert.passes.optimizing.evaluating import EVALUATORS
+from ort_convert.passes.optimizing.matching import MOST_VALUES, RESHAPES, fixed
+from ort_convert.passes.optimizing.rule import Rewriter, origin
+from ort_convert.passes.optimizing.weights import HELD, is_plain
+from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
+
+FOLDABLE = (*EVALUATORS, *RESHAPES, "Cast", "Transpose")
+FREE_GROWTH = 512  # Bytes: about what a node and its types take.
+MOST_GROWTH = 1 << 16  # Of all other folds together.
+GROWTH_SHARE = 8  # Folds that save real work may add one part in so many to the weights.
+FILLING = ("ConstantOfShape", "Expand", "Tile")  # These take next to no time.
+MOST_FORESEEN = 64  # Nodes.
+
+
+def readers_of(graph: Editor, name: str) -> int:
+    """In this graph, and in those around it up to the one that holds the value."""
+    further = readers_of(graph.outer, name) - 1 if graph.outer and not graph.defines(name) else 0
+    return graph.use_count(name) + further
+
+
+def growth_by(g: Rewriter, node: Node, result: Tensor) -> tuple[int, list[Node]]:
+    """What the fold adds to the file, with the later folds that this covers. Raises if too much."""
+    graph, label = g.graph, node.operation.label
+    widens = (label, graph.element(node.inputs[0]), result.element) == ("Cast", FLOAT16, FLOAT)
+    is_vector = result.element_count == max(result.dims, default=1) <= MOST_VALUES
+    is_slight = is_vector or result.expected_length <= HELD
+    if label == "Transpose" or (widens and (g.run.widens_weights or is_slight)):
+        return 0, []  # At each run these would cost more than the products that read them.
+    if widens:
+        raise NotExpressibleError("the weights stay float16", Cause.STORAGE)
+    if node in g.run.paid or result.expected_length - _freed(g, [node]) <= FREE_GROWTH:
+        return 0, []
+    results = _foreseen(graph, node, result)
+    kept = (t for n, t in results.items() if not _is_passing(graph, n.outputs[0], results))
+    size = sum(tensor.expected_length for tensor in kept) - FREE_GROWTH
+    growth, most = (size - _freed(g, list(results), shares) for shares in (True, False))
+    only_fills = all(n.operation.label in (*FILLING, *RESHAPES, "Cast") for n in results)
+    is_by_rule = origin(node) not in g.run.exported  # Rules expand weights at each run on purpose.
+    room = 0 if is_by_rule else MOST_GROWTH - g.run.growth
+    if growth <= max(0, room):
+        return max(0, growth), list(results)
+    if only_fills or is_by_rule or most > room + g.run.weight_bytes // GROWTH_SHARE:
+        cause = Cause.STORAGE if only_fills or is_by_rule else Cause.FILE_SIZE
+        raise NotExpressibleError("the result is much larger than its inputs", cause)
+    return most, list(results)
+
+
+def _freed(g: Rewriter, nodes: list[Node], counts_shares: bool = True) -> int:
+    """The bytes of their inputs. Where others read those too, they may or may not fold."""
+    given = ((name, g.graph.constant(name)) for node in nodes for name in set(node.inputs))
+    return sum(
+        tensor.expected_length // readers
+        for name, tensor in given
+        if tensor and tensor.payload not in g.run.tied
+        if (readers := readers_of(g.graph, name)) == 1 or counts_shares
+    )
+
+
+def _is_passing(graph: Editor, name: str, folded: dict[Node, Tensor]) -> bool:
+    is_local = graph.use_count(name) <= MOST_FORESEEN and not graph.is_output(name)
+    return is_local and all(reader in folded for reader in graph.consumers(name))
+
+
+def _foreseen(graph: Editor, node: Node, result: Tensor) -> dict[Node, Tensor]:
+    """The node and those that will fold after it, since a large value may soon shrink again."""
+    results, pending = {node: result}, [node]
+    while pending:
+        name = pending.pop().outputs[0]
+        for reader in graph.consumers(name) if graph.use_count(name) <= MOST_FORESEEN else ():
+            found = _result(graph, reader)
+            is_new = reader not in results and len(results) < MOST_FORESEEN
+            if found and is_new and _will_be_constant(graph, reader, results):
+                results[reader] = found
+                pending.append(reader)
+    return results
+
+
+def _result(graph: Editor, node: Node) -> Tensor | None:
+    if node.operation.label not in FOLDABLE or len(node.outputs) != 1:
+        return None
+    element, dims = graph.element(node.outputs[0]), fixed(graph.shape(node.outputs[0]))
+    is_known = dims is not None and is_plain(element)
+    return Tensor("", element, tuple(dims or ())) if is_known else None
+
+
+def _will_be_constant(graph: Editor, node: Node, folded: dict[Node, Tensor]) -> bool:
+    pending = list(node.inputs[: MOST_FORESEEN + 1])
+    for _ in range(MOST_FORESEEN):
+        if not pending:
+            return True
+        name = pending.pop()
+        source = graph.producer(name)
+        if name and not graph.constant(name) and source not in folded:
+            if source is None or not _result(graph, source):
+                return False
+            pending += source.inputs
+    return False

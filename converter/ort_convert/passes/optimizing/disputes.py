@@ -1,0 +1,81 @@
+"""Constants that must stay out of sight of the inference that the runtime does at load."""
+
+from collections.abc import Sequence
+
+from ort_convert.errors import InvalidModelError
+from ort_convert.graph.model import Node, Tensor
+from ort_convert.graph.value_types import Dimension, shape_of
+from ort_convert.passes.optimizing.rule import Rewriter
+from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.target.operators.inference import READS_CONSTANTS, infer_outputs
+from ort_convert.target.shapes.known import Known
+from ort_convert.target.shapes.symbols import erased
+
+
+def may_become(g: Rewriter, name: str, tensor: Tensor) -> bool:
+    """Whether the file would still load with this constant in place of a computed value.
+
+    At load the runtime holds a constant to its declaration, and lets onnx infer sizes from it,
+    which are not always the kernel's.
+    """
+    graph = g.graph
+    declared = shape_of(graph.types.get(name)) if graph.is_output(name) else None
+    if declared is not None and not _allows(declared, tensor.dims):
+        return False
+    return not _misleads(g, graph, name, tensor)
+
+
+def _allows(claimed: Sequence[Dimension], shape: Sequence[Dimension]) -> bool:
+    return len(claimed) == len(shape) and all(
+        claim == size for claim, size in zip(claimed, shape, strict=True) if isinstance(claim, int)
+    )
+
+
+def _misleads(g: Rewriter, graph: Editor, name: str, tensor: Tensor) -> bool:
+    for reader in graph.consumers(name):
+        inner = (editor for editor in graph.subgraphs(reader) if not editor.defines(name))
+        if any(_misleads(g, editor, name, tensor) for editor in inner):
+            return True
+        if reader.operation.label in READS_CONSTANTS and is_disputed(
+            g, graph, reader, name, tensor
+        ):
+            return True
+    return False
+
+
+def is_disputed(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Tensor) -> bool:
+    operation, known = reader.operation, Known({})
+    if operation.label == "Squeeze" and name in reader.inputs[1:] and not tensor.element_count:
+        return True  # To the kernel this means all axes, and to onnx none.
+    for x in reader.inputs:
+        if found := tensor if x == name else graph.constant(x):
+            is_bound = operation.label == "Range" and found.element_count == 1
+            known.constants[x] = found._replace(dims=()) if is_bound else found
+    constants = list(map(known.small, reader.inputs))
+    given = (
+        known.constants[x].type if x in known.constants else graph.type(x) for x in reader.inputs
+    )
+    types = [found and erased(found) for found in given]
+    schema = graph.draft.schema(operation.op_type)
+    if not (schema and known.small(name)) or list(map(bool, types)) != list(
+        map(bool, reader.inputs)
+    ):
+        return False
+    key = (
+        "disputed",
+        not graph.outer,
+        operation,
+        tuple(map(bool, reader.outputs)),
+        *types,
+        *constants,
+    )
+    if key not in g.run.memo:
+        try:
+            claimed = infer_outputs(schema, operation, types, constants, reader.outputs)
+            proved = graph.draft.infer(operation, types, constants, (), reader.outputs).types
+        except InvalidModelError:
+            g.run.memo[key] = not graph.outer  # In a subgraph, the fallback sees to it.
+        else:
+            pairs = zip(map(shape_of, claimed), map(shape_of, proved), strict=True)
+            g.run.memo[key] = any(a and b and not _allows(a, b) for a, b in pairs)
+    return bool(g.run.memo[key])

@@ -1,0 +1,282 @@
+"""Try the rules on the nodes, stage by stage, until none fires."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ort_convert.errors import raise_error
+from ort_convert.graph.model import Node
+from ort_convert.graph.streams.payloads import SIZE_LIMIT
+from ort_convert.graph.walk import all_graphs, sorted_nodes
+from ort_convert.passes.optimizing.fallback import CONTROL_FLOW, editable
+from ort_convert.passes.optimizing.leftovers import (
+    INTEGER_LAYERS,
+    on_float_layers,
+    on_overridable,
+    on_unfolded,
+)
+from ort_convert.passes.optimizing.rounding import Rounding
+from ort_convert.passes.optimizing.rule import (
+    ANY_OPERATOR,
+    CPU,
+    RULES,
+    Reason,
+    Rehearsal,
+    Rewriter,
+    Rule,
+    Run,
+    Settings,
+    Stage,
+    origin,
+)
+from ort_convert.passes.optimizing.sharing import share_names, share_payloads, widened_size
+from ort_convert.passes.rewriting.draft import Draft
+from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.passes.rewriting.links import FEW_INPUTS
+from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.target.operators.releases import NO_RELEASES, Releases
+
+# Rules that simplify also run in each later stage, wherever another rule has fired.
+STAGES = (
+    Stage.SIMPLIFY,  # First, since every pattern is written for constants that are folded.
+    Stage.SHARE,  # A value that the exporter computed twice would hide who reads it.
+    Stage.RECOGNIZE,  # Before folding takes the scales of a Gelu or a norm into the weights.
+    Stage.QUANTIZE,  # While each operator still lies alone between its DQ and Q nodes.
+    Stage.FOLD,  # Into plain Conv and MatMul, which a fused activation would close.
+    Stage.FUSE,  # What is left beside a layer goes into its kernel.
+    Stage.LAY_OUT,  # The layout depends on the kernels, which are chosen by now.
+    Stage.ADAPT,  # What a provider or a build still refuses is spelled another way.
+    Stage.SHARE,  # Rules have made equal nodes, such as Transposes.
+)
+FIRINGS_PER_NODE, SPARE_FIRINGS = 40, 1000  # Real models take under 3 a node.
+MOST_INFERENCES = 3
+NODES_PER_REPORT = 1000
+MOST_WIDENED = SIZE_LIMIT - (1 << 25)  # The tables need room too.
+
+
+class Left(NamedTuple):
+    """A node that a rule has recognised, and given up on."""
+
+    rule: str
+    node: Node
+    reason: str  # The first obstacle that it met. There may be more.
+    cause: Cause
+    release: str | None  # The first that lacks nothing of what was tried, if that is the cause.
+
+
+class Outcome(NamedTuple):
+    counts: Mapping[str, int] = {}  # How often each rule has fired.
+    gains_from: Releases = NO_RELEASES  # Those with which, if one were named, more rules would.
+    left: Sequence[Left] = ()
+    touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
+
+
+class Driver:
+    """Optimises a draft once. It leaves the nodes of the main graph that make `frozen` values."""
+
+    root: Editor
+
+    def __init__(
+        self, draft: Draft, settings: Settings, rounded_products: set[str], frozen: set[str]
+    ) -> None:
+        graph = draft.model.graph
+        self.draft = draft
+        self.frozen = frozen
+        self.run = Run(settings)
+        self.run.rounded_products = {
+            node for node in graph.nodes if not rounded_products.isdisjoint(node.outputs)
+        }
+        nodes = sum(len(inner.nodes) for inner in all_graphs(graph))
+        self.run.exported = {origin(n) for inner in all_graphs(graph) for n in inner.nodes}
+        self.budget = SPARE_FIRINGS + FIRINGS_PER_NODE * nodes
+        self.reasons: dict[tuple[str, Node], Reason] = {}
+        self.counts: Counter[str] = Counter()
+        self.touched: dict[int, set[str]] = {}
+        self.gains_from = NO_RELEASES
+        skipped = [RULES[name] for name in sorted(settings.skip_rules)]
+        draft.warnings += [
+            f"The rule {rule.name} is not skipped: the file would not load without it."
+            for rule in skipped
+            if rule.is_required
+        ]
+        self.rules = [
+            rule
+            for rule in RULES.values()
+            if (rule.is_required or rule not in skipped) and settings.level in (rule.level, CPU)
+        ]
+        self.simplifying = _by_label(r for r in self.rules if r.stage is Stage.SIMPLIFY)
+        self.stages_done = 0
+        self.progress = 0.0
+
+    def optimize(self) -> Outcome:
+        with np.errstate(all="ignore"):  # Rules check their results.
+            self.root = self._run_stages()
+        if self.budget <= 0:
+            busiest = " and ".join(name for name, _ in self.counts.most_common(2))
+            self.draft.warnings.append(
+                f"The optimiser stopped early, since rules kept undoing each other: {busiest}. The "
+                "file is right, but may be slower. Try --skip-rule with one of them."
+            )
+        self.draft.warnings += on_unfolded(self._unfolded())
+        self.draft.warnings += on_overridable(self.root)
+        kept = {node for graph in all_graphs(self.draft.model.graph) for node in graph.nodes}
+        left: dict[tuple[Node, Reason], Left] = {}  # Two rules may meet the same obstacle.
+        for (name, node), reason in self.reasons.items():
+            if node in kept:
+                left.setdefault((node, reason), Left(name, node, *reason))
+        in_float = ((x.node, x.reason) for x in left.values() if x.rule in INTEGER_LAYERS)
+        self.draft.warnings += on_float_layers(in_float)
+        counts = dict(sorted(self.counts.items()))
+        return Outcome(counts, self.gains_from, list(left.values()), self.touched)
+
+    def _unfolded(self) -> Iterator[tuple[Node, Reason | None]]:
+        """Nodes of the source that read only constants. Rules write such nodes only on purpose."""
+        if "fold_constants" not in self.run.settings.skip_rules:
+            for graph in editable(self.root):
+                for node in graph.nodes():
+                    is_constant = all(graph.constant(name) for name in node.inputs if name)
+                    if (
+                        is_constant
+                        and origin(node) in self.run.exported
+                        and self._is_free(graph, node)
+                    ):
+                        yield node, self.reasons.get(("fold_constants", node))
+
+    def _run_stages(self) -> Editor:
+        self.run.tied = share_payloads(self.draft.model.graph)
+        self.run.weight_bytes = widened_size(self.draft.model.graph)
+        is_too_large = self.run.weight_bytes > MOST_WIDENED and not self.run.settings.will_shrink
+        if self.run.widens_weights and is_too_large:
+            self.run.widens_weights = False
+            self.draft.warnings.append(
+                "As float32 the weights would not fit in 2 GiB, so they stay float16, and each run "
+                "casts them."
+            )
+        root = Editor(self.draft)
+        for stage in STAGES:
+            if stage is Stage.SHARE:
+                self._finish(root)
+                root = Editor(self.draft)
+            self._run_stage(root, stage)
+            for _ in range(MOST_INFERENCES):
+                if self.run.shapes_are_stale:
+                    root = self._inferred_again(root)
+                    self._run_stage(root, Stage.SIMPLIFY)
+            self.stages_done += 1
+        for graph in editable(root):
+            share_names(graph)
+        self._finish(root)
+        return root
+
+    def _inferred_again(self, root: Editor) -> Editor:
+        self.run.shapes_are_stale = False
+        self._finish(root)
+        self.draft.shapes.refresh(self.draft.model.graph)
+        return Editor(self.draft)
+
+    def _finish(self, root: Editor) -> None:
+        for graph in reversed(editable(root)):
+            graph.drop_unused_constants()
+        root.finish()
+        for graph in root.walk():
+            graph.graph.nodes = sorted_nodes(graph.graph, graph.captures(), "", raise_error)
+
+    def _run_stage(self, root: Editor, stage: Stage) -> None:
+        own = _by_label(rule for rule in self.rules if rule.stage is stage)
+        always = _by_label(rule for rule in self.rules if rule.stage in (stage, Stage.SIMPLIFY))
+        self.run.seen.clear()
+        self.run.rounding = Rounding(root)
+        self._visit(root, stage, own, always)
+
+    def _visit(
+        self, graph: Editor, stage: Stage, own: dict[str, list[Rule]], always: dict[str, list[Rule]]
+    ) -> None:
+        """Try the stage's rules on every node, and those that simplify too where one fired."""
+        nodes = graph.nodes()
+        wide: dict[Node, None] = {}
+        for position, node in enumerate(nodes):
+            if not graph.outer and position % NODES_PER_REPORT == 0:
+                self._report(position / len(nodes))
+            self._apply(graph, node, own)
+            if (
+                node in graph
+                and node.operation.label in CONTROL_FLOW
+                and self._is_free(graph, node)
+            ):
+                for inner in graph.subgraphs(node):
+                    self._visit(inner, stage, own, always)
+            if stage is not Stage.SHARE:
+                self._settle(graph, always, wide)
+        table = self.simplifying if stage is Stage.SHARE else always
+        self._settle(graph, table, wide)
+        while wide:
+            self._apply(graph, wide.popitem()[0], table)
+            self._settle(graph, table, wide)
+
+    def _settle(self, graph: Editor, table: dict[str, list[Rule]], wide: dict[Node, None]) -> None:
+        """A node with many inputs waits, since trying it after each would take quadratic time."""
+        while graph.touched:
+            pending, graph.touched = dict.fromkeys(graph.touched), []
+            for node in pending:
+                if len(node.inputs) + len(node.outputs) > FEW_INPUTS:
+                    wide[node] = None
+                else:
+                    self._apply(graph, node, table)
+
+    def _apply(self, graph: Editor, node: Node, table: dict[str, list[Rule]]) -> None:
+        rules = table.get(node.operation.label) or table[ANY_OPERATOR]
+        if not rules or node not in graph:
+            return
+        g = Rewriter(graph, node, self.run)  # What a rule drafts in vain, the next leaves out.
+        if self.budget <= 0 or not self._is_free(graph, node):
+            rules = [rule for rule in rules if rule.is_required]
+        for rule in rules:
+            has_fired = rule.apply(g, node)
+            if g.reason and not has_fired:
+                self.reasons[rule.name, node] = g.reason
+            elif self.reasons:  # An earlier one no longer holds.
+                self.reasons.pop((rule.name, node), None)
+            if g.later_releases:
+                self._note_gain(rule, g, has_fired)
+            if has_fired:
+                self.counts[rule.name] += 1
+                self.budget -= 1
+                self._note_touch(rule, graph, node)
+                return
+
+    def _note_touch(self, rule: Rule, graph: Editor, node: Node) -> None:
+        indices, graph.removed = {node.index, *graph.removed}, []
+        while graph.outer and graph.owner:
+            indices, graph = {graph.owner.index}, graph.outer
+        for index in indices:
+            self.touched.setdefault(index, set()).add(rule.name)
+
+    def _is_free(self, graph: Editor, node: Node) -> bool:
+        return bool(graph.outer) or self.frozen.isdisjoint(node.outputs)
+
+    def _note_gain(self, rule: Rule, g: Rewriter, has_fired: bool) -> None:
+        """A rule was refused a kernel. If it gave up, see whether that was its only obstacle."""
+        first = g.later_releases.first
+        if self.gains_from & first:
+            return
+        rehearsal = Rehearsal(g.graph, g.node, self.run)
+        rehearsal.releases = g.later_releases
+        if has_fired or rule.apply(rehearsal, g.node):
+            self.gains_from |= first
+
+    def _report(self, share_of_stage: float) -> None:
+        if on_progress := self.run.settings.on_progress:
+            # Simplifying may start over within a stage.
+            self.progress = max(self.progress, (self.stages_done + share_of_stage) / len(STAGES))
+            on_progress(self.progress)
+
+
+def _by_label(listed: Iterable[Rule]) -> dict[str, list[Rule]]:
+    table: dict[str, list[Rule]] = defaultdict(list)
+    for rule in listed:
+        for label in rule.labels:
+            table[label].append(rule)
+    general = table.pop(ANY_OPERATOR, [])
+    return {label: general + own for label, own in table.items()} | {ANY_OPERATOR: general}

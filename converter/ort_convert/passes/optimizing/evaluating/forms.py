@@ -1,0 +1,41 @@
+"""What an evaluator is, and the ways to make one of a numpy function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ort_convert.graph.model import Node
+from ort_convert.graph.streams.tiles import Array
+
+# Gets the node, its output's shape and its inputs. Raises one of FAILURES to leave the node alone.
+Evaluate = Callable[..., Any]
+FAILURES = (ArithmeticError, IndexError, TypeError, ValueError)
+Dims = tuple[int, ...]
+
+
+def plain(function: Callable[..., Any]) -> Evaluate:
+    return lambda node, dims, *inputs: function(*inputs)
+
+
+def wide(x: Array) -> Array:
+    """A narrow float in float64, where the last bit of a library function does not show."""
+    if x.dtype not in (np.float32, np.float16):
+        raise TypeError
+    return x.astype(np.float64)
+
+
+def widened(function: Callable[..., Any], *attributes: str) -> Evaluate:
+    """The function takes the inputs in float64, and then these attributes."""
+
+    def evaluate(node: Node, dims: Dims, first: Array, *others: Array) -> Any:
+        given = (x.astype(np.float64) for x in others)
+        return function(wide(first), *given, *map(node.operation.get, attributes))
+
+    return evaluate
+
+
+def expect(holds: object) -> None:
+    """Leave to the kernel what it has rules of its own for."""
+    if not holds:
+        raise ValueError

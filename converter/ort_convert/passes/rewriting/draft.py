@@ -1,0 +1,84 @@
+"""A model between its stages: every value is typed, and nothing is wired yet."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from ort_convert.graph.model import Model, Operation, Tensor
+from ort_convert.graph.streams.payloads import length_of, read_all
+from ort_convert.target.operators.catalogue import Schema, find_schema
+from ort_convert.target.operators.inference import SMALL_CONSTANT, Types
+from ort_convert.target.operators.releases import Releases
+from ort_convert.target.operators.signatures import (
+    Signature,
+    as_stored,
+    kernel_releases,
+    resolver_entry,
+)
+from ort_convert.target.shapes import Inferred, Shapes
+from ort_convert.target.shapes.nodes import READS_INTEGERS, Contents
+
+
+class Draft:
+    """What all editors of one model share."""
+
+    def __init__(
+        self, model: Model, release: Releases, shapes: Shapes, fresh_name: Callable[[str], str]
+    ) -> None:
+        self.model = model
+        self.release = release
+        self.shapes = shapes
+        self.fresh_name = fresh_name
+        self.warnings: list[str] = []
+        self.checked: dict[Hashable, tuple[Schema, Operation]] = {}  # What emitters have passed.
+        self._kernels: dict[tuple[Operation, Signature], Releases] = {}
+        self._operations: dict[Hashable, Operation] = {}
+
+    def schema(self, op_type: str, domain: str = "") -> Schema | None:
+        """The runtime's own domains have one version, and wiring imports them."""
+        return find_schema(domain, op_type, self.model.opsets.get(domain, 1), self.release)
+
+    def kernel_releases(self, operation: Operation, signature: Signature) -> Releases:
+        key = (operation, signature)
+        if key not in self._kernels:
+            schema = self.schema(operation.op_type, operation.domain)
+            entry = resolver_entry(schema) if schema else {}
+            self._kernels[key] = kernel_releases(operation, signature, entry)
+        return self._kernels[key]
+
+    def has_kernel(self, operation: Operation, signature: Signature) -> bool:
+        return bool(self.kernel_releases(operation, signature) & self.release)
+
+    def complete(self, bare: Operation) -> Operation:
+        """With the version and the defaults that the opset gives it. Equal ones are one object."""
+        key = operation_key(bare)
+        if key not in self._operations:
+            schema = self.schema(bare.op_type, bare.domain)
+            assert schema is not None
+            self._operations[key] = as_stored(bare, schema)
+        return self._operations[key]
+
+    def infer(
+        self,
+        operation: Operation,
+        types: Types,
+        constants: Sequence[Tensor | None],
+        integers: Contents,
+        outputs: Sequence[str],
+    ) -> Inferred:
+        if operation.op_type not in READS_INTEGERS:
+            return self.shapes.infer(operation, types, (), (), outputs)
+        return self.shapes.infer(operation, types, list(map(_small, constants)), integers, outputs)
+
+
+def operation_key(operation: Operation) -> Hashable:
+    """Equal for operations that compute the same. `repr` tells 0.0 from -0.0."""
+    attributes = (
+        (a.name, a.kind, repr(a.value) if isinstance(a.value, float | list) else a.value)
+        for a in sorted(operation.attributes, key=lambda a: a.name)
+    )
+    return (operation.domain, operation.op_type, *attributes)
+
+
+def _small(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or tensor.strings or length_of(tensor.payload) > SMALL_CONSTANT:
+        return None
+    return Tensor("", tensor.element, tensor.dims, read_all(tensor.payload))

@@ -1,0 +1,47 @@
+"""The last two stages of every conversion to ORT: check a model against its target, and wire it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ort_convert.errors import Reporter, raise_error
+from ort_convert.graph.model import Model, Node, OrtModel
+from ort_convert.graph.walk import all_graphs, make_node_names_unique
+from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.results import StoredWeight
+from ort_convert.target.checks.limits import fit_limits
+from ort_convert.target.checks.portability import portability_warnings
+from ort_convert.target.checks.support import check_support
+from ort_convert.target.checks.wiring import wire
+from ort_convert.target.operators.releases import Releases
+from ort_convert.target.target import Target
+
+
+class Lowered(NamedTuple):
+    model: OrtModel
+    releases: Releases  # Those that can run it on the CPU.
+    warnings: list[str]
+    optimizations: Mapping[str, int] = {}  # How often each rule has fired.
+    notes: Sequence[str] = ()  # Advice, where nothing is wrong.
+    # Each rule that gave up, on which node, and why.
+    left: Sequence[tuple[str, Node, str, Cause, str | None]] = ()
+    touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
+    weights: Sequence[StoredWeight] = ()
+
+
+def check_and_wire(
+    model: Model, target: Target, warnings: list[str], report: Reporter = raise_error
+) -> Lowered:
+    releases, doubts = check_support(model, target, report)
+    warnings = warnings + doubts + portability_warnings(model)
+    for graph in all_graphs(model.graph):
+        make_node_names_unique(graph.nodes)
+    wired = wire(model, target.release)
+    return Lowered(wired, releases, warnings + fit_limits(wired, report))
+
+
+def wire_and_check(model: OrtModel, target: Target, warnings: list[str]) -> Lowered:
+    """For the model of an ORT file, whose own format version and resolver may be outdated."""
+    model = wire(model, target.release)
+    releases, doubts = check_support(model, target, raise_error)
+    warnings = warnings + doubts + portability_warnings(model)
+    return Lowered(model, releases, warnings + fit_limits(model, raise_error))

@@ -1,0 +1,1 @@
+"""Run a model in ONNX Runtime. Nothing else imports onnxruntime."""

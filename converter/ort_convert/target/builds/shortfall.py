@@ -1,0 +1,152 @@
+"""What a given build lacks of the kernels that a model or another config needs."""
+
+from collections.abc import Iterable, Iterator
+from collections.abc import Set as AbstractSet
+
+from ort_convert.errors import printable
+from ort_convert.graph.model import canonical_domain
+from ort_convert.target.builds.borrowing import Loan, loans_of_config
+from ort_convert.target.builds.kernel_types import (
+    ALWAYS_KEPT,
+    AS_FLOAT,
+    AS_PAIR,
+    MICROSOFT,
+    STANDARD,
+    TRIPLE,
+    limited_by,
+)
+from ort_convert.target.builds.operator_config import (
+    GLOBAL_TYPES,
+    Operator,
+    OperatorConfig,
+    Position,
+    TypeName,
+)
+from ort_convert.target.builds.requirements import Need, When
+from ort_convert.target.operators.catalogue import find_schema, kernel_span
+
+# A build that can replay fusions adds these with all their types, for its own layout passes.
+LAYOUT_OPERATORS = {
+    *((STANDARD, name) for name in ("Gather", "Squeeze", "Transpose", "Unsqueeze")),
+    *((MICROSOFT, name) for name in ("NhwcMaxPool", "QLinearConv")),
+}
+
+
+def model_shortfall(build: OperatorConfig, needs: set[Need]) -> tuple[list[str], list[str]]:
+    """What the build lacks, and warnings of what it lacks only below the default level."""
+    needs = {n for n in needs if n.when == When.ALWAYS or n.operator not in LAYOUT_OPERATORS}
+    unmoved = {need for need in needs if need.when == When.REPLAYED_WITHOUT_NHWC}
+    missing = _lacks(build, needs - unmoved)
+    missing += _unserved(build, (loan for need in needs for loan in need.loans))
+    warnings = [
+        f"the build lacks {lack}, which a session needs only if it replays saved fusions below "
+        "the optimisation level `layout`. Add it if the app lowers the level."
+        for lack in _lacks(build, unmoved)
+        if lack not in missing
+    ]
+    return missing, warnings
+
+
+def config_shortfall(build: OperatorConfig, needed: OperatorConfig) -> list[str]:
+    """What a build from `needed` would have, and this one lacks."""
+    missing = _lacks(build, _needs_in(needed)) + _unserved(build, loans_of_config(needed))
+    if not needed.keeps_all_operators:
+        return missing
+    if not build.keeps_all_operators:
+        return ["all operators"]
+    if build.global_types is None:
+        return []
+    if needed.global_types is None:
+        return ["types of all operators: the build limits them, and all are needed"]
+    return [f"type {t} for all operators" for t in sorted(needed.global_types - build.global_types)]
+
+
+def _needs_in(config: OperatorConfig) -> Iterator[Need]:
+    for operator, opsets in config.opsets.items():
+        for opset in opsets:
+            yield Need(operator, opset, ())
+            for position in limited_by(operator, opset):
+                listed = _listed(config, operator, position)
+                names: Iterable[TypeName | None] = [None] if listed is None else listed
+                if position in (AS_FLOAT, AS_PAIR):
+                    names = [position.slot] if listed is None or position.slot in listed else []
+                yield from (Need(operator, opset, ((position, name),)) for name in names)
+
+
+def _lacks(build: OperatorConfig, needs: Iterable[Need]) -> list[str]:
+    """By operator: first its opsets, then its types."""
+    found: set[tuple[Operator, Position, int, str]] = set()
+    for operator, opset, types, *_ in needs:
+        if not build.keeps_all_operators and not _keeps(build, operator, opset):
+            found.add(
+                (
+                    operator,
+                    Position("", ""),
+                    opset,
+                    f"operator {operator.domain};{opset};{operator.name}",
+                )
+            )
+        found |= {
+            (operator, position, 0, _describe(operator, position, name))
+            for position, name in types
+            if not _allows(build, operator, position, name)
+        }
+    return list(dict.fromkeys(printable(lack) for *_, lack in sorted(found)))
+
+
+def _unserved(build: OperatorConfig, loans: Iterable[Loan]) -> list[str]:
+    found = set()
+    for loan in loans:
+        operator, position, _ = loan.lender
+        if not loan.is_served_by(_listed(build, operator, position)):
+            lack = _describe(operator, position, loan.type)
+            found.add(f"{lack}, as {loan.borrower.name} borrows that kernel")
+    return sorted(found)
+
+
+def _describe(operator: Operator, position: Position, name: TypeName | None) -> str:
+    label = ";".join(operator)
+    if position == AS_PAIR:
+        return (
+            f"kernels of {label}: the build drops them under any {GLOBAL_TYPES}. "
+            "Give types per operator instead"
+        )
+    if name is None:
+        return f"types of {label}: the build limits them, and all are needed"
+    where = (
+        ""
+        if position in (TRIPLE, AS_FLOAT)
+        else f" {position.side.removesuffix('s')} {position.slot}"
+    )
+    return f"type {name if isinstance(name, str) else ', '.join(name)} for {label}{where}"
+
+
+def _keeps(build: OperatorConfig, operator: Operator, opset: int) -> bool:
+    """A kernel stays when any listed opset lies in its range of versions."""
+    domain, name = canonical_domain(operator.domain), operator.name
+    listed = build.opsets.get(operator, set())
+    schema = find_schema(domain, name, opset)
+    if schema is None:
+        return bool(listed)
+    first, last = kernel_span(domain, name, schema.since_version)
+    return any(first <= version <= last for version in listed)
+
+
+def _listed(
+    config: OperatorConfig, operator: Operator, position: Position
+) -> AbstractSet[TypeName] | None:
+    """None where the config sets no limit."""
+    if config.global_types is not None:
+        return config.global_types
+    return config.types.get(operator, {}).get(position)
+
+
+def _allows(
+    build: OperatorConfig, operator: Operator, position: Position, name: TypeName | None
+) -> bool:
+    listed = _listed(build, operator, position)
+    if listed is None or name in ALWAYS_KEPT.get((operator, position), ()):
+        return True
+    if build.global_types is not None and isinstance(name, tuple):
+        return build.global_types.issuperset(name)
+    return name in listed

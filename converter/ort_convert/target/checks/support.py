@@ -1,0 +1,206 @@
+"""Which runtime releases can run a model on the CPU, and why the targeted one cannot."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ort_convert.errors import Reporter, UnsupportedModelError, quote
+from ort_convert.formats.ort.models import FLOAT8_VERSION
+from ort_convert.graph.elements import FIRST_FLOAT8, element_name
+from ort_convert.graph.model import Graph, Model, Node, OrtModel, Tensor
+from ort_convert.graph.value_types import TensorType, innermost
+from ort_convert.graph.walk import node_place, placed_graphs
+from ort_convert.target.checks.wiring import schema_of
+from ort_convert.target.operators.catalogue import (
+    RUNTIME_DOMAINS,
+    newest_opset,
+    operator_version,
+    releases_with_element,
+    releases_with_opset,
+)
+from ort_convert.target.operators.faults import known_types
+from ort_convert.target.operators.kernel_faults import FAULTS_BY_LABEL, Fault, Use, faults_of
+from ort_convert.target.operators.releases import ALL_RELEASES, NEWEST_RELEASE, Releases
+from ort_convert.target.operators.saved_fusions import (
+    replayed_convolutions,
+    replaying_releases,
+    saved_fusions,
+)
+from ort_convert.target.operators.signatures import (
+    Signature,
+    kernel_releases,
+    resolver_entry,
+    schema_faults,
+    signature_of,
+)
+from ort_convert.target.target import Target
+
+NEEDS_PROVIDER = (
+    "The file keeps float16 for CoreML, so it loads only where CoreML takes those nodes, with "
+    "ModelFormat=MLProgram. For a file that the CPU can run too, use --optimize standard in "
+    "place of --provider."
+)
+
+
+class KernelFaultError(UnsupportedModelError):
+    """The CPU has a kernel for the node, which rejects it or computes it wrongly."""
+
+
+class Need(NamedTuple):
+    """Something that a model asks of the runtime. The texts are for a target that lacks it."""
+
+    releases: Releases  # Those that have it.
+    lack: str = ""
+    remedy: str = ""
+    place: str = ""
+    fault: Fault | None = None
+    is_for_provider: bool = False  # Float16 that was left without casts on purpose.
+
+
+class Support(NamedTuple):
+    releases: Releases  # Those that run the model, from the oldest on which all later ones do.
+    warnings: list[str]
+
+
+def check_support(model: Model, target: Target, report: Reporter) -> Support:
+    """Reports what the target lacks, unless that is allowed."""
+    supported = ALL_RELEASES
+    warnings: dict[Fault | None, str] = {}
+    for releases, lack, remedy, place, fault, is_for_provider in _needs(model, target):
+        # The node is the model's own, and the app may never meet such a CPU or such inputs.
+        is_elsewhere = fault and ((fault.platform and not target.platform) or not fault.is_certain)
+        if releases & NEWEST_RELEASE or not is_elsewhere:
+            supported &= releases
+        if releases & target.release:
+            if fault and not fault.platform and (later := target.release.and_later() - releases):
+                warnings.setdefault(fault, f"{place}: ONNX Runtime {later.oldest} {lack}.")
+            continue
+        if later := releases.unbroken() & target.release.and_later():
+            remedy = f"Target release {later.oldest} or later"
+        cause = f"ONNX Runtime {target.release.oldest} {lack}. {remedy}"
+        if is_for_provider:
+            warnings.setdefault(None, NEEDS_PROVIDER)
+        elif is_elsewhere:
+            warnings.setdefault(fault, f"{place}: {cause}.")
+        elif not target.allow_unsupported:
+            cause += ", or pass --allow-unsupported to write it anyway."
+            report((KernelFaultError if fault else UnsupportedModelError)(cause, place))
+    return Support(supported.unbroken(), list(warnings.values()))
+
+
+def releases_to_keep(model: Model, target: Target) -> Releases:
+    """Those in which the model must stay right, whatever is rewritten.
+
+    With no release named, these are all that load it now. What no release has is meant for
+    another provider, and keeps none out.
+    """
+    if target.is_named:
+        return target.release.and_later()
+    kept = ALL_RELEASES
+    for need in _needs(model, target):
+        if need.releases & target.release and not (need.fault and need.fault.is_silent):
+            kept &= need.releases
+    return kept.and_later()
+
+
+def _needs(model: Model, target: Target) -> Iterator[Need]:
+    for domain, version in model.opsets.items():
+        if domain in RUNTIME_DOMAINS:
+            lack = f"lacks opset {version} of {quote(domain or 'ai.onnx')}"
+            remedy = f"Export for opset {newest_opset(domain, target.release)}"
+            yield Need(releases_with_opset(domain, version), lack, remedy)
+    if isinstance(model, OrtModel) and model.format_version >= FLOAT8_VERSION:
+        releases = releases_with_element(element_name(FIRST_FLOAT8))
+        yield Need(releases, f"lacks format version {model.format_version}", "Convert it again")
+    elements, runnable = set(), set[object]()
+    constants: dict[str, Tensor] = {}
+    for graph, place, _ in placed_graphs(model.graph):
+        constants |= {tensor.name: tensor for tensor in graph.initializers}
+        yield from _kernel_needs(graph, place, model, target, runnable)
+        yield from _fault_needs(graph, place, target, constants, runnable)
+        for record in saved_fusions(graph):
+            lack = f"cannot replay the saved fusion {quote(record.action)}"
+            remedy = "Run `strip`, then `to-ort` with -o, to drop it"
+            yield Need(replaying_releases(record), lack, remedy, place)
+        tensors = map(innermost, set(graph.types.values()))
+        elements |= {tensor.element for tensor in tensors if isinstance(tensor, TensorType)}
+    for name in map(element_name, sorted(elements)):
+        lack = f"lacks the element type {name}"
+        yield Need(releases_with_element(name), lack, "Export with another type")
+
+
+def _kernel_needs(
+    graph: Graph, place: str, model: Model, target: Target, runnable: set[object]
+) -> Iterator[Need]:
+    """Nodes that run are given once for each kind, and the others each with its place."""
+    for node in graph.nodes:
+        if (key := _key(node, graph)) in runnable:
+            continue
+        signature = signature_of(node, graph.types)
+        if (node.operation, signature) in runnable:
+            runnable.add(key)
+        elif (releases := _releases(node, signature, model, target)) & target.release:
+            runnable.update((key, (node.operation, signature)))
+            yield Need(releases)
+        else:
+            lack, remedy = _missing_kernel(node, signature, model, target)
+            is_left = target.provider_keeps_float16 and not place
+            is_left = is_left and bool(
+                _releases(node, signature.widened(), model, target) & target.release
+            )
+            yield Need(releases, lack, remedy, node_place(place, node), is_for_provider=is_left)
+
+
+def _key(node: Node, graph: Graph) -> object:
+    return (node.operation, len(node.inputs), *map(graph.types.get, (*node.inputs, *node.outputs)))
+
+
+def _fault_needs(
+    graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor], runnable: set[object]
+) -> Iterator[Need]:
+    """Only of nodes that have a kernel: the attributes of others may be of any kind."""
+    suspects = (node for node in graph.nodes if node.operation.label in FAULTS_BY_LABEL)
+    written = ((node, node.operation) for node in suspects)
+    replayed = ((conv, fused) for _, conv, fused in replayed_convolutions(graph))
+    types = known_types(graph)
+    for node, operation in (*written, *replayed):
+        if _key(node, graph) not in runnable:
+            continue
+        use = Use(operation, node.inputs, types.get, constants.get, node.outputs)
+        for fault in faults_of(use, target.platform):
+            if not fault.binds_only_rules:
+                where = " on some ARM processors" * (fault.platform == "arm")
+                where += " for some inputs" * (not fault.is_certain)
+                operator = f"{operation.label} (version {operation.since_version})"
+                yield Need(
+                    ALL_RELEASES - fault.releases,
+                    f"cannot compute {operator} {fault.condition}{where}",
+                    fault.remedy,
+                    node_place(place, node),
+                    fault,
+                )
+
+
+def _releases(node: Node, signature: Signature, model: Model, target: Target) -> Releases:
+    operation = node.operation
+    schema = schema_of(operation, target.release)
+    if schema is None:
+        return ALL_RELEASES  # A custom operator runs wherever its library does.
+    stored = model.resolver.get(operation.identifier) if isinstance(model, OrtModel) else None
+    return kernel_releases(operation, signature, stored or resolver_entry(schema), target.is_arm)
+
+
+def _missing_kernel(
+    node: Node, signature: Signature, model: Model, target: Target
+) -> tuple[str, str]:
+    operation = node.operation
+    operator = f"{operation.label} (version {operation.since_version})"
+    if _releases(node, signature, model, target._replace(platform="arm")) & target.release:
+        lack = f"has a CPU kernel for {operator} as {signature} only on ARM"
+        return lack, "Convert with --target-platform arm"
+    kernels = operator_version(operation.domain, operation.op_type, operation.since_version).kernels
+    if any(kernel.releases & target.release for kernel in kernels):
+        schema = schema_of(operation, target.release)
+        for fault in schema_faults(schema, operation, signature) if schema else ():
+            return f"has an earlier form of {operator}, which {fault}", "Export it in that form"
+        return f"has no CPU kernel for {operator} as {signature}", "Cast to types that it has"
+    return f"has no CPU kernel for {operator}", "Export for another opset or without this operator"

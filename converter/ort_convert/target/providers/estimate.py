@@ -1,0 +1,66 @@
+"""Sum up what a provider takes of a model, and why it leaves the rest."""
+
+from ort_convert.graph.model import Model, Node
+from ort_convert.graph.walk import all_graphs
+from ort_convert.results import Partition, ProviderEstimate, Refusal
+from ort_convert.target.operators.multiply_adds import count_work
+from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
+from ort_convert.target.providers.placement import Placement, place, provider_named
+from ort_convert.target.providers.remedies import NONE, Causes, Remedies, flags_for
+from ort_convert.target.providers.values import Values
+
+
+def estimate(model: Model, provider: str, release: Releases = NEWEST_RELEASE) -> ProviderEstimate:
+    """For a model as an ORT file holds it."""
+    values = Values(model)
+    placement = place(values, provider_named(provider, release))
+    work = count_work(model.graph).by_node
+    partitions = tuple(
+        Partition(len(nodes), sum(work.get(node, 0) for node in nodes))
+        for nodes in placement.partitions
+    )
+    total = sum(work.values())
+    return ProviderEstimate(
+        name=provider,
+        node_count=sum(len(graph.nodes) for graph in all_graphs(model.graph)),
+        supported_node_count=sum(part.node_count for part in partitions),
+        multiply_add_share=sum(p.multiply_adds for p in partitions) / total if total else None,
+        partitions=partitions,
+        refusals=_refusals(placement, Remedies(values), work),
+    )
+
+
+def partition_numbers(
+    model: Model, provider: str, release: Releases = NEWEST_RELEASE
+) -> dict[Node, int]:
+    """From 1, for the nodes that the provider takes."""
+    partitions = place(Values(model), provider_named(provider, release)).partitions
+    return {node: number for number, nodes in enumerate(partitions, 1) for node in nodes}
+
+
+def _refusals(
+    placement: Placement, remedies: Remedies, work: dict[Node, int]
+) -> tuple[Refusal, ...]:
+    groups: dict[tuple[str, str, str, bool], list[Node]] = {}
+    causes: dict[tuple[str, str, str, bool], set[Causes]] = {}
+    for node, reason in placement.reasons.items():
+        found, text = remedies.of(reason), reason.text
+        if reason.kind == "shape" and found is None:
+            text += " that depends on the data"
+        op_type = placement.leaders.get(node, node).operation.op_type
+        key = (op_type, reason.kind, text, found not in (None, NONE))
+        groups.setdefault(key, []).append(node)
+        causes.setdefault(key, set()).add(found or NONE)
+    refusals = (
+        Refusal(
+            *key[:3],
+            remedy=" ".join(flags_for(causes[key])) or None,
+            node_count=len(nodes),
+            multiply_adds=sum(work.get(node, 0) for node in nodes),
+            first_node=nodes[0].name or next(iter(nodes[0].outputs), ""),
+        )
+        for key, nodes in groups.items()
+    )
+    return tuple(
+        sorted(refusals, key=lambda r: (-r.multiply_adds, -r.node_count, r.op_type, r.reason))
+    )

@@ -1,0 +1,44 @@
+"""Which release brought which operator and opset to the providers.
+
+Releases before 1.21, the oldest that was read, are judged as 1.21.
+"""
+
+from functools import cache
+
+from ort_convert.target.operators.releases import Releases, releases_from
+
+# Some of these are missing from the wheels' lists, though the provider takes them.
+ADDED_OPERATORS = {
+    "coreml": {
+        "1.22": "Gather",
+        "1.24": "Elu Exp Softplus",
+        "1.26": "HardSigmoid Pad com.microsoft.QuickGelu",
+        "1.27": "Ceil Cos GatherND Identity Sin Tile com.microsoft.FusedConv",
+        "1.28": "And Where",
+    },
+    "coreml-neuralnetwork": {"1.26": "HardSigmoid", "1.27": "Identity Tile"},
+    "nnapi": {},
+}
+# CoreML's limits. NNAPI's are the same up to 1.24, and are taken to be so since.
+FIRST_OPSET_LIMIT = 21
+RAISED_OPSET_LIMITS = {"1.23": 23, "1.24": 25, "1.28": 27, "1.32": 28}
+
+
+@cache
+def has_reached(release: Releases, version: str) -> bool:
+    """Of several releases, the oldest counts."""
+    return bool(release.first & releases_from(version))
+
+
+@cache
+def newest_opset(release: Releases) -> int:
+    raised = (n for version, n in RAISED_OPSET_LIMITS.items() if has_reached(release, version))
+    return max(raised, default=FIRST_OPSET_LIMIT)
+
+
+def operators_at(release: Releases, provider: str, newest: frozenset[str]) -> frozenset[str]:
+    found = newest
+    for version, names in ADDED_OPERATORS[provider].items():
+        added = frozenset(names.split())
+        found = found | added if has_reached(release, version) else found - added
+    return found

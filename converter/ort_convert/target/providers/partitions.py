@@ -1,0 +1,48 @@
+"""Group the units that a provider takes into partitions, with the runtime's result.
+
+A partition grows until all that can run next is refused and reads from it. So it need not be
+connected, and no path leaves it and comes back.
+"""
+
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+
+from ort_convert.graph.walk import names_read
+from ort_convert.target.providers.units import Unit
+
+# Gets a unit, and the values that the partition under way has made.
+Takes = Callable[[Unit, Container[str]], bool]
+
+
+def partition(units: list[Unit], takes: Takes) -> Iterator[list[Unit]]:
+    makers = {name: unit for unit in units for n in unit.nodes for name in n.outputs if name}
+    readers: dict[Unit, list[Unit]] = {unit: [] for unit in units}
+    missing = {}
+    for unit in units:
+        names = (name for node in unit.nodes for name in names_read(node))
+        sources = {makers[name] for name in names if name in makers} - {unit}
+        missing[unit] = len(sources)
+        for source in sources:
+            readers[source].append(unit)
+    ready = deque(unit for unit in units if not missing[unit])
+    while ready:
+        members: list[Unit] = []
+        made: set[str] = set()
+        downstream: set[Unit] = set()
+        postponed: deque[Unit] = deque()
+        while ready:
+            unit = ready.popleft()
+            if takes(unit, made):
+                members.append(unit)
+                made.update(unit.node.outputs)
+                downstream.update(readers[unit])
+            elif unit in downstream:
+                postponed.append(unit)
+                continue
+            for reader in readers[unit]:
+                missing[reader] -= 1
+                if not missing[reader]:
+                    ready.append(reader)
+        if members:
+            yield members
+        ready = postponed

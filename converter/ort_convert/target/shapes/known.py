@@ -1,0 +1,56 @@
+"""What is known of the contents of one graph's values."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from struct import unpack
+
+from ort_convert.graph.elements import BOOL, INT32, INT64
+from ort_convert.graph.model import Tensor
+from ort_convert.graph.streams.payloads import length_of, read_all
+from ort_convert.graph.value_types import Dimension
+from ort_convert.target.operators.inference import SMALL_CONSTANT
+
+Integers = tuple[Dimension, ...]
+MAX_INTEGERS = 64
+INTEGER_CODES = {INT64: "q", INT32: "i", BOOL: "B"}
+
+
+class Known:
+    def __init__(self, computed: dict[str, Integers]) -> None:
+        self.computed = computed
+        self.constants: dict[str, Tensor] = {}
+
+    def inherit(self, outer: "Known", names: Iterable[str]) -> None:
+        for name in names:
+            if name in outer.constants:
+                self.constants[name] = outer.constants[name]
+            elif name in outer.computed:
+                self.computed[name] = outer.computed[name]
+
+    def small(self, name: str) -> Tensor | None:
+        """A constant that inference may read, in a form that is equal for equal values."""
+        tensor = self.constants.get(name)
+        if tensor is None:
+            return None
+        if length_of(tensor.payload) > SMALL_CONSTANT or tensor.strings:
+            return None
+        if tensor.name or not isinstance(tensor.payload, bytes):
+            tensor = Tensor("", tensor.element, tensor.dims, read_all(tensor.payload))
+            self.constants[name] = tensor
+        return tensor
+
+    def integers(self, name: str) -> Integers | None:
+        tensor = self.constants.get(name)
+        if tensor is None:
+            return self.computed.get(name)
+        return integers_of(self.small(name)) if tensor.element in INTEGER_CODES else None
+
+
+@lru_cache(1024)
+def integers_of(tensor: Tensor | None) -> Integers | None:
+    if tensor is None or tensor.element not in INTEGER_CODES:
+        return None
+    if tensor.element_count > MAX_INTEGERS or length_of(tensor.payload) != tensor.expected_length:
+        return None
+    layout = f"<{tensor.element_count}{INTEGER_CODES[tensor.element]}"
+    return unpack(layout, read_all(tensor.payload))
