@@ -54,13 +54,13 @@ def check(seed: int) -> Outcome:
     try:
         is_named = drawn.names_release or installed_release() != RELEASES[-1]
         release = installed_release() if is_named else None
-        options = Options(level=drawn.level, supplement=False, runtime_version=release)
+        options = Options(optimize=drawn.level, supplement=False, runtime_version=release)
         source = Source.of_bytes(drawn.model.SerializeToString())
         with encode(source, options) as encoded:
             counts.update(encoded.lowered.optimizations)
             ours = _session(joined(encoded.pieces))
         if not is_named:
-            with encode(source, options._replace(level=None)) as plain:
+            with encode(source, options._replace(optimize=None)) as plain:
                 if lost := plain.lowered.releases - encoded.lowered.releases:
                     raise AssertionError(f"it costs the release {lost.newest}")
         if _interface(ours) != _interface(reference):

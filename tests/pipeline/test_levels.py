@@ -12,11 +12,11 @@ import onnx
 import pytest
 
 import ort_convert
-from ort_convert.cli import options, progress
+from ort_convert.cli import progress
+from ort_convert.graph.streams.progress import listening
 from ort_convert.graph.streams.source import open_source
 from ort_convert.passes.optimizing import RULES
-from ort_convert.pipeline.keywords import DEFAULTS, Keywords
-from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.options import FLAGS, Options
 from ort_convert.pipeline.to_ort import write_ort
 from tests.support import floats, linear, model, op_types, python, run, save, tables
 
@@ -122,8 +122,8 @@ def test_a_bare_optimize_is_cpu(cli, arguments):
 
 
 def test_keywords_are_shown_and_checked():
-    assert {*options.KEYWORDS} == DEFAULTS.keys() == Keywords.__annotations__.keys()
-    assert DEFAULTS.keys() < signature(ort_convert.to_ort).parameters.keys()
+    assert all(f"{name}: " in ort_convert.to_ort.__doc__ for name in FLAGS)
+    assert FLAGS.keys() < signature(ort_convert.to_ort).parameters.keys()
     with pytest.raises(TypeError, match="'optimise'"):
         ort_convert.dumps(block(), optimise="cpu")
 
@@ -224,9 +224,8 @@ def test_tables_that_grow_are_no_reason_to_warn(level):
 
 def test_progress_rises_through_each_stage():
     calls = []
-    with open_source(save(block())) as source:
-        checked = Options(level="cpu", on_progress=lambda *call: calls.append(call))
-        write_ort(source, Path("m.ort"), checked)
+    with listening(lambda *call: calls.append(call)), open_source(save(block())) as source:
+        write_ort(source, Path("m.ort"), Options())
     assert calls == sorted(calls)
     assert {stage for stage, _ in calls} == {"optimising", "writing"}
     assert all(0 <= share <= 1 for _, share in calls)

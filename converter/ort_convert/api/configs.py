@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ort_convert.api.batch.shared_sizes import for_all
 from ort_convert.errors import InvalidModelError, join_places, naming
@@ -13,8 +13,7 @@ from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.encoding import side_paths
-from ort_convert.pipeline.keywords import Keywords, showing_keywords
-from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.options import Options, taking_options
 from ort_convert.pipeline.stages import lower
 from ort_convert.results import RequiredOperators
 from ort_convert.target.builds.build import ReducedBuild
@@ -23,17 +22,14 @@ from ort_convert.target.builds.operator_config import OperatorConfig, parse_conf
 from ort_convert.target.builds.requirements import Need, config_for_all, needs_of
 from ort_convert.target.builds.shortfall import config_shortfall, model_shortfall
 
-if TYPE_CHECKING:
-    from typing import Unpack
 
-
-@showing_keywords
+@taking_options
 def required_operators(
     paths: StrPath | Iterable[StrPath],
     *,
     types: bool = False,
     check: StrPath | None = None,
-    **options: "Unpack[Keywords]",
+    **options: Any,
 ) -> RequiredOperators:
     """Merge what models, folders of models and other configs need into one config.
 

@@ -6,7 +6,7 @@ What needs onnx is imported where it is used, since restoring does without it.
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ort_convert.errors import ChangedTensorError, ConvertError
 from ort_convert.formats.storage.atomic import check_distinct, staged
@@ -18,50 +18,25 @@ from ort_convert.formats.supplement.footer import WAY_ON, read_footer
 from ort_convert.formats.supplement.restore import Supplement
 from ort_convert.graph.streams.payloads import FileRange, joined
 from ort_convert.graph.streams.source import Source, StrPath, open_source
-from ort_convert.pipeline.keywords import Keywords, showing_keywords
+from ort_convert.pipeline.options import Options, taking_options
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.results import Report
 
 if TYPE_CHECKING:
-    from typing import Unpack
-
     from onnx import ModelProto
 
 
-@showing_keywords
+@taking_options
 def to_ort(
     source: "StrPath | ModelProto",
     destination: StrPath | None = None,
-    **options: "Unpack[Keywords]",
+    **options: Any,
 ) -> Report:
     """Write a model as `.ort`: by default beside the source, replacing an older file.
 
     A source that is `.ort` already is only written again, aligned and reproducible, unless
     `optimize` or sizes are given.
-
-    Args:
-        supplement: Append what `to_onnx` needs to restore the source exactly.
-        keep_traces: Keep the exporter's stack traces and paths, which name folders and quote code.
-        optimize: `"cpu"` for the CPU provider; `"standard"`, which keeps to standard operators, for
-            the others; None for the operators as exported. With `allow_unsupported` the default is
-            `"standard"`. `"fixed"` and `"runtime"` are the official converter's names for the two.
-        weights: `"int8"`, `"int4"` or `"float16"`, to store the weights smaller. This is lossy, and
-            the file has no supplement.
-        keep_float: Names of layers or weights that `weights` must leave; `*` stands for any text.
-        runtime_version: Refuse what this release of ONNX Runtime (`"1.20"`) cannot run.
-        provider: `"coreml"`, `"coreml-neuralnetwork"` or `"nnapi"`: write what it takes, and report
-            an estimate of that. The default level is then `"standard"`.
-        build_config: The operator config of a reduced build, whose kernels must do.
-        allow_unsupported: Keep nodes that have no CPU kernel, and insert no float16 casts.
-        custom_op_library: A library of custom operators to ask for their types. Needs the extra.
-        target_platform: `"arm"`, `"amd64"` or `"web"`, if the file is for that alone.
-        skip_rules: The names of rules that `"cpu"` and `"standard"` must not apply.
-        constant_weights: Take weights off the list of inputs, so that they can be optimised.
-        explain: Add to the report what has changed, and what was left and why.
-        dims: Sizes for the named dimensions of the inputs, such as `{"batch": 1}`.
-        shapes: Whole shapes for inputs. They also fix their named dimensions in other inputs.
     """
-    from ort_convert.pipeline.options import Options
     from ort_convert.pipeline.to_ort import write_ort
 
     checked = Options.of(options)
@@ -73,10 +48,9 @@ def to_ort(
         return write_ort(opened, Path(destination), checked)
 
 
-@showing_keywords
-def dumps(model: ModelInput, **options: "Unpack[Keywords]") -> bytes:
+@taking_options
+def dumps(model: ModelInput, **options: Any) -> bytes:
     """Return the bytes that `to_ort` would write with these options. The model is not modified."""
-    from ort_convert.pipeline.options import Options
     from ort_convert.pipeline.to_ort import encode
 
     with open_input(model) as opened, encode(opened, Options.of(options)) as encoded:

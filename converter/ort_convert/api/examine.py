@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ort_convert.examining.inspecting.dot import to_dot
 from ort_convert.examining.inspecting.summary import Summary, as_written, refuse_sizes, summarize
@@ -15,17 +15,13 @@ from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.streams.source import Source, StrPath, open_source
-from ort_convert.pipeline.keywords import Keywords, showing_keywords
-from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.options import Options, taking_options
 from ort_convert.results import Validation
 from ort_convert.target.providers.estimate import partition_numbers
 
-if TYPE_CHECKING:
-    from typing import Unpack
 
-
-@showing_keywords
-def inspect(model: ModelInput, **options: "Unpack[Keywords]") -> Summary:
+@taking_options
+def inspect(model: ModelInput, **options: Any) -> Summary:
     """Describe a model, given as a path, bytes or a `ModelProto`, without reading its weights.
 
     A damaged model does not raise: `parse_ok` is false, and one of the two errors says why.
@@ -38,8 +34,8 @@ def inspect(model: ModelInput, **options: "Unpack[Keywords]") -> Summary:
         return summarize(source, checked)
 
 
-@showing_keywords
-def validate(model: ModelInput, **options: "Unpack[Keywords]") -> Validation:
+@taking_options
+def validate(model: ModelInput, **options: Any) -> Validation:
     """List all that `to_ort` would refuse with these options, or that is wrong with an ORT file."""
     with open_input(model) as source:
         return validate_source(source, Options.of(options))
@@ -58,12 +54,12 @@ def weights(path: StrPath) -> Mapping[str, Array]:
     return Weights(graph, source, data)
 
 
-def draw(path: StrPath, **options: "Unpack[Keywords]") -> str:
+def draw(path: StrPath, **options: Any) -> str:
     """The execution graph as Graphviz DOT. With a provider or options, as `to-ort` writes it."""
     checked = Options.of(options)
-    provider = checked.provider
+    provider = checked.target().provider
     if not provider and not checked.is_level_named:
-        checked = checked._replace(level=None, allow_unsupported=True)
+        checked = checked._replace(optimize=None, allow_unsupported=True)
     with open_source(path) as source:
         model = read_either(source)
         if isinstance(model, OrtModel):

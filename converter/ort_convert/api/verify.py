@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ort_convert.api.convert import to_onnx
 from ort_convert.api.verify_folders import verify_folders
@@ -19,16 +19,12 @@ from ort_convert.formats.storage.ort_file import check_plain, read_ort
 from ort_convert.formats.supplement.footer import read_footer
 from ort_convert.formats.supplement.restore import Supplement
 from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
+from ort_convert.graph.streams.progress import listening
 from ort_convert.graph.streams.source import Source, StrPath, open_source
-from ort_convert.pipeline.keywords import Keywords, showing_keywords
+from ort_convert.pipeline.options import Options, taking_options
 from ort_convert.results import Difference, Progress, Verification
 from ort_convert.running.session import installed_release
 from ort_convert.target.operators.releases import RELEASES
-
-if TYPE_CHECKING:
-    from typing import Unpack
-
-    from ort_convert.pipeline.options import Options
 
 ONLY_OUTPUTS = "The .ort file has no supplement, so only the outputs were compared."
 NO_SUPPLEMENT = Difference(
@@ -38,7 +34,7 @@ NO_SUPPLEMENT = Difference(
 )
 
 
-@showing_keywords
+@taking_options
 def verify(
     source: StrPath,
     converted: StrPath | None = None,
@@ -50,7 +46,7 @@ def verify(
     min_agreement: float | None = None,
     locate: bool = False,
     on_progress: Progress | None = None,
-    **options: "Unpack[Keywords]",
+    **options: Any,
 ) -> Verification:
     """Check that an `.ort` file restores to its source. Without one, convert to a temporary file.
 
@@ -104,24 +100,23 @@ def verify(
     run = run or any(given is not None for given in (inputs, *limits.values()))
     fired: list[str] = []
     used = None
-    with open_source(source) as original, TemporaryDirectory() as scratch:
+    with listening(on_progress), open_source(source) as original, TemporaryDirectory() as scratch:
         with naming(source):
             if identify(original) == "ort":
                 raise InvalidModelError("the file is ORT. Name the ONNX source first, then this.")
             if converted is None:
                 converted = Path(scratch, "converted.ort")
-                fired, used = _convert(original, converted, options, run, on_progress)
+                fired, used = _convert(original, converted, options, run)
         restoring = _check_restoring(original, converted, run)
         if not run:
             return restoring
         from ort_convert.examining.verifying.accuracy import Gates
         from ort_convert.examining.verifying.run_both import Request, run_both
-        from ort_convert.pipeline.options import Options
 
         shared = Options.of(
             {"dims": dims, "shapes": shapes, "custom_op_library": custom_op_library}
         )
-        settings = used or shared._replace(on_progress=on_progress)
+        settings = used or shared
         gates = Gates(min_cosine, min_agreement)
         request = Request(inputs, tolerance, gates, locate, settings, used is not None)
         running = run_both(original, Path(converted), request)
@@ -142,25 +137,20 @@ def verify(
     )
 
 
-def conversion_only(options: Keywords) -> list[str]:
+def conversion_only(options: dict[str, Any]) -> list[str]:
     """The options that mean nothing for a file that is converted already."""
     shared = ("custom_op_library", "dims", "shapes")
     return [name for name, value in options.items() if value and name not in shared]
 
 
 def _convert(
-    original: Source,
-    converted: Path,
-    options: Keywords,
-    will_run: bool,
-    on_progress: Progress | None,
+    original: Source, converted: Path, options: dict[str, Any], will_run: bool
 ) -> "tuple[list[str], Options]":
     """Return the rules that have fired and can be skipped, and the options that were used."""
     from ort_convert.passes.optimizing import RULES
-    from ort_convert.pipeline.options import Options
     from ort_convert.pipeline.to_ort import write_ort
 
-    checked = Options.of(options)._replace(on_progress=on_progress)
+    checked = Options.of(options)
     report = write_ort(original, converted, checked)
     if will_run and not checked.runtime_version and (installed := installed_release()):
         oldest = report.oldest_runtime

@@ -4,19 +4,15 @@ import sys
 from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
+
+from ort_convert.pipeline.options import FLAGS, LEVELS, Options
+from ort_convert.target.operators.releases import parse_release
 
 if TYPE_CHECKING:
     from argparse import _ActionsContainer
 
-    from ort_convert.pipeline.keywords import Keywords
-
-LEVELS = ("cpu", "standard", "none", "fixed", "runtime")
-KEYWORDS = (
-    *("supplement", "keep_traces", "optimize", "runtime_version", "target_platform", "dims"),
-    *("shapes", "constant_weights", "weights", "keep_float", "explain", "skip_rules"),
-    *("provider", "build_config", "allow_unsupported", "custom_op_library"),
-)
+ONLY_FOR_WRITING = ("supplement", "explain")
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -26,100 +22,42 @@ def add_json(parser: ArgumentParser) -> None:
 def add_conversion(parser: ArgumentParser, description: str | None = None) -> None:
     """The flags that decide what `to-ort` writes. `keywords` reads them."""
     group = parser.add_argument_group("how to convert", description)
-    add = group.add_argument
-    add(
-        "--optimize",
-        nargs="?",
-        const="cpu",
-        default=SUPPRESS,
-        metavar="LEVEL",
-        help="`cpu` (the default) is for the CPU; `standard` keeps to standard operators, as "
-        "CoreML and NNAPI need; `none` leaves the operators as exported. `fixed` and `runtime` "
-        "are the official converter's names for `cpu` and `standard`",
-    )
-    add(
-        "--weights",
-        choices=["int8", "int4", "float16"],
-        help="store the weights smaller: int8 makes about a quarter of the size. This is lossy, "
-        "and the source cannot be restored",
-    )
-    add(
-        "--keep-float",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="with --weights, leave the layers or weights of this name as they are; `*` stands for "
-        "any text; may be repeated",
-    )
-    add(
-        "--runtime-version",
-        metavar="X.Y",
-        type=_release,
-        help="the oldest release of ONNX Runtime that your app uses. Naming it can make the file "
-        "faster, and a model that it cannot run is refused",
-    )
-    add(
-        "--target-platform",
-        choices=["arm", "amd64", "web"],
-        help="the app runs on this platform only (default: any), which can make the file faster",
-    )
-    add(
-        "--provider",
-        choices=["coreml", "coreml-neuralnetwork", "nnapi"],
-        help="the execution provider of your app: write what it takes; implies --optimize standard",
-    )
-    add(
-        "--build-config",
-        metavar="FILE",
-        help="the operator config of your app's reduced build: use only its kernels",
-    )
-    add_sizes(group)
-    add(
-        "--constant-weights",
-        action="store_true",
-        help="take weights off the list of inputs, where old exporters put them, to optimise them",
-    )
-    add(
-        "--skip-rule",
-        action="append",
-        default=[],
-        dest="skip_rules",
-        metavar="NAME",
-        help="turn off this rule of the optimiser; may be repeated",
-    )
-    add(
-        "--keep-traces",
-        action="store_true",
-        help="keep the exporter's stack traces and paths, which name folders and quote code",
-    )
-    add(
-        "--allow-unsupported",
-        action="store_true",
-        help="for other providers: keep float16, and nodes that the CPU cannot run. The default "
-        "level is then `standard`",
-    )
-    add(
-        "--custom-op-library",
-        metavar="LIB",
-        help="the shared library of the model's custom operators (needs onnxruntime)",
-    )
+    add_flags(group, *(name for name in FLAGS if name not in ONLY_FOR_WRITING))
 
 
-def keywords(arguments: Namespace) -> "Keywords":
-    """For the library. A level that is left out stays out."""
-    given: Any = {name: value for name, value in vars(arguments).items() if name in KEYWORDS}
+def add_flags(parser: "_ActionsContainer", *names: str) -> None:
+    """The flags for these fields of `Options`."""
+    special: dict[str, dict[str, Any]] = {
+        "optimize": {"nargs": "?", "const": "cpu", "default": SUPPRESS},
+        "runtime_version": {"type": _release},
+        "dims": {"action": _AddPair, "default": {}, "type": _dimension},
+        "shapes": {"action": _AddPair, "default": {}, "type": _shape},
+    }
+    for name in names:
+        flag, default = FLAGS[name], Options._field_defaults[name]
+        settings: dict[str, Any] = {"metavar": flag.metavar, "choices": flag.choices}
+        settings |= special.get(name, {})
+        if isinstance(default, bool):
+            settings = {"action": "store_false" if default else "store_true"}
+        elif default == ():
+            settings |= {"action": "append", "default": []}
+        repeats = "; may be repeated" * (settings.get("action") in ("append", _AddPair))
+        spelling = flag.name or f"--{name.replace('_', '-')}"
+        parser.add_argument(spelling, dest=name, help=flag.help + repeats, **settings)
+
+
+def keywords(arguments: Namespace) -> dict[str, Any]:
+    """The options for the library. A level that is left out stays out."""
+    given = {name: value for name, value in vars(arguments).items() if name in FLAGS}
     if given.get("optimize", "cpu") not in LEVELS:
         arguments.usage_error(f"--optimize takes {', '.join(LEVELS)}, not {given['optimize']!r}")
     if arguments.keep_float and not arguments.weights:
         arguments.usage_error("--keep-float goes with --weights")
-    if arguments.skip_rules:
-        from ort_convert.pipeline.options import Options
-
-        try:
-            Options.of(given)
-        except ValueError as error:
-            arguments.usage_error(f"--skip-rule: {error}")
-    return cast("Keywords", given)
+    try:
+        Options.of(given)
+    except ValueError as error:
+        arguments.usage_error(str(error))
+    return given
 
 
 def add_inputs(parser: ArgumentParser) -> None:
@@ -128,27 +66,6 @@ def add_inputs(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="an .npz file, or a folder of those or of test_data_set_* folders; other inputs are "
         "made up",
-    )
-
-
-def add_sizes(parser: "_ActionsContainer") -> None:
-    parser.add_argument(
-        "--dim",
-        action=_AddPair,
-        default={},
-        dest="dims",
-        type=_dimension,
-        metavar="NAME=N",
-        help="fix an input size by its name, as in batch=1; may be repeated",
-    )
-    parser.add_argument(
-        "--shape",
-        action=_AddPair,
-        default={},
-        dest="shapes",
-        type=_shape,
-        metavar="INPUT=N,N,...",
-        help="fix the shape of an input, as in image=1,3,224,224; may be repeated",
     )
 
 
@@ -190,8 +107,6 @@ def positive(text: str) -> int:
 
 
 def _release(text: str) -> str:
-    from ort_convert.target.operators.releases import parse_release
-
     try:
         parse_release(text)
     except ValueError as error:

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("model", metavar="MODEL", help="an .onnx or .ort file")
     add("other", nargs="?", metavar="OTHER", help="a second one, to run in turns with the first")
     options.add_inputs(parser)
-    options.add_sizes(parser)
+    options.add_flags(parser, "dims", "shapes")
     add(
         "--seconds",
         type=options.number("a number of seconds"),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ort_convert.cli import options
 from ort_convert.cli.destinations import names_folder
@@ -15,11 +15,11 @@ from ort_convert.cli.explain import sections
 from ort_convert.cli.output import counted, say, show, show_json, size
 from ort_convert.cli.progress import counting_models, following_stages
 from ort_convert.cli.tables import LONGEST_FLAGS, print_sections
+from ort_convert.pipeline.options import LEVELS, Options
 
 if TYPE_CHECKING:
     from ort_convert.api.batch.jobs import Job
     from ort_convert.api.batch.updating import Ledger
-    from ort_convert.pipeline.keywords import Keywords
     from ort_convert.results import ProviderEstimate, Report
 
 HELP = "convert ONNX models to optimised .ort files, ready to ship"
@@ -30,12 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL_OR_DIR", help="a folder is searched at every depth")
     add("-o", "--output", metavar="OUT", help="a file, or a folder (default: beside each model)")
-    add(
-        "--no-supplement",
-        action="store_false",
-        dest="supplement",
-        help="leave out the data with which to-onnx restores the source; the file runs the same",
-    )
+    options.add_flags(parser, *options.ONLY_FOR_WRITING)
     options.add_conversion(parser)
     add(
         "--jobs", type=options.positive, metavar="N", help="models at a time (default: one per CPU)"
@@ -46,17 +41,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="for a folder: skip what is unchanged, and remove outputs whose source is gone",
     )
-    add(
-        "--explain",
-        action="store_true",
-        help="print what has changed, and what was left and why",
-    )
     options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
     level = vars(arguments).get("optimize", "cpu")
-    if level not in options.LEVELS and os.path.exists(level):
+    if level not in LEVELS and os.path.exists(level):
         # In `--optimize model.onnx`, the flag has taken the path for its value.
         arguments.models.append(level)
         arguments.optimize = "cpu"
@@ -104,7 +94,7 @@ def run(arguments: Namespace) -> int:
 def _convert(
     jobs: list["Job"],
     all_jobs: list["Job"],
-    keywords: "Keywords",
+    keywords: dict[str, Any],
     arguments: Namespace,
     ledger: "Ledger | None",
 ) -> dict["Job", "Report"]:
@@ -112,14 +102,13 @@ def _convert(
         return {}
     from ort_convert.api.batch.converting import run_jobs
     from ort_convert.api.batch.shared_sizes import for_all
-    from ort_convert.pipeline.options import Options
 
     settings = for_all(Options.of(keywords), [source for source, _ in all_jobs])
     workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1)
     with ExitStack() as stack:
         advance = stack.enter_context(counting_models(len(jobs)))
         if len(jobs) == 1:
-            settings = settings._replace(on_progress=stack.enter_context(following_stages()))
+            stack.enter_context(following_stages())
 
         def on_report(report: "Report") -> None:
             advance()

@@ -1,5 +1,6 @@
 """Types of values: immutable and hashable, so equal ones share their work and their tables."""
 
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -34,6 +35,20 @@ class UnstorableType(NamedTuple):
 
 
 ValueType = TensorType | SequenceType | MapType | UnstorableType
+
+
+class Sizing(NamedTuple):
+    """The input sizes that the user has fixed."""
+
+    dims: Mapping[str, int] = {}
+    shapes: Mapping[str, Sequence[int]] = {}
+    is_shared: bool = False  # Whether several models share it, so that each may lack some names.
+
+    def __bool__(self) -> bool:
+        return bool(self.dims or self.shapes)
+
+
+NO_SIZING = Sizing()
 
 
 @lru_cache(4096)

@@ -221,6 +221,8 @@ def renamed(
         [renamed_sparse(sparse, rename(sparse.name)) for sparse in graph.sparse_initializers],
         graph.name,
     )
+    copy.integers = {rename(name): found for name, found in graph.integers.items()}
+    copy.inner_types = {rename(name): found for name, found in graph.inner_types.items()}
     if isinstance(graph, OnnxGraph) and isinstance(copy, OnnxGraph):
         copy.annotations = [a for a in graph.annotations if rename(a.name) == a.name]
     return copy

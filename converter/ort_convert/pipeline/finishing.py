@@ -1,12 +1,11 @@
 """The last two stages of every conversion to ORT: check a model against its target, and wire it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ort_convert.errors import Reporter, raise_error
-from ort_convert.graph.model import Model, Node, OrtModel
+from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
-from ort_convert.passes.rewriting.reasons import Cause
 from ort_convert.results import StoredWeight
 from ort_convert.target.checks.limits import fit_limits
 from ort_convert.target.checks.portability import portability_warnings
@@ -15,6 +14,9 @@ from ort_convert.target.checks.wiring import wire
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.target import Target
 
+if TYPE_CHECKING:
+    from ort_convert.passes.optimizing.leftovers import Left
+
 
 class Lowered(NamedTuple):
     model: OrtModel
@@ -22,8 +24,7 @@ class Lowered(NamedTuple):
     warnings: list[str]
     optimizations: Mapping[str, int] = {}  # How often each rule has fired.
     notes: Sequence[str] = ()  # Advice, where nothing is wrong.
-    # Each rule that gave up, on which node, and why.
-    left: Sequence[tuple[str, Node, str, Cause, str | None]] = ()
+    left: Sequence["Left"] = ()
     touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
     weights: Sequence[StoredWeight] = ()
 

@@ -1,116 +1,208 @@
-"""The options of a conversion to ORT: as callers give them, and as the stages read them."""
+"""The options of a conversion, declared once: for the library, the command and the stages."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from ort_convert.graph.streams.source import StrPath
-from ort_convert.passes.lowering.sizing import NO_SIZING, Sizing
-from ort_convert.pipeline.keywords import DEFAULTS, Keywords
-from ort_convert.results import Progress
-from ort_convert.running import session as runtime
-from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases, parse_release
-from ort_convert.target.target import PROVIDERS, Build, Target
+from ort_convert.graph.value_types import Sizing
+from ort_convert.target.facts import ANY_PLATFORM, PLATFORMS, PROVIDERS
+from ort_convert.target.operators.releases import NEWEST_RELEASE, parse_release
+from ort_convert.target.target import Target
 
-LEVELS = {"cpu": "cpu", "standard": "standard", "none": None, None: None}
-LEVELS |= {"fixed": "cpu", "runtime": "standard"}  # The official converter's names.
-PLATFORMS = (None, "arm", "amd64", "web")
-FORMS = (None, "int8", "int4", "float16")
+Function = TypeVar("Function", bound=Callable[..., Any])
+LEVELS = {"cpu": "cpu", "standard": "standard", "none": None}
+LEVELS |= {"fixed": "cpu", "runtime": "standard"}  # These are the official converter's names.
 LARGEST_SIZE = 2**31 - 1
 
 
+class Flag(NamedTuple):
+    """How an option is shown. The flag is named as the keyword is, unless `name` says otherwise."""
+
+    help: str
+    metavar: str | None = None
+    choices: Sequence[str] | None = None
+    name: str = ""
+
+
+class DefaultLevel(str):
+    """A level that the user has not named."""
+
+
 class Options(NamedTuple):
-    supplement: bool = True
-    keep_traces: bool = False
-    level: str | None = None
-    is_level_named: bool = True
-    weights: str | None = None
-    keep_float: tuple[str, ...] = ()
-    runtime_version: str | None = None
-    provider: str | None = None
-    build_config: StrPath | None = None
-    allow_unsupported: bool = False
-    custom_op_library: StrPath | None = None
-    target_platform: str | None = None
-    skip_rules: frozenset[str] = frozenset()
-    sizing: Sizing = NO_SIZING
-    constant_weights: bool = False
-    explain: bool = False
-    on_progress: Progress | None = None
+    supplement: Annotated[
+        bool,
+        Flag(
+            "whether to append the data with which to-onnx restores the source; the file runs the "
+            "same without",
+            name="--no-supplement",
+        ),
+    ] = True
+    optimize: Annotated[
+        str | None,
+        Flag(
+            "`cpu` (the default) is for the CPU; `standard` keeps to standard operators, as CoreML "
+            "and NNAPI need; `none` leaves the operators as exported. `fixed` and `runtime` are "
+            "the official converter's names for `cpu` and `standard`",
+            "LEVEL",
+        ),
+    ] = DefaultLevel("cpu")
+    weights: Annotated[
+        str | None,
+        Flag(
+            "store the weights smaller: int8 makes about a quarter of the size. This is lossy, and "
+            "the source cannot be restored",
+            choices=("int8", "int4", "float16"),
+        ),
+    ] = None
+    keep_float: Annotated[
+        Sequence[str],
+        Flag(
+            "with smaller weights, leave the layers or weights of this name as they are; `*` "
+            "stands for any text",
+            "PATTERN",
+        ),
+    ] = ()
+    runtime_version: Annotated[
+        str | None,
+        Flag(
+            "the oldest release of ONNX Runtime that your app uses. Naming it can make the file "
+            "faster, and a model that it cannot run is refused",
+            "X.Y",
+        ),
+    ] = None
+    target_platform: Annotated[
+        str | None,
+        Flag(
+            "the app runs on this platform only (default: any), which can make the file faster",
+            choices=tuple(PLATFORMS),
+        ),
+    ] = None
+    provider: Annotated[
+        str | None,
+        Flag(
+            "the execution provider of your app: write what it takes. The default level is then "
+            "`standard`",
+            choices=tuple(PROVIDERS),
+        ),
+    ] = None
+    build_config: Annotated[
+        StrPath | None,
+        Flag("the operator config of your app's reduced build: use only its kernels", "FILE"),
+    ] = None
+    dims: Annotated[
+        Mapping[str, int] | None,
+        Flag("fix an input size by its name, as in batch=1", "NAME=N", name="--dim"),
+    ] = None
+    shapes: Annotated[
+        Mapping[str, Sequence[int]] | None,
+        Flag("fix the shape of an input, as in image=1,3,32,32", "INPUT=N,N,...", name="--shape"),
+    ] = None
+    constant_weights: Annotated[
+        bool,
+        Flag("take weights off the list of inputs, where old exporters put them, to optimise them"),
+    ] = False
+    skip_rules: Annotated[
+        Sequence[str], Flag("turn off this rule of the optimiser", "NAME", name="--skip-rule")
+    ] = ()
+    keep_traces: Annotated[
+        bool, Flag("keep the exporter's stack traces and paths, which name folders and quote code")
+    ] = False
+    allow_unsupported: Annotated[
+        bool,
+        Flag(
+            "for other providers: keep float16, and nodes that the CPU cannot run. The default "
+            "level is then `standard`"
+        ),
+    ] = False
+    custom_op_library: Annotated[
+        StrPath | None,
+        Flag("the shared library of the model's custom operators (needs onnxruntime)", "LIB"),
+    ] = None
+    explain: Annotated[bool, Flag("report what has changed, and what was left and why")] = False
+    shares_sizes: bool = False  # Whether `dims` and `shapes` are for several models at once.
 
     @classmethod
-    def of(cls, given: Keywords) -> "Options":
+    def of(cls, given: Mapping[str, Any]) -> "Options":
         """Raises for a wrong keyword or value, as a function with these parameters would."""
-        for name in sorted(given.keys() - DEFAULTS.keys()):
+        for name in sorted(given.keys() - FLAGS.keys()):
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-        full = DEFAULTS | given
-        if (full["allow_unsupported"] or full["provider"]) and "optimize" not in given:
-            full["optimize"] = "standard"  # Other providers do not know the CPU's fused operators.
-        options = cls(
-            supplement=full["supplement"] and not full["weights"],
-            weights=_one_of(FORMS, "weights", full["weights"]),
-            keep_float=_texts(full["keep_float"]),
-            keep_traces=full["keep_traces"],
-            is_level_named="optimize" in given,
-            level=LEVELS[_one_of(LEVELS, "optimize", full["optimize"])],
-            runtime_version=full["runtime_version"],
-            provider=_one_of((None, *PROVIDERS), "provider", full["provider"]),
-            build_config=full["build_config"],
-            allow_unsupported=full["allow_unsupported"],
-            custom_op_library=full["custom_op_library"],
-            target_platform=_one_of(PLATFORMS, "target_platform", full["target_platform"]),
-            skip_rules=frozenset(_texts(full["skip_rules"])),
-            sizing=sizing(full["dims"], full["shapes"]),
-            explain=full["explain"],
-            constant_weights=full["constant_weights"],
-        )
-        if options.runtime_version:
-            parse_release(options.runtime_version)
-        if options.skip_rules:
-            _check_skipped(options.skip_rules, options.level)
+        options = cls(**{name: _checked(name, value) for name, value in given.items()})
+        if (options.allow_unsupported or options.provider) and not options.is_level_named:
+            options = options._replace(optimize=DefaultLevel("standard"))
         if options.keep_float and not options.weights:
             raise ValueError("keep_float exempts layers from `weights`, which is not given")
-        return options
+        if options.skip_rules:
+            _check_skipped(options.skip_rules, options.level)
+        return options._replace(supplement=options.supplement and not options.weights)
 
     @property
-    def release(self) -> Releases:
-        return parse_release(self.runtime_version) if self.runtime_version else NEWEST_RELEASE
+    def level(self) -> str | None:
+        return LEVELS[self.optimize or "none"]
+
+    @property
+    def is_level_named(self) -> bool:
+        return not isinstance(self.optimize, DefaultLevel)
+
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(self.dims or {}, self.shapes or {}, self.shares_sizes)
 
     def target(self) -> Target:
-        version, library = self.runtime_version, self.custom_op_library
-        return Target(
-            release=self.release,
+        version = self.runtime_version
+        target = Target(
+            release=parse_release(version) if version else NEWEST_RELEASE,
             allow_unsupported=self.allow_unsupported,
             repacks=bool(self.level),
-            custom_output_types=runtime.custom_type_probe(library) if library else None,
             is_named=bool(version),
-            platform=self.target_platform,
-            provider=self.provider,
-            build=_read_build(self.build_config) if self.build_config else None,
+            platform=PLATFORMS.get(self.target_platform or "", ANY_PLATFORM),
+            provider=PROVIDERS.get(self.provider or ""),
         )
+        if self.custom_op_library:
+            from ort_convert.running.session import custom_type_probe
+
+            target = target._replace(custom_output_types=custom_type_probe(self.custom_op_library))
+        if self.build_config:
+            from ort_convert.target.builds.build import ReducedBuild
+
+            target = target._replace(build=ReducedBuild(self.build_config))
+        return target
 
 
-def _read_build(path: StrPath) -> Build:
-    from ort_convert.target.builds.build import ReducedBuild
-
-    return ReducedBuild(path)
-
-
-def _texts(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
+FLAGS: dict[str, Flag] = {
+    name: hint.__metadata__[0]
+    for name, hint in Options.__annotations__.items()
+    if hasattr(hint, "__metadata__")
+}
 
 
-def _one_of(choices: Iterable[str | None], keyword: str, value: str | None) -> str | None:
-    if value not in list(choices):
-        raise ValueError(f"{keyword} is one of {', '.join(map(repr, choices))}, not {value!r}")
+def taking_options(function: Function) -> Function:
+    """Let `help` and `inspect.signature` show the options in place of `**options`."""
+    from inspect import Parameter, signature
+
+    own, defaults = signature(function), Options._field_defaults
+    shared = [Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name]) for name in FLAGS]
+    parameters = [*[*own.parameters.values()][:-1], *shared]
+    vars(function)["__signature__"] = own.replace(parameters=parameters)
+    lines = (f"        {name}: {flag.help}" for name, flag in FLAGS.items())
+    function.__doc__ = "\n".join([function.__doc__ or "", "    Options of a conversion:", *lines])
+    return function
+
+
+def _checked(name: str, value: Any) -> Any:
+    """The value in the one form that the stages read."""
+    choices = LEVELS if name == "optimize" else FLAGS[name].choices
+    if choices and value is not None and value not in list(choices):
+        raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
+    if Options._field_defaults[name] == ():
+        return (value,) if isinstance(value, str) else tuple(value or ())
+    if name == "runtime_version" and value:
+        parse_release(value)
+    if name == "dims" and value:
+        return {key: _size(size) for key, size in value.items()}
+    if name == "shapes" and value:
+        return {key: tuple(map(_size, shape)) for key, shape in value.items()}
     return value
-
-
-def sizing(dims: Mapping[str, int] | None, shapes: Mapping[str, Sequence[int]] | None) -> Sizing:
-    return Sizing(
-        {name: _size(size) for name, size in (dims or {}).items()},
-        {name: tuple(map(_size, shape)) for name, shape in (shapes or {}).items()},
-    )
 
 
 def _size(given: int) -> int:
@@ -119,10 +211,10 @@ def _size(given: int) -> int:
     return size
 
 
-def _check_skipped(names: frozenset[str], level: str | None) -> None:
+def _check_skipped(names: Iterable[str], level: str | None) -> None:
     from ort_convert.passes.optimizing import RULES
 
-    if unknown := sorted(map(repr, names - RULES.keys())):
+    if unknown := sorted(map(repr, {*names} - RULES.keys())):
         raise ValueError(
             f"there is no rule {' or '.join(unknown)}. The rules are {', '.join(sorted(RULES))}"
         )

@@ -15,6 +15,7 @@ from ort_convert.formats.supplement.carrying import carried_over
 from ort_convert.formats.supplement.footer import read_footer
 from ort_convert.formats.supplement.restore import Supplement
 from ort_convert.graph.streams.payloads import FileRange, Payload, length_of
+from ort_convert.graph.streams.progress import listener
 from ort_convert.graph.streams.source import Source
 from ort_convert.graph.streams.spliced import Spliced
 from ort_convert.passes.lowering.repairs import needs_renewal
@@ -27,6 +28,7 @@ from ort_convert.results import Progress, ProviderEstimate, Report
 from ort_convert.target.checks.portability import portability_warnings
 from ort_convert.target.checks.stored import check_graph
 from ort_convert.target.checks.support import check_support
+from ort_convert.target.facts import PROVIDERS
 from ort_convert.target.target import Target
 
 
@@ -46,7 +48,7 @@ def write_ort(
         check_distinct(destination, [*encoded.side_files, *shared])
         if make_folder:
             destination.parent.mkdir(parents=True, exist_ok=True)
-        on_progress = options.on_progress
+        on_progress = listener.get()
         pieces = _reporting(encoded, on_progress) if on_progress else encoded.pieces
         size = staging.write(destination, ".ort", pieces)
     lowered = encoded.lowered
@@ -77,7 +79,7 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
     is_ort = identify(source) == "ort"
     if is_ort and not (options.is_level_named or options.weights or options.provider):
-        options = options._replace(level=None)
+        options = options._replace(optimize=None)
     target = options.target()
     if is_ort:
         footer = read_footer(source)
@@ -102,11 +104,11 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
 
 
 def _estimate(lowered: Lowered, options: Options) -> ProviderEstimate | None:
-    if not options.provider:
+    if not (provider := PROVIDERS.get(options.provider or "")):
         return None
     from ort_convert.target.providers.estimate import estimate
 
-    return estimate(lowered.model, options.provider, options.release)
+    return estimate(lowered.model, provider, options.target().release)
 
 
 def _reporting(encoded: Encoded, on_progress: Progress) -> Iterator[Payload]:

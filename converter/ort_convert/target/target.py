@@ -1,13 +1,12 @@
-"""What a model is lowered for."""
+"""What a file is for: a release of the runtime, a platform, a provider and a build."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from ort_convert.graph.model import Graph, Model, Node
 from ort_convert.graph.value_types import ValueType
+from ort_convert.target.facts import ANY_PLATFORM, PROVIDERS, Platform, Provider
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
-
-PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
 
 
 class Build(Protocol):
@@ -28,16 +27,17 @@ class Target(NamedTuple):
     # Loads a model of one custom operator with its library, and tells the output types.
     custom_output_types: Callable[[Model], list[ValueType]] | None = None
     is_named: bool = False  # Whether the user gave the release.
-    platform: str | None = None
-    provider: str | None = None
+    platform: Platform = ANY_PLATFORM
+    provider: Provider | None = None
     build: Build | None = None
 
     @property
     def provider_keeps_float16(self) -> bool:
         """Whether the float16 nodes that the provider takes get no casts for the CPU."""
-        return self.provider == "coreml"
+        return bool(self.provider and self.provider.float16_warning)
 
-    @property
-    def is_arm(self) -> bool:
-        """It lets a file keep what only ARM runs. Lowering never makes such nodes."""
-        return self.platform == "arm"
+    def providers_served(self, is_standard: bool) -> list[Provider]:
+        """The providers from which no rewrite may take work."""
+        if self.provider:
+            return [self.provider]
+        return [each for each in PROVIDERS.values() if is_standard and each.shapes_standard]

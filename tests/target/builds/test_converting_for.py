@@ -8,8 +8,6 @@ import pytest
 import ort_convert
 from ort_convert import UnsupportedModelError
 from ort_convert.cli import main
-from ort_convert.passes.optimizing.rule import Heed
-from ort_convert.pipeline import fitting
 from scripts.check.runtimes_models import fusion_cases
 from tests.passes.optimizing.fusion_cases import case
 from tests.passes.optimizing.support import optimized
@@ -170,11 +168,7 @@ def test_float16_fits_the_build_of_its_plain_file(options):
         (case("y = Identity(x)", inputs="x[2,3]"), "Reshape"),
     ],
 )
-def test_no_rule_undoes_a_spelling(source, operators, monkeypatch):
-    # A later attempt would hide that the first ran out of its budget.
-    monkeypatch.setattr(
-        fitting, "_retreats", lambda first, *_: [first._replace(heeds_build=Heed.NEVER)]
-    )
+def test_no_rule_undoes_a_spelling(source, operators):
     report = ort_convert.to_ort(source.model(), "m.ort", build_config=config_with(operators))
     assert report.warnings == ()
     assert report.optimizations == {"spell_for_the_build": 1}

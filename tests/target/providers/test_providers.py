@@ -10,7 +10,7 @@ from onnx import helper
 from onnxruntime.tools.mobile_helpers import usability_checker
 
 import ort_convert
-from ort_convert.target.providers.placement import listed
+from ort_convert.target.providers.history import listed
 from ort_convert.target.providers.remedies import Remedies
 from ort_convert.target.providers.values import Values
 from scripts.generate.provider_operators import TABLES, gather

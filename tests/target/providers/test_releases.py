@@ -5,14 +5,15 @@ import onnx
 import pytest
 
 import ort_convert
+from ort_convert.target import facts
 from ort_convert.target.operators.releases import (
     OLDEST_RELEASE,
     RELEASES,
     parse_release,
     releases_from,
 )
-from ort_convert.target.providers.history import newest_opset
-from ort_convert.target.providers.placement import listed, place, provider_named
+from ort_convert.target.providers.history import listed, newest_opset
+from ort_convert.target.providers.placement import conditions_of, place
 from ort_convert.target.providers.values import Values
 from tests.support import floats, model, save, tables
 
@@ -112,7 +113,7 @@ def values_of(given, nodes, opset=17):
 
 def reasons(values, name, version=RELEASES[-1]):
     """For each node by itself, whatever its partition is worth."""
-    provider = provider_named(name, parse_release(version))
+    provider = conditions_of(facts.PROVIDERS[name], parse_release(version))
     placement = place(values, provider._replace(fault_of_partition=lambda values, nodes: ""))
     return " ".join(reason.text for reason in placement.reasons.values())
 
@@ -142,7 +143,9 @@ def test_an_even_split_needs_its_size_from_1_27(name):
 
 @pytest.mark.parametrize("name", BOTH)
 def test_a_trivial_partition_is_dropped_from_1_27(name):
-    before, after = (provider_named(name, parse_release(v)) for v in ("1.26", "1.27"))
+    before, after = (
+        conditions_of(facts.PROVIDERS[name], parse_release(v)) for v in ("1.26", "1.27")
+    )
     idle = values_of("float[2,3]", "t = Transpose(x) y = Transpose(t)")
     assert place(idle, before).partitions
     assert not place(idle, after).partitions
@@ -156,14 +159,18 @@ def test_the_limit_on_the_opset():
 
 @pytest.mark.parametrize("name", PROVIDERS)
 def test_the_ends_of_the_history(name):
-    oldest_read = provider_named(name, parse_release("1.21")).operators
-    assert provider_named(name, OLDEST_RELEASE).operators == oldest_read
-    assert provider_named(name, releases_from("1.21")).operators == oldest_read
-    assert provider_named(name).operators >= set(listed()[name])
+    oldest_read = conditions_of(facts.PROVIDERS[name], parse_release("1.21")).operators
+    assert conditions_of(facts.PROVIDERS[name], OLDEST_RELEASE).operators == oldest_read
+    assert conditions_of(facts.PROVIDERS[name], releases_from("1.21")).operators == oldest_read
+    assert conditions_of(facts.PROVIDERS[name]).operators >= set(listed()[name])
 
 
 def test_only_programs_take_float16():
-    assert [provider_named(name).takes_float16 for name in PROVIDERS] == [True, False, False]
+    assert [bool(facts.PROVIDERS[name].float16_warning) for name in PROVIDERS] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_the_command_follows_the_runtime_version(cli):

@@ -5,7 +5,7 @@ import pytest
 
 import ort_convert
 from ort_convert.cli import main
-from ort_convert.target.target import PROVIDERS
+from ort_convert.target.facts import PROVIDERS
 from tests.passes.optimizing.fusion_cases import case
 from tests.passes.optimizing.support import optimized
 from tests.support import floats, model, save

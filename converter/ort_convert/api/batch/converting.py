@@ -13,24 +13,22 @@ from ort_convert.api.batch.shared_sizes import for_all
 from ort_convert.errors import ConvertError, describe_error
 from ort_convert.graph.streams.payloads import FileRange
 from ort_convert.graph.streams.source import StrPath, open_source
-from ort_convert.pipeline.keywords import Keywords, showing_keywords
-from ort_convert.pipeline.options import Options
+from ort_convert.pipeline.options import Options, taking_options
 from ort_convert.pipeline.to_ort import write_ort
 from ort_convert.results import Report
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-    from typing import Unpack
 
 
-@showing_keywords
+@taking_options
 def convert_all(
     sources: StrPath | Iterable[StrPath],
     *,
     output_dir: StrPath | None = None,
     executor: "Executor | None" = None,
     on_report: Callable[[Report], None] | None = None,
-    **options: "Unpack[Keywords]",
+    **options: Any,
 ) -> list[Report]:
     """Run `to_ort` on files, and on the `.onnx` files in folders. Return one report for each.
 

@@ -33,4 +33,4 @@ def for_all(options: Options, paths: Sequence[Path]) -> Options:
         }:
             break
     check_names(options.sizing, dimensions, inputs, "the models have")
-    return options._replace(sizing=options.sizing._replace(is_shared=True))
+    return options._replace(shares_sizes=True)

@@ -14,10 +14,9 @@ from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Graph, Model, OnnxModel, OrtModel, Tensor
 from ort_convert.graph.streams.payloads import FileRange, Unavailable
 from ort_convert.graph.streams.source import SideFile, Source
-from ort_convert.graph.value_types import Dimension, shape_of, type_name
+from ort_convert.graph.value_types import Dimension, Sizing, shape_of, type_name
 from ort_convert.graph.walk import all_graphs, placed_graphs
 from ort_convert.passes.lowering import legalize, resolve
-from ort_convert.passes.lowering.sizing import Sizing
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import drafted, lower
 from ort_convert.results import ProviderEstimate
@@ -112,7 +111,7 @@ class Summary:
 
 
 def summarize(source: Source, options: Options) -> Summary:
-    sizing, provider = options.sizing, options.provider
+    sizing, provider = options.sizing, options.target().provider
     findings, kind = Findings(), None
     model: OnnxModel | OrtModel
     try:
@@ -152,7 +151,7 @@ def summarize(source: Source, options: Options) -> Summary:
     if unsound:
         return replace(summary, provider_error=str(unsound))
     try:  # The names in the sizing are gone from the model by now.
-        written = as_written(model, options._replace(sizing=sizing._replace(is_shared=True)))
+        written = as_written(model, options._replace(shares_sizes=True))
         return replace(summary, provider=estimate(written, provider, options.target().release))
     except ConvertError as error:
         return replace(summary, provider_error=str(error))
@@ -175,7 +174,7 @@ def _lower(model: OnnxModel, findings: Findings, sizing: Sizing) -> Work:
     draft = resolve(model, Target(), findings.errors.append, sizing)
     work = count_work(draft.model.graph)
     is_whole = not findings.errors  # A node that cannot be typed is left out.
-    check_draft(draft, Target(), findings, Options())
+    check_draft(draft, Target(), findings, Options(optimize=None))
     return Work(work.by_node, work.is_exact and is_whole)
 
 
@@ -276,8 +275,7 @@ def as_written(model: Model, options: Options) -> Model:
     try:
         return _lowered(model, options)
     except UnsupportedModelError:  # A provider may take what the CPU cannot run.
-        shared = options.sizing._replace(is_shared=True)
-        return _lowered(model, options._replace(allow_unsupported=True, sizing=shared))
+        return _lowered(model, options._replace(allow_unsupported=True, shares_sizes=True))
 
 
 def _lowered(model: OnnxModel, options: Options) -> Model:

@@ -46,8 +46,7 @@ class Findings:
 
 
 def validate_source(source: Source, options: Options) -> Validation:
-    target, options = options.target(), options._replace(on_progress=listener.get())
-    findings = Findings()
+    target, findings = options.target(), Findings()
     try:
         kind = identify(source)
         findings.errors += _name_faults(source, kind)
@@ -95,7 +94,7 @@ def check_onnx(
     _reached(2 / 3)
     findings.warnings += _tolerated(model, draft.model)
     if source_map.external_errors:  # The rules read the weights.
-        target, options = target._replace(repacks=False), options._replace(level=None)
+        target, options = target._replace(repacks=False), options._replace(optimize=None)
     lowered = check_draft(draft, target, findings, options)
     reported = {error.cause for error in findings.errors}
     findings.errors += [
@@ -110,7 +109,7 @@ def check_draft(draft: Draft, target: Target, findings: Findings, options: Optio
     if is_unsound and needs_casts(draft, target):
         target = target._replace(allow_unsupported=True)  # Casts need a sound graph.
     if findings.errors:  # So do the rules.
-        target, options = target._replace(repacks=False), options._replace(level=None)
+        target, options = target._replace(repacks=False), options._replace(optimize=None)
     lowered = lower_draft(draft, target, options, findings.errors.append)
     findings.releases = lowered.releases
     return lowered

@@ -21,8 +21,7 @@ from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.model import Model
 from ort_convert.graph.streams.source import StrPath, open_source
-from ort_convert.graph.value_types import shape_of
-from ort_convert.passes.lowering.sizing import Sizing
+from ort_convert.graph.value_types import Sizing, shape_of
 from ort_convert.results import Profile, Progress, Timing
 from ort_convert.running import session as runtime
 

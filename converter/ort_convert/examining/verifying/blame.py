@@ -8,7 +8,6 @@ from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.graph.model import Graph, Node
 from ort_convert.graph.streams.source import Source
 from ort_convert.graph.value_types import shape_of
-from ort_convert.passes.lowering.sizing import Sizing
 from ort_convert.passes.optimizing import RULES
 from ort_convert.pipeline.finishing import Lowered
 from ort_convert.pipeline.options import Options
@@ -44,11 +43,11 @@ def _guesses(options: Options, converted: Graph) -> Iterator[Options]:
         for name, shape in shapes.items()
         if shape is not None and all(isinstance(size, int) for size in shape)
     }
-    sized = options._replace(sizing=Sizing({}, fixed, is_shared=True))
-    yield sized._replace(level=None)
+    sized = options._replace(dims=None, shapes=fixed, shares_sizes=True)
+    yield sized._replace(optimize=None)
     for level in ("cpu", "standard"):
         for release in (None, RELEASES[-1]):
-            yield sized._replace(level=level, runtime_version=release)
+            yield sized._replace(optimize=level, runtime_version=release)
 
 
 def _values(graph: Graph) -> set[tuple[str, ...]]:

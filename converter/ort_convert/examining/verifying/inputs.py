@@ -8,8 +8,8 @@ from ort_convert.examining.verifying.running import Run
 from ort_convert.examining.verifying.samples import Samples
 from ort_convert.examining.verifying.trials import Findings, Trial, completed, find_trials
 from ort_convert.graph.model import Graph, Model
-from ort_convert.graph.value_types import refined, shape_of
-from ort_convert.passes.lowering.sizing import Sizing, fix_sizes
+from ort_convert.graph.value_types import Sizing, refined, shape_of
+from ort_convert.passes.lowering.sizing import fix_sizes
 from ort_convert.target.shapes.symbols import erased
 
 

@@ -24,10 +24,9 @@ from ort_convert.passes.lowering import legalize, resolve
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.running.session import installed_release
-from ort_convert.target.checks.support import NEEDS_PROVIDER, check_support
+from ort_convert.target.checks.support import lacks_float16_casts
 from ort_convert.target.checks.wiring import wire
 from ort_convert.target.operators.saved_fusions import saved_fusions
-from ort_convert.target.target import Target
 
 REPLAYED = "with its saved fusions replayed"
 
@@ -42,8 +41,7 @@ class Pair:
         self.source, self.stored = read_onnx(original).model, read_ort(file).model
         self.constants = Weights(self.source.graph, original, mapped(original.path))
         self.has_fusions = any(map(saved_fusions, all_graphs(self.stored.graph)))
-        doubts = check_support(self.stored, Target(provider="coreml"), lambda problem: None)
-        self.needs_casts = NEEDS_PROVIDER in doubts.warnings
+        self.needs_casts = lacks_float16_casts(self.stored)
         self._rounded: set[int] | None = None
 
     def load_source(self) -> Run:
@@ -86,7 +84,8 @@ class Pair:
     def _opened(self, onnx_file: Source, path: Path) -> Inner:
         """With the casts that the runtime adds, so that float16 hides no value's last bits."""
         library = self.sessions.library
-        target = Options(runtime_version=installed_release(), custom_op_library=library).target()
+        options = Options(runtime_version=installed_release(), custom_op_library=library)
+        target = options._replace(optimize=None).target()
         draft = resolve(read_onnx(onnx_file).model, target._replace(repacks=True))
         legalize(draft, target)
         draft.model.ir_version = max(draft.model.ir_version, FIRST_IR_WITH_FREE_INITIALIZERS)

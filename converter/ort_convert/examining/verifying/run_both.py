@@ -22,6 +22,7 @@ from ort_convert.examining.verifying.sessions import Sessions
 from ort_convert.examining.verifying.steering import is_random
 from ort_convert.examining.verifying.trials import Trial
 from ort_convert.graph.model import SHRUNK_TO, Graph
+from ort_convert.graph.streams.progress import listener
 from ort_convert.graph.streams.source import Source, open_source
 from ort_convert.pipeline.options import Options
 from ort_convert.results import Difference, OutputComparison, Verification
@@ -44,7 +45,7 @@ class Request(NamedTuple):
 
 def run_both(original: Source, converted: Path, request: Request) -> Verification:
     """What the runs show. `ok` and `identical` are for the caller to set."""
-    sessions = Sessions(request.options.custom_op_library, request.options.on_progress)
+    sessions = Sessions(request.options.custom_op_library, listener.get())
     with open_source(converted) as file:
         return _Comparison(Pair(original, file, sessions), request).run()
 

@@ -1,6 +1,7 @@
 """Let long loops tell a progress bar how far they are, from however deep they run."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
@@ -12,6 +13,20 @@ ONE_WEIGHT = "a large weight"  # This stage is shown only while it holds up the 
 FEW = 16  # A loop of no more steps is not worth a bar.
 
 listener: ContextVar["Progress | None"] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(on_progress: "Progress | None") -> Iterator[None]:
+    token = listener.set(on_progress or listener.get())
+    try:
+        yield
+    finally:
+        listener.reset(token)
+
+
+def report_progress(stage: str, share: float) -> None:
+    if on_progress := listener.get():
+        on_progress(stage, share)
 
 
 def followed(items: Sequence[T], stage: str) -> Iterable[T]:

@@ -1,6 +1,29 @@
 """Store weights in fewer bits. This is the one stage that changes what a model computes."""
 
-from ort_convert.passes.compressing.driver import Choice, compress
-from ort_convert.passes.compressing.names import Names
+import numpy as np
 
-__all__ = ["Choice", "Names", "compress"]
+from ort_convert.passes.compressing import advice
+from ort_convert.passes.compressing.applying import apply
+from ort_convert.passes.compressing.choosing import Request, choose
+from ort_convert.passes.compressing.names import Names
+from ort_convert.passes.optimizing.context import Policy
+from ort_convert.passes.rewriting.draft import Draft
+from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.results import StoredWeight
+
+__all__ = ["Names", "Request", "compress"]
+
+
+def compress(
+    draft: Draft, policy: Policy, request: Request
+) -> tuple[list[StoredWeight], list[str]]:
+    """Return each weight's form, and notes for the user."""
+    root = Editor(draft)
+    policy = policy._replace(providers=(), heeds_build=True, is_last=True)
+    with np.errstate(all="ignore"):  # A weight's loss shows whether it overflows.
+        recipe = choose(root, policy, request)
+        weights = [choice.described(request.names) for choice in recipe.choices]
+        notes = list(advice.on_speed(root, recipe, request.form, policy))
+        draft.warnings += advice.warnings(root, recipe, request, policy, weights)
+        apply(root, recipe, policy)
+    return weights, notes

@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from math import prod
 
+from ort_convert.errors import quote
 from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
-from ort_convert.passes.compressing.uses import LEAST_WEIGHTS, Role, Use
+from ort_convert.passes.compressing.choosing import Request
+from ort_convert.passes.compressing.recipe import Recipe
+from ort_convert.passes.compressing.uses import LEAST_WEIGHTS, Role, WeightUse, has_cache
+from ort_convert.passes.optimizing.context import CPU, Policy
 from ort_convert.passes.optimizing.matching import fixed
-from ort_convert.passes.optimizing.rule import CPU, Settings
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.results import StoredWeight
 
@@ -15,23 +18,24 @@ FEW_ROWS = 4
 NOTABLE_SHARE = 0.3  # Of the stored bytes.
 
 
-def on_speed(root: Editor, groups: list[list[Use]], form: str, settings: Settings) -> Iterator[str]:
-    if form == "int4" and settings.target.platform in (None, "web"):
+def on_speed(root: Editor, recipe: Recipe, form: str, policy: Policy) -> Iterator[str]:
+    groups = [choice.uses for choice in recipe.choices]
+    if form == "int4" and policy.target.platform.may_lack_four_bit_kernels:
         yield "on the web, four-bit weights run several times slower than float; use int8 there"
     elif form == "float16" and _reads_weights_once(root, groups):
         yield (
             "each weight serves only a few rows here, as in a decoder, so float16 can take twice "
             "as long as float; --weights int8 is smaller and faster"
         )
-    elif form == "int8" and settings.level != CPU:
+    elif form == "int8" and policy.level != CPU:
         yield (
             "in standard operators, the CPU expands each weight at each run, and a provider may "
             "leave those layers to it; --optimize cpu computes in integers"
         )
 
 
-def _reads_weights_once(root: Editor, groups: list[list[Use]]) -> bool:
-    def has_few_rows(use: Use) -> bool:
+def _reads_weights_once(root: Editor, groups: list[list[WeightUse]]) -> bool:
+    def has_few_rows(use: WeightUse) -> bool:
         rows = fixed((use.graph.shape(use.node.inputs[0]) or (None, None))[:-1])
         return use.role is Role.PRODUCT and rows is not None and prod(rows) <= FEW_ROWS
 
@@ -41,19 +45,23 @@ def _reads_weights_once(root: Editor, groups: list[list[Use]]) -> bool:
     )
 
 
-def has_cache(root: Editor) -> bool:
-    """Whether keys or values of earlier tokens come in, to be extended."""
-    inputs = {name for name in root.graph.inputs if root.rank(name) == 4}
-    return any(
-        "Attention" in node.operation.label
-        or (node.operation.label == "Concat" and node.operation.get("axis") in (2, -2))
-        for graph in root.walk()
-        for name in inputs
-        for node in graph.consumers(name)
-    )
+def warnings(
+    root: Editor, recipe: Recipe, request: Request, policy: Policy, weights: list[StoredWeight]
+) -> Iterator[str]:
+    for pattern in request.keep_float:
+        if not request.names.matching(pattern):
+            yield f"--keep-float {quote(pattern)} matches no weight or layer."
+    yield from _on_passed_over(root, bool(weights))
+    if recipe.releases != policy.releases:
+        yield (
+            f"Four-bit weights need ONNX Runtime {recipe.releases.oldest} or later, where the "
+            f"model alone runs from {policy.releases.oldest}. Name your app's release with "
+            "--runtime-version."
+        )
+    yield from _on_size(weights, request.form)
 
 
-def on_passed_over(root: Editor, has_others: bool) -> Iterator[str]:
+def _on_passed_over(root: Editor, has_others: bool) -> Iterator[str]:
     large = [
         (graph, tensor)
         for graph in root.walk()
@@ -68,7 +76,7 @@ def on_passed_over(root: Editor, has_others: bool) -> Iterator[str]:
         yield "--weights found no float weights large enough to shrink."
 
 
-def on_size(weights: list[StoredWeight], form: str) -> Iterator[str]:
+def _on_size(weights: list[StoredWeight], form: str) -> Iterator[str]:
     wider: Counter[str] = Counter()
     for weight in weights:
         if weight.form.startswith("float") and weight.form != form:

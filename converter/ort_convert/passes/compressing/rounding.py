@@ -13,6 +13,7 @@ from ort_convert.graph.elements import FLOAT, FLOAT16, INT8, UINT8
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams.payloads import CHUNK_SIZE
 from ort_convert.graph.streams.tiles import Array
+from ort_convert.passes.optimizing.quantized.packing import paired
 from ort_convert.passes.optimizing.weights import array_of, cast, derived, tiles
 
 SHARES = np.array([1, 0.94, 0.88, 0.82, 0.76], "f")  # Of a block's range, that its codes span.
@@ -166,10 +167,3 @@ def _best_shares(blocks: Array) -> Array:
         sums.append((whole * whole).sum(2, np.int32, keepdims=True))
     best: Array = np.argmin(sums, 0).astype(np.uint8)
     return best
-
-
-def paired(numbers: Array) -> Array:
-    """Two to a byte along the last axis, the first in the low half."""
-    even = np.pad(numbers, [(0, 0)] * (numbers.ndim - 1) + [(0, numbers.shape[-1] % 2)])
-    packed: Array = even[..., ::2] + 16 * even[..., 1::2]
-    return packed

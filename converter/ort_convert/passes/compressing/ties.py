@@ -2,10 +2,10 @@
 
 from ort_convert.graph.streams.origins import Action, origins_of
 from ort_convert.graph.streams.payloads import Payload
-from ort_convert.passes.compressing.uses import Role, Use
+from ort_convert.passes.compressing.uses import Role, WeightUse
 
 
-def tied_again(groups: dict[Payload, list[Use]]) -> list[list[Use]]:
+def tied_again(groups: dict[Payload, list[WeightUse]]) -> list[list[WeightUse]]:
     """A table's readers then take their rows from the product's copy."""
     products = {
         _original(uses[0]): uses
@@ -25,7 +25,7 @@ def tied_again(groups: dict[Payload, list[Use]]) -> list[list[Use]]:
     return kept
 
 
-def _original(use: Use) -> tuple[Payload, tuple[int, ...], bool]:
+def _original(use: WeightUse) -> tuple[Payload, tuple[int, ...], bool]:
     """What was widened or transposed, its shape there, and whether an output has a column of it."""
     payload, dims, is_by_column = use.tensor.payload, use.tensor.dims, use.is_by_column
     while len(origins := origins_of(payload)) == 1 and len(origins[0].steps) == 1:

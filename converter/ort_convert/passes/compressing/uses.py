@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
+from math import prod
 from typing import NamedTuple
 
 from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import Payload
 from ort_convert.passes.optimizing.fallback import editable
+from ort_convert.passes.optimizing.weights import cast, transposed
 from ort_convert.passes.optimizing.windows import CONVS
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.noise import home
@@ -32,7 +34,7 @@ class Role(Enum):
     EXACT = auto()  # Its reader may jump, or is not known.
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     graph: Editor
     node: Node
     position: int
@@ -47,9 +49,25 @@ class Use(NamedTuple):
             return not self.node.operation.get("transB")
         return self.is_turned
 
+    @property
+    def in_float(self) -> Tensor:
+        return self.tensor if self.tensor.element == FLOAT else cast(self.tensor, FLOAT)
 
-def uses_by_weight(root: Editor) -> dict[Payload, list[Use]]:
-    found: dict[Payload, list[Use]] = {}
+    @property
+    def row_length(self) -> int:
+        """The weights that one output sums."""
+        dims = self.tensor.dims
+        return prod(dims[1:]) if self.role is Role.FILTER else dims[0 if self.is_by_column else -1]
+
+    @property
+    def by_rows(self) -> Tensor:
+        """The weights as a float32 matrix with a row for each output."""
+        tensor = transposed(self.in_float, (1, 0)) if self.is_by_column else self.in_float
+        return tensor._replace(dims=(tensor.element_count // self.row_length, self.row_length))
+
+
+def uses_by_weight(root: Editor) -> dict[Payload, list[WeightUse]]:
+    found: dict[Payload, list[WeightUse]] = {}
     free = set(editable(root))
     for graph in root.walk():
         for use in _uses(graph):
@@ -60,7 +78,19 @@ def uses_by_weight(root: Editor) -> dict[Payload, list[Use]]:
     return found
 
 
-def _uses(graph: Editor) -> Iterator[Use]:
+def has_cache(root: Editor) -> bool:
+    """Whether keys or values of earlier tokens come in, to be extended."""
+    inputs = {name for name in root.graph.inputs if root.rank(name) == 4}
+    return any(
+        "Attention" in node.operation.label
+        or (node.operation.label == "Concat" and node.operation.get("axis") in (2, -2))
+        for graph in root.walk()
+        for name in inputs
+        for node in graph.consumers(name)
+    )
+
+
+def _uses(graph: Editor) -> Iterator[WeightUse]:
     for node in graph.nodes():
         if node.operation.label == "Cast" and _behind_cast(graph, node.outputs[0]):
             continue
@@ -73,7 +103,7 @@ def _uses(graph: Editor) -> Iterator[Use]:
             ):
                 owner = home(graph, name)[0]
                 role = Role.EXACT if owner.is_output(name) else _role(graph, node, position, tensor)
-                yield Use(graph, node, position, tensor, role)
+                yield WeightUse(graph, node, position, tensor, role)
 
 
 def _behind_cast(graph: Editor, name: str) -> Tensor | None:

@@ -6,7 +6,7 @@ from functools import partial
 from ort_convert.errors import Reporter, UnsupportedModelError, join_places, quote, raise_error
 from ort_convert.graph.elements import FLOAT16, INT4, UINT4, element_name
 from ort_convert.graph.model import Node, OnnxModel
-from ort_convert.graph.value_types import TensorType
+from ort_convert.graph.value_types import NO_SIZING, Sizing, TensorType
 from ort_convert.graph.walk import all_graphs, all_operations, placed_graphs
 from ort_convert.passes.lowering.casts import insert_float16_casts
 from ort_convert.passes.lowering.dequantize import DEQUANTIZE, unshare_dequantize_nodes
@@ -15,7 +15,7 @@ from ort_convert.passes.lowering.plans import Planner
 from ort_convert.passes.lowering.repairs import lower_unused_opset
 from ort_convert.passes.lowering.resolve import resolve_graph
 from ort_convert.passes.lowering.respelling import respell
-from ort_convert.passes.lowering.sizing import NO_SIZING, Sizing, check_reshapes, fix_sizes
+from ort_convert.passes.lowering.sizing import check_reshapes, fix_sizes
 from ort_convert.passes.lowering.unused import drop_unloadable_constants
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
@@ -71,18 +71,19 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
         passes.append(unshare_dequantize_nodes)
     if not is_widened and needs_casts(draft, target):
-        spared = _taken(draft, target) if target.provider_keeps_float16 else ()
-        passes.append(partial(insert_float16_casts, spared=spared))
+        passes.append(partial(insert_float16_casts, spared=_left_in_float16(draft, target)))
     if passes:
         _run(draft, passes)
     respell(draft, target, is_cast=True)
     lower_unused_opset(draft.model)
 
 
-def _taken(draft: Draft, target: Target) -> set[Node]:
+def _left_in_float16(draft: Draft, target: Target) -> set[Node]:
+    if not (target.provider and target.provider_keeps_float16):
+        return set()
     from ort_convert.target.providers.estimate import partition_numbers
 
-    return set(partition_numbers(draft.model, str(target.provider), target.release))
+    return set(partition_numbers(draft.model, target.provider, target.release))
 
 
 def _refuse_four_bits(draft: Draft) -> None:

@@ -255,7 +255,7 @@ def respell(draft: Draft, target: Target, is_cast: bool) -> None:
 def _faultless(use: Use) -> Releases:
     """Leaves out the faults of some processors, and those of old releases on some inputs."""
     releases = ALL_RELEASES
-    for fault in faults_of(use, None):
-        if not fault.platform and (fault.is_certain or fault.releases & NEWEST_RELEASE):
+    for fault in faults_of(use):
+        if not fault.is_on_arm and (fault.is_certain or fault.releases & NEWEST_RELEASE):
             releases -= fault.releases
     return releases

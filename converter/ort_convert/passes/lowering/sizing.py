@@ -1,28 +1,15 @@
 """Fix what a model's inputs leave open: their sizes, and weights that an app may override."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable
 from math import prod
-from typing import NamedTuple
 
 from ort_convert.errors import ConvertError, Reporter, item_place, quote
 from ort_convert.graph.model import Graph
-from ort_convert.graph.value_types import Shape, TensorType, describe_shape, shape_of
+from ort_convert.graph.value_types import Shape, Sizing, TensorType, describe_shape, shape_of
 from ort_convert.graph.walk import all_graphs, node_place
 
 MOST_LISTED = 20
-
-
-class Sizing(NamedTuple):
-    dims: Mapping[str, int] = {}
-    shapes: Mapping[str, Sequence[int]] = {}
-    is_shared: bool = False  # By several models, so that each may lack some of the names.
-
-    def __bool__(self) -> bool:
-        return bool(self.dims or self.shapes)
-
-
-NO_SIZING = Sizing()
 
 
 def dimension_names(graph: Graph) -> list[str]:

@@ -2,9 +2,10 @@
 
 from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
+from ort_convert.passes.optimizing.context import origin
 from ort_convert.passes.optimizing.evaluating import EVALUATORS
 from ort_convert.passes.optimizing.matching import MOST_VALUES, RESHAPES, fixed
-from ort_convert.passes.optimizing.rule import Rewriter, origin
+from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.optimizing.weights import HELD, is_plain
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
@@ -29,22 +30,22 @@ def growth_by(g: Rewriter, node: Node, result: Tensor) -> tuple[int, list[Node]]
     widens = (label, graph.element(node.inputs[0]), result.element) == ("Cast", FLOAT16, FLOAT)
     is_vector = result.element_count == max(result.dims, default=1) <= MOST_VALUES
     is_slight = is_vector or result.expected_length <= HELD
-    if label == "Transpose" or (widens and (g.run.widens_weights or is_slight)):
+    if label == "Transpose" or (widens and (g.policy.widens_weights or is_slight)):
         return 0, []  # At each run these would cost more than the products that read them.
     if widens:
         raise NotExpressibleError("the weights stay float16", Cause.STORAGE)
-    if node in g.run.paid or result.expected_length - _freed(g, [node]) <= FREE_GROWTH:
+    if node in g.budget.paid or result.expected_length - _freed(g, [node]) <= FREE_GROWTH:
         return 0, []
     results = _foreseen(graph, node, result)
     kept = (t for n, t in results.items() if not _is_passing(graph, n.outputs[0], results))
     size = sum(tensor.expected_length for tensor in kept) - FREE_GROWTH
     growth, most = (size - _freed(g, list(results), shares) for shares in (True, False))
     only_fills = all(n.operation.label in (*FILLING, *RESHAPES, "Cast") for n in results)
-    is_by_rule = origin(node) not in g.run.exported  # Rules expand weights at each run on purpose.
-    room = 0 if is_by_rule else MOST_GROWTH - g.run.growth
+    is_by_rule = origin(node) not in g.tags.exported  # Rules expand weights at each run on purpose.
+    room = 0 if is_by_rule else MOST_GROWTH - g.budget.growth
     if growth <= max(0, room):
         return max(0, growth), list(results)
-    if only_fills or is_by_rule or most > room + g.run.weight_bytes // GROWTH_SHARE:
+    if only_fills or is_by_rule or most > room + g.budget.weight_bytes // GROWTH_SHARE:
         cause = Cause.STORAGE if only_fills or is_by_rule else Cause.FILE_SIZE
         raise NotExpressibleError("the result is much larger than its inputs", cause)
     return most, list(results)
@@ -56,7 +57,7 @@ def _freed(g: Rewriter, nodes: list[Node], counts_shares: bool = True) -> int:
     return sum(
         tensor.expected_length // readers
         for name, tensor in given
-        if tensor and tensor.payload not in g.run.tied
+        if tensor and tensor.payload not in g.tags.tied
         if (readers := readers_of(g.graph, name)) == 1 or counts_shares
     )
 

@@ -61,21 +61,15 @@ def is_disputed(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Ten
         map(bool, reader.inputs)
     ):
         return False
-    key = (
-        "disputed",
-        not graph.outer,
-        operation,
-        tuple(map(bool, reader.outputs)),
-        *types,
-        *constants,
-    )
-    if key not in g.run.memo:
+
+    def disagree() -> bool:
         try:
             claimed = infer_outputs(schema, operation, types, constants, reader.outputs)
             proved = graph.draft.infer(operation, types, constants, (), reader.outputs).types
         except InvalidModelError:
-            g.run.memo[key] = not graph.outer  # In a subgraph, the fallback sees to it.
-        else:
-            pairs = zip(map(shape_of, claimed), map(shape_of, proved), strict=True)
-            g.run.memo[key] = any(a and b and not _allows(a, b) for a, b in pairs)
-    return bool(g.run.memo[key])
+            return not graph.outer  # A subgraph that cannot run is left to `optimize`.
+        pairs = zip(map(shape_of, claimed), map(shape_of, proved), strict=True)
+        return any(a and b and not _allows(a, b) for a, b in pairs)
+
+    key = (operation, not graph.outer, tuple(map(bool, reader.outputs)), *types, *constants)
+    return g.cache.result(key, disagree)

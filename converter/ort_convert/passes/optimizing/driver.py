@@ -9,33 +9,30 @@ import numpy as np
 from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.payloads import SIZE_LIMIT
+from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.walk import all_graphs, sorted_nodes
+from ort_convert.passes.optimizing.context import CPU, Context, Policy, origin
 from ort_convert.passes.optimizing.fallback import CONTROL_FLOW, editable
 from ort_convert.passes.optimizing.leftovers import (
-    INTEGER_LAYERS,
-    on_float_layers,
+    Left,
+    on_integer_layers,
     on_overridable,
     on_unfolded,
 )
 from ort_convert.passes.optimizing.rounding import Rounding
 from ort_convert.passes.optimizing.rule import (
     ANY_OPERATOR,
-    CPU,
     RULES,
-    Reason,
     Rehearsal,
     Rewriter,
     Rule,
-    Run,
-    Settings,
+    Setback,
     Stage,
-    origin,
 )
 from ort_convert.passes.optimizing.sharing import share_names, share_payloads, widened_size
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.links import FEW_INPUTS
-from ort_convert.passes.rewriting.reasons import Cause
 from ort_convert.target.operators.releases import NO_RELEASES, Releases
 
 # Rules that simplify also run in each later stage, wherever another rule has fired.
@@ -56,19 +53,9 @@ NODES_PER_REPORT = 1000
 MOST_WIDENED = SIZE_LIMIT - (1 << 25)  # The tables need room too.
 
 
-class Left(NamedTuple):
-    """A node that a rule has recognised, and given up on."""
-
-    rule: str
-    node: Node
-    reason: str  # The first obstacle that it met. There may be more.
-    cause: Cause
-    release: str | None  # The first that lacks nothing of what was tried, if that is the cause.
-
-
 class Outcome(NamedTuple):
     counts: Mapping[str, int] = {}  # How often each rule has fired.
-    gains_from: Releases = NO_RELEASES  # Those with which, if one were named, more rules would.
+    gains_from: Releases = NO_RELEASES  # Releases that would enable more rules.
     left: Sequence[Left] = ()
     touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
 
@@ -76,26 +63,29 @@ class Outcome(NamedTuple):
 class Driver:
     """Optimises a draft once. It leaves the nodes of the main graph that make `frozen` values."""
 
-    root: Editor
-
-    def __init__(
-        self, draft: Draft, settings: Settings, rounded_products: set[str], frozen: set[str]
-    ) -> None:
+    def __init__(self, draft: Draft, policy: Policy, rounded: set[str], frozen: set[str]) -> None:
         graph = draft.model.graph
-        self.draft = draft
-        self.frozen = frozen
-        self.run = Run(settings)
-        self.run.rounded_products = {
-            node for node in graph.nodes if not rounded_products.isdisjoint(node.outputs)
-        }
-        nodes = sum(len(inner.nodes) for inner in all_graphs(graph))
-        self.run.exported = {origin(n) for inner in all_graphs(graph) for n in inner.nodes}
-        self.budget = SPARE_FIRINGS + FIRINGS_PER_NODE * nodes
-        self.reasons: dict[tuple[str, Node], Reason] = {}
+        self.draft, self.frozen = draft, frozen
+        tied, weight_bytes = share_payloads(graph), widened_size(graph)
+        if policy.widens_weights and weight_bytes > MOST_WIDENED and not policy.will_shrink:
+            policy = policy._replace(widens_weights=False)
+            draft.warnings.append(
+                "As float32 the weights would not fit in 2 GiB, so they stay float16, and each run "
+                "casts them."
+            )
+        self.root = Editor(draft)
+        self.context = Context.fresh(policy, Rounding(self.root))
+        self.context.budget.weight_bytes = weight_bytes
+        nodes = [node for inner in all_graphs(graph) for node in inner.nodes]
+        tags = self.context.tags
+        tags.tied, tags.exported = tied, set(map(origin, nodes))
+        tags.may_round_input = {n for n in graph.nodes if not rounded.isdisjoint(n.outputs)}
+        self.budget = SPARE_FIRINGS + FIRINGS_PER_NODE * len(nodes)
+        self.reasons: dict[tuple[str, Node], Setback] = {}
         self.counts: Counter[str] = Counter()
         self.touched: dict[int, set[str]] = {}
         self.gains_from = NO_RELEASES
-        skipped = [RULES[name] for name in sorted(settings.skip_rules)]
+        skipped = [RULES[name] for name in sorted(policy.skip_rules)]
         draft.warnings += [
             f"The rule {rule.name} is not skipped: the file would not load without it."
             for rule in skipped
@@ -104,7 +94,7 @@ class Driver:
         self.rules = [
             rule
             for rule in RULES.values()
-            if (rule.is_required or rule not in skipped) and settings.level in (rule.level, CPU)
+            if (rule.is_required or rule not in skipped) and policy.level in (rule.level, CPU)
         ]
         self.simplifying = _by_label(r for r in self.rules if r.stage is Stage.SIMPLIFY)
         self.stages_done = 0
@@ -122,46 +112,36 @@ class Driver:
         self.draft.warnings += on_unfolded(self._unfolded())
         self.draft.warnings += on_overridable(self.root)
         kept = {node for graph in all_graphs(self.draft.model.graph) for node in graph.nodes}
-        left: dict[tuple[Node, Reason], Left] = {}  # Two rules may meet the same obstacle.
+        left: dict[tuple[Node, Setback], Left] = {}  # Two rules may meet the same obstacle.
         for (name, node), reason in self.reasons.items():
             if node in kept:
                 left.setdefault((node, reason), Left(name, node, *reason))
-        in_float = ((x.node, x.reason) for x in left.values() if x.rule in INTEGER_LAYERS)
-        self.draft.warnings += on_float_layers(in_float)
+        self.draft.warnings += on_integer_layers(left.values())
         counts = dict(sorted(self.counts.items()))
         return Outcome(counts, self.gains_from, list(left.values()), self.touched)
 
-    def _unfolded(self) -> Iterator[tuple[Node, Reason | None]]:
+    def _unfolded(self) -> Iterator[tuple[Node, Setback | None]]:
         """Nodes of the source that read only constants. Rules write such nodes only on purpose."""
-        if "fold_constants" not in self.run.settings.skip_rules:
+        if "fold_constants" not in self.context.policy.skip_rules:
             for graph in editable(self.root):
                 for node in graph.nodes():
                     is_constant = all(graph.constant(name) for name in node.inputs if name)
                     if (
                         is_constant
-                        and origin(node) in self.run.exported
+                        and origin(node) in self.context.tags.exported
                         and self._is_free(graph, node)
                     ):
                         yield node, self.reasons.get(("fold_constants", node))
 
     def _run_stages(self) -> Editor:
-        self.run.tied = share_payloads(self.draft.model.graph)
-        self.run.weight_bytes = widened_size(self.draft.model.graph)
-        is_too_large = self.run.weight_bytes > MOST_WIDENED and not self.run.settings.will_shrink
-        if self.run.widens_weights and is_too_large:
-            self.run.widens_weights = False
-            self.draft.warnings.append(
-                "As float32 the weights would not fit in 2 GiB, so they stay float16, and each run "
-                "casts them."
-            )
-        root = Editor(self.draft)
+        root = self.root
         for stage in STAGES:
             if stage is Stage.SHARE:
                 self._finish(root)
                 root = Editor(self.draft)
             self._run_stage(root, stage)
             for _ in range(MOST_INFERENCES):
-                if self.run.shapes_are_stale:
+                if self.draft.shapes_are_stale:
                     root = self._inferred_again(root)
                     self._run_stage(root, Stage.SIMPLIFY)
             self.stages_done += 1
@@ -171,7 +151,7 @@ class Driver:
         return root
 
     def _inferred_again(self, root: Editor) -> Editor:
-        self.run.shapes_are_stale = False
+        self.draft.shapes_are_stale = False
         self._finish(root)
         self.draft.shapes.refresh(self.draft.model.graph)
         return Editor(self.draft)
@@ -186,8 +166,10 @@ class Driver:
     def _run_stage(self, root: Editor, stage: Stage) -> None:
         own = _by_label(rule for rule in self.rules if rule.stage is stage)
         always = _by_label(rule for rule in self.rules if rule.stage in (stage, Stage.SIMPLIFY))
-        self.run.seen.clear()
-        self.run.rounding = Rounding(root)
+        policy = self.context.policy
+        if stage is Stage.ADAPT:  # From here on, no rule may write back what the build lacks.
+            policy = policy._replace(heeds_build=True)
+        self.context = self.context._replace(policy=policy, rounding=Rounding(root), first_of={})
         self._visit(root, stage, own, always)
 
     def _visit(
@@ -229,7 +211,7 @@ class Driver:
         rules = table.get(node.operation.label) or table[ANY_OPERATOR]
         if not rules or node not in graph:
             return
-        g = Rewriter(graph, node, self.run)  # What a rule drafts in vain, the next leaves out.
+        g = Rewriter(graph, node, self.context)  # Nodes from a failed rule are discarded.
         if self.budget <= 0 or not self._is_free(graph, node):
             rules = [rule for rule in rules if rule.is_required]
         for rule in rules:
@@ -261,16 +243,15 @@ class Driver:
         first = g.later_releases.first
         if self.gains_from & first:
             return
-        rehearsal = Rehearsal(g.graph, g.node, self.run)
+        rehearsal = Rehearsal(g.graph, g.node, self.context)
         rehearsal.releases = g.later_releases
         if has_fired or rule.apply(rehearsal, g.node):
             self.gains_from |= first
 
     def _report(self, share_of_stage: float) -> None:
-        if on_progress := self.run.settings.on_progress:
-            # Simplifying may start over within a stage.
-            self.progress = max(self.progress, (self.stages_done + share_of_stage) / len(STAGES))
-            on_progress(self.progress)
+        # Simplifying may start over within a stage, but the bar must not go back.
+        self.progress = max(self.progress, (self.stages_done + share_of_stage) / len(STAGES))
+        report_progress("optimising", self.progress)
 
 
 def _by_label(listed: Iterable[Rule]) -> dict[str, list[Rule]]:

@@ -4,26 +4,18 @@ The runtime checks every node against the sizes and constants that it sees, even
 never runs. Folding lets it see more.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 
 from ort_convert.errors import InvalidModelError
 from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.graph.model import Graph, Node
-from ort_convert.graph.walk import all_graphs, names_read, renamed
+from ort_convert.graph.walk import names_read
 from ort_convert.passes.optimizing.matching import MOST_VALUES
 from ort_convert.passes.optimizing.weights import array_of, is_plain
 from ort_convert.passes.rewriting.editor import Editor
 
 # The kernels of other operators, such as BeamSearch, go by the names and shapes in their graphs.
 CONTROL_FLOW = ("If", "Loop", "Scan")
-
-
-def copied(graph: Graph, names: Mapping[str, str]) -> Graph:
-    """With the proved types, lest rules take the sizes that a Loop body declares for proved."""
-    copy = renamed(graph, lambda name: names.get(name, name))
-    for old, new in zip(all_graphs(graph), all_graphs(copy), strict=True):
-        new.inner_types = {names.get(name, name): found for name, found in old.inner_types.items()}
-    return copy
 
 
 def editable(graph: Editor) -> list[Editor]:

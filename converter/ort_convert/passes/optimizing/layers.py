@@ -98,7 +98,7 @@ def _weights(g: Rewriter, layer: Node, scale: Array) -> Tensor:
         raise NoMatchError("the weights have an unusual shape")
     if weights.dims[0] % groups:
         raise NotExpressibleError("the groups do not fit the weights")
-    is_shared = _has_other_readers(graph, name) or weights.payload in g.run.tied
+    is_shared = _has_other_readers(graph, name) or weights.payload in g.tags.tied
     if is_shared and weights.expected_length > HELD and (scale != 1).any():
         raise NotExpressibleError(
             "other nodes share the weights, which would be stored twice", Cause.FILE_SIZE

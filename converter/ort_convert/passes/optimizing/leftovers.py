@@ -1,21 +1,36 @@
-"""Warn of work that each run repeats, though it does not depend on what the app feeds."""
+"""Warn of the nodes that the rules have left, where that costs time or accuracy."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ort_convert.errors import printable, quote
 from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import DEQUANTIZE, RANDOM
-from ort_convert.passes.optimizing.rule import Reason
+from ort_convert.passes.optimizing.rule import Setback
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause
 
 MEANT = (*DEQUANTIZE, "Identity")  # They unpack a weight, or give a constant an output's name.
 NO_EVALUATOR = "the converter cannot compute this exactly as the runtime does"
 MOST_WARNINGS = 5
-INTEGER_LAYERS = ("fuse_quantized_conv", "fuse_quantized_matmul", "fuse_quantized_gemm")
+# Per rule for quantised layers, what follows where it gives up.
+INTEGER_LAYERS = dict.fromkeys(
+    ("fuse_quantized_conv", "fuse_quantized_matmul", "fuse_quantized_gemm"),
+    "runs in float on the CPU{}, which is slower",
+) | {"keep_product_from_saturating": "can give wrong results on x86 without VNNI{}"}
 
 
-def on_unfolded(nodes: Iterable[tuple[Node, Reason | None]]) -> Iterator[str]:
+class Left(NamedTuple):
+    """A node that a rule has recognised, and given up on."""
+
+    rule: str
+    node: Node
+    reason: str  # The first obstacle that the rule met. There may be more.
+    cause: Cause
+    release: str | None
+
+
+def on_unfolded(nodes: Iterable[tuple[Node, Setback | None]]) -> Iterator[str]:
     groups: dict[tuple[str, str], list[Node]] = {}
     for node, reason in nodes:
         operation = node.operation
@@ -35,17 +50,15 @@ def on_unfolded(nodes: Iterable[tuple[Node, Reason | None]]) -> Iterator[str]:
         yield f"Further nodes on constants run at each inference: {rest:,}."
 
 
-def on_float_layers(nodes: Iterable[tuple[Node, str]]) -> Iterator[str]:
-    """The quantised layers that get no integer kernel, each with the cause."""
-    groups: dict[str, list[Node]] = {}
-    for node, cause in nodes:
-        groups.setdefault(cause, []).append(node)
-    for cause, (first, *others) in list(groups.items())[:MOST_WARNINGS]:
-        more = f", like {len(others):,} more" * bool(others)
-        yield (
-            f"The quantised {first.operation.op_type} {quote(first.name or first.outputs[0])} "
-            f"runs in float on the CPU{more}, which is slower: {cause}."
-        )
+def on_integer_layers(left: Iterable[Left]) -> Iterator[str]:
+    groups: dict[tuple[str, str], list[Node]] = {}
+    for name, node, reason, *_ in left:
+        if name in INTEGER_LAYERS:
+            groups.setdefault((INTEGER_LAYERS[name], reason), []).append(node)
+    for (effect, cause), (first, *others) in list(groups.items())[:MOST_WARNINGS]:
+        name, more = quote(first.name or first.outputs[0]), f", like {len(others):,} more"
+        effect = effect.format(more * bool(others))
+        yield f"The quantised {first.operation.op_type} {name} {effect}: {cause}."
 
 
 def on_overridable(root: Editor) -> Iterator[str]:

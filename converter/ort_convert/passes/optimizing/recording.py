@@ -10,23 +10,25 @@ from itertools import product
 
 import numpy as np
 
-from ort_convert.errors import Reporter
-from ort_convert.graph.model import Node, OrtGraph, OrtNode, SavedOptimization, Selection
-from ort_convert.passes.optimizing.leftovers import INTEGER_LAYERS, on_float_layers
+from ort_convert.graph.model import Node, OrtModel, OrtNode, SavedOptimization, Selection
+from ort_convert.graph.walk import all_graphs
+from ort_convert.passes.optimizing.context import CPU, Context, Policy
+from ort_convert.passes.optimizing.leftovers import Left, on_integer_layers
 from ort_convert.passes.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.passes.optimizing.quantized.pairs import returns_same
 from ort_convert.passes.optimizing.quantized.quantization import dequantized, quantized
 from ort_convert.passes.optimizing.rounding import Rounding
-from ort_convert.passes.optimizing.rule import CPU, RULES, Heed, Rehearsal, Run, Settings
+from ort_convert.passes.optimizing.rule import RULES, Rehearsal, Setback
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.pipeline.finishing import Lowered
-from ort_convert.target.checks.support import check_support
+from ort_convert.passes.rewriting.reasons import Cause
 from ort_convert.target.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
 from ort_convert.target.operators.signatures import resolver_entry
 
 ABSENT = 0xFFFFFFFF
-NEEDS_CONSTANTS = "a saved fusion cannot take its bias or zero points; try --optimize cpu"
+NEEDS_CONSTANTS = Setback(
+    "a saved fusion cannot take its bias or zero points; try --optimize cpu", Cause.LEVEL
+)
 # Per rule, the runtime's action that does the same. That for Concat fails in a minimal build.
 ACTIONS = {
     "fuse_quantized_conv": "Conv",
@@ -42,50 +44,43 @@ ACTIONS = {
 }
 
 
-def with_saved_fusions(
-    lowered: Lowered, source: Draft, settings: Settings, report: Reporter
-) -> Lowered:
-    """Add records, and their resolver entries, to the wired form of a draft."""
-    model = lowered.model
-    draft = Draft(model, source.release, source.shapes, source.fresh_name)
-    root, run = Editor(draft), Run(settings._replace(level=CPU, heeds_build=Heed.ALWAYS))
-    run.only_records, run.rounding, run.providers = True, Rounding(root), []
-    rules = [RULES[name] for name in ACTIONS if name not in settings.skip_rules]
-    counts, in_float = Counter(lowered.optimizations), []
-    for graph in root.walk():
-        assert isinstance(graph.graph, OrtGraph)
+def save_fusions(draft: Draft, policy: Policy) -> Counter[str]:
+    """Add records and their resolver entries to a wired model. Return how many each rule made."""
+    model, root = draft.model, Editor(draft)
+    assert isinstance(model, OrtModel)
+    rehearsing = policy._replace(level=CPU, providers=(), heeds_build=True, only_records=True)
+    context = Context.fresh(rehearsing, Rounding(root))
+    rules = [RULES[name] for name in ACTIONS if name not in policy.skip_rules]
+    counts, left = Counter[str](), []
+    for graph, stored in zip(root.walk(), all_graphs(model.graph), strict=True):
         taken: set[int] = set()
         for node, rule in product(graph.nodes(), rules):
             if node.operation.label not in rule.labels:
                 continue
-            g = Rehearsal(graph, node, run)
+            g = Rehearsal(graph, node, context)
             with np.errstate(all="ignore"):
                 is_replayable = rule.apply(g, node) and not g.constants
-            cause = g.reason.text if g.reason else NEEDS_CONSTANTS * bool(g.constants)
-            if cause and rule.name in INTEGER_LAYERS and not settings.target.provider:
-                in_float.append((node, cause))
+            if g.reason or g.constants:
+                left.append(Left(rule.name, node, *(g.reason or NEEDS_CONSTANTS)))
             record = _record(g, ACTIONS[rule.name]) if is_replayable else None
-            if not record or settings.releases - replaying_releases(record):
+            if not record or policy.releases - replaying_releases(record):
                 continue
             if taken.isdisjoint(record.node_indices):
                 taken.update(set(record.node_indices) - {ABSENT})
-                graph.graph.saved_optimizations.append(record)
+                stored.saved_optimizations.append(record)
                 counts[rule.name] += 1
                 operation = g.written[0].operation
                 schema = draft.schema(operation.op_type, operation.domain)
                 if record.produced and schema:
                     model.resolver.setdefault(operation.identifier, resolver_entry(schema))
-    if settings.target.build and settings.target.build.lacks(model):  # As replaying moves layouts.
-        counts = Counter(lowered.optimizations)
-        for graph in root.walk():
-            assert isinstance(graph.graph, OrtGraph)
-            graph.graph.saved_optimizations.clear()
-    releases = check_support(model, settings.target, report).releases
-    return lowered._replace(
-        releases=releases,
-        optimizations=dict(sorted(counts.items())),
-        warnings=[*lowered.warnings, *on_float_layers(in_float)],
-    )
+    if not policy.target.provider:
+        draft.warnings += on_integer_layers(left)
+    # Replaying moves nodes to another layout, whose kernels the build may lack.
+    if policy.target.build and policy.target.build.lacks(model):
+        counts.clear()
+        for stored in all_graphs(model.graph):
+            stored.saved_optimizations.clear()
+    return counts
 
 
 def _record(g: Rehearsal, action: str) -> SavedOptimization | None:

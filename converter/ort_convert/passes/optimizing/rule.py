@@ -1,20 +1,17 @@
 """What a rule is, and the emitter that it writes with."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from ort_convert.graph.model import Node
-from ort_convert.graph.streams.payloads import Payload
-from ort_convert.passes.optimizing.near_misses import Lenient, other_readers
-from ort_convert.passes.optimizing.rounding import Rounding
-from ort_convert.passes.optimizing.takers import (
-    build_of,
+from ort_convert.passes.optimizing.backends import (
     check_exchange,
     going,
-    providers_of,
     refusal,
 )
+from ort_convert.passes.optimizing.context import CPU, STANDARD, Context
+from ort_convert.passes.optimizing.near_misses import Lenient, other_readers
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import OWN_BRANCH, Emitter
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
@@ -24,13 +21,22 @@ from ort_convert.target.operators.releases import (
     ALL_RELEASES,
     NEWEST_RELEASE,
     NO_RELEASES,
-    Releases,
 )
 from ort_convert.target.operators.signatures import Signature
 from ort_convert.target.operators.traits import Trait, has
-from ort_convert.target.target import Target
 
-STANDARD, CPU = "standard", "cpu"
+__all__ = [
+    "ANY_OPERATOR",
+    "CPU",
+    "RULES",
+    "Rehearsal",
+    "Rewriter",
+    "Rule",
+    "Setback",
+    "Stage",
+    "rule",
+]
+
 ANY_OPERATOR = "*"
 T = TypeVar("T")
 
@@ -48,78 +54,25 @@ class Stage(Enum):
     ADAPT = auto()
 
 
-class Heed(Enum):
-    """How rules treat the kernels that a reduced build lacks."""
+class Setback(NamedTuple):
+    """Why a rule has given up on a node that it recognised."""
 
-    NEVER = auto()  # For a build that was made from such a file, and lacks only the steps to it.
-    ALWAYS = auto()
-    UNLESS_LACKING = auto()  # A rule may write one in place of another.
-
-
-class Settings(NamedTuple):
-    level: str
-    target: Target
-    releases: Releases  # All of these must run what a rule writes.
-    skip_rules: frozenset[str] = frozenset()
-    on_progress: Callable[[float], None] | None = None  # Gets the share of the work that is done.
-    will_shrink: bool = False  # Whether the weights get fewer bits afterwards.
-    heeds_build: Heed = Heed.ALWAYS
-    casts_plainly: bool = False  # For a build that has only the types of the plain file.
-
-    @property
-    def spares_float16(self) -> bool:
-        """Whether casts come after the rules, and only where the provider refuses a node."""
-        return self.target.provider_keeps_float16 and not self.casts_plainly
-
-
-class Reason(NamedTuple):
     text: str
     cause: Cause
-    release: str | None = None
-
-
-class Run:
-    """What rules remember while one model is optimised."""
-
-    rounding: Rounding
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.tied: set[Payload] = set()  # Payloads that several initializers have.
-        self.only_records = False  # Whether rules are rehearsed, for saved fusions.
-        self.is_last = False  # Whether no rule will come after, to fold what is written.
-        self.growth = 0  # The bytes by which folding has grown the constants.
-        self.paid: set[Node] = set()  # Folds to come, whose growth is counted already.
-        self.weight_bytes = 0
-        self.exported: set[tuple[int, str]] = set()  # The `origin` of each node of the source.
-        target = settings.target
-        # From float16, once and for all runs. A provider wants its weights constant.
-        self.widens_weights = settings.level == CPU or bool(target.provider)
-        self.widens_weights &= not settings.spares_float16
-        self.providers = providers_of(target, is_for_any=settings.level != CPU)
-        self.build = build_of(target.build) if target.build else None
-        self.heeds_build = settings.heeds_build
-        self.rounded_products: set[Node] = set()  # Those whose input the runtime rounds to bytes.
-        self.shapes_are_stale = False  # Whether inferring them again would find more.
-        self.memo: dict[Hashable, Any] = {}  # Results on payloads, so tied weights stay tied.
-        self.seen: dict[Hashable, Node] = {}  # Of the current sweep.
-
-
-def origin(node: Node) -> tuple[int, str]:
-    """It stays while a node is written again, and differs for others that a rule adds."""
-    return node.index, node.operation.label
+    release: str | None = None  # The first release that lacks nothing of what the rule tried.
 
 
 class Rewriter(Emitter):
     """Writes only what the level allows and every targeted release computes rightly."""
 
-    def __init__(self, graph: Editor, node: Node, run: Run) -> None:
+    def __init__(self, graph: Editor, node: Node, context: Context) -> None:
         super().__init__(graph, node)
-        self.run = run
-        self.is_for_cpu = run.settings.level == CPU
-        self.target = run.settings.target
-        self.releases = run.settings.releases
-        self.reason: Reason | None = None  # Why the rule at work has given up, if it said.
+        self.context = context
+        self.policy, self.rounding, self.tags, self.budget, self.cache, _ = context
+        self.is_for_cpu = self.policy.level == CPU
+        self.target = self.policy.target
+        self.releases = self.policy.releases
+        self.reason: Setback | None = None  # Why the rule at work has given up, if it said.
         self.is_exact = False  # Whether the rule at work changes no bit of a float.
         self.is_required = False  # Whether the file would not load without that rule.
         self.later_releases = NO_RELEASES  # Those that have a kernel which it was refused.
@@ -130,7 +83,7 @@ class Rewriter(Emitter):
         if not (self.is_for_cpu or schema.standard or operation.label == self.node.operation.label):
             raise NotExpressibleError(f"{operation.label} is no standard operator", Cause.LEVEL)
         releases = draft.kernel_releases(operation, signature)
-        keeps_float16 = self.target.allow_unsupported or self.run.settings.spares_float16
+        keeps_float16 = self.target.allow_unsupported or self.policy.keeps_float16
         if keeps_float16 and not self.is_for_cpu and not releases:
             releases = draft.kernel_releases(operation, signature.widened())
         lack = f"has no kernel for {operation.label} as {signature}"
@@ -143,9 +96,8 @@ class Rewriter(Emitter):
                 self.later_releases = (self.later_releases or ALL_RELEASES) & releases.unbroken()
             cause = Cause.RELEASE if releases & NEWEST_RELEASE else Cause.OTHER
             raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}", cause)
-        build, is_strict = self.run.build, self.run.heeds_build is Heed.ALWAYS
-        is_strict = is_strict and not self.is_required
-        if build and is_strict and self.staying([node]) and not build.takes(self, [node]):
+        build = self.policy.build if self.policy.heeds_build and not self.is_required else None
+        if build and self.staying([node]) and not build.takes(self, [node]):
             raise refusal(build, node)
 
     def staying(self, nodes: list[Node]) -> list[Node]:
@@ -155,7 +107,7 @@ class Rewriter(Emitter):
             is_moving = node.operation.label in ("Reshape", "Slice", "Transpose")
             return is_moving and all(map(self.constant_of, filter(None, node.inputs)))
 
-        return [node for node in nodes if self.run.is_last or not folds(node)]
+        return [node for node in nodes if self.policy.is_last or not folds(node)]
 
     def require(self, found: T | None, reason: str, cause: Cause = Cause.OTHER) -> T:
         """Give up unless this is there, or true. The reason is for the user, so ask only once the
@@ -193,7 +145,7 @@ class Rewriter(Emitter):
     def give_up(self, error: NotExpressibleError) -> bool:
         """Keep the reason, if it is one for the user."""
         if not isinstance(error, NoMatchError):
-            self.reason = Reason(str(error), error.cause, self.later_releases.oldest)
+            self.reason = Setback(str(error), error.cause, self.later_releases.oldest)
         return False
 
     def either(self, first: Callable[[], str], second: Callable[[], str]) -> str:
@@ -220,26 +172,23 @@ class Rewriter(Emitter):
     def commit(self, results: Mapping[str, str]) -> bool:
         if not self.is_exact:
             self.check_rounding(*results)
-        self._check_takers(results)
+        self._check_providers(results)
         made = [name for node in self._nodes for name in node.outputs]
-        self.run.rounding.follow(self.graph, list(results), made)
+        self.rounding.follow(self.graph, list(results), made)
         return self.change(results)
 
-    def _check_takers(self, results: Mapping[str, str]) -> None:
-        takers = list(self.run.providers)
-        if self.run.build and self.run.heeds_build is Heed.UNLESS_LACKING:
-            takers.append(self.run.build)
-        if takers and self._nodes and not self.is_required:
+    def _check_providers(self, results: Mapping[str, str]) -> None:
+        if self.policy.providers and self._nodes and not self.is_required:
             staying = self.staying(self.drafted_for(read := set(results.values())))
-            for taker in takers if staying else ():
-                check_exchange(self, taker, going(self.graph, results, read), staying)
+            for provider in self.policy.providers if staying else ():
+                check_exchange(self, provider, going(self.graph, results, read), staying)
 
     def change(self, results: Mapping[str, str]) -> bool:
         return super().commit(results)
 
     def check_rounding(self, *names: str) -> None:
         """Give up if the last bit of one of these values matters."""
-        if any(self.run.rounding.is_delicate(self.graph, name) for name in names):
+        if any(self.rounding.is_delicate(self.graph, name) for name in names):
             raise NotExpressibleError(
                 "a change in rounding would reach an operator that jumps, such as Floor or Less",
                 Cause.ROUNDING,

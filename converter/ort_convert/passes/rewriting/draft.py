@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ort_convert.graph.model import Model, Operation, Tensor
 from ort_convert.graph.streams.payloads import length_of, read_all
+from ort_convert.graph.walk import renamed
 from ort_convert.target.operators.catalogue import Schema, find_schema
 from ort_convert.target.operators.inference import SMALL_CONSTANT, Types
 from ort_convert.target.operators.releases import Releases
@@ -28,9 +29,18 @@ class Draft:
         self.shapes = shapes
         self.fresh_name = fresh_name
         self.warnings: list[str] = []
+        self.shapes_are_stale = False  # Whether inferring the shapes again would find more.
         self.checked: dict[Hashable, tuple[Schema, Operation]] = {}  # What emitters have passed.
         self._kernels: dict[tuple[Operation, Signature], Releases] = {}
         self._operations: dict[Hashable, Operation] = {}
+
+    def copy(self) -> "Draft":
+        """A draft whose graph can be rewritten apart from this one's."""
+        graph = renamed(self.model.graph, lambda name: name)
+        model = self.model.with_graph(graph, dict(self.model.opsets))
+        copy = Draft(model, self.release, self.shapes, self.fresh_name)
+        copy.warnings += self.warnings
+        return copy
 
     def schema(self, op_type: str, domain: str = "") -> Schema | None:
         """The runtime's own domains have one version, and wiring imports them."""

@@ -44,6 +44,7 @@ class Emitter(StandardOperators):
         self.graph = graph
         self.node = node
         self.opset = graph.draft.model.opsets[""]
+        self.fresh_name = graph.draft.fresh_name
         self.constants: dict[str, Tensor] = {}
         self._nodes: list[Node] = []
         self._types: dict[str, ValueType] = {}
@@ -66,7 +67,7 @@ class Emitter(StandardOperators):
         given = [attribute(name, value) for name, value in attributes.items() if value is not None]
         domain, _, op_type = label.rpartition(".")
         schema, operation = self._checked(Operation(op_type, given, domain), signature)
-        outputs = [draft.fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
+        outputs = [self.fresh_name(f"{self._stem}/{op_type}") for _ in range(count)]
         read = inputs if op_type in READS_INTEGERS else ()
         constants = list(map(self.constant_of, read))
         integers = [self._integers.get(name) or self.graph.integers(name) for name in read]
@@ -94,7 +95,7 @@ class Emitter(StandardOperators):
                 Attribute(name, Kind.GRAPH, Graph(nodes, (), [result], types, name=OWN_BRANCH))
             )
         draft = self.graph.draft
-        schema, output = draft.schema("If"), draft.fresh_name(f"{self._stem}/If")
+        schema, output = draft.schema("If"), self.fresh_name(f"{self._stem}/If")
         assert schema
         node = Node(
             as_stored(Operation("If", branches), schema),
@@ -209,7 +210,7 @@ class Emitter(StandardOperators):
         return self.constants.get(name) or self.graph.constant(name)
 
     def tensor(self, tensor: Tensor) -> str:
-        name = self.graph.draft.fresh_name(f"{self._stem}/constant")
+        name = self.fresh_name(f"{self._stem}/constant")
         self.constants[name], self._types[name] = tensor._replace(name=name), tensor.type
         return name
 

@@ -34,12 +34,6 @@ from ort_convert.target.operators.signatures import (
 )
 from ort_convert.target.target import Target
 
-NEEDS_PROVIDER = (
-    "The file keeps float16 for CoreML, so it loads only where CoreML takes those nodes, with "
-    "ModelFormat=MLProgram. For a file that the CPU can run too, use --optimize standard in "
-    "place of --provider."
-)
-
 
 class KernelFaultError(UnsupportedModelError):
     """The CPU has a kernel for the node, which rejects it or computes it wrongly."""
@@ -53,7 +47,7 @@ class Need(NamedTuple):
     remedy: str = ""
     place: str = ""
     fault: Fault | None = None
-    is_for_provider: bool = False  # Float16 that was left without casts on purpose.
+    lacks_casts: bool = False  # Whether it is a float16 node that the CPU would run in float32.
 
 
 class Support(NamedTuple):
@@ -63,28 +57,33 @@ class Support(NamedTuple):
 
 def check_support(model: Model, target: Target, report: Reporter) -> Support:
     """Reports what the target lacks, unless that is allowed."""
-    supported = ALL_RELEASES
+    supported, is_unsure_of_arm = ALL_RELEASES, not target.platform.has_arm_kernels
     warnings: dict[Fault | None, str] = {}
-    for releases, lack, remedy, place, fault, is_for_provider in _needs(model, target):
+    for releases, lack, remedy, place, fault, lacks_casts in _needs(model, target):
         # The node is the model's own, and the app may never meet such a CPU or such inputs.
-        is_elsewhere = fault and ((fault.platform and not target.platform) or not fault.is_certain)
+        is_elsewhere = fault and (not fault.is_certain or (fault.is_on_arm and is_unsure_of_arm))
         if releases & NEWEST_RELEASE or not is_elsewhere:
             supported &= releases
         if releases & target.release:
-            if fault and not fault.platform and (later := target.release.and_later() - releases):
+            if fault and not fault.is_on_arm and (later := target.release.and_later() - releases):
                 warnings.setdefault(fault, f"{place}: ONNX Runtime {later.oldest} {lack}.")
             continue
         if later := releases.unbroken() & target.release.and_later():
             remedy = f"Target release {later.oldest} or later"
         cause = f"ONNX Runtime {target.release.oldest} {lack}. {remedy}"
-        if is_for_provider:
-            warnings.setdefault(None, NEEDS_PROVIDER)
+        if lacks_casts and target.provider and target.provider_keeps_float16:
+            warnings.setdefault(None, target.provider.float16_warning)
         elif is_elsewhere:
             warnings.setdefault(fault, f"{place}: {cause}.")
         elif not target.allow_unsupported:
             cause += ", or pass --allow-unsupported to write it anyway."
             report((KernelFaultError if fault else UnsupportedModelError)(cause, place))
     return Support(supported.unbroken(), list(warnings.values()))
+
+
+def lacks_float16_casts(model: Model) -> bool:
+    """Whether the file keeps float16 nodes that only a provider can run."""
+    return any(need.lacks_casts for need in _needs(model, Target()))
 
 
 def releases_to_keep(model: Model, target: Target) -> Releases:
@@ -143,11 +142,9 @@ def _kernel_needs(
             yield Need(releases)
         else:
             lack, remedy = _missing_kernel(node, signature, model, target)
-            is_left = target.provider_keeps_float16 and not place
-            is_left = is_left and bool(
-                _releases(node, signature.widened(), model, target) & target.release
-            )
-            yield Need(releases, lack, remedy, node_place(place, node), is_for_provider=is_left)
+            widened = _releases(node, signature.widened(), model, target) & target.release
+            lacks_casts = bool(widened) and not place
+            yield Need(releases, lack, remedy, node_place(place, node), lacks_casts=lacks_casts)
 
 
 def _key(node: Node, graph: Graph) -> object:
@@ -168,7 +165,7 @@ def _fault_needs(
         use = Use(operation, node.inputs, types.get, constants.get, node.outputs)
         for fault in faults_of(use, target.platform):
             if not fault.binds_only_rules:
-                where = " on some ARM processors" * (fault.platform == "arm")
+                where = " on some ARM processors" * fault.is_on_arm
                 where += " for some inputs" * (not fault.is_certain)
                 operator = f"{operation.label} (version {operation.since_version})"
                 yield Need(
@@ -186,7 +183,8 @@ def _releases(node: Node, signature: Signature, model: Model, target: Target) ->
     if schema is None:
         return ALL_RELEASES  # A custom operator runs wherever its library does.
     stored = model.resolver.get(operation.identifier) if isinstance(model, OrtModel) else None
-    return kernel_releases(operation, signature, stored or resolver_entry(schema), target.is_arm)
+    entry = stored or resolver_entry(schema)
+    return kernel_releases(operation, signature, entry, target.platform.has_arm_kernels)
 
 
 def _missing_kernel(
@@ -194,7 +192,8 @@ def _missing_kernel(
 ) -> tuple[str, str]:
     operation = node.operation
     operator = f"{operation.label} (version {operation.since_version})"
-    if _releases(node, signature, model, target._replace(platform="arm")) & target.release:
+    with_arm = target._replace(platform=target.platform._replace(has_arm_kernels=True))
+    if _releases(node, signature, model, with_arm) & target.release:
         lack = f"has a CPU kernel for {operator} as {signature} only on ARM"
         return lack, "Convert with --target-platform arm"
     kernels = operator_version(operation.domain, operation.op_type, operation.since_version).kernels

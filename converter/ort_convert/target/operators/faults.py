@@ -71,7 +71,7 @@ class Fault(NamedTuple):
     applies: Callable[[Use], object]
     remedy: str = "Export it in another form"
     is_silent: bool = False  # Whether the file can load and run, to a wrong result.
-    platform: str | None = None  # Where only some of its processors are affected.
+    is_on_arm: bool = False  # Whether only some ARM processors have the fault.
     # For a rounding that the operator allows, or an input that the app may never give.
     binds_only_rules: bool = False
     is_certain: bool = True  # False where the condition gave FOR_SOME_INPUTS.

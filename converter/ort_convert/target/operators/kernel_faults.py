@@ -9,6 +9,7 @@ from itertools import zip_longest
 from ort_convert.graph.elements import UINT8
 from ort_convert.graph.streams.payloads import chunks_of
 from ort_convert.graph.value_types import Dimension
+from ort_convert.target.facts import ANY_PLATFORM, Platform
 from ort_convert.target.operators.faults import FOR_SOME_INPUTS, MS, Fault, Use
 from ort_convert.target.operators.releases import releases_before, releases_between, releases_from
 from ort_convert.target.operators.standard_faults import STANDARD_FAULTS
@@ -96,7 +97,7 @@ FAULTS = (
         releases_from("1.24"),
         _looks_signed,
         is_silent=True,
-        platform="arm",
+        is_on_arm=True,
     ),
     Fault(
         MS + "FusedConv",
@@ -110,7 +111,7 @@ FAULTS = (
         releases_between("1.23", "1.26"),
         _activates_groups,
         is_silent=True,
-        platform="arm",
+        is_on_arm=True,
     ),
     Fault(
         MS + "GatherBlockQuantized",
@@ -159,7 +160,7 @@ FAULTS = (
         releases_from("1.22"),
         _rounds_whole_rows,
         is_silent=True,
-        platform="arm",
+        is_on_arm=True,
         binds_only_rules=True,
     ),
 )
@@ -169,10 +170,9 @@ for _fault in FAULTS:
         FAULTS_BY_LABEL.setdefault(_label, []).append(_fault)
 
 
-def faults_of(use: Use, platform: str | None) -> list[Fault]:
-    """With no platform named, a file may come to run on any."""
+def faults_of(use: Use, platform: Platform = ANY_PLATFORM) -> list[Fault]:
     return [
         fault._replace(is_certain=False) if verdict is FOR_SOME_INPUTS else fault
         for fault in FAULTS_BY_LABEL.get(use.operation.label, ())
-        if (not platform or fault.platform in (None, platform)) and (verdict := fault.applies(use))
+        if (platform.may_have_arm_faults or not fault.is_on_arm) and (verdict := fault.applies(use))
     ]

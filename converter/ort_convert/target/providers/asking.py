@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Graph, Model, Node
-from ort_convert.target.providers.placement import Provider, judge
-from ort_convert.target.providers.site import Site
+from ort_convert.target.providers.placement import judge
+from ort_convert.target.providers.site import Conditions, Site
 from ort_convert.target.providers.units import single_units
 from ort_convert.target.providers.values import Values
 
 
-def taken_of(excerpt: Graph, makers: Mapping[str, Node], provider: Provider) -> set[Node]:
+def taken_of(excerpt: Graph, makers: Mapping[str, Node], conditions: Conditions) -> set[Node]:
     """Of an excerpt's nodes, those that meet the conditions. `makers` make its inputs."""
     values = Values(Model(excerpt, {}, FIRST_IR_WITH_FREE_INITIALIZERS))
     values.makers |= makers
     units = single_units(values)
-    return {u.node for u in units if not judge(Site(u, values, provider.release), provider)}
+    return {u.node for u in units if not judge(Site(u, values, conditions.release), conditions)}

@@ -9,9 +9,19 @@ from math import prod
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64, element_name
 from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Dimension
+from ort_convert.target.operators.releases import Releases
 from ort_convert.target.providers import common
 from ort_convert.target.providers.coreml_resize import resize
-from ort_convert.target.providers.site import Check, Reason, RefusedError, Site, by_operator, need
+from ort_convert.target.providers.history import has_reached, operators_at
+from ort_convert.target.providers.site import (
+    Check,
+    Conditions,
+    Reason,
+    RefusedError,
+    Site,
+    by_operator,
+    need,
+)
 from ort_convert.target.providers.units import Port, Unit
 from ort_convert.target.providers.values import Values
 
@@ -43,6 +53,21 @@ NETWORK_TYPES = {
     "Slice": (FLOAT, INT64),
     "Tile": (FLOAT, INT32, INT64, BOOL),
 }
+
+
+def program_conditions(release: Releases) -> Conditions:
+    operators = operators_at(release, "coreml", UNLISTED_IN_PROGRAMS)
+    return _with_partitions(Conditions(release, operators, check_program))
+
+
+def network_conditions(release: Releases) -> Conditions:
+    operators = operators_at(release, "coreml-neuralnetwork", UNLISTED_IN_NETWORKS)
+    return _with_partitions(Conditions(release, operators, check_network))
+
+
+def _with_partitions(found: Conditions) -> Conditions:
+    is_picky = has_reached(found.release, "1.27")
+    return found._replace(fault_of_partition=fault_of_partition) if is_picky else found
 
 
 def check_program(site: Site) -> None:

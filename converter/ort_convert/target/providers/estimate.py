@@ -3,17 +3,20 @@
 from ort_convert.graph.model import Model, Node
 from ort_convert.graph.walk import all_graphs
 from ort_convert.results import Partition, ProviderEstimate, Refusal
+from ort_convert.target.facts import Provider
 from ort_convert.target.operators.multiply_adds import count_work
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
-from ort_convert.target.providers.placement import Placement, place, provider_named
+from ort_convert.target.providers.placement import Placement, conditions_of, place
 from ort_convert.target.providers.remedies import NONE, Causes, Remedies, flags_for
 from ort_convert.target.providers.values import Values
 
 
-def estimate(model: Model, provider: str, release: Releases = NEWEST_RELEASE) -> ProviderEstimate:
+def estimate(
+    model: Model, provider: Provider, release: Releases = NEWEST_RELEASE
+) -> ProviderEstimate:
     """For a model as an ORT file holds it."""
     values = Values(model)
-    placement = place(values, provider_named(provider, release))
+    placement = place(values, conditions_of(provider, release))
     work = count_work(model.graph).by_node
     partitions = tuple(
         Partition(len(nodes), sum(work.get(node, 0) for node in nodes))
@@ -21,7 +24,7 @@ def estimate(model: Model, provider: str, release: Releases = NEWEST_RELEASE) ->
     )
     total = sum(work.values())
     return ProviderEstimate(
-        name=provider,
+        name=provider.name,
         node_count=sum(len(graph.nodes) for graph in all_graphs(model.graph)),
         supported_node_count=sum(part.node_count for part in partitions),
         multiply_add_share=sum(p.multiply_adds for p in partitions) / total if total else None,
@@ -31,10 +34,10 @@ def estimate(model: Model, provider: str, release: Releases = NEWEST_RELEASE) ->
 
 
 def partition_numbers(
-    model: Model, provider: str, release: Releases = NEWEST_RELEASE
+    model: Model, provider: Provider, release: Releases = NEWEST_RELEASE
 ) -> dict[Node, int]:
     """From 1, for the nodes that the provider takes."""
-    partitions = place(Values(model), provider_named(provider, release)).partitions
+    partitions = place(Values(model), conditions_of(provider, release)).partitions
     return {node: number for number, nodes in enumerate(partitions, 1) for node in nodes}
 
 

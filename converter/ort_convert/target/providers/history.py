@@ -3,7 +3,10 @@
 Releases before 1.21, the oldest that was read, are judged as 1.21.
 """
 
+import json
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 from ort_convert.target.operators.releases import Releases, releases_from
 
@@ -36,8 +39,14 @@ def newest_opset(release: Releases) -> int:
     return max(raised, default=FIRST_OPSET_LIMIT)
 
 
-def operators_at(release: Releases, provider: str, newest: frozenset[str]) -> frozenset[str]:
-    found = newest
+@cache
+def listed() -> dict[str, Any]:
+    """The operators that the newest wheel lists for each provider, and that wheel's release."""
+    return dict(json.loads(Path(__file__).with_name("operators.json").read_bytes()))
+
+
+def operators_at(release: Releases, provider: str, unlisted: tuple[str, ...]) -> frozenset[str]:
+    found = frozenset([*listed()[provider], *unlisted])
     for version, names in ADDED_OPERATORS[provider].items():
         added = frozenset(names.split())
         found = found | added if has_reached(release, version) else found - added

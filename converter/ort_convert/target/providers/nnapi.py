@@ -5,9 +5,11 @@ from math import prod
 from ort_convert.graph.elements import FLOAT, INT8, INT32, UINT8, element_name
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import names_read
+from ort_convert.target.operators.releases import Releases
 from ort_convert.target.providers import common
-from ort_convert.target.providers.site import Site, by_operator, need
-from ort_convert.target.providers.units import Port, Unit, parameters
+from ort_convert.target.providers.history import operators_at
+from ort_convert.target.providers.site import Conditions, Site, by_operator, need
+from ort_convert.target.providers.units import Port, Unit, parameters, quantized_units
 from ort_convert.target.providers.values import Values
 
 MAX_RANK = 4
@@ -22,6 +24,11 @@ WEIGHTED = ("Conv", "Gemm", "MatMul", "QLinearConv", "QLinearMatMul")
 GROUPS = ("Add", "AveragePool", "Concat", "Mul", "Reshape", "Resize", "Softmax", "Transpose")
 # These take bare uint8 too, if its scale is known from a node of the same partition.
 PASSING_BYTES = ("Concat", "MaxPool", "Resize", "Transpose")
+
+
+def conditions(release: Releases) -> Conditions:
+    grouping = quantized_units, needed_nearby, left_to_the_cpu, fault_of_partition
+    return Conditions(release, operators_at(release, "nnapi", UNLISTED), check, *grouping)
 
 
 def check(site: Site) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from ort_convert.graph.elements import element_name
+from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Dimension
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.target.providers.history import has_reached, newest_opset
-from ort_convert.target.providers.units import Port, Unit
+from ort_convert.target.providers.units import Port, Unit, single_units
 from ort_convert.target.providers.values import Values
 
 T = TypeVar("T", int, float, str)
@@ -121,6 +122,18 @@ class Site:
 
 
 Check = Callable[[Site], None]
+
+
+class Conditions(NamedTuple):
+    """What one provider takes in one release."""
+
+    release: Releases
+    operators: frozenset[str]
+    check: Check
+    units: Callable[[Values], list[Unit]] = single_units
+    needed_nearby: Callable[[Values, Unit], list[str]] = lambda values, unit: []
+    left_to_the_cpu: Callable[[Values], set[Node]] = lambda values: set()
+    fault_of_partition: Callable[[Values, list[Node]], str] = lambda values, nodes: ""
 
 
 def by_operator(checks: Mapping[str, Check]) -> dict[str, Check]:

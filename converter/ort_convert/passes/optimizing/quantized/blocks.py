@@ -1,5 +1,7 @@
 """Weights that are quantised on their own: in blocks, per channel or whole, in 4 or 8 bits."""
 
+from collections.abc import Sequence
+
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import DEQUANTIZE, FLOATS, input_at, permutation
@@ -12,10 +14,7 @@ from ort_convert.passes.optimizing.quantized.matrices import (
     quantized_matrix,
     turned,
 )
-from ort_convert.passes.optimizing.quantized.packing import (
-    WIDER,
-    widened,
-)
+from ort_convert.passes.optimizing.quantized.packing import WIDER, Packed, widened
 from ort_convert.passes.optimizing.quantized.quantization import BYTES
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.rewriting.reasons import NotExpressibleError
@@ -44,7 +43,7 @@ def _wide(g: Rewriter, name: str) -> str:
     weights = g.graph.constant(transpose.inputs[0] if transpose else name)
     if weights is None:
         raise NotExpressibleError("the four-bit numbers are not constant")
-    wide = g.tensor(widened(g.run, weights))
+    wide = g.tensor(widened(g.cache, weights))
     return g.again(transpose, wide) if transpose else wide
 
 
@@ -89,7 +88,7 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     # What all rows of a vocabulary have in common magnifies the rounding of the input. With weights
     # of one sign, as a mel filter has, it can make a tiny sum negative.
     is_vocabulary = not matrix.block and columns >= WIDE_MATRIX * depth
-    if node in g.run.rounded_products and not is_vocabulary and has_both_signs(matrix):
+    if node in g.tags.may_round_input and not is_vocabulary and has_both_signs(matrix):
         y = _product(g, x, matrix, INT8_PRODUCTS)
     elif matrix.block or bits_of(g, matrix) == 4:
         y = _product(g, x, matrix, FLOAT_PRODUCTS)
@@ -99,23 +98,25 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
 
 
 def _product(g: Rewriter, x: str, matrix: Matrix, accuracy: int) -> str:
-    columns, depth = matrix.rows.dims
-
     def write(states_zeros: bool) -> str:
-        codes, scales, zeros, bits, block = packed_matrix(
-            g, matrix, g.element(x), False, states_zeros
-        )
-        blocks = -(-depth // block)
-        inputs = [
-            g.tensor(codes._replace(dims=(columns, blocks, block * bits // 8))),
-            g.tensor(scales._replace(dims=(columns * blocks,))),
-            g.tensor(zeros) if zeros else "",
-        ]
-        attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
-        return g.emit(MATMUL, [x, *inputs], attributes | {"accuracy_level": accuracy})[0]
+        packed = packed_matrix(g, matrix, g.element(x), False, states_zeros)
+        return block_product(g, x, packed, matrix.rows.dims, accuracy)
 
     # On ARM, stating the zero points avoids a coarser kernel.
     return g.either(lambda: write(states_zeros=False), lambda: write(states_zeros=True))
+
+
+def block_product(g: Rewriter, x: str, packed: Packed, dims: Sequence[int], accuracy: int) -> str:
+    """MatMulNBits on a packed matrix whose `dims` are those of a row for each output."""
+    (codes, scales, zeros, bits, block), (columns, depth) = packed, dims
+    blocks = -(-depth // block)
+    inputs = [
+        g.tensor(codes._replace(dims=(columns, blocks, block * bits // 8))),
+        g.tensor(scales._replace(dims=(columns * blocks,))),
+        g.tensor(zeros) if zeros else "",
+    ]
+    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+    return g.emit(MATMUL, [x, *inputs], attributes | {"accuracy_level": accuracy})[0]
 
 
 @rule("Add", stage=Stage.FUSE, level=CPU)
@@ -158,8 +159,8 @@ def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
     axes = (operation.get("gather_axis") % 2, operation.get("quantize_axis") % 2)
     if len(rows.dims) != 2 or axes != (0, 1) or not rows.element_count:
         return False
-    wide_zeros = zeros and widened(g.run, zeros)
-    matrix = Matrix(widened(g.run, rows), scales, wide_zeros, operation.get("block_size"))
+    wide_zeros = zeros and widened(g.cache, zeros)
+    matrix = Matrix(widened(g.cache, rows), scales, wide_zeros, operation.get("block_size"))
     try:
         return _gather(g, matrix, node.inputs[1])
     except NotExpressibleError:

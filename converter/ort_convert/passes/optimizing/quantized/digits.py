@@ -23,7 +23,6 @@ FEW_ROWS = 8  # For more, widening the matrix once is faster than a product for 
 MOST_SPREAD, RESOLVED_SHARE = 2.0**10, 0.75
 LEAST_RANGE = 1e-28  # Keeps the step of a row of tiny values positive.
 MOST_DEPTH = 1 << 15  # Of sums that fit 32 bits.
-BY_COLUMNS = "read by columns"
 PASSING = (*DEQUANTIZE, "Cast", "Transpose")
 
 
@@ -64,7 +63,7 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     cost = g.Add(g.times(g.cast(is_lossy, FLOAT), FEW_ROWS), g.constant(1))
     total = g.with_axes("ReduceSum", cost, range(g.rank(x)), keepdims=0)
     y = g.branch(g.Less(total, g.constant(FEW_ROWS + 0.5)), in_integers, in_float)
-    g.run.memo[BY_COLUMNS, matrix.rows.payload, matrix.rows.type] = by_columns
+    g.tags.by_columns[matrix.rows.payload, matrix.rows.type] = by_columns
     return y
 
 
@@ -89,9 +88,7 @@ def _stays_by_rows(g: Rewriter, matrix: Matrix) -> bool:
     if not stored or stored.payload is not matrix.rows.payload:
         return False
     key = ("needed by rows", graph, name)  # An unrolled loop asks once for each step.
-    if key not in g.run.memo:
-        g.run.memo[key] = _is_needed_by_rows(g, name)
-    return bool(g.run.memo[key])
+    return g.cache.result(key, lambda: _is_needed_by_rows(g, name))
 
 
 def _is_needed_by_rows(g: Rewriter, weights: str) -> bool:
@@ -144,7 +141,7 @@ def gather_rows(g: Rewriter, matrix: Matrix, indices: str) -> str:
 def gather_tied_columns(g: Rewriter, node: Node) -> bool:
     """Gather(a table that a product stores transposed, i)  →  its columns i, from that copy."""
     table = g.graph.constant(node.inputs[0])
-    by_columns = table and g.run.memo.get((BY_COLUMNS, table.payload, table.type))
+    by_columns = table and g.tags.by_columns.get((table.payload, table.type))
     if not by_columns or node.operation.get("axis") not in (0, -2):
         return False
     return g.replace(g.gather_columns(g.tensor(by_columns), node.inputs[1]))

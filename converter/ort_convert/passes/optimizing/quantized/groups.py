@@ -103,9 +103,13 @@ def _check_product(
     g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_row: bool
 ) -> None:
     """`is_by_row` if the first axis of the weights is that of the result's channels."""
-    if x.element == INT8 and g.target.platform != "arm" and g.run.only_records:
+    if (
+        g.policy.only_records
+        and x.element == INT8
+        and not g.target.platform.multiplies_signed_bytes
+    ):
         raise NotExpressibleError("x86 has no fast kernel for signed activations" + FOR_ARM)
-    if g.run.only_records and may_saturate(g, g.node, x.value, w.value):
+    if g.policy.only_records and may_saturate(g, g.node, x.value, w.value):
         raise NotExpressibleError("x86 without VNNI could saturate its kernel" + FOR_ARM)
     if y and x.scale * w.scales.max() / y.scale > 256:
         raise NotExpressibleError("the result's steps are too fine for the kernel")
@@ -262,7 +266,7 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     if operation.get("ceil_mode") and operation.get("count_include_pad"):
         raise NotExpressibleError("the kernel miscounts with ceil_mode and count_include_pad")
     dilations = ints(node, "dilations")
-    if dilations and (max(dilations) > 1 or g.run.only_records):  # An action copies attributes.
+    if dilations and (max(dilations) > 1 or g.policy.only_records):  # An action copies attributes.
         raise NotExpressibleError("the kernel has no dilations")
     return _fuse_unary(g, node, dilations=None)
 

@@ -14,7 +14,6 @@ from ort_convert.passes.optimizing.quantized.packing import (
     needed_bits,
     packed_rows,
     per_block,
-    remembered,
     stored_once,
 )
 from ort_convert.passes.optimizing.quantized.quantization import BYTES
@@ -37,7 +36,7 @@ class Matrix(NamedTuple):
 
 def turned(g: Rewriter, tensor: Tensor, order: Sequence[int] = (1, 0)) -> Tensor:
     key = ("transposed", tensor.payload, tensor.type, *order)
-    return remembered(g.run, key, lambda: transposed(tensor, order))
+    return g.cache.result(key, lambda: transposed(tensor, order))
 
 
 def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
@@ -87,9 +86,7 @@ def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
 def bits_of(g: Rewriter, matrix: Matrix) -> int:
     rows, zeros = matrix.rows, matrix.zeros
     key = ("bits", rows.payload, rows.element, zeros and zeros.payload)
-    if key not in g.run.memo:
-        g.run.memo[key] = needed_bits(rows, *([zeros] if zeros else []))
-    return int(g.run.memo[key])
+    return g.cache.result(key, lambda: needed_bits(rows, *([zeros] if zeros else [])))
 
 
 def has_both_signs(matrix: Matrix) -> bool:
@@ -119,8 +116,7 @@ def packed_matrix(
         if element != FLOAT:
             raise NotExpressibleError("float16 may not hold the scales")
         narrow = scales
-        scales = remembered(
-            g.run,
+        scales = g.cache.result(
             ("cast", narrow.payload, narrow.type, element),
             lambda: cast(narrow, element),
         )
@@ -128,8 +124,8 @@ def packed_matrix(
     middle = 0 if rows.element == INT8 else 1 << bits - 1
     packed_zeros = None
     if states_zeros or (array_of(zeros) != middle).any():
-        each = per_block(g.run, zeros, count, repeats if zeros.dims[1] > 1 else blocks, blocks)
-        packed_zeros = packed_rows(g.run, each, bits, 8 // bits)
-    codes = stored_once(g.run, packed_rows(g.run, rows, bits, size), is_table)
-    scales = stored_once(g.run, per_block(g.run, scales, count, repeats, blocks), is_table)
+        each = per_block(g.cache, zeros, count, repeats if zeros.dims[1] > 1 else blocks, blocks)
+        packed_zeros = packed_rows(g.cache, each, bits, 8 // bits)
+    codes = stored_once(g.tags, packed_rows(g.cache, rows, bits, size), is_table)
+    scales = stored_once(g.tags, per_block(g.cache, scales, count, repeats, blocks), is_table)
     return Packed(codes, scales, packed_zeros, bits, size)

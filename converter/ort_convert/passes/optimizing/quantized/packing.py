@@ -4,7 +4,7 @@ Each row is cut into blocks that have a scale and a zero point. The codes are un
 in a byte the first is the low one.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from ort_convert.graph.streams.payloads import (
     same_bytes,
 )
 from ort_convert.graph.streams.tiles import Array, tiling
-from ort_convert.passes.optimizing.rule import Run
+from ort_convert.passes.optimizing.context import Cache, Tags
 from ort_convert.passes.optimizing.weights import array_of, derived, tiles
 
 WIDER = {INT4: INT8, UINT4: UINT8}
@@ -34,14 +34,7 @@ class Packed(NamedTuple):
     block: int
 
 
-def remembered(run: Run, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    if key not in run.memo:
-        run.memo[key] = make()
-    found: Tensor = run.memo[key]
-    return found
-
-
-def widened(run: Run, tensor: Tensor) -> Tensor:
+def widened(cache: Cache, tensor: Tensor) -> Tensor:
     """Four-bit numbers with a byte each."""
     if tensor.element not in WIDER:
         return tensor
@@ -60,8 +53,8 @@ def widened(run: Run, tensor: Tensor) -> Tensor:
     key = ("widened", tensor.payload, tensor.type)
     # An odd count leaves half a byte, which may hold anything.
     back = Origin(tensor.payload, (Step(Action.PACK),), inexact_width=tensor.element_count % 2)
-    return remembered(
-        run, key, lambda: derived(WIDER[tensor.element], tensor.dims, [tensor], numbers, back)
+    return cache.result(
+        key, lambda: derived(WIDER[tensor.element], tensor.dims, [tensor], numbers, back)
     )
 
 
@@ -81,7 +74,7 @@ def _had_four_bits(payload: Payload) -> bool:
     return False
 
 
-def packed_rows(run: Run, rows: Tensor, bits: int, multiple: int) -> Tensor:
+def packed_rows(cache: Cache, rows: Tensor, bits: int, multiple: int) -> Tensor:
     """A matrix of bytes as unsigned codes, each row padded to a multiple of so many."""
     count, length = rows.dims
     padding, offset = -length % multiple, 1 << bits - 1 if rows.element == INT8 else 0
@@ -94,7 +87,7 @@ def packed_rows(run: Run, rows: Tensor, bits: int, multiple: int) -> Tensor:
             unsigned = block.view(np.uint8) + np.uint8(offset)
             if padding and columns.stop == length:
                 unsigned = np.pad(unsigned, ((0, 0), (0, padding)))
-            yield unsigned if bits == 8 else unsigned[:, ::2] | unsigned[:, 1::2] << 4
+            yield unsigned if bits == 8 else paired(unsigned)
 
     key = ("packed", rows.payload, rows.type, bits, padding)
     steps = (
@@ -103,10 +96,10 @@ def packed_rows(run: Run, rows: Tensor, bits: int, multiple: int) -> Tensor:
         *[Step(Action.OFFSET, (256 - offset,))] * bool(offset),
     )
     back = Origin(rows.payload, steps)
-    return remembered(run, key, lambda: derived(UINT8, (size,), [rows], codes, back))
+    return cache.result(key, lambda: derived(UINT8, (size,), [rows], codes, back))
 
 
-def per_block(run: Run, tensor: Tensor, count: int, repeats: int, blocks: int) -> Tensor:
+def per_block(cache: Cache, tensor: Tensor, count: int, repeats: int, blocks: int) -> Tensor:
     """A matrix with one number per row and block, from one for more rows or for larger blocks."""
     if tensor.dims == (count, blocks):
         return tensor
@@ -117,14 +110,22 @@ def per_block(run: Run, tensor: Tensor, count: int, repeats: int, blocks: int) -
             yield given[rows, np.arange(columns.start, columns.stop) // repeats]
 
     key = ("per block", tensor.payload, tensor.type, count, repeats, blocks)
-    return remembered(run, key, lambda: derived(tensor.element, (count, blocks), [tensor], spread))
+    return cache.result(key, lambda: derived(tensor.element, (count, blocks), [tensor], spread))
 
 
-def stored_once(run: Run, tensor: Tensor, is_table: bool) -> Tensor:
+def stored_once(tags: Tags, tensor: Tensor, is_table: bool) -> Tensor:
     """An exporter may write an embedding table again, transposed, for the last product."""
-    key = ("packed as", tensor.element, tensor.element_count)
-    for other in run.memo.get((*key, not is_table), [])[:2]:
+    key = (tensor.element, tensor.element_count)
+    for other in tags.packed.get((*key, not is_table), [])[:2]:
         if other is tensor.payload or same_bytes(chunks_of(other), chunks_of(tensor.payload)):
             return tensor._replace(payload=other)
-    run.memo.setdefault((*key, is_table), []).append(tensor.payload)
+    tags.packed.setdefault((*key, is_table), []).append(tensor.payload)
     return tensor
+
+
+def paired(codes: Array) -> Array:
+    """Four-bit codes two to a byte along the last axis, the first in the low half."""
+    if codes.shape[-1] % 2:
+        codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, 1)])
+    pairs: Array = codes[..., ::2] + 16 * codes[..., 1::2]
+    return pairs

@@ -153,7 +153,8 @@ def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
     x86 multiplies unsigned by signed bytes, and ARM is as fast with either. NNAPI takes no other.
     """
     graph, found = g.graph, described(g.graph, node)
-    is_wanted = g.target.provider == "nnapi" or (g.is_for_cpu and not g.target.is_arm)
+    is_wanted = g.is_for_cpu and not g.target.platform.multiplies_signed_bytes
+    is_wanted |= bool(g.target.provider and g.target.provider.needs_unsigned_activations)
     if not found or found.element != INT8 or not is_wanted:
         return False
     if found.axis is not None or graph.constant(node.inputs[0]):

@@ -16,7 +16,6 @@ from ort_convert.graph.streams.origins import Action, Origin, Step
 from ort_convert.graph.streams.payloads import CHUNK_SIZE
 from ort_convert.graph.streams.tiles import Array
 from ort_convert.passes.optimizing.matching import DEQUANTIZE, input_at
-from ort_convert.passes.optimizing.quantized.packing import remembered
 from ort_convert.passes.optimizing.quantized.quantization import dequantized, described
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import derived, tiles, with_other_sign
@@ -72,7 +71,7 @@ def _excesses(weights: Tensor, axis: int) -> Iterator[Excess]:
 
 def may_saturate(g: Rewriter, layer: Node, x: str, weights: str) -> bool:
     """Of a layer on these bytes, or on floats that its kernel rounds to unsigned bytes."""
-    if g.target.platform in ("arm", "web") or g.element(x) == INT8 or g.element(weights) != INT8:
+    if not g.target.platform.may_saturate or g.element(x) == INT8 or g.element(weights) != INT8:
         return False
     if (g.shape(weights) or ())[:2] == (layer.operation.get("group", 0), 1):
         return False  # The depthwise kernels add in 32 bits.
@@ -135,7 +134,7 @@ def _unsigned(g: Rewriter, name: str) -> str:
     if (tensor := g.constant_of(name)) is None:
         return g.cast(g.Add(g.cast(name, INT32), g.constant(128, INT32)), UINT8)
     key = ("unsigned", tensor.payload, tensor.type)
-    return g.tensor(remembered(g.run, key, lambda: with_other_sign(tensor, UINT8)))
+    return g.tensor(g.cache.result(key, lambda: with_other_sign(tensor, UINT8)))
 
 
 def _spill(g: Rewriter, node: Node, inputs: list[str]) -> bool:
@@ -150,11 +149,9 @@ def _spill(g: Rewriter, node: Node, inputs: list[str]) -> bool:
         return False
     is_conv, axis = node.operation.op_type.endswith("Conv"), _summed_axis(node, len(weights.dims))
     key = ("spilled", weights.payload, weights.dims, axis)  # Tied weights stay tied.
-    if key not in g.run.memo:
-        g.run.memo[key] = _spilled(weights, axis)
-    if g.run.memo[key] is None:
+    if not (found := g.cache.result(key, lambda: _spilled(weights, axis))):
         return False
-    extended, copied = g.run.memo[key]
+    extended, copied = found
     inputs[at] = g.tensor(extended)
     channels = 1 if is_conv and not get("channels_last") else g.rank(x) - 1
     inputs[0] = g.Concat(x, g.Gather(x, g.ints(*copied), axis=channels), axis=channels)

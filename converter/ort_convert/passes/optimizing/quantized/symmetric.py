@@ -14,9 +14,10 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.origins import Origin
 from ort_convert.graph.streams.payloads import Computed
 from ort_convert.graph.streams.tiles import Array
+from ort_convert.passes.optimizing.context import origin
 from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.optimizing.quantized.blocks import INT8_PRODUCTS, MATMUL
-from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, origin, rule
+from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import array_of, derived, stacked, tiles
 
 LEAST_WEIGHTS = 1 << 18  # For fewer, the added nodes cost x86 more than they gain the web.
@@ -29,7 +30,9 @@ def cut_last_block_short(g: Rewriter, node: Node) -> bool:
 
     Small products of one input, as for queries, keys and values, become one on the way.
     """
-    if g.target.platform or not _is_symmetric(g, node):
+    platform = g.target.platform
+    needs_both = platform.may_have_arm_faults and platform.may_lack_four_bit_kernels
+    if not (needs_both and _is_symmetric(g, node)):
         return False
     x, depth, group = node.inputs[0], node.operation.get("K"), [node]
     if node.operation.get("N") * depth < LEAST_WEIGHTS and g.graph.use_count(x) <= MOST_SIBLINGS:
@@ -82,7 +85,7 @@ def _with_last_row(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 def _is_symmetric(g: Rewriter, node: Node) -> bool:
     """Of a product that a rule has written: one from the source stays as it is."""
     get = node.operation.get
-    if node.operation.label != MATMUL or origin(node) in g.run.exported:
+    if node.operation.label != MATMUL or origin(node) in g.tags.exported:
         return False
     zeros, (blocks, rest) = g.graph.constant(input_at(node, 3)), divmod(get("K"), get("block_size"))
     is_rounding = get("bits") == 4 and get("accuracy_level") == INT8_PRODUCTS

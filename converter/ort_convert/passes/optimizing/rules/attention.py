@@ -213,6 +213,8 @@ def fuse_attention(g: Rewriter, node: Node) -> bool:
 
     The kernel works in blocks that fit the cache. With a mask, or on the web, it gains nothing.
     """
+    if g.target.platform.has_plain_kernels:
+        return False
     graph = g.graph
     mixing = graph.sole_producer(node.inputs[0], "MatMul")
     softmax = mixing and graph.sole_producer(mixing.inputs[0], "Softmax")
@@ -221,7 +223,7 @@ def fuse_attention(g: Rewriter, node: Node) -> bool:
         return False
     get = scores.operation.get
     is_plain = not any(map(get, ("transA", "transB", "transBatchA", "transBatchB")))
-    if not is_plain or softmax.operation.get("axis") not in (-1, 3) or g.target.platform == "web":
+    if not is_plain or softmax.operation.get("axis") not in (-1, 3):
         return False
     given = zip(
         (*scores.inputs, mixing.inputs[1]), (BY_HEADS, KEYS_BY_HEADS, BY_HEADS), strict=True

@@ -2,9 +2,8 @@
 
 from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node
-from ort_convert.graph.walk import all_graphs, defined_names, sorted_nodes
+from ort_convert.graph.walk import all_graphs, defined_names, renamed, sorted_nodes
 from ort_convert.passes.optimizing.disputes import may_become
-from ort_convert.passes.optimizing.fallback import copied
 from ort_convert.passes.optimizing.matching import scalar
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
 
@@ -27,14 +26,14 @@ def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     if any(not names.keys().isdisjoint(inner.inputs) for inner in all_graphs(chosen)):
         return False  # A kernel may go by that name.
     chosen.nodes = sorted_nodes(chosen, editor.captures(), "", raise_error)
-    branch = copied(chosen, names)
+    branch = renamed(chosen, lambda name: names.get(name, name))
     graph.types |= {name: branch.types[name] for name in names.values() if name in branch.types}
     for tensor in branch.initializers:
         graph.add_initializer(tensor)
     for inner_node in branch.nodes:
         inner_node.index = node.index
     results = {old: new for old, new in zip(node.outputs, branch.outputs, strict=True) if old}
-    g.run.rounding.follow(graph, list(results), list(names.values()))
+    g.rounding.follow(graph, list(results), list(names.values()))
     graph.splice(branch.nodes, results, node)
-    g.run.shapes_are_stale = True
+    g.graph.draft.shapes_are_stale = True
     return True

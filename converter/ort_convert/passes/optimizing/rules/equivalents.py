@@ -92,10 +92,12 @@ def spell_out_inner_softmax(g: Rewriter, node: Node) -> bool:
 def pool_for_the_web(g: Rewriter, node: Node) -> bool:
     """ReduceMean(x) over an image  →  GlobalAveragePool(x), with `--target-platform web`."""
     x, axes = node.inputs[0], ints_given(g.graph, node, "axes", 1)
-    if g.target.platform != "web" or g.graph.rank(x) != 4 or not node.operation.get("keepdims"):
+    if not g.target.platform.has_plain_kernels or g.graph.rank(x) != 4:
         return False
     if any(reader.operation.label == "Sub" for reader in g.graph.consumers(node.outputs[0])):
         return False  # A norm magnifies the last bit of a constant channel's mean.
     is_filled = all(map(g.graph.draft.shapes.is_positive, g.shape(x) or ()))
-    is_spatial = sorted(axis % 4 for axis in axes or ()) == [2, 3]
+    is_spatial = sorted(axis % 4 for axis in axes or ()) == [2, 3] and node.operation.get(
+        "keepdims"
+    )
     return is_filled and is_spatial and g.element(x) == FLOAT and g.replace(g.GlobalAveragePool(x))

@@ -82,7 +82,7 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
         if prod(dims) != given[0].element_count:
             return False
         if readers_of(graph, node.inputs[0]) > 1:
-            g.run.tied.add(given[0].payload)
+            g.tags.tied.add(given[0].payload)
         return _replace(g, node, given[0]._replace(dims=dims))
     if not all(is_plain(found) for found in (element, *(tensor.element for tensor in given))):
         return False
@@ -93,12 +93,12 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
         result = _cast(g, given[0], element)
     else:
         result = _evaluated(g, node, inputs, Tensor("", element, dims))
-    if label in ("Transpose", "Cast") and given[0].payload in g.run.tied:
-        g.run.tied.add(result.payload)
+    if label in ("Transpose", "Cast") and given[0].payload in g.tags.tied:
+        g.tags.tied.add(result.payload)
     is_folded = _replace(g, node, result)
     if is_folded:
-        g.run.growth += growth
-        g.run.paid.update(covered)
+        g.budget.growth += growth
+        g.budget.paid.update(covered)
     return is_folded
 
 
@@ -125,7 +125,7 @@ def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
     bounds = list(filter(None, map(g.graph.constant, node.inputs)))
     if [bound.element_count for bound in bounds] != [1, 1, 1] or not any(b.dims for b in bounds):
         return False
-    g.run.shapes_are_stale = True
+    g.graph.draft.shapes_are_stale = True
     return g.replace(g.again(node, *(g.tensor(bound._replace(dims=())) for bound in bounds)))
 
 
@@ -154,15 +154,14 @@ def _replace(g: Rewriter, node: Node, result: Tensor) -> bool:
         return False
     readers = g.graph.consumers(node.outputs[0])
     if any(reader.operation.op_type in READS_CONSTANTS for reader in readers):
-        g.run.shapes_are_stale = True
+        g.graph.draft.shapes_are_stale = True
     return g.replace(g.tensor(result))
 
 
 def _count_reading(g: Rewriter, tensor: Tensor) -> None:
     if tensor.expected_length > HELD:
-        key = ("readings", tensor.payload)
-        g.run.memo[key] = g.run.memo.get(key, 0) + 1
-        if g.run.memo[key] > MOST_READINGS:
+        g.budget.readings[tensor.payload] += 1
+        if g.budget.readings[tensor.payload] > MOST_READINGS:
             raise NotExpressibleError("the constant has been read too often")
 
 
@@ -170,7 +169,7 @@ def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tu
     dims = fixed(g.graph.shape(node.outputs[0]))
     if node.operation.label == "NonZero" and (x := inputs[0]) and is_plain(x.element):
         _count_reading(g, x)
-        g.run.shapes_are_stale = True
+        g.graph.draft.shapes_are_stale = True
         return len(x.dims), sum(int(np.count_nonzero(tile)) for _, tile in tiles(x))
     if dims is None:
         types = [tensor.type if tensor else None for tensor in inputs]
@@ -189,10 +188,9 @@ def _transpose(g: Rewriter, node: Node, tensor: Tensor) -> Tensor:
     if order is None or len(order) != len(tensor.dims):
         raise NotExpressibleError("the permutation does not fit")
     key = ("transposed", tensor.payload, tensor.type, *order)
-    if key in g.run.memo:
-        g.run.tied.add(g.run.memo[key].payload)
-    result: Tensor = g.run.memo.get(key) or g.run.memo.setdefault(key, transposed(tensor, order))
-    return result
+    if key in g.cache:
+        g.tags.tied.add(g.cache[key].payload)
+    return g.cache.result(key, lambda: transposed(tensor, order))
 
 
 def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
@@ -210,8 +208,7 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
     if element == FLOAT16 and tensor.expected_length <= HELD:
         _check_underflow(array_of(tensor))
     key = ("cast", tensor.payload, tensor.type, element)
-    result: Tensor = g.run.memo.get(key) or g.run.memo.setdefault(key, cast(tensor, element))
-    return result
+    return g.cache.result(key, lambda: cast(tensor, element))
 
 
 def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Tensor:

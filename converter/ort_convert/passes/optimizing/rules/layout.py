@@ -112,7 +112,7 @@ def _turned(g: Rewriter, name: str, order: Sequence[int], crossed: dict[Node, st
     if tensor := graph.constant(name):
         dims = (1,) * (len(order) - len(tensor.dims)) + tensor.dims
         is_shared = graph.use_count(name) > 1 or name not in graph.initializers
-        is_shared = is_shared or tensor.payload in g.run.tied
+        is_shared = is_shared or tensor.payload in g.tags.tied
         if not is_plain(tensor.element) or (is_shared and tensor.element_count > max(dims)):
             raise NoMatchError("the constant would be stored twice")
         return g.tensor(transposed(tensor._replace(dims=dims), order))

@@ -62,7 +62,7 @@ def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
         # Old kernels take E[x²] - E[x]², which a large mean ruins, and new ones round the mean in
         # another way. For those, for an exact input and for an image, the centring stays outside.
         with suppress(NotExpressibleError):
-            if count == 1 and g.run.rounding.is_irregular(g.graph, norm.x):
+            if count == 1 and g.rounding.is_irregular(g.graph, norm.x):
                 return g.LayerNormalization(x, ones, **attributes, **{STABLE_VARIANCE: 1})
         x = g.Sub(x, g.with_axes("ReduceMean", x, range(len(shape) - count, len(shape))))
         if not g.is_for_cpu:
@@ -121,7 +121,7 @@ def centre_outside_for_the_web(g: Rewriter, node: Node) -> bool:
     Without vectors of its own, the kernel divides once for each element.
     """
     x, gain = node.inputs[:2]
-    if g.target.platform != "web" or any(node.outputs[1:]) or g.element(x) != FLOAT:
+    if not g.target.platform.has_plain_kernels or any(node.outputs[1:]) or g.element(x) != FLOAT:
         return False
     sizes = fixed(g.shape(x) and (g.shape(x) or ())[node.operation.get("axis") :])
     if not sizes or 0 in sizes or g.shape(gain) != tuple(sizes):

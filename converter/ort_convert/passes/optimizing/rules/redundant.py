@@ -149,17 +149,16 @@ def share_equal_nodes(g: Rewriter, node: Node) -> bool:
         return False
     if not graph.draft.schema(operation.op_type, operation.domain) or is_in_group(graph, node):
         return False
-    if operation not in g.run.memo:
-        g.run.memo[operation] = operation_key(operation)
+    key = g.cache.result(operation, lambda: operation_key(operation))
     inputs = (identity(found) if (found := graph.constant(n)) else n for n in node.inputs)
-    return _share(g, node, (g.run.memo[operation], tuple(map(bool, node.outputs)), *inputs))
+    return _share(g, node, (key, tuple(map(bool, node.outputs)), *inputs))
 
 
 def _share(g: Rewriter, node: Node, key: Hashable) -> bool:
     graph = g.graph
-    first = g.run.seen.setdefault((graph, key), node)
+    first = g.context.first_of.setdefault((graph, key), node)
     if first not in graph:
-        first = g.run.seen[graph, key] = node
+        first = g.context.first_of[graph, key] = node
     pairs = zip(node.outputs, first.outputs, strict=True)
     if first is node or not all(graph.can_merge(old, new) for old, new in pairs if old):
         return False

@@ -179,7 +179,7 @@ def _is_rounded(g: Rewriter, step: Affine) -> bool:
     for _ in range(MOST_STEPS):
         if node := g.graph.producer(x, *MOVES, "Relu", "Clip", "MaxPool"):
             x = node.inputs[0]
-    return g.run.rounding.is_irregular(g.graph, x)
+    return g.rounding.is_irregular(g.graph, x)
 
 
 def _are_powers_of_two(numbers: Array) -> Array:

@@ -40,8 +40,8 @@ def multiply_for_few_pixels(g: Rewriter, node: Node) -> bool:
         y = g.Gemm(g.reshape(x, 0, channels), matrix, bias or g.constant(0), transB=1)
         return g.replace(g.reshape(activated(g, node, y), 0, filters, *window.after))
     # Transposing a result that is larger than the input costs x86 what the product saves.
-    is_widening = filters > channels * prod(window.taps) and g.target.platform != "web"
-    is_shared = g.graph.use_count(name) > 1 or window.weights.payload in g.run.tied
+    is_widening = filters > channels * prod(window.taps) and not g.target.platform.has_plain_kernels
+    is_shared = g.graph.use_count(name) > 1 or window.weights.payload in g.tags.tied
     is_large = filters >= 2 * LANES and window.weights.element_count >= LEAST_TRANSPOSED
     if is_widening or is_shared or not is_large:
         return False

@@ -1,6 +1,7 @@
 """Let a product read tied weights as they lie, so that the file holds them once."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.graph.model import Node, Tensor
@@ -26,7 +27,7 @@ def read_tied_weights_transposed(g: Rewriter, node: Node) -> bool:
     if weights is None or weights.element not in FLOATS or weights.expected_length <= HELD:
         return False
     is_tied = graph.use_count(name) > 1 or name not in graph.initializers
-    if not (is_tied or weights.payload in g.run.tied) or graph.is_output(turned):
+    if not (is_tied or weights.payload in g.tags.tied) or graph.is_output(turned):
         return False
     if list(permutation(graph, node) or ()) != [1, 0]:
         return False
@@ -76,7 +77,7 @@ def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
         product = g.Gemm(g.reshape(x, -1, sizes[-1]), weights, transB=1)
         return g.reshape(product, *sizes[:-1], columns)
     # No provider takes a Reshape to open sizes.
-    is_taken = any(provider.takes(g, [reader]) for provider in g.run.providers)
+    is_taken = any(provider.takes(g, [reader]) for provider in g.policy.providers)
     if g.rank(x) > 2 and (g.opset < 10 or is_taken):
         order = [*range(g.rank(x) - 2), g.rank(x) - 1, g.rank(x) - 2]
         return g.Transpose(g.MatMul(weights, g.Transpose(x, perm=order)), perm=order)
@@ -98,7 +99,7 @@ def share_transposed_table(g: Rewriter, node: Node) -> bool:
     copy = graph.constant(name)
     if copy is None or copy.element not in FLOATS or len(copy.dims) != 2 or x == name:
         return False
-    if copy.expected_length <= HELD or graph.use_count(name) > 1 or copy.payload in g.run.tied:
+    if copy.expected_length <= HELD or graph.use_count(name) > 1 or copy.payload in g.tags.tied:
         return False
     for owner, table in _tables(g, copy.element, copy.dims[::-1]):
         if _is_transposed(table, copy):
@@ -107,7 +108,7 @@ def share_transposed_table(g: Rewriter, node: Node) -> bool:
             shared = _with_origins(table, ways)
             g.replace(_product(g, node, g.tensor(shared), table.dims[0]))
             owner.add_initializer(shared)
-            g.run.tied.add(shared.payload)
+            g.tags.tied.add(shared.payload)
             return True
     return False
 
@@ -117,15 +118,17 @@ def _tables(g: Rewriter, element: int, dims: tuple[int, ...]) -> list[tuple[Edit
     found: list[tuple[Editor, Tensor]] = []
     graph: Editor | None = g.graph
     while graph:
-        if ("tables", graph) not in g.run.memo:
-            gathers = (node for node in graph.nodes() if node.operation.label == "Gather")
-            read = filter(None, (graph.initializers.get(node.inputs[0]) for node in gathers))
-            large = dict.fromkeys(t.name for t in read if t.expected_length > HELD)
-            g.run.memo["tables", graph] = list(large)[:MOST_TABLES]
-        tables = filter(None, map(graph.constant, g.run.memo["tables", graph]))
+        names = g.cache.result(("tables", graph), partial(_gathered, graph))
+        tables = filter(None, map(graph.constant, names))
         found += [(graph, t) for t in tables if (t.element, t.dims) == (element, dims)]
         graph = graph.outer
     return found
+
+
+def _gathered(graph: Editor) -> list[str]:
+    gathers = (node for node in graph.nodes() if node.operation.label == "Gather")
+    read = filter(None, (graph.initializers.get(node.inputs[0]) for node in gathers))
+    return list(dict.fromkeys(t.name for t in read if t.expected_length > HELD))[:MOST_TABLES]
 
 
 def _is_transposed(table: Tensor, copy: Tensor) -> bool:

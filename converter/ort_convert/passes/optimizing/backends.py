@@ -1,7 +1,6 @@
 """Keep a rewrite from taking nodes away from a provider, or out of a reduced build's reach."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from ort_convert.graph.model import Graph, Node
@@ -9,48 +8,43 @@ from ort_convert.graph.walk import names_read
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import Emitter
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.target.facts import Provider
 from ort_convert.target.operators.multiply_adds import RULES as COUNTED
-from ort_convert.target.operators.releases import Releases
-from ort_convert.target.target import PROVIDERS, Build, Target
+from ort_convert.target.target import Build, Target
 
 MOST_FOLLOWED = 256  # Nodes that go with those that a rule replaces.
 
 
-class Taker(NamedTuple):
+class Backend(NamedTuple):
+    """A provider or a reduced build, which runs only some nodes."""
+
     name: str
     takes: Callable[[Emitter, Sequence[Node]], Collection[Node]]
-    cause: Cause
-    is_named: bool = True  # If not, the file is for whichever provider the app has.
+    cause: Cause  # What `--explain` blames when it refuses a node.
 
 
-def providers_of(target: Target, is_for_any: bool) -> list[Taker]:
-    names = [target.provider] if target.provider else PROVIDERS * is_for_any
-    return [_provider(name, target.release, bool(target.provider)) for name in names]
-
-
-@cache
-def _provider(name: str, release: Releases, is_named: bool) -> Taker:
+def provider_backend(provider: Provider, target: Target) -> Backend:
     from ort_convert.target.providers.asking import taken_of
-    from ort_convert.target.providers.placement import provider_named
+    from ort_convert.target.providers.placement import conditions_of
 
-    provider = provider_named(name, release)
+    conditions = conditions_of(provider, target.release)
 
     def takes(g: Emitter, nodes: Sequence[Node]) -> Collection[Node]:
-        listed = [node for node in nodes if node.operation.label in provider.operators]
+        listed = [node for node in nodes if node.operation.label in conditions.operators]
         if g.graph.outer or not listed:
             return ()
         makers = {x: maker for n in listed for x in n.inputs if (maker := g.graph.producer(x))}
-        return taken_of(excerpt(g, listed), makers, provider)
+        return taken_of(excerpt(g, listed), makers, conditions)
 
-    return Taker(name, takes, Cause.PROVIDER, is_named)
+    return Backend(provider.name, takes, Cause.PROVIDER if target.provider else Cause.LEVEL)
 
 
-def build_of(build: Build) -> Taker:
+def build_backend(build: Build) -> Backend:
     def takes(g: Emitter, nodes: Sequence[Node]) -> Collection[Node]:
         graph = excerpt(g, nodes)
         return [node for node in nodes if build.has(node, graph)]
 
-    return Taker("the build", takes, Cause.BUILD)
+    return Backend("the build", takes, Cause.BUILD)
 
 
 def excerpt(g: Emitter, nodes: Sequence[Node]) -> Graph:
@@ -60,24 +54,25 @@ def excerpt(g: Emitter, nodes: Sequence[Node]) -> Graph:
     return Graph(nodes, types=types, initializers=list(filter(None, map(g.constant_of, names))))
 
 
-def check_exchange(g: Emitter, taker: Taker, gone: Sequence[Node], added: Sequence[Node]) -> None:
-    """Raise if what is added is refused where what goes was taken."""
-    taken = taker.takes(g, added)
-    if taker.cause is Cause.PROVIDER:  # A node on constants lies between no two others.
-        added = [n for n in added if not all(map(g.constant_of, filter(None, n.inputs)))]
+def check_exchange(
+    g: Emitter, provider: Backend, gone: Sequence[Node], added: Sequence[Node]
+) -> None:
+    """Raise if the provider refuses a node that is added, and took one that goes."""
+    taken = provider.takes(g, added)
+    # A node on constants lies between no two others, so it ends no partition.
+    added = [n for n in added if not all(map(g.constant_of, filter(None, n.inputs)))]
     refused = next((node for node in added if node not in taken), None)
-    if refused is None or not (lost := taker.takes(g, gone)):
+    if refused is None or not (lost := provider.takes(g, gone)):
         return
-    # Where a part was refused before, a partition ends there anyway, and a kernel is missing.
-    is_mixed = len(lost) < len(gone)
+    # Where the provider refused a part before, a partition ends there anyway.
     has_work = any(node.operation.label in COUNTED for node in lost)
-    if not (is_mixed and (taker.cause is Cause.BUILD or not (taker.is_named or has_work))):
-        raise refusal(taker, refused)
+    if len(lost) == len(gone) or has_work or provider.cause is Cause.PROVIDER:
+        raise refusal(provider, refused)
 
 
-def refusal(taker: Taker, node: Node) -> NotExpressibleError:
-    cause = taker.cause if taker.is_named else Cause.LEVEL
-    return NotExpressibleError(f"{taker.name} would not take the {node.operation.op_type}", cause)
+def refusal(backend: Backend, node: Node) -> NotExpressibleError:
+    reason = f"{backend.name} would not take the {node.operation.op_type}"
+    return NotExpressibleError(reason, backend.cause)
 
 
 def going(graph: Editor, replaced: Collection[str], read: Collection[str]) -> list[Node]:

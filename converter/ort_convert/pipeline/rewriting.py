@@ -1,0 +1,154 @@
+"""The stages of a conversion that optimises, shrinks the weights, or keeps to a reduced build."""
+
+from collections import Counter
+
+from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError
+from ort_convert.graph.model import SHRUNK_TO
+from ort_convert.passes.lowering import legalize, needs_casts, widen, widen_plainly
+from ort_convert.passes.optimizing import RULES, Outcome, Policy, optimize
+from ort_convert.passes.optimizing.backends import build_backend, provider_backend
+from ort_convert.passes.optimizing.context import CPU, STANDARD
+from ort_convert.passes.optimizing.quantized.consent import rounded_products
+from ort_convert.passes.rewriting.draft import Draft
+from ort_convert.pipeline.finishing import Lowered, check_and_wire
+from ort_convert.pipeline.fitting import check_build, coverage, on_shortfall
+from ort_convert.pipeline.options import Options
+from ort_convert.results import StoredWeight
+from ort_convert.target.checks.support import check_support, releases_to_keep
+from ort_convert.target.checks.wiring import wire
+from ort_convert.target.operators.releases import Releases
+from ort_convert.target.target import Target
+
+FOR_THE_CPU = "optimised for the CPU, and for no other execution provider; see --provider"
+JOINING_RULE = "spell_for_the_provider"  # It joins partitions, but may also begin new ones.
+
+
+def rewritten(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
+    if options.weights == "int4" and options.level != CPU:
+        raise UnsupportedModelError(
+            "the ORT format holds no four-bit tensors, so only the CPU's own operators can read "
+            "such weights. Use --weights int8, or --optimize cpu."
+        )
+    is_compared = bool(options.level) and not options.weights
+    providers = target.providers_served(options.level == STANDARD) if is_compared else []
+    if providers:
+        legalize(plain := draft.copy(), target._replace(repacks=False))
+    before = {provider: coverage(plain.model, provider, target) for provider in providers}
+    lowered, problems = _best(draft, target, options)
+    for problem in problems:
+        report(problem)
+    for provider, plainly in before.items():
+        after = coverage(lowered.model, provider, target)
+        lowered.warnings.extend(on_shortfall(provider.name, plainly, after))
+    check_build(lowered.model, target, report)
+    return lowered
+
+
+def _best(draft: Draft, target: Target, options: Options) -> tuple[Lowered, list[ConvertError]]:
+    """One conversion, or the better of two where a rule cannot judge from its own nodes."""
+    if not (target.build or target.provider):
+        return _converted(draft, target, options)
+    # A build that was made from our own file lacks the kernels of the steps that lead to it.
+    heeds_build = False
+    best = _converted(draft.copy(), target, options, heeds_build)
+    if target.build and target.build.lacks(best[0].model):
+        heeds_build = True
+        best = _converted(draft.copy(), target, options, heeds_build)
+    if target.provider and JOINING_RULE in best[0].optimizations:
+        fewer = options._replace(skip_rules=(*options.skip_rules, JOINING_RULE))
+        other = _converted(draft, target, fewer, heeds_build)
+        joined, left = (coverage(x.model, target.provider, target) for x, _ in (best, other))
+        if left.is_as_good_as(joined) and left != joined:
+            return other
+    return best
+
+
+def _converted(
+    draft: Draft, target: Target, options: Options, heeds_build: bool = True
+) -> tuple[Lowered, list[ConvertError]]:
+    if options.weights:
+        from ort_convert.passes import compressing
+
+        names = compressing.Names(draft.model.graph)  # The optimiser renames the weights.
+    rounded = {n.outputs[0] for n in rounded_products(draft, releases_to_keep(draft.model, target))}
+    keeps_float16 = _cast_for_the_rules(draft, target, heeds_build)
+    policy = _policy(draft, target, options, keeps_float16)._replace(heeds_build=heeds_build)
+    outcome = Outcome()
+    if options.level or target.build:
+        draft, outcome = optimize(draft, policy, rounded)
+    weights: list[StoredWeight] = []
+    notes: list[str] = []
+    if options.weights:
+        request = compressing.Request(options.weights, options.keep_float, names)
+        weights, notes = compressing.compress(draft, policy, request)
+        draft.model.metadata.append((SHRUNK_TO, options.weights))
+    legalize(draft, target, is_widened=not keeps_float16)
+    problems: list[ConvertError] = []
+    lowered = check_and_wire(draft.model, target, draft.warnings, problems.append)
+    notes += [FOR_THE_CPU] * (options.level == CPU and not options.is_level_named)
+    if outcome.gains_from and not target.is_named:
+        notes.append(_advice_on_releases(outcome.gains_from))
+    lowered = lowered._replace(
+        optimizations=outcome.counts,
+        notes=notes,
+        left=outcome.left,
+        touched=outcome.touched,
+        weights=weights,
+    )
+    if options.level == STANDARD:
+        lowered = _with_saved_fusions(lowered, draft, policy, problems.append)
+    return lowered, problems
+
+
+def _cast_for_the_rules(draft: Draft, target: Target, heeds_build: bool) -> bool:
+    """Insert the float16 casts, unless they come after the rules. Return whether they do."""
+    if heeds_build and target.build and needs_casts(draft, target):
+        widen_plainly(trial := draft.copy(), target)
+        if not target.build.lacks(wire(trial.model)):  # The build has the plain file's types.
+            widen_plainly(draft, target)
+            return False
+    if not target.provider_keeps_float16:
+        widen(draft, target)
+    return target.provider_keeps_float16
+
+
+def _policy(draft: Draft, target: Target, options: Options, keeps_float16: bool) -> Policy:
+    level = options.level or STANDARD
+    optional = (name for name, rule in RULES.items() if not rule.is_required)
+    providers = target.providers_served(is_standard=level == STANDARD)
+    return Policy(
+        level=level,
+        target=target,
+        releases=releases_to_keep(draft.model, target),
+        skip_rules=frozenset(
+            options.skip_rules if options.level else {*optional} - {"spell_for_the_build"}
+        ),
+        providers=tuple(provider_backend(provider, target) for provider in providers),
+        build=build_backend(target.build) if target.build else None,
+        keeps_float16=keeps_float16,
+        # A provider wants its weights constant, and the CPU would cast them in each run.
+        widens_weights=(level == CPU or bool(target.provider)) and not keeps_float16,
+        will_shrink=bool(options.weights),
+    )
+
+
+def _with_saved_fusions(
+    lowered: Lowered, draft: Draft, policy: Policy, report: Reporter
+) -> Lowered:
+    from ort_convert.passes.optimizing.recording import save_fusions
+
+    wired = Draft(lowered.model, draft.release, draft.shapes, draft.fresh_name)
+    counts = save_fusions(wired, policy) + Counter(lowered.optimizations)
+    return lowered._replace(
+        releases=check_support(lowered.model, policy.target, report).releases,
+        optimizations=dict(sorted(counts.items())),
+        warnings=lowered.warnings + wired.warnings,
+    )
+
+
+def _advice_on_releases(gains: Releases) -> str:
+    more = f", and more so from {gains.newest}" * (gains != gains.first)
+    return (
+        f"name your app's release with --runtime-version: from {gains.oldest} on, that makes a "
+        f"faster file{more}"
+    )
