@@ -1,6 +1,7 @@
 """The stages of a conversion that optimises, shrinks the weights, or keeps to a reduced build."""
 
 from collections import Counter
+from functools import partial
 
 from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError
 from ort_convert.graph.model import SHRUNK_TO
@@ -48,15 +49,20 @@ def _best(draft: Draft, target: Target, options: Options) -> tuple[Lowered, list
     """One conversion, or the better of two where a rule cannot judge from its own nodes."""
     if not (target.build or target.provider):
         return _converted(draft, target, options)
+    recast = draft.copy() if target.build and needs_casts(draft, target) else None
+    if recast:
+        widen_plainly(recast, target)
     # A build that was made from our own file lacks the kernels of the steps that lead to it.
-    heeds_build = False
-    best = _converted(draft.copy(), target, options, heeds_build)
+    convert = partial(_converted, target=target, heeds_build=False)
+    best = convert(draft.copy(), options=options)
     if target.build and target.build.lacks(best[0].model):
-        heeds_build = True
-        best = _converted(draft.copy(), target, options, heeds_build)
+        convert = partial(_converted, target=target)
+        if recast and not target.build.lacks(wire(recast.model)):  # It has the plain file's types.
+            draft, convert = recast, partial(convert, is_cast=True)
+        best = convert(draft.copy(), options=options)
     if target.provider and JOINING_RULE in best[0].optimizations:
         fewer = options._replace(skip_rules=(*options.skip_rules, JOINING_RULE))
-        other = _converted(draft, target, fewer, heeds_build)
+        other = convert(draft, options=fewer)
         joined, left = (coverage(x.model, target.provider, target) for x, _ in (best, other))
         if left.is_as_good_as(joined) and left != joined:
             return other
@@ -64,14 +70,16 @@ def _best(draft: Draft, target: Target, options: Options) -> tuple[Lowered, list
 
 
 def _converted(
-    draft: Draft, target: Target, options: Options, heeds_build: bool = True
+    draft: Draft, target: Target, options: Options, heeds_build: bool = True, is_cast: bool = False
 ) -> tuple[Lowered, list[ConvertError]]:
     if options.weights:
         from ort_convert.passes import compressing
 
         names = compressing.Names(draft.model.graph)  # The optimiser renames the weights.
     rounded = {n.outputs[0] for n in rounded_products(draft, releases_to_keep(draft.model, target))}
-    keeps_float16 = _cast_for_the_rules(draft, target, heeds_build)
+    keeps_float16 = target.provider_keeps_float16 and not is_cast
+    if not (keeps_float16 or is_cast):
+        widen(draft, target)
     policy = _policy(draft, target, options, keeps_float16)._replace(heeds_build=heeds_build)
     outcome = Outcome()
     if options.level or target.build:
@@ -98,18 +106,6 @@ def _converted(
     if options.level == STANDARD:
         lowered = _with_saved_fusions(lowered, draft, policy, problems.append)
     return lowered, problems
-
-
-def _cast_for_the_rules(draft: Draft, target: Target, heeds_build: bool) -> bool:
-    """Insert the float16 casts, unless they come after the rules. Return whether they do."""
-    if heeds_build and target.build and needs_casts(draft, target):
-        widen_plainly(trial := draft.copy(), target)
-        if not target.build.lacks(wire(trial.model)):  # The build has the plain file's types.
-            widen_plainly(draft, target)
-            return False
-    if not target.provider_keeps_float16:
-        widen(draft, target)
-    return target.provider_keeps_float16
 
 
 def _policy(draft: Draft, target: Target, options: Options, keeps_float16: bool) -> Policy:
