@@ -19,7 +19,7 @@ from ort_convert.results import RequiredOperators
 from ort_convert.target.builds.build import ReducedBuild
 from ort_convert.target.builds.build_reading import read_as_build
 from ort_convert.target.builds.operator_config import OperatorConfig, parse_config
-from ort_convert.target.builds.requirements import Need, config_for_all, needs_of
+from ort_convert.target.builds.requirements import KernelNeed, config_for_all, needs_of
 from ort_convert.target.builds.shortfall import config_shortfall, model_shortfall
 
 
@@ -81,7 +81,7 @@ def _inherited_faults(text: str) -> tuple[str, ...]:
 
 
 def _check(
-    path: StrPath, inputs: list[OperatorConfig | set[Need]]
+    path: StrPath, inputs: list[OperatorConfig | set[KernelNeed]]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     existing = ReducedBuild(path)
     build, warnings = existing.config, existing.warnings
@@ -96,7 +96,7 @@ def _check(
     return tuple(dict.fromkeys(missing)), tuple(dict.fromkeys(warnings))
 
 
-def _read(path: Path, options: Options) -> OperatorConfig | set[Need]:
+def _read(path: Path, options: Options) -> OperatorConfig | set[KernelNeed]:
     with naming(path), open_source(path) as source:
         if not is_model(path):
             return parse_config(source.read(0, source.size))

@@ -7,7 +7,7 @@ from onnx import helper
 
 import ort_convert
 from ort_convert.graph.value_types import TensorType
-from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.shapes.symbols import without_symbols
 from tests.support import assert_converts, branching, floats, model, op_types, run, session, tables
 
 STANDARD_IMPORTS = {"": 17, "com.microsoft": 1, "com.ms.internal.nhwc": 17}
@@ -181,7 +181,7 @@ def test_a_carried_shape_is_stored_only_if_it_holds(step, shape, count):
         }}"""
     )
     (loop,) = assert_converts(source, n=count, x=X).graph.nodes
-    assert erased(loop.operation.get("body").types["v"]).shape == shape
+    assert without_symbols(loop.operation.get("body").types["v"]).shape == shape
 
 
 def test_a_loop_condition_keeps_the_rank_that_it_has_outside():

@@ -11,8 +11,8 @@ from onnxruntime.tools.mobile_helpers import usability_checker
 
 import ort_convert
 from ort_convert.target.providers.history import listed
-from ort_convert.target.providers.remedies import Remedies
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.remedies import RemedyFinder
+from ort_convert.target.providers.values import GraphValues
 from scripts.generate.provider_operators import TABLES, gather
 from tests.support import branching, floats, linear, model, needs, rebuilt, save, tables
 
@@ -166,9 +166,9 @@ def test_a_chain_of_open_sizes_takes_memory_by_its_length(size):
     stored = ort_convert.dumps(
         graph(inputs, f"v0 = Neg(x0) {sums} y = Relu(v{length - 1})"), optimize=None
     )
-    values = Values(tables(stored))
+    values = GraphValues(tables(stored))
     tracemalloc.start()
-    Remedies(values)
+    RemedyFinder(values)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2000 * length

@@ -14,7 +14,7 @@ from ort_convert.target.operators.releases import (
 )
 from ort_convert.target.providers.history import listed, newest_opset
 from ort_convert.target.providers.placement import conditions_of, place
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.values import GraphValues
 from tests.support import floats, model, save, tables
 
 PROGRAM, NETWORK, NNAPI = PROVIDERS = ("coreml", "coreml-neuralnetwork", "nnapi")
@@ -108,7 +108,7 @@ def values_of(given, nodes, opset=17):
     if opset > onnx.defs.onnx_opset_version():
         pytest.skip(f"needs a newer onnx for opset {opset}")
     source = graph(given, nodes, opset)
-    return Values(tables(ort_convert.dumps(source, allow_unsupported=True, optimize=None)))
+    return GraphValues(tables(ort_convert.dumps(source, allow_unsupported=True, optimize=None)))
 
 
 def reasons(values, name, version=RELEASES[-1]):

@@ -7,7 +7,7 @@ from ort_convert.errors import raise_error
 from ort_convert.formats.onnx.read_model import read_model
 from ort_convert.graph.streams.source import Source
 from ort_convert.graph.value_types import shape_of
-from ort_convert.passes.lowering.plans import Planner
+from ort_convert.passes.lowering.plans import NodePlanner
 from ort_convert.passes.lowering.resolve import resolve_graph
 from ort_convert.target.target import Target
 from tests.support import session
@@ -17,7 +17,7 @@ class Claims:
     def __init__(self, proto):
         self.proto = proto
         source, _ = read_model(Source.of_bytes(proto.SerializeToString()), None)
-        planner = Planner(source, Target())
+        planner = NodePlanner(source, Target())
         self.graph = resolve_graph(source.graph, planner, raise_error, is_sized=False)
         self.shapes = planner.shapes
 

@@ -7,7 +7,7 @@ import ort_convert
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.model import Attribute, Kind, Node, Operation
 from ort_convert.graph.value_types import TensorType
-from ort_convert.target.shapes.sizes import Sizes
+from ort_convert.target.shapes.sizes import SizeAlgebra
 from tests.support import assert_converts, floats, model, needs, run, tables
 from tests.target.shapes.claims import Claims
 
@@ -249,7 +249,7 @@ def test_a_new_node_is_inferred_or_refused():
 
 
 def test_equal_sizes_get_one_symbol_and_large_ones_none():
-    sizes = Sizes()
+    sizes = SizeAlgebra()
     both = sizes.broadcast("a", "b")
     assert sizes.broadcast(both, "a") == sizes.broadcast("b", "a") == both
     total = sizes.add("a", "b")

@@ -20,7 +20,7 @@ from ort_convert.passes.lowering import legalize, resolve
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import drafted, lower
 from ort_convert.results import ProviderEstimate
-from ort_convert.target.operators.multiply_adds import Work, count_work
+from ort_convert.target.operators.multiply_adds import MultiplyAdds, count_work
 from ort_convert.target.providers.estimate import estimate
 from ort_convert.target.target import Target
 
@@ -169,16 +169,16 @@ def _raise_for_sizes(errors: list[ConvertError], sizing: Sizing) -> None:
             raise error
 
 
-def _lower(model: OnnxModel, findings: Findings, sizing: Sizing) -> Work:
+def _lower(model: OnnxModel, findings: Findings, sizing: Sizing) -> MultiplyAdds:
     """Go the way of `to-ort`, and count on the graph as soon as it is typed."""
     draft = resolve(model, Target(), findings.errors.append, sizing)
     work = count_work(draft.model.graph)
     is_whole = not findings.errors  # A node that cannot be typed is left out.
     check_draft(draft, Target(), findings, Options(optimize=None))
-    return Work(work.by_node, work.is_exact and is_whole)
+    return MultiplyAdds(work.by_node, work.is_exact and is_whole)
 
 
-def _costs(stored: list[Stored], work: Work) -> tuple[OperatorCost, ...]:
+def _costs(stored: list[Stored], work: MultiplyAdds) -> tuple[OperatorCost, ...]:
     weights: Counter[str] = Counter()
     products: Counter[str] = Counter()
     for tensor, op_type in stored:

@@ -10,7 +10,7 @@ from ort_convert.examining.verifying.trials import Findings, Trial, completed, f
 from ort_convert.graph.model import Graph, Model
 from ort_convert.graph.value_types import Sizing, refined, shape_of
 from ort_convert.passes.lowering.sizing import fix_sizes
-from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.shapes.symbols import without_symbols
 
 
 class InputSets:
@@ -50,4 +50,6 @@ def narrow_inputs(source: Graph, sizes: Sizing, converted: Graph) -> None:
     for name in source.inputs:
         declared, stored = source.types.get(name), converted.types.get(name)
         if declared and stored and shape_of(stored) != shape_of(declared):
-            source.types[name] = refined(refined(erased(declared), erased(stored)), declared)
+            source.types[name] = refined(
+                refined(without_symbols(declared), without_symbols(stored)), declared
+            )

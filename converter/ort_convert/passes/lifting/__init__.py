@@ -22,23 +22,23 @@ from ort_convert.passes.lifting.rewrite import needs_rewrite, rewrite_nodes
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.target.operators.catalogue import STANDARD_DOMAINS, check_onnx_knows
 from ort_convert.target.operators.releases import NEWEST_RELEASE
-from ort_convert.target.shapes import Shapes
+from ort_convert.target.shapes import ShapeInference
 
 OLDEST_IR = 3
 
 
-class Lifted(NamedTuple):
+class LiftedModel(NamedTuple):
     model: Model
     warnings: list[str]
 
 
-def lift(source: OrtModel, portable: bool) -> Lifted:
+def lift(source: OrtModel, portable: bool) -> LiftedModel:
     opsets = {"": FALLBACK_OPSET} | source.opsets
     for domain in {operation.domain for operation in all_operations(source.graph)} & opsets.keys():
         check_onnx_knows(domain, opsets[domain])
     fresh_name = FreshNames(source.graph)
     graph = GraphLifter(opsets[""], fresh_name).lift(in_number_order(source.graph), "main")
-    shapes = Shapes(opsets, NEWEST_RELEASE)
+    shapes = ShapeInference(opsets, NEWEST_RELEASE)
     draft = Draft(source.with_graph(graph, opsets), NEWEST_RELEASE, shapes, fresh_name)
     rewrite_nodes(draft, portable)
     settle_casts(graph)
@@ -64,7 +64,7 @@ def lift(source: OrtModel, portable: bool) -> Lifted:
         found = graph.types.get(name)
         if isinstance(found, TensorType) and found.shape is None:
             warnings.append(f"The rank of {quote(name)} is not known; onnx.checker asks for it.")
-    return Lifted(model, warnings)
+    return LiftedModel(model, warnings)
 
 
 def is_portable(model: OnnxModel) -> bool:

@@ -8,8 +8,8 @@ from ort_convert.graph.walk import map_subgraphs
 from ort_convert.target.operators.catalogue import find_schema
 from ort_convert.target.operators.releases import NEWEST_RELEASE
 from ort_convert.target.operators.signatures import UNTYPED, Signature, schema_faults, with_defaults
-from ort_convert.target.shapes import Shapes
-from ort_convert.target.shapes.symbols import declared_symbols, keeping
+from ort_convert.target.shapes import ShapeInference
+from ort_convert.target.shapes.symbols import declared_symbols, with_symbols
 
 
 def infer_missing_shapes(model: Model) -> None:
@@ -17,12 +17,12 @@ def infer_missing_shapes(model: Model) -> None:
     missing = [name for name in graph.outputs if _lacks_rank(graph.types[name])]
     if not missing:
         return
-    shapes = Shapes(model.opsets, NEWEST_RELEASE, model.ir_version)
+    shapes = ShapeInference(model.opsets, NEWEST_RELEASE, model.ir_version)
     shapes.sizes.reserved = declared_symbols(graph)
     inferred = _completed(graph, model.opsets)
     outputs = shapes.refresh(inferred)
     for name in missing:
-        found = keeping(outputs.get(name, graph.types[name]), shapes.sizes.reserved)
+        found = with_symbols(outputs.get(name, graph.types[name]), shapes.sizes.reserved)
         graph.types[name] = refined(graph.types[name], found)
 
 

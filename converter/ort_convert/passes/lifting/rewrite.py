@@ -15,7 +15,7 @@ from ort_convert.passes.rewriting.emitter import NotExpressibleError, is_default
 from ort_convert.target.operators.catalogue import STANDARD_DOMAINS, Schema, find_schema
 from ort_convert.target.operators.inference import is_stft_of_rank_two
 from ort_convert.target.operators.signatures import schema_faults, signature_of, with_defaults
-from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.shapes.symbols import without_symbols
 
 # Dropped from the standard with no equivalent in their opsets, but onnx.checker lets them pass.
 TOLERATED = {"DynamicSlice", "GRUUnit", "GivenTensorFill"}
@@ -35,7 +35,7 @@ def rewrite_nodes(draft: Draft, portable: bool) -> None:
     stored = [graph.types for graph in graphs]
     for graph in graphs:
         # Nothing proves that two sizes of one name in the file are equal.
-        graph.types = {name: erased(found) for name, found in graph.types.items()}
+        graph.types = {name: without_symbols(found) for name, found in graph.types.items()}
     root = Editor(draft)
     _rewrite_graph(root, portable, "")
     root.finish()

@@ -11,7 +11,7 @@ from ort_convert.graph.walk import all_graphs, all_operations, placed_graphs
 from ort_convert.passes.lowering.casts import insert_float16_casts
 from ort_convert.passes.lowering.dequantize import DEQUANTIZE, unshare_dequantize_nodes
 from ort_convert.passes.lowering.expansion import check_expansion
-from ort_convert.passes.lowering.plans import Planner
+from ort_convert.passes.lowering.plans import NodePlanner
 from ort_convert.passes.lowering.repairs import lower_unused_opset
 from ort_convert.passes.lowering.resolve import resolve_graph
 from ort_convert.passes.lowering.respelling import respell
@@ -33,7 +33,7 @@ def resolve(
     if sizing:
         fix_sizes(source.graph, sizing)
     check_expansion(source)
-    planner = Planner(source, target)
+    planner = NodePlanner(source, target)
     root = resolve_graph(source.graph, planner, report, is_sized=bool(sizing))
     if sizing:
         check_reshapes(root, report)

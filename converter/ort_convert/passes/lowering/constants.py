@@ -15,13 +15,15 @@ from ort_convert.graph.model import (
 from ort_convert.graph.value_types import TensorType, types_agree
 from ort_convert.graph.walk import defined_names, initializer_place, needed_names, renamed_sparse
 from ort_convert.target.checks.tensors import check_any_tensor, check_payload, constant_tensor
-from ort_convert.target.shapes.known import Known
+from ort_convert.target.shapes.contents import KnownContents
 
 
-class Constants:
+class ConstantCollector:
     """Adds the constants of `source` to `result`, and keeps their values for inference."""
 
-    def __init__(self, source: Graph, result: Graph, known: Known, keeps_four_bits: bool) -> None:
+    def __init__(
+        self, source: Graph, result: Graph, known: KnownContents, keeps_four_bits: bool
+    ) -> None:
         self._keeps_four_bits = keeps_four_bits
         self._source = source
         self._result = result

@@ -24,6 +24,7 @@ from ort_convert.graph.value_types import ValueType
 from ort_convert.graph.walk import FreshNames, attribute_tensors
 from ort_convert.passes.lowering.functions import is_sayable, operator_body, runtime_inlines
 from ort_convert.target.checks.tensors import check_tensor
+from ort_convert.target.faults.standard_operators import broadcasts
 from ort_convert.target.operators.catalogue import (
     RUNTIME_DOMAINS,
     Schema,
@@ -32,7 +33,6 @@ from ort_convert.target.operators.catalogue import (
     newest_opset,
     operator_version,
 )
-from ort_convert.target.operators.faults import Use
 from ort_convert.target.operators.inference import Types, stand_in_node
 from ort_convert.target.operators.signatures import (
     HALF,
@@ -44,17 +44,17 @@ from ort_convert.target.operators.signatures import (
     schema_faults,
     type_names,
 )
-from ort_convert.target.operators.standard_faults import broadcasts
-from ort_convert.target.shapes import Shapes
-from ort_convert.target.shapes.known import Integers
+from ort_convert.target.operators.typed_node import TypedNode
+from ort_convert.target.shapes import ShapeInference
+from ort_convert.target.shapes.contents import Integers
 from ort_convert.target.shapes.nodes import has_gaps
-from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.shapes.symbols import without_symbols
 from ort_convert.target.target import Target
 
 CUSTOM_VERSION = 1  # A minimal build registers every custom kernel at this version.
 
 
-class Plan(NamedTuple):
+class NodePlan(NamedTuple):
     operation: Operation
     outputs: Sequence[ValueType | None] = ()
     body: Function | None = None
@@ -62,15 +62,15 @@ class Plan(NamedTuple):
     has_gaps: bool = False  # Whether each node needs symbols of its own for some sizes.
 
 
-class Planner:
+class NodePlanner:
     """The state that all graphs of one model share while they are lowered."""
 
     def __init__(self, model: OnnxModel, target: Target) -> None:
         self.model = model
         self.target = target
         self.fresh_name = FreshNames(model.graph)
-        self.shapes = Shapes(model.opsets, target.release, model.ir_version)
-        self.plans: dict[tuple[object, ...], Plan] = self.shapes.new_cache()
+        self.shapes = ShapeInference(model.opsets, target.release, model.ir_version)
+        self.plans: dict[tuple[object, ...], NodePlan] = self.shapes.new_cache()
         self.inlined_nodes = self.inlined_calls = 0
         self.warnings: list[str] = []
         self._opsets = dict(model.opsets)
@@ -131,7 +131,7 @@ class Planner:
         constants: Sequence[Tensor | None],
         integers: Sequence[Integers | None],
         outputs: Sequence[str],
-    ) -> Plan:
+    ) -> NodePlan:
         """The types of outputs that a subgraph decides are left open."""
         schema = self.schema(operation)
         if schema is None:
@@ -158,9 +158,9 @@ class Planner:
                     )
                 )
             ):
-                return Plan(operation, body=body)
+                return NodePlan(operation, body=body)
         self._used_domains.add(operation.domain)
-        return Plan(operation, types, None, values[0] if values else None, has_gaps(types))
+        return NodePlan(operation, types, None, values[0] if values else None, has_gaps(types))
 
     def _complete(self, schema: Schema, operation: Operation, signature: Signature) -> Operation:
         if operation not in self._completed:
@@ -189,33 +189,35 @@ class Planner:
 
     def _plan_without_schema(
         self, operation: Operation, inputs: Types, outputs: Sequence[str]
-    ) -> Plan:
+    ) -> NodePlan:
         domain = operation.domain
         if function := self.model.functions.get((domain, operation.op_type, operation.overload)):
-            return Plan(operation, body=function)
+            return NodePlan(operation, body=function)
         _check_attributes(operation)
         self.opset(domain)
         self._used_domains.add(domain)
         custom = Operation(operation.op_type, operation.attributes, domain, CUSTOM_VERSION)
         if self.target.custom_output_types and not operation.subgraphs:
             node = stand_in_node(custom, inputs, outputs)
-            types = {name: erased(t) for name, t in zip(node.inputs, inputs, strict=True) if t}
+            types = {
+                name: without_symbols(t) for name, t in zip(node.inputs, inputs, strict=True) if t
+            }
             graph = Graph(
                 [node], list(types), list(filter(None, node.outputs)), types, name="probe"
             )
             probe = Model(graph, self.used_opsets(), ir_version=8)
             learnt = iter(self.target.custom_output_types(probe))
             found = [next(learnt) if name else None for name in outputs]
-            return Plan(custom, [t and erased(t) for t in found], has_gaps=True)
+            return NodePlan(custom, [t and without_symbols(t) for t in found], has_gaps=True)
         if not self.target.allow_unsupported and not self.target.custom_output_types:
             raise unknown_operator(operation, self.opset(domain))
-        return Plan(custom, [None] * len(outputs))
+        return NodePlan(custom, [None] * len(outputs))
 
 
 def _flattens_gain(operation: Operation, inputs: Types) -> bool:
     """The body of a layer norm reads its gain and bias flat, which is wrong if they broadcast."""
     types = {str(n): found for n, found in enumerate(inputs)}
-    use = Use(operation, list(types), types.get)
+    use = TypedNode(operation, list(types), types.get)
     return operation.label == "LayerNormalization" and (broadcasts(use, 1) or broadcasts(use, 2))
 
 

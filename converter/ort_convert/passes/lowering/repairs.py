@@ -7,8 +7,8 @@ from ort_convert.errors import printable
 from ort_convert.graph.model import Model, Operation, OrtModel
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.target.checks.wiring import custom_keys, schema_of
+from ort_convert.target.faults import faults_of
 from ort_convert.target.operators.catalogue import find_schema, newest_opset
-from ort_convert.target.operators.kernel_faults import Use, faults_of
 from ort_convert.target.operators.releases import OLDEST_RELEASE
 from ort_convert.target.operators.saved_fusions import (
     needs_full_build,
@@ -16,6 +16,7 @@ from ort_convert.target.operators.saved_fusions import (
     replaying_releases,
 )
 from ort_convert.target.operators.signatures import as_stored
+from ort_convert.target.operators.typed_node import TypedNode
 from ort_convert.target.target import Target
 
 HIGHEST_COMMON_OPSET = newest_opset("", OLDEST_RELEASE)
@@ -76,7 +77,7 @@ def drop_unreplayable_fusions(model: OrtModel, target: Target) -> list[str]:
         faulty = {
             record
             for record, conv, fused in replayed_convolutions(graph)
-            for fault in faults_of(Use(fused, conv.inputs, graph.types.get), target.platform)
+            for fault in faults_of(TypedNode(fused, conv.inputs, graph.types.get), target.platform)
             if fault.releases & target.release
         }
         kept = []

@@ -49,21 +49,21 @@ from ort_convert.graph.walk import (
     sorted_nodes,
     subgraph_place,
 )
-from ort_convert.passes.lowering.constants import Constants
+from ort_convert.passes.lowering.constants import ConstantCollector
 from ort_convert.passes.lowering.expansion import MAX_CALL_DEPTH, check_counts
 from ort_convert.passes.lowering.functions import IDENTITY, inline
-from ort_convert.passes.lowering.plans import Planner
+from ort_convert.passes.lowering.plans import NodePlanner
 from ort_convert.passes.lowering.sizing import contradiction
 from ort_convert.target.checks.limits import MAX_NESTING
 from ort_convert.target.operators.inference import MISFIT, Types
+from ort_convert.target.shapes.assumptions import assumed, drop_assumptions
+from ort_convert.target.shapes.contents import KnownContents
 from ort_convert.target.shapes.control_flow import UntypedError, resolve_subgraphs
-from ort_convert.target.shapes.doubts import assumed, settle
-from ort_convert.target.shapes.known import Known
 from ort_convert.target.shapes.nodes import contents
-from ort_convert.target.shapes.symbols import declared_symbols, erased, keeping
+from ort_convert.target.shapes.symbols import declared_symbols, with_symbols, without_symbols
 
 
-def resolve_graph(source: Graph, planner: Planner, report: Reporter, is_sized: bool) -> Graph:
+def resolve_graph(source: Graph, planner: NodePlanner, report: Reporter, is_sized: bool) -> Graph:
     planner.shapes.sizes.reserved |= declared_symbols(source)
     try:
         return _resolve_main(source, planner, raise_error, is_sized)
@@ -77,8 +77,8 @@ def resolve_graph(source: Graph, planner: Planner, report: Reporter, is_sized: b
     return _resolve_main(source, planner, report, is_sized)
 
 
-def _resolve_main(source: Graph, planner: Planner, report: Reporter, is_sized: bool) -> Graph:
-    scope = Scope(source, planner, report)
+def _resolve_main(source: Graph, planner: NodePlanner, report: Reporter, is_sized: bool) -> Graph:
+    scope = GraphResolver(source, planner, report)
     for index, name in enumerate(source.inputs):
         declared = source.types.get(name)
         try:
@@ -99,11 +99,11 @@ def _resolve_main(source: Graph, planner: Planner, report: Reporter, is_sized: b
         if inferred := graph.types.get(name):
             declared = source.types.get(name)
             if not (declared and types_agree(declared, inferred)):
-                declared = keeping(inferred, planner.shapes.sizes.reserved)
+                declared = with_symbols(inferred, planner.shapes.sizes.reserved)
             elif is_sized:
-                declared = refined(erased(assumed(inferred)), declared)
+                declared = refined(without_symbols(assumed(inferred)), declared)
             graph.inner_types[name], graph.types[name] = inferred, declared
-    settle(all_graphs(graph))
+    drop_assumptions(all_graphs(graph))
     return graph
 
 
@@ -122,16 +122,16 @@ def storable(value_type: ValueType) -> ValueType:
     return value_type
 
 
-class Scope:
+class GraphResolver:
     """One graph while it is being resolved."""
 
     def __init__(
         self,
         source: Graph,
-        planner: Planner,
+        planner: NodePlanner,
         report: Reporter,
         place: str = "",
-        outer: "Scope | None" = None,
+        outer: "GraphResolver | None" = None,
     ) -> None:
         self.source = source
         self.planner = planner
@@ -142,8 +142,8 @@ class Scope:
         self.result = Graph(inputs=source.inputs, outputs=source.outputs)
         self.types = self.result.types
         self.captured: Sequence[str] = ()
-        self.known = Known(self.result.integers)
-        self.constants = Constants(source, self.result, self.known, planner.target.repacks)
+        self.known = KnownContents(self.result.integers)
+        self.constants = ConstantCollector(source, self.result, self.known, planner.target.repacks)
 
     @cached_property
     def declared(self) -> dict[str, ValueType]:
@@ -267,7 +267,7 @@ class Scope:
         def resolve(attribute: Attribute, given: dict[str, ValueType], report: Reporter) -> Graph:
             place = subgraph_place(self.place, node, attribute)
             source = self._unshadowed(attribute.value, place, report)
-            inner = Scope(source, self.planner, report, place, self)
+            inner = GraphResolver(source, self.planner, report, place, self)
             inner.captured = [name for name in outer_names(source) if self._has(name)]
             inner.types |= {name: self.types[name] for name in inner.captured if name in self.types}
             inner.types |= {name: shapes.named(storable(found)) for name, found in given.items()}
@@ -291,7 +291,7 @@ class Scope:
         clashes: dict[str, str] = {}
         for node in graph.nodes:
             for name in filter(None, node.outputs):
-                scope: Scope | None = self
+                scope: GraphResolver | None = self
                 while scope and name not in scope.defined:
                     scope = scope.outer
                 if scope and name in scope.types and node.operation.label != "Constant":

@@ -8,8 +8,8 @@ from ort_convert.graph.value_types import Dimension, shape_of
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.operators.inference import READS_CONSTANTS, infer_outputs
-from ort_convert.target.shapes.known import Known
-from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.shapes.contents import KnownContents
+from ort_convert.target.shapes.symbols import without_symbols
 
 
 def may_become(g: Rewriter, name: str, tensor: Tensor) -> bool:
@@ -44,7 +44,7 @@ def _misleads(g: Rewriter, graph: Editor, name: str, tensor: Tensor) -> bool:
 
 
 def is_disputed(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Tensor) -> bool:
-    operation, known = reader.operation, Known({})
+    operation, known = reader.operation, KnownContents({})
     if operation.label == "Squeeze" and name in reader.inputs[1:] and not tensor.element_count:
         return True  # To the kernel this means all axes, and to onnx none.
     for x in reader.inputs:
@@ -55,7 +55,7 @@ def is_disputed(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Ten
     given = (
         known.constants[x].type if x in known.constants else graph.type(x) for x in reader.inputs
     )
-    types = [found and erased(found) for found in given]
+    types = [found and without_symbols(found) for found in given]
     schema = graph.draft.schema(operation.op_type)
     if not (schema and known.small(name)) or list(map(bool, types)) != list(
         map(bool, reader.inputs)

@@ -15,8 +15,9 @@ from ort_convert.passes.optimizing.near_misses import Lenient, other_readers
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import OWN_BRANCH, Emitter
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
+from ort_convert.target.faults import faults_of
+from ort_convert.target.faults.fault import KernelFault
 from ort_convert.target.operators.catalogue import Schema
-from ort_convert.target.operators.kernel_faults import Fault, Use, faults_of
 from ort_convert.target.operators.releases import (
     ALL_RELEASES,
     NEWEST_RELEASE,
@@ -24,6 +25,7 @@ from ort_convert.target.operators.releases import (
 )
 from ort_convert.target.operators.signatures import Signature
 from ort_convert.target.operators.traits import Trait, has
+from ort_convert.target.operators.typed_node import TypedNode
 
 __all__ = [
     "ANY_OPERATOR",
@@ -76,7 +78,7 @@ class Rewriter(Emitter):
         self.is_exact = False  # Whether the rule at work changes no bit of a float.
         self.is_required = False  # Whether the file would not load without that rule.
         self.later_releases = NO_RELEASES  # Those that have a kernel which it was refused.
-        self._inherited: list[Fault] = []
+        self._inherited: list[KernelFault] = []
 
     def admit(self, node: Node, schema: Schema, signature: Signature) -> None:
         draft, operation = self.graph.draft, node.operation
@@ -194,8 +196,8 @@ class Rewriter(Emitter):
                 Cause.ROUNDING,
             )
 
-    def _faults(self, node: Node) -> list[Fault]:
-        use = Use(node.operation, node.inputs, self.type_of, self.constant_of)
+    def _faults(self, node: Node) -> list[KernelFault]:
+        use = TypedNode(node.operation, node.inputs, self.type_of, self.constant_of)
         return faults_of(use, self.target.platform)
 
 

@@ -14,7 +14,7 @@ from ort_convert.target.operators.signatures import (
     kernel_releases,
     resolver_entry,
 )
-from ort_convert.target.shapes import Inferred, Shapes
+from ort_convert.target.shapes import Inferred, ShapeInference
 from ort_convert.target.shapes.nodes import READS_INTEGERS, Contents
 
 
@@ -22,7 +22,11 @@ class Draft:
     """What all editors of one model share."""
 
     def __init__(
-        self, model: Model, release: Releases, shapes: Shapes, fresh_name: Callable[[str], str]
+        self,
+        model: Model,
+        release: Releases,
+        shapes: ShapeInference,
+        fresh_name: Callable[[str], str],
     ) -> None:
         self.model = model
         self.release = release

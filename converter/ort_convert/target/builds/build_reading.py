@@ -37,18 +37,18 @@ OWN_LINE = "Move the comment to a line of its own."
 KERNEL_TYPES = {*CPP_TYPES.values(), *PACKED_TYPES.values()}
 
 
-class _RefusedError(Exception):
+class _BuildStopsError(Exception):
     """The cause and the remedy, for a line at which the build stops."""
 
 
 def read_as_build(data: bytes) -> tuple[OperatorConfig, list[str]]:
     """What the build keeps, and a warning per misread line. Raises where the build would."""
-    reading = _Reading()
+    reading = _BuildReader()
     for number, whole in enumerate(LINE_END.split(config_text(data)), 1):
         line = whole.strip()
         try:
             reading.read(line, number)
-        except _RefusedError as error:
+        except _BuildStopsError as error:
             raise _refusal(_plainer_cause(line) or str(error), number) from None
     config = reading.finish()
     return config, [f"line {number}: {text}" for number, text in sorted(reading.warnings)]
@@ -64,13 +64,13 @@ def _plainer_cause(line: str) -> str | None:
     if "#" not in line:
         return None
     try:
-        _Reading().read(line.partition("#")[0].strip(), 1)
-    except _RefusedError as error:
+        _BuildReader().read(line.partition("#")[0].strip(), 1)
+    except _BuildStopsError as error:
         return str(error)
     return f"it reads the comment as part of the line. {OWN_LINE}"
 
 
-class _Reading:
+class _BuildReader:
     def __init__(self) -> None:
         self.config = OperatorConfig()
         self.warnings: set[tuple[int, str]] = set()
@@ -94,14 +94,14 @@ class _Reading:
 
     def _global_types(self, listed: str, *rest: str) -> None:
         if self.global_line:
-            raise _RefusedError(
+            raise _BuildStopsError(
                 f"it takes one {GLOBAL_TYPES}. Move these types to line {self.global_line}."
             )
         names = {name.strip() for name in listed.split(",")}
         if "" in names:
-            raise _RefusedError("a type's name is empty. Give one, or remove the spare comma.")
+            raise _BuildStopsError("a type's name is empty. Give one, or remove the spare comma.")
         if unknown := sorted(names.difference(CPP_TYPES.values())):
-            raise _RefusedError(f"it takes no type {_with_spelling(unknown[0])}")
+            raise _BuildStopsError(f"it takes no type {_with_spelling(unknown[0])}")
         if any(rest):
             self.warn("the build ignores all after the second semicolon. Separate types by commas.")
         self.global_line, self.config.global_types = self.number, names
@@ -114,7 +114,7 @@ class _Reading:
             expected = EXPECTED_LINE
             if line.startswith("!"):
                 expected = f"expected {GLOBAL_TYPES};type,type or {ALL_OPERATORS}"
-            raise _RefusedError(f"{expected}, not {quote(line)}.") from None
+            raise _BuildStopsError(f"{expected}, not {quote(line)}.") from None
         if domain.startswith(BOM):
             self.warn(
                 "the build reads the byte order mark as part of the domain, and keeps none of "
@@ -185,7 +185,7 @@ class _Reading:
         try:
             types = _types(document, RECORDED[operator] == [TRIPLE])
         except (ValueError, TypeError, AttributeError, RecursionError):
-            raise _RefusedError(
+            raise _BuildStopsError(
                 f"the types of {name} are malformed. Write them as {_example(RECORDED[operator])}."
             ) from None
         for listed in (listed for names in types.values() for listed in names):
@@ -240,7 +240,7 @@ def _end_of_object(text: str, start: int) -> int:
         depth += (text[index] == "{") - (text[index] == "}")
         if not depth:
             return index + 1
-    raise _RefusedError("a brace is never closed. Close it on the same line.")
+    raise _BuildStopsError("a brace is never closed. Close it on the same line.")
 
 
 def _types(text: str, has_triples: bool) -> Types:

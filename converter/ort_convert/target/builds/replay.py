@@ -10,12 +10,12 @@ from ort_convert.target.operators.catalogue import find_schema
 CHANNELS_LAST = {"QLinearConv": "QLinearConv", "MaxPool": "NhwcMaxPool"}
 
 
-class Replayed(NamedTuple):
+class ReplayedNode(NamedTuple):
     node: Node  # With those of its values that can be told from the fused nodes.
     is_moved: bool  # The NHWC pass, which follows at the default level, replaces it.
 
 
-def replayed_nodes(graph: Graph, opset: int) -> list[Replayed]:
+def replayed_nodes(graph: Graph, opset: int) -> list[ReplayedNode]:
     if not isinstance(graph, OrtGraph) or not graph.saved_optimizations:
         return []
     by_number = {node.number: node for node in graph.nodes}
@@ -38,7 +38,7 @@ def replayed_nodes(graph: Graph, opset: int) -> list[Replayed]:
         and not any(node.outputs[1:])
     }
     made += [new for node in made if node in moved for new in _with_channels_last(node, opset)]
-    return [Replayed(node, node in moved) for node in made]
+    return [ReplayedNode(node, node in moved) for node in made]
 
 
 def _with_channels_last(node: Node, opset: int) -> Iterator[Node]:

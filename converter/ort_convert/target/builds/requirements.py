@@ -27,35 +27,37 @@ from ort_convert.target.builds.operator_config import (
 from ort_convert.target.builds.replay import replayed_nodes
 
 
-class When(Enum):
+class NeededWhen(Enum):
     ALWAYS = auto()
     REPLAYED = auto()
     REPLAYED_WITHOUT_NHWC = auto()
 
 
-class Need(NamedTuple):
+class KernelNeed(NamedTuple):
     """A kernel. A type is None where it is unknown or has no name: then all are needed."""
 
     operator: Operator
     opset: int
     types: tuple[tuple[Position, TypeName | None], ...]
-    when: When = When.ALWAYS
+    when: NeededWhen = NeededWhen.ALWAYS
     loans: frozenset[Loan] = frozenset()
 
 
-def needs_of(model: Model) -> set[Need]:
+def needs_of(model: Model) -> set[KernelNeed]:
     """Of a model as an ORT file holds it. A saved fusion may or may not be replayed."""
     needs = set()
     for graph in all_graphs(model.graph):
-        needs |= {need_of(node, graph, When.ALWAYS) for node in graph.nodes}
+        needs |= {need_of(node, graph, NeededWhen.ALWAYS) for node in graph.nodes}
         needs |= {
-            need_of(node, graph, When.REPLAYED_WITHOUT_NHWC if is_moved else When.REPLAYED)
+            need_of(
+                node, graph, NeededWhen.REPLAYED_WITHOUT_NHWC if is_moved else NeededWhen.REPLAYED
+            )
             for node, is_moved in replayed_nodes(graph, model.opsets.get("", 0))
         }
     return needs
 
 
-def need_of(node: Node, graph: Graph, when: When) -> Need:
+def need_of(node: Node, graph: Graph, when: NeededWhen) -> KernelNeed:
     operation = node.operation
     operator = Operator(operation.domain or STANDARD, operation.op_type)
 
@@ -73,14 +75,14 @@ def need_of(node: Node, graph: Graph, when: When) -> Need:
             indices, depth, values = (type_at("inputs", at) for at in range(3))
             types[position] = (indices, values, depth) if indices and values and depth else None
         # The first Slice has attributes where later ones have inputs.
-        elif when != When.ALWAYS or side == "outputs" or int(index) < len(node.inputs):
+        elif when != NeededWhen.ALWAYS or side == "outputs" or int(index) < len(node.inputs):
             types[position] = type_at(side, int(index))
     # Replayed nodes borrow only from Transpose, which keeps all types in a build that replays.
-    loans = loans_of_node(operator, node, graph) if when == When.ALWAYS else frozenset()
-    return Need(operator, operation.since_version, tuple(types.items()), when, loans)
+    loans = loans_of_node(operator, node, graph) if when == NeededWhen.ALWAYS else frozenset()
+    return KernelNeed(operator, operation.since_version, tuple(types.items()), when, loans)
 
 
-def config_for_all(inputs: list[OperatorConfig | set[Need]]) -> OperatorConfig:
+def config_for_all(inputs: list[OperatorConfig | set[KernelNeed]]) -> OperatorConfig:
     """For configs, and the needs of models. One may borrow from a kernel that another limits."""
     configs: list[OperatorConfig] = []
     loans: set[Loan] = set()
@@ -96,14 +98,14 @@ def config_for_all(inputs: list[OperatorConfig | set[Need]]) -> OperatorConfig:
     return merged
 
 
-def _config_for(needs: set[Need]) -> OperatorConfig:
+def _config_for(needs: set[KernelNeed]) -> OperatorConfig:
     config = OperatorConfig()
     for need in needs:
         config.add(need.operator, {need.opset}, _recorded_types(need))
     return config
 
 
-def _recorded_types(need: Need) -> Types | None:
+def _recorded_types(need: KernelNeed) -> Types | None:
     """None where the official tools have no name for a type, so that the build keeps them all."""
     unwritten = {None, *PACKED_TYPES.values()}
     if need.operator not in RECORDED or any(name in unwritten for _, name in need.types):

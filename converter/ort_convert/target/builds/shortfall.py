@@ -22,7 +22,7 @@ from ort_convert.target.builds.operator_config import (
     Position,
     TypeName,
 )
-from ort_convert.target.builds.requirements import Need, When
+from ort_convert.target.builds.requirements import KernelNeed, NeededWhen
 from ort_convert.target.operators.catalogue import find_schema, kernel_span
 
 # A build that can replay fusions adds these with all their types, for its own layout passes.
@@ -32,10 +32,10 @@ LAYOUT_OPERATORS = {
 }
 
 
-def model_shortfall(build: OperatorConfig, needs: set[Need]) -> tuple[list[str], list[str]]:
+def model_shortfall(build: OperatorConfig, needs: set[KernelNeed]) -> tuple[list[str], list[str]]:
     """What the build lacks, and warnings of what it lacks only below the default level."""
-    needs = {n for n in needs if n.when == When.ALWAYS or n.operator not in LAYOUT_OPERATORS}
-    unmoved = {need for need in needs if need.when == When.REPLAYED_WITHOUT_NHWC}
+    needs = {n for n in needs if n.when == NeededWhen.ALWAYS or n.operator not in LAYOUT_OPERATORS}
+    unmoved = {need for need in needs if need.when == NeededWhen.REPLAYED_WITHOUT_NHWC}
     missing = _lacks(build, needs - unmoved)
     missing += _unserved(build, (loan for need in needs for loan in need.loans))
     warnings = [
@@ -61,19 +61,19 @@ def config_shortfall(build: OperatorConfig, needed: OperatorConfig) -> list[str]
     return [f"type {t} for all operators" for t in sorted(needed.global_types - build.global_types)]
 
 
-def _needs_in(config: OperatorConfig) -> Iterator[Need]:
+def _needs_in(config: OperatorConfig) -> Iterator[KernelNeed]:
     for operator, opsets in config.opsets.items():
         for opset in opsets:
-            yield Need(operator, opset, ())
+            yield KernelNeed(operator, opset, ())
             for position in limited_by(operator, opset):
                 listed = _listed(config, operator, position)
                 names: Iterable[TypeName | None] = [None] if listed is None else listed
                 if position in (AS_FLOAT, AS_PAIR):
                     names = [position.slot] if listed is None or position.slot in listed else []
-                yield from (Need(operator, opset, ((position, name),)) for name in names)
+                yield from (KernelNeed(operator, opset, ((position, name),)) for name in names)
 
 
-def _lacks(build: OperatorConfig, needs: Iterable[Need]) -> list[str]:
+def _lacks(build: OperatorConfig, needs: Iterable[KernelNeed]) -> list[str]:
     """By operator: first its opsets, then its types."""
     found: set[tuple[Operator, Position, int, str]] = set()
     for operator, opset, types, *_ in needs:

@@ -10,6 +10,8 @@ from ort_convert.graph.model import Graph, Model, Node, OrtModel, Tensor
 from ort_convert.graph.value_types import TensorType, innermost
 from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.target.checks.wiring import schema_of
+from ort_convert.target.faults import FAULTS_BY_LABEL, faults_of
+from ort_convert.target.faults.fault import KernelFault
 from ort_convert.target.operators.catalogue import (
     RUNTIME_DOMAINS,
     newest_opset,
@@ -17,8 +19,6 @@ from ort_convert.target.operators.catalogue import (
     releases_with_element,
     releases_with_opset,
 )
-from ort_convert.target.operators.faults import known_types
-from ort_convert.target.operators.kernel_faults import FAULTS_BY_LABEL, Fault, Use, faults_of
 from ort_convert.target.operators.releases import ALL_RELEASES, NEWEST_RELEASE, Releases
 from ort_convert.target.operators.saved_fusions import (
     replayed_convolutions,
@@ -32,6 +32,7 @@ from ort_convert.target.operators.signatures import (
     schema_faults,
     signature_of,
 )
+from ort_convert.target.operators.typed_node import TypedNode, known_types
 from ort_convert.target.target import Target
 
 
@@ -39,26 +40,26 @@ class KernelFaultError(UnsupportedModelError):
     """The CPU has a kernel for the node, which rejects it or computes it wrongly."""
 
 
-class Need(NamedTuple):
+class ReleaseNeed(NamedTuple):
     """Something that a model asks of the runtime. The texts are for a target that lacks it."""
 
     releases: Releases  # Those that have it.
     lack: str = ""
     remedy: str = ""
     place: str = ""
-    fault: Fault | None = None
+    fault: KernelFault | None = None
     lacks_casts: bool = False  # Whether it is a float16 node that the CPU would run in float32.
 
 
-class Support(NamedTuple):
+class ReleaseSupport(NamedTuple):
     releases: Releases  # Those that run the model, from the oldest on which all later ones do.
     warnings: list[str]
 
 
-def check_support(model: Model, target: Target, report: Reporter) -> Support:
+def check_support(model: Model, target: Target, report: Reporter) -> ReleaseSupport:
     """Reports what the target lacks, unless that is allowed."""
     supported, is_unsure_of_arm = ALL_RELEASES, not target.platform.has_arm_kernels
-    warnings: dict[Fault | None, str] = {}
+    warnings: dict[KernelFault | None, str] = {}
     for releases, lack, remedy, place, fault, lacks_casts in _needs(model, target):
         # The node is the model's own, and the app may never meet such a CPU or such inputs.
         is_elsewhere = fault and (not fault.is_certain or (fault.is_on_arm and is_unsure_of_arm))
@@ -78,7 +79,7 @@ def check_support(model: Model, target: Target, report: Reporter) -> Support:
         elif not target.allow_unsupported:
             cause += ", or pass --allow-unsupported to write it anyway."
             report((KernelFaultError if fault else UnsupportedModelError)(cause, place))
-    return Support(supported.unbroken(), list(warnings.values()))
+    return ReleaseSupport(supported.unbroken(), list(warnings.values()))
 
 
 def lacks_float16_casts(model: Model) -> bool:
@@ -101,15 +102,17 @@ def releases_to_keep(model: Model, target: Target) -> Releases:
     return kept.and_later()
 
 
-def _needs(model: Model, target: Target) -> Iterator[Need]:
+def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
     for domain, version in model.opsets.items():
         if domain in RUNTIME_DOMAINS:
             lack = f"lacks opset {version} of {quote(domain or 'ai.onnx')}"
             remedy = f"Export for opset {newest_opset(domain, target.release)}"
-            yield Need(releases_with_opset(domain, version), lack, remedy)
+            yield ReleaseNeed(releases_with_opset(domain, version), lack, remedy)
     if isinstance(model, OrtModel) and model.format_version >= FLOAT8_VERSION:
         releases = releases_with_element(element_name(FIRST_FLOAT8))
-        yield Need(releases, f"lacks format version {model.format_version}", "Convert it again")
+        yield ReleaseNeed(
+            releases, f"lacks format version {model.format_version}", "Convert it again"
+        )
     elements, runnable = set(), set[object]()
     constants: dict[str, Tensor] = {}
     for graph, place, _ in placed_graphs(model.graph):
@@ -119,17 +122,17 @@ def _needs(model: Model, target: Target) -> Iterator[Need]:
         for record in saved_fusions(graph):
             lack = f"cannot replay the saved fusion {quote(record.action)}"
             remedy = "Run `strip`, then `to-ort` with -o, to drop it"
-            yield Need(replaying_releases(record), lack, remedy, place)
+            yield ReleaseNeed(replaying_releases(record), lack, remedy, place)
         tensors = map(innermost, set(graph.types.values()))
         elements |= {tensor.element for tensor in tensors if isinstance(tensor, TensorType)}
     for name in map(element_name, sorted(elements)):
         lack = f"lacks the element type {name}"
-        yield Need(releases_with_element(name), lack, "Export with another type")
+        yield ReleaseNeed(releases_with_element(name), lack, "Export with another type")
 
 
 def _kernel_needs(
     graph: Graph, place: str, model: Model, target: Target, runnable: set[object]
-) -> Iterator[Need]:
+) -> Iterator[ReleaseNeed]:
     """Nodes that run are given once for each kind, and the others each with its place."""
     for node in graph.nodes:
         if (key := _key(node, graph)) in runnable:
@@ -139,12 +142,14 @@ def _kernel_needs(
             runnable.add(key)
         elif (releases := _releases(node, signature, model, target)) & target.release:
             runnable.update((key, (node.operation, signature)))
-            yield Need(releases)
+            yield ReleaseNeed(releases)
         else:
             lack, remedy = _missing_kernel(node, signature, model, target)
             widened = _releases(node, signature.widened(), model, target) & target.release
             lacks_casts = bool(widened) and not place
-            yield Need(releases, lack, remedy, node_place(place, node), lacks_casts=lacks_casts)
+            yield ReleaseNeed(
+                releases, lack, remedy, node_place(place, node), lacks_casts=lacks_casts
+            )
 
 
 def _key(node: Node, graph: Graph) -> object:
@@ -153,7 +158,7 @@ def _key(node: Node, graph: Graph) -> object:
 
 def _fault_needs(
     graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor], runnable: set[object]
-) -> Iterator[Need]:
+) -> Iterator[ReleaseNeed]:
     """Only of nodes that have a kernel: the attributes of others may be of any kind."""
     suspects = (node for node in graph.nodes if node.operation.label in FAULTS_BY_LABEL)
     written = ((node, node.operation) for node in suspects)
@@ -162,13 +167,13 @@ def _fault_needs(
     for node, operation in (*written, *replayed):
         if _key(node, graph) not in runnable:
             continue
-        use = Use(operation, node.inputs, types.get, constants.get, node.outputs)
+        use = TypedNode(operation, node.inputs, types.get, constants.get, node.outputs)
         for fault in faults_of(use, target.platform):
             if not fault.binds_only_rules:
                 where = " on some ARM processors" * fault.is_on_arm
                 where += " for some inputs" * (not fault.is_certain)
                 operator = f"{operation.label} (version {operation.since_version})"
-                yield Need(
+                yield ReleaseNeed(
                     ALL_RELEASES - fault.releases,
                     f"cannot compute {operator} {fault.condition}{where}",
                     fault.remedy,

@@ -20,7 +20,7 @@ from ort_convert.graph.value_types import (
     with_shape,
 )
 from ort_convert.target.operators.catalogue import Schema
-from ort_convert.target.operators.shape_faults import crashing_input, shape_faults
+from ort_convert.target.operators.misfits import crashing_input, runtime_misfits
 from ort_convert.target.operators.signatures import parameter_at
 
 Types = Sequence[ValueType | None]  # None for an omitted value.
@@ -76,7 +76,7 @@ def infer_outputs(
     """One type per output; None where it is omitted or cannot be known."""
     inferred: dict[str, onnx.TypeProto] = {}
     if operation.domain:
-        for fault in shape_faults(operation, list(map(shape_of, inputs))):
+        for fault in runtime_misfits(operation, list(map(shape_of, inputs))):
             raise InvalidModelError(f"{operation.label} {fault}. Export the model again.")
     if is_stft_of_rank_two(operation, inputs[0] if inputs else None):
         inputs = [TensorType(_element(inputs, 0), (*(shape_of(inputs[0]) or ()), 1)), *inputs[1:]]

@@ -11,7 +11,7 @@ from ort_convert.graph.value_types import ValueType, shape_of
 MOST = 2**63 - 1  # Of one node. Hostile shapes multiply to more digits than Python prints.
 
 
-class Work(NamedTuple):
+class MultiplyAdds(NamedTuple):
     by_node: dict[Node, int]
     is_exact: bool
 
@@ -121,7 +121,7 @@ RULES = {
 }
 
 
-def count_work(graph: Graph, outer: Mapping[str, ValueType] | None = None) -> Work:
+def count_work(graph: Graph, outer: Mapping[str, ValueType] | None = None) -> MultiplyAdds:
     """For a typed graph. Each subgraph counts once, however often it runs."""
     types = {**(outer or {}), **graph.types, **graph.inner_types}
     by_node, is_exact = {}, True
@@ -134,4 +134,4 @@ def count_work(graph: Graph, outer: Mapping[str, ValueType] | None = None) -> Wo
             inner = count_work(attribute.value, types).by_node
             by_node |= inner
             is_exact &= not inner
-    return Work(by_node, is_exact)
+    return MultiplyAdds(by_node, is_exact)

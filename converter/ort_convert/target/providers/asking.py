@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Graph, Model, Node
+from ort_convert.target.providers.conditions import OfferedNode, ProviderConditions
 from ort_convert.target.providers.placement import judge
-from ort_convert.target.providers.site import Conditions, Site
 from ort_convert.target.providers.units import single_units
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.values import GraphValues
 
 
-def taken_of(excerpt: Graph, makers: Mapping[str, Node], conditions: Conditions) -> set[Node]:
+def taken_of(
+    excerpt: Graph, makers: Mapping[str, Node], conditions: ProviderConditions
+) -> set[Node]:
     """Of an excerpt's nodes, those that meet the conditions. `makers` make its inputs."""
-    values = Values(Model(excerpt, {}, FIRST_IR_WITH_FREE_INITIALIZERS))
+    values = GraphValues(Model(excerpt, {}, FIRST_IR_WITH_FREE_INITIALIZERS))
     values.makers |= makers
     units = single_units(values)
-    return {u.node for u in units if not judge(Site(u, values, conditions.release), conditions)}
+    return {
+        u.node for u in units if not judge(OfferedNode(u, values, conditions.release), conditions)
+    }

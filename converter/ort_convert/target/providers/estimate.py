@@ -7,15 +7,15 @@ from ort_convert.target.facts import Provider
 from ort_convert.target.operators.multiply_adds import count_work
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.target.providers.placement import Placement, conditions_of, place
-from ort_convert.target.providers.remedies import NONE, Causes, Remedies, flags_for
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.remedies import NONE, CauseTree, RemedyFinder, flags_for
+from ort_convert.target.providers.values import GraphValues
 
 
 def estimate(
     model: Model, provider: Provider, release: Releases = NEWEST_RELEASE
 ) -> ProviderEstimate:
     """For a model as an ORT file holds it."""
-    values = Values(model)
+    values = GraphValues(model)
     placement = place(values, conditions_of(provider, release))
     work = count_work(model.graph).by_node
     partitions = tuple(
@@ -29,7 +29,7 @@ def estimate(
         supported_node_count=sum(part.node_count for part in partitions),
         multiply_add_share=sum(p.multiply_adds for p in partitions) / total if total else None,
         partitions=partitions,
-        refusals=_refusals(placement, Remedies(values), work),
+        refusals=_refusals(placement, RemedyFinder(values), work),
     )
 
 
@@ -37,15 +37,15 @@ def partition_numbers(
     model: Model, provider: Provider, release: Releases = NEWEST_RELEASE
 ) -> dict[Node, int]:
     """From 1, for the nodes that the provider takes."""
-    partitions = place(Values(model), conditions_of(provider, release)).partitions
+    partitions = place(GraphValues(model), conditions_of(provider, release)).partitions
     return {node: number for number, nodes in enumerate(partitions, 1) for node in nodes}
 
 
 def _refusals(
-    placement: Placement, remedies: Remedies, work: dict[Node, int]
+    placement: Placement, remedies: RemedyFinder, work: dict[Node, int]
 ) -> tuple[Refusal, ...]:
     groups: dict[tuple[str, str, str, bool], list[Node]] = {}
-    causes: dict[tuple[str, str, str, bool], set[Causes]] = {}
+    causes: dict[tuple[str, str, str, bool], set[CauseTree]] = {}
     for node, reason in placement.reasons.items():
         found, text = remedies.of(reason), reason.text
         if reason.kind == "shape" and found is None:

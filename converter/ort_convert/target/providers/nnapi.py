@@ -7,10 +7,15 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.walk import names_read
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.providers import common
+from ort_convert.target.providers.conditions import (
+    OfferedNode,
+    ProviderConditions,
+    by_operator,
+    need,
+)
 from ort_convert.target.providers.history import operators_at
-from ort_convert.target.providers.site import Conditions, Site, by_operator, need
-from ort_convert.target.providers.units import Port, Unit, parameters, quantized_units
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.units import NodeUnit, Port, parameters, quantized_units
+from ort_convert.target.providers.values import GraphValues
 
 MAX_RANK = 4
 OLDEST_VERSIONS = {
@@ -26,26 +31,26 @@ GROUPS = ("Add", "AveragePool", "Concat", "Mul", "Reshape", "Resize", "Softmax",
 PASSING_BYTES = ("Concat", "MaxPool", "Resize", "Transpose")
 
 
-def conditions(release: Releases) -> Conditions:
+def conditions(release: Releases) -> ProviderConditions:
     grouping = quantized_units, needed_nearby, left_to_the_cpu, fault_of_partition
-    return Conditions(release, operators_at(release, "nnapi", UNLISTED), check, *grouping)
+    return ProviderConditions(release, operators_at(release, "nnapi", UNLISTED), check, *grouping)
 
 
-def check(site: Site) -> None:
-    site.need_version(OLDEST_VERSIONS)
-    if len(site.unit.nodes) > 1:
-        need(site.op_type in (*GROUPS, *WEIGHTED), "it has no quantised form")
-    if site.port(0).scale or site.unit.output.scale:
-        _quantization(site)
+def check(node: OfferedNode) -> None:
+    node.need_version(OLDEST_VERSIONS)
+    if len(node.unit.nodes) > 1:
+        need(node.op_type in (*GROUPS, *WEIGHTED), "it has no quantised form")
+    if node.port(0).scale or node.unit.output.scale:
+        _quantization(node)
     else:
-        site.need_type((FLOAT, UINT8) if site.op_type in PASSING_BYTES else (FLOAT,))
-    if condition := CHECKS.get(site.op_type):
-        condition(site)
-    for slot in site.slots:  # Last, so that a size is blamed only if nothing else is wrong.
-        site.fixed(slot)
+        node.need_type((FLOAT, UINT8) if node.op_type in PASSING_BYTES else (FLOAT,))
+    if condition := CHECKS.get(node.op_type):
+        condition(node)
+    for slot in node.slots:  # Last, so that a size is blamed only if nothing else is wrong.
+        node.fixed(slot)
 
 
-def needed_nearby(values: Values, unit: Unit) -> list[str]:
+def needed_nearby(values: GraphValues, unit: NodeUnit) -> list[str]:
     """The values that must be made in the unit's own partition."""
     node = unit.node
     if len(unit.nodes) > 1 or node.operation.op_type not in PASSING_BYTES:
@@ -54,7 +59,7 @@ def needed_nearby(values: Values, unit: Unit) -> list[str]:
     return [name for name in names if values.element(name) == UINT8]
 
 
-def left_to_the_cpu(values: Values) -> set[Node]:
+def left_to_the_cpu(values: GraphValues) -> set[Node]:
     """By default the provider leaves a detector's last steps alone."""
     waiting = [n for n in values.graph.nodes if n.operation.op_type == "NonMaxSuppression"]
     found: set[Node] = set()
@@ -65,7 +70,7 @@ def left_to_the_cpu(values: Values) -> set[Node]:
     return found
 
 
-def fault_of_partition(values: Values, nodes: list[Node]) -> str:
+def fault_of_partition(values: GraphValues, nodes: list[Node]) -> str:
     if len(nodes) == 1 and nodes[0].operation.op_type in ("Reshape", "Flatten", "Identity"):
         return "it would be alone in its partition"
     read = {name for node in nodes for name in names_read(node) if name}
@@ -74,164 +79,164 @@ def fault_of_partition(values: Values, nodes: list[Node]) -> str:
     return ""
 
 
-def _quantization(site: Site) -> None:
-    is_weighted = site.op_type in WEIGHTED
-    for slot, port in enumerate(site.unit.inputs[: 2 if is_weighted else None]):
-        if is_weighted and slot == 1 and site.element(1) == INT8:
-            _signed_weights(site, port)
+def _quantization(node: OfferedNode) -> None:
+    is_weighted = node.op_type in WEIGHTED
+    for slot, port in enumerate(node.unit.inputs[: 2 if is_weighted else None]):
+        if is_weighted and slot == 1 and node.element(1) == INT8:
+            _signed_weights(node, port)
         elif port.scale:
-            _unsigned(site, port)
-    if site.unit.output.scale:
-        _unsigned(site, site.unit.output)
+            _unsigned(node, port)
+    if node.unit.output.scale:
+        _unsigned(node, node.unit.output)
     if is_weighted:
-        site.need_constant("bias", 2)
+        node.need_constant("bias", 2)
 
 
-def _unsigned(site: Site, port: Port) -> None:
-    element = site.values.element(port.name)
+def _unsigned(node: OfferedNode, port: Port) -> None:
+    element = node.values.element(port.name)
     need(element == UINT8, f"it must be quantised to uint8, not {element_name(element)}")
-    need(parameters(site.values, port), "it must have one constant scale and zero point")
+    need(parameters(node.values, port), "it must have one constant scale and zero point")
 
 
-def _signed_weights(site: Site, port: Port) -> None:
-    values = site.values
+def _signed_weights(node: OfferedNode, port: Port) -> None:
+    values = node.values
     zero_points = values.numbers(port.zero_point) if port.zero_point else [0]
     is_constant = port.scale in values.constants and zero_points is not None
     need(is_constant, "its scales and zero points must be constant")
     need(not any(zero_points or ()), "int8 weights must have the zero point 0")
     scales = (values.shape(port.scale) or (1,))[0]
     if scales != 1:
-        need("MatMul" not in site.op_type, "its weights must have one scale")
-        need(scales == site.shape(1)[0], "its weights must have one scale per output channel")
+        need("MatMul" not in node.op_type, "its weights must have one scale")
+        need(scales == node.shape(1)[0], "its weights must have one scale per output channel")
 
 
-def _probabilities(site: Site) -> None:
-    if site.unit.output.scale:
-        found = parameters(site.values, site.unit.output)
+def _probabilities(node: OfferedNode) -> None:
+    if node.unit.output.scale:
+        found = parameters(node.values, node.unit.output)
         need(found == (1 / 256, 0), "its result must have the scale 1/256 and the zero point 0")
 
 
-def _binary(site: Site) -> None:
-    if site.op_type == "Pow":
-        site.need_type([FLOAT], slot=1)
-    site.need_rank(0, MAX_RANK, slot=0)
-    site.need_rank(0, MAX_RANK, slot=1)
+def _binary(node: OfferedNode) -> None:
+    if node.op_type == "Pow":
+        node.need_type([FLOAT], slot=1)
+    node.need_rank(0, MAX_RANK, slot=0)
+    node.need_rank(0, MAX_RANK, slot=1)
 
 
-def _small_rank(site: Site) -> None:
-    site.need_rank(1, MAX_RANK)
+def _small_rank(node: OfferedNode) -> None:
+    node.need_rank(1, MAX_RANK)
 
 
-def _batch_normalization(site: Site) -> None:
-    site.need_rank(0, MAX_RANK)
-    common.batch_normalization(site)
+def _batch_normalization(node: OfferedNode) -> None:
+    node.need_rank(0, MAX_RANK)
+    common.batch_normalization(node)
 
 
-def _clip(site: Site) -> None:
-    bounds = common.constant_bounds(site)
+def _clip(node: OfferedNode) -> None:
+    bounds = common.constant_bounds(node)
     need(bounds in ((0, 6), (-1, 1)), "its bounds must be 0 and 6, or -1 and 1")
 
 
-def _conv(site: Site) -> None:
-    site.need_constant("weights", 1)
-    site.need_rank(4, 4, slot=1)
-    is_grouped = site.get("group", 1) != 1 and site.shape(1)[1] != 1
-    need(not is_grouped or set(site.ints("dilations")) <= {1}, "groups must not be dilated")
+def _conv(node: OfferedNode) -> None:
+    node.need_constant("weights", 1)
+    node.need_rank(4, 4, slot=1)
+    is_grouped = node.get("group", 1) != 1 and node.shape(1)[1] != 1
+    need(not is_grouped or set(node.ints("dilations")) <= {1}, "groups must not be dilated")
 
 
-def _depth_to_space(site: Site) -> None:
-    site.need_rank(4, 4)
-    site.need_attribute("mode", "DCR")
+def _depth_to_space(node: OfferedNode) -> None:
+    node.need_rank(4, 4)
+    node.need_attribute("mode", "DCR")
 
 
-def _filled(site: Site) -> None:
-    _small_rank(site)
-    need(0 not in site.shape(), "its input must not be empty")
+def _filled(node: OfferedNode) -> None:
+    _small_rank(node)
+    need(0 not in node.shape(), "its input must not be empty")
 
 
-def _gather(site: Site) -> None:
-    _filled(site)
-    if site.element(1) != INT32:
-        site.need_constant("int64 indices", 1)
+def _gather(node: OfferedNode) -> None:
+    _filled(node)
+    if node.element(1) != INT32:
+        node.need_constant("int64 indices", 1)
 
 
-def _gemm(site: Site) -> None:
-    common.plain_gemm(site)
-    is_transposed = site.get("transB", 0)
+def _gemm(node: OfferedNode) -> None:
+    common.plain_gemm(node)
+    is_transposed = node.get("transB", 0)
     if not is_transposed:
-        site.need_constant("weights", 1)
-    if site.has(2):
-        bias, width = site.fixed(2), site.fixed(1)[0 if is_transposed else 1]
+        node.need_constant("weights", 1)
+    if node.has(2):
+        bias, width = node.fixed(2), node.fixed(1)[0 if is_transposed else 1]
         need(bias[-1:] == [width] and prod(bias) == width, "its bias must be one row")
 
 
-def _matmul(site: Site) -> None:
-    ranks = [len(site.shape(slot)) for slot in (0, 1)]
+def _matmul(node: OfferedNode) -> None:
+    ranks = [len(node.shape(slot)) for slot in (0, 1)]
     if ranks == [2, 2]:
-        site.need_constant("second factor", 1)
+        node.need_constant("second factor", 1)
         return
     need(ranks[0] == ranks[1] > 2, "its factors must have the same rank, 2 or more")
-    need(site.element() == FLOAT, "quantised factors must have rank 2")
-    need(site.fixed(0)[:-2] == site.fixed(1)[:-2], "it must not broadcast")
+    need(node.element() == FLOAT, "quantised factors must have rank 2")
+    need(node.fixed(0)[:-2] == node.fixed(1)[:-2], "it must not broadcast")
 
 
-def _pad(site: Site) -> None:
-    _filled(site)
-    common.constant_padding(site)
-    need(site.has(2) or not site.has(3), "with axes, it must be given its value")
+def _pad(node: OfferedNode) -> None:
+    _filled(node)
+    common.constant_padding(node)
+    need(node.has(2) or not node.has(3), "with axes, it must be given its value")
 
 
-def _pool(site: Site) -> None:
-    common.pool(site)
-    site.need_attribute("count_include_pad", 0)
-    site.need_attribute("ceil_mode", 0)
-    if site.port(0).scale:
-        before, after = (parameters(site.values, p) for p in (site.port(0), site.unit.output))
+def _pool(node: OfferedNode) -> None:
+    common.pool(node)
+    node.need_attribute("count_include_pad", 0)
+    node.need_attribute("ceil_mode", 0)
+    if node.port(0).scale:
+        before, after = (parameters(node.values, p) for p in (node.port(0), node.unit.output))
         need(before == after, "it must keep its scale and zero point")
 
 
-def _with_axes(site: Site) -> None:
-    _small_rank(site)
-    common.constant_axes(site)
-    site.need_attribute("noop_with_empty_axes", 0)
+def _with_axes(node: OfferedNode) -> None:
+    _small_rank(node)
+    common.constant_axes(node)
+    node.need_attribute("noop_with_empty_axes", 0)
 
 
-def _reshape(site: Site) -> None:
-    _small_rank(site)
-    common.new_shape(site)
+def _reshape(node: OfferedNode) -> None:
+    _small_rank(node)
+    common.new_shape(node)
 
 
-def _resize(site: Site) -> None:
-    site.need_rank(4, 4)
-    mapping = common.plain_resize(site)
+def _resize(node: OfferedNode) -> None:
+    node.need_rank(4, 4)
+    mapping = common.plain_resize(node)
     is_known = mapping in ("half_pixel", "align_corners", "asymmetric")
     need(is_known, f"coordinate_transformation_mode must not be {mapping}")
-    need(not site.ints("axes"), "it must have no axes")
-    scales = site.numbers(2, "scales")
-    given, same = (scales, [1] * 4) if scales else (site.numbers(3, "sizes"), site.fixed())
+    need(not node.ints("axes"), "it must have no axes")
+    scales = node.numbers(2, "scales")
+    given, same = (scales, [1] * 4) if scales else (node.numbers(3, "sizes"), node.fixed())
     is_kept = [new == old for new, old in zip(given, same, strict=True)]
     need(is_kept[0] and (is_kept[1] or is_kept[3]), "it must keep the batch and the channels")
     image = slice(2, 4) if is_kept[1] else slice(1, 3)
     if min(scales, default=1) < 1:
-        common.even_shrinking(site.fixed(0, image), scales[image])
+        common.even_shrinking(node.fixed(0, image), scales[image])
 
 
-def _slice(site: Site) -> None:
-    _filled(site)
-    site.need_constant("bounds", 1, 2, 3, 4)
-    need(site.has(3) or not site.has(4), "with steps, it must be given its axes")
+def _slice(node: OfferedNode) -> None:
+    _filled(node)
+    node.need_constant("bounds", 1, 2, 3, 4)
+    need(node.has(3) or not node.has(4), "with steps, it must be given its axes")
 
 
-def _softmax(site: Site) -> None:
-    if site.operation.since_version >= 13:
-        site.need_rank(0, MAX_RANK)
-    _probabilities(site)
+def _softmax(node: OfferedNode) -> None:
+    if node.operation.since_version >= 13:
+        node.need_rank(0, MAX_RANK)
+    _probabilities(node)
 
 
-def _split(site: Site) -> None:
-    lengths = site.numbers(1, "lengths")
-    size = site.fixed()[site.get("axis", 0)]
-    is_even = len(set(lengths)) <= 1 and size % len(site.unit.node.outputs) == 0
+def _split(node: OfferedNode) -> None:
+    lengths = node.numbers(1, "lengths")
+    size = node.fixed()[node.get("axis", 0)]
+    is_even = len(set(lengths)) <= 1 and size % len(node.unit.node.outputs) == 0
     need(is_even, "its parts must be equal")
 
 
@@ -247,9 +252,9 @@ CHECKS = by_operator(
         "DepthToSpace": _depth_to_space,
         "Gather": _gather,
         "Gemm": _gemm,
-        "LRN": lambda site: site.need_rank(4, 4),
+        "LRN": lambda node: node.need_rank(4, 4),
         "MatMul QLinearMatMul": _matmul,
-        "Max Min": lambda site: need(len(site.slots) == 2, "it must have two inputs"),
+        "Max Min": lambda node: need(len(node.slots) == 2, "it must have two inputs"),
         "Pad": _pad,
         "QLinearSigmoid": _probabilities,
         "ReduceMean Squeeze Unsqueeze": _with_axes,

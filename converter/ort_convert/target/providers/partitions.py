@@ -8,15 +8,15 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator
 
 from ort_convert.graph.walk import names_read
-from ort_convert.target.providers.units import Unit
+from ort_convert.target.providers.units import NodeUnit
 
 # Gets a unit, and the values that the partition under way has made.
-Takes = Callable[[Unit, Container[str]], bool]
+Takes = Callable[[NodeUnit, Container[str]], bool]
 
 
-def partition(units: list[Unit], takes: Takes) -> Iterator[list[Unit]]:
+def partition(units: list[NodeUnit], takes: Takes) -> Iterator[list[NodeUnit]]:
     makers = {name: unit for unit in units for n in unit.nodes for name in n.outputs if name}
-    readers: dict[Unit, list[Unit]] = {unit: [] for unit in units}
+    readers: dict[NodeUnit, list[NodeUnit]] = {unit: [] for unit in units}
     missing = {}
     for unit in units:
         names = (name for node in unit.nodes for name in names_read(node))
@@ -26,10 +26,10 @@ def partition(units: list[Unit], takes: Takes) -> Iterator[list[Unit]]:
             readers[source].append(unit)
     ready = deque(unit for unit in units if not missing[unit])
     while ready:
-        members: list[Unit] = []
+        members: list[NodeUnit] = []
         made: set[str] = set()
-        downstream: set[Unit] = set()
-        postponed: deque[Unit] = deque()
+        downstream: set[NodeUnit] = set()
+        postponed: deque[NodeUnit] = deque()
         while ready:
             unit = ready.popleft()
             if takes(unit, made):

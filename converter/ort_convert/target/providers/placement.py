@@ -9,35 +9,44 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.walk import all_graphs
 from ort_convert.target.facts import Provider
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
+from ort_convert.target.providers.conditions import (
+    OfferedNode,
+    ProviderConditions,
+    RefusalReason,
+    RefusedError,
+)
 from ort_convert.target.providers.partitions import partition
-from ort_convert.target.providers.site import Conditions, Reason, RefusedError, Site
-from ort_convert.target.providers.units import Unit
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.units import NodeUnit
+from ort_convert.target.providers.values import GraphValues
 
 
 class Placement(NamedTuple):
     partitions: list[list[Node]]
-    reasons: dict[Node, Reason]
+    reasons: dict[Node, RefusalReason]
     leaders: dict[Node, Node]  # For each node of the main graph, the main node of its unit.
 
 
 @cache
-def conditions_of(provider: Provider, release: Releases = NEWEST_RELEASE) -> Conditions:
-    found: Conditions = resolve_name(f"{__package__}.{provider.conditions}")(release)
+def conditions_of(provider: Provider, release: Releases = NEWEST_RELEASE) -> ProviderConditions:
+    found: ProviderConditions = resolve_name(f"{__package__}.{provider.conditions}")(release)
     return found
 
 
-def place(values: Values, conditions: Conditions) -> Placement:
+def place(values: GraphValues, conditions: ProviderConditions) -> Placement:
     units, left = conditions.units(values), conditions.left_to_the_cpu(values)
-    verdicts = {unit: judge(Site(unit, values, conditions.release), conditions) for unit in units}
+    verdicts = {
+        unit: judge(OfferedNode(unit, values, conditions.release), conditions) for unit in units
+    }
 
-    def takes(unit: Unit, made: Container[str]) -> bool:
+    def takes(unit: NodeUnit, made: Container[str]) -> bool:
         if verdicts[unit]:
             return False
         if unit.node in left:
-            verdicts[unit] = Reason("condition", "it comes after a NonMaxSuppression")
+            verdicts[unit] = RefusalReason("condition", "it comes after a NonMaxSuppression")
         elif not all(name in made for name in conditions.needed_nearby(values, unit)):
-            verdicts[unit] = Reason("condition", "its uint8 input must be made in its partition")
+            verdicts[unit] = RefusalReason(
+                "condition", "its uint8 input must be made in its partition"
+            )
         return not verdicts[unit]
 
     partitions = []
@@ -45,23 +54,23 @@ def place(values: Values, conditions: Conditions) -> Placement:
         nodes = [node for unit in members for node in unit.nodes]
         if fault := conditions.fault_of_partition(values, nodes):
             for unit in members:
-                verdicts[unit] = Reason("condition", fault, unit.output.name)
+                verdicts[unit] = RefusalReason("condition", fault, unit.output.name)
         else:
             partitions.append(nodes)
     reasons = {node: reason for unit, reason in verdicts.items() if reason for node in unit.nodes}
     for graph in all_graphs(values.graph)[1:]:
-        reasons |= dict.fromkeys(graph.nodes, Reason("condition", "it is in a subgraph"))
+        reasons |= dict.fromkeys(graph.nodes, RefusalReason("condition", "it is in a subgraph"))
     return Placement(partitions, reasons, {n: unit.node for unit in units for n in unit.nodes})
 
 
-def judge(site: Site, conditions: Conditions) -> Reason | None:
-    if site.operation.label not in conditions.operators:
-        return Reason("operator", "the provider lacks the operator")
+def judge(node: OfferedNode, conditions: ProviderConditions) -> RefusalReason | None:
+    if node.operation.label not in conditions.operators:
+        return RefusalReason("operator", "the provider lacks the operator")
     try:
-        conditions.check(site)
+        conditions.check(node)
     except RefusedError as refusal:
         return refusal.reason
     except (ArithmeticError, LookupError, TypeError, ValueError):
         # Nothing has proved that the shapes in an ORT file fit its nodes.
-        return Reason("condition", "its inputs do not fit the operator")
+        return RefusalReason("condition", "its inputs do not fit the operator")
     return None

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import names_read, sorted_nodes
-from ort_convert.target.providers.site import Reason
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.conditions import RefusalReason
+from ort_convert.target.providers.values import GraphValues
 
 SIZED_BY_DATA = ("NonZero", "Unique", "Compress", "NonMaxSuppression")
 # From which input on the contents, and not only the shapes, decide the shape of the result.
@@ -16,30 +16,30 @@ FIRST_SIZING_INPUT = {
 }
 
 
-class Causes:
+class CauseTree:
     """Why a value is not known. It points to earlier ones: copies would grow with the square."""
 
     __slots__ = ("earlier", "flag", "has_data")
 
     def __init__(
-        self, flag: str = "", earlier: tuple["Causes", ...] = (), has_data: bool = False
+        self, flag: str = "", earlier: tuple["CauseTree", ...] = (), has_data: bool = False
     ) -> None:
         self.flag = flag
         self.earlier = earlier
         self.has_data = has_data  # Then no flag removes them all.
 
 
-NONE, DATA, UNFOLDED = Causes(), Causes(has_data=True), Causes("--optimize standard")
+NONE, DATA, UNFOLDED = CauseTree(), CauseTree(has_data=True), CauseTree("--optimize standard")
 
 
-def _joined(parts: Iterable[Causes]) -> Causes:
+def _joined(parts: Iterable[CauseTree]) -> CauseTree:
     distinct = tuple({*parts} - {NONE})
     if len(distinct) < 2:
         return distinct[0] if distinct else NONE
-    return Causes(earlier=distinct, has_data=any(part.has_data for part in distinct))
+    return CauseTree(earlier=distinct, has_data=any(part.has_data for part in distinct))
 
 
-def flags_for(causes: Iterable[Causes]) -> list[str]:
+def flags_for(causes: Iterable[CauseTree]) -> list[str]:
     """What `to-ort` needs to remove them, sorted."""
     seen = set(causes)
     pending = list(seen)
@@ -50,19 +50,19 @@ def flags_for(causes: Iterable[Causes]) -> list[str]:
     return sorted({cause.flag for cause in seen} - {""})
 
 
-class Remedies:
-    def __init__(self, values: Values) -> None:
+class RemedyFinder:
+    def __init__(self, values: GraphValues) -> None:
         self._values = values
-        self._of_symbol: dict[object, Causes] = {}
-        self._of_shape: dict[str, Causes] = {}
-        self._of_contents: dict[str, Causes] = {}
+        self._of_symbol: dict[object, CauseTree] = {}
+        self._of_shape: dict[str, CauseTree] = {}
+        self._of_contents: dict[str, CauseTree] = {}
         for name in values.graph.inputs:
             if name not in values.constants:
                 self._add_input(name)
         for node in sorted_nodes(values.graph, (), "", lambda problem: None):
             self._add_node(node)
 
-    def of(self, reason: Reason) -> Causes | None:
+    def of(self, reason: RefusalReason) -> CauseTree | None:
         """What flags must remove for a reason to go. None if there are none that do."""
         if not reason.value:
             return None
@@ -81,10 +81,10 @@ class Remedies:
         fixed = [size for size in shape or () if isinstance(size, int) and size >= 0]
         if shape is None or len(symbols) + len(fixed) < len(shape):
             sizes = ",".join(str(s) if s in fixed else "N" for s in shape) if shape else "N,..."
-            self._of_shape[name] = flag = Causes(f"--shape {shlex.quote(f'{name}={sizes}')}")
+            self._of_shape[name] = flag = CauseTree(f"--shape {shlex.quote(f'{name}={sizes}')}")
             self._of_symbol |= {symbol: flag for symbol in symbols if symbol not in self._of_symbol}
         else:
-            flags = {symbol: Causes(f"--dim {shlex.quote(f'{symbol}=N')}") for symbol in symbols}
+            flags = {symbol: CauseTree(f"--dim {shlex.quote(f'{symbol}=N')}") for symbol in symbols}
             self._of_shape[name] = _joined(flags.values())
             self._of_symbol |= flags.items()
 

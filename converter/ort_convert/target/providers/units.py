@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ort_convert.graph.elements import INT8, INT16, INT32, UINT8, UINT16
 from ort_convert.graph.model import Node
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.values import GraphValues
 
 
 class Port(NamedTuple):
@@ -17,7 +17,7 @@ class Port(NamedTuple):
     zero_point: str = ""
 
 
-class Unit:
+class NodeUnit:
     def __init__(
         self, node: Node, inputs: Sequence[Port], output: Port, around: Sequence[Node] = ()
     ) -> None:
@@ -54,19 +54,19 @@ QUANTIZED_INPUTS = {
 }
 
 
-def single_units(values: Values) -> list[Unit]:
+def single_units(values: GraphValues) -> list[NodeUnit]:
     return [_single(node) for node in values.graph.nodes]
 
 
-def quantized_units(values: Values) -> list[Unit]:
-    groups: dict[Node, Unit] = {}
+def quantized_units(values: GraphValues) -> list[NodeUnit]:
+    groups: dict[Node, NodeUnit] = {}
     for node in values.graph.nodes:
         if node.operation.label in GROUPING and (group := _group(values, node)):
             groups |= dict.fromkeys(group.nodes, group)
     return list(dict.fromkeys(groups.get(node) or _single(node) for node in values.graph.nodes))
 
 
-def clip_bounds(values: Values, node: Node) -> tuple[float, float] | None:
+def clip_bounds(values: GraphValues, node: Node) -> tuple[float, float] | None:
     """None unless they are constant."""
     bounds = [node.operation.get("min", -inf), node.operation.get("max", inf)]
     for side, name in enumerate(node.inputs[1:3]):
@@ -77,30 +77,32 @@ def clip_bounds(values: Values, node: Node) -> tuple[float, float] | None:
     return bounds[0], bounds[1]
 
 
-def parameters(values: Values, port: Port) -> tuple[float, float] | None:
+def parameters(values: GraphValues, port: Port) -> tuple[float, float] | None:
     """The scale and the zero point, if each is one constant number."""
     scale = values.numbers(port.scale) or []
     zero = (values.numbers(port.zero_point) or []) if port.zero_point else [0]
     return (scale[0], zero[0]) if len(scale) == len(zero) == 1 else None
 
 
-def _single(node: Node) -> Unit:
+def _single(node: Node) -> NodeUnit:
     names, result = node.inputs, node.outputs[0] if node.outputs else ""
     if node.operation.op_type == "QuantizeLinear":
-        return Unit(node, [Port(*names[:1])], Port(result, *names[1:3]))
+        return NodeUnit(node, [Port(*names[:1])], Port(result, *names[1:3]))
     end = 3 * QUANTIZED_INPUTS.get(node.operation.op_type, 0)
     if not end:
-        return Unit(node, [Port(name) for name in names], Port(result))
+        return NodeUnit(node, [Port(name) for name in names], Port(result))
     inputs = [Port(*names[start : start + 3]) for start in range(0, end, 3)]
-    return Unit(node, [*inputs, *map(Port, names[end + 2 :])], Port(result, *names[end : end + 2]))
+    return NodeUnit(
+        node, [*inputs, *map(Port, names[end + 2 :])], Port(result, *names[end : end + 2])
+    )
 
 
-def _sole_reader(values: Values, name: str) -> Node | None:
+def _sole_reader(values: GraphValues, name: str) -> Node | None:
     readers = values.readers.get(name, [])
     return readers[0] if len(readers) == 1 and name not in values.outputs else None
 
 
-def _group(values: Values, node: Node) -> Unit | None:
+def _group(values: GraphValues, node: Node) -> NodeUnit | None:
     given = [name for name in node.inputs if name]
     makers = {name: values.makers[name] for name in given if name in values.makers}
     before = {n: m for n, m in makers.items() if m.operation.op_type == "DequantizeLinear"}
@@ -122,10 +124,10 @@ def _group(values: Values, node: Node) -> Unit | None:
         return None
     if clip and not _clips_nothing(values, clip, output):
         return None
-    return Unit(node, inputs, output, [*before.values(), *filter(None, [clip]), *after])
+    return NodeUnit(node, inputs, output, [*before.values(), *filter(None, [clip]), *after])
 
 
-def _types_fit(values: Values, node: Node, inputs: list[Port], output: Port) -> bool:
+def _types_fit(values: GraphValues, node: Node, inputs: list[Port], output: Port) -> bool:
     label, result = node.operation.label, values.element(output.name)
     elements = [values.element(port.name) for port in inputs]
     if not elements or elements[0] != result:
@@ -139,7 +141,7 @@ def _types_fit(values: Values, node: Node, inputs: list[Port], output: Port) -> 
     return set(elements) == {result}
 
 
-def _clips_nothing(values: Values, clip: Node, output: Port) -> bool:
+def _clips_nothing(values: GraphValues, clip: Node, output: Port) -> bool:
     """Whether the quantisation that follows saturates at least as early."""
     bounds = (0, inf) if clip.operation.label == "Relu" else clip_bounds(values, clip)
     found, limits = parameters(values, output), RANGES.get(values.element(output.name))

@@ -11,7 +11,7 @@ from ort_convert.target.checks.tensors import check_payload
 MOST_ELEMENTS = 1 << 16  # Conditions read bounds, axes and zero points, never weights.
 
 
-class Values:
+class GraphValues:
     def __init__(self, model: Model) -> None:
         graph = self.graph = model.graph
         self.outputs = set(graph.outputs)

@@ -1,100 +1,102 @@
 """Shape rules for operators that compute: element by element, by matrices and by reduction."""
 
 from ort_convert.graph.value_types import Dimension, Shape, shape_of
-from ort_convert.target.shapes.site import (
+from ort_convert.target.shapes.sizes import MisfitError
+from ort_convert.target.shapes.symbolic_node import (
     Dims,
     Rule,
-    Site,
+    SymbolicNode,
     axis_in,
     broadcast,
     for_each,
     replaced,
 )
-from ort_convert.target.shapes.sizes import MisfitError
 
 
-def like_input(site: Site) -> Shape:
-    return site.shape(0)
+def like_input(node: SymbolicNode) -> Shape:
+    return node.shape(0)
 
 
-def elementwise(site: Site) -> Shape:
-    if site.get("broadcast", None) is not None:
-        return site.shape(0)  # Before opset 7, only the second input was broadcast.
-    return broadcast(site.sizes, *map(site.shape, range(len(site.inputs))))
+def elementwise(node: SymbolicNode) -> Shape:
+    if node.get("broadcast", None) is not None:
+        return node.shape(0)  # Before opset 7, only the second input was broadcast.
+    return broadcast(node.sizes, *map(node.shape, range(len(node.inputs))))
 
 
-def matrix_product(site: Site, left: Dims, right: Dims, is_transposed: bool = False) -> Dims:
+def matrix_product(
+    node: SymbolicNode, left: Dims, right: Dims, is_transposed: bool = False
+) -> Dims:
     inner = (left[-1], right[-2] if len(right) > 1 else right[0])
     if inner[0] != inner[1] and all(isinstance(size, int) for size in inner):
         raise MisfitError(f"cannot multiply {inner[0]} columns by {inner[1]} rows")
     columns = right[-1:] if len(right) > 1 else ()
-    batch = broadcast(site.sizes, left[:-2], right[:-2])
-    rows = max(map(site.sizes.lowest, columns if is_transposed else inner), default=1)
-    if rows < 1 and len(left) >= len(right) and site.may_run_before("1.32"):
+    batch = broadcast(node.sizes, left[:-2], right[:-2])
+    rows = max(map(node.sizes.lowest, columns if is_transposed else inner), default=1)
+    if rows < 1 and len(left) >= len(right) and node.may_run_before("1.32"):
         # Where the right matrices have no rows, the kernel takes them for a single one.
         pairs = zip(batch, left[:-2], strict=True)
         batch = tuple(both if both == own else None for both, own in pairs)
     return (*batch, *left[-2:-1], *columns)
 
 
-def matmul(site: Site, second: int = 1) -> Shape:
-    return matrix_product(site, site.shape(0), site.shape(second))
+def matmul(node: SymbolicNode, second: int = 1) -> Shape:
+    return matrix_product(node, node.shape(0), node.shape(second))
 
 
-def gemm(site: Site, second: int = 1) -> Shape:
+def gemm(node: SymbolicNode, second: int = 1) -> Shape:
     """The kernel also takes a vector for either matrix."""
 
     def size(index: int, axis: int) -> Dimension:
-        shape = site.ends(index).last
+        shape = node.ends(index).last
         return shape[axis] if len(shape) == 2 else None
 
-    return size(0, 1 if site.get("transA") else 0), size(second, 0 if site.get("transB") else 1)
+    return size(0, 1 if node.get("transA") else 0), size(second, 0 if node.get("transB") else 1)
 
 
-def layer_normalization(site: Site) -> list[Shape]:
-    shape = site.shape(0)
-    axis = axis_in(site.get("axis", -1), len(shape))
+def layer_normalization(node: SymbolicNode) -> list[Shape]:
+    shape = node.shape(0)
+    axis = axis_in(node.get("axis", -1), len(shape))
     statistics = shape[:axis] + (1,) * (len(shape) - axis)
     return [shape, statistics, statistics]
 
 
-def recurrent(site: Site) -> list[Shape]:
-    directions = 2 if site.get("direction") == "bidirectional" else 1
-    first, second, _ = site.shape(0, rank=3)
-    hidden = site.get("hidden_size", None)
-    if site.flag("layout"):
+def recurrent(node: SymbolicNode) -> list[Shape]:
+    directions = 2 if node.get("direction") == "bidirectional" else 1
+    first, second, _ = node.shape(0, rank=3)
+    hidden = node.get("hidden_size", None)
+    if node.flag("layout"):
         return [(first, second, directions, hidden), *[(first, directions, hidden)] * 2]
     return [(first, directions, second, hidden), *[(directions, second, hidden)] * 2]
 
 
-def _batch_normalization(site: Site) -> list[Shape]:
-    return [site.shape(0), *[shape_of(site.inputs[3])] * 2]
+def _batch_normalization(node: SymbolicNode) -> list[Shape]:
+    return [node.shape(0), *[shape_of(node.inputs[3])] * 2]
 
 
-def _mean_variance_normalization(site: Site) -> Shape:
-    shape = site.shape(0)
-    return None if len(shape) != 4 and site.may_run_before("1.16") else shape
+def _mean_variance_normalization(node: SymbolicNode) -> Shape:
+    shape = node.shape(0)
+    return None if len(shape) != 4 and node.may_run_before("1.16") else shape
 
 
-def _top_k(site: Site) -> list[Shape]:
-    count = site.number(1) if site.has(1) else site.get("k")
-    return [replaced(site.shape(0), site.get("axis"), count)] * 2
+def _top_k(node: SymbolicNode) -> list[Shape]:
+    count = node.number(1) if node.has(1) else node.get("k")
+    return [replaced(node.shape(0), node.get("axis"), count)] * 2
 
 
-def _einsum(site: Site) -> Shape:
+def _einsum(node: SymbolicNode) -> Shape:
     """The kernel broadcasts a letter's sizes, where onnx takes the first."""
-    terms, arrow, result = site.get("equation").replace(" ", "").replace("...", ".").partition("->")
+    terms, arrow, result = node.get("equation").replace(" ", "").replace("...", ".").partition("->")
     letters: dict[str, Dimension] = {}
     batch: Dims = ()
     for index, term in enumerate(terms.split(",")):
-        shape = site.shape(index)
+        shape = node.shape(index)
         if "." in term:
             start = term.index(".")
             end = start + len(shape) - len(term) + 1
-            batch = broadcast(site.sizes, batch, shape[start:end])
+            batch = broadcast(node.sizes, batch, shape[start:end])
             shape = shape[:start] + shape[end:]
         for letter, size in zip(term.replace(".", ""), shape, strict=True):
-            letters[letter] = site.sizes.broadcast(letters.get(letter, 1), size)
+            letters[letter] = node.sizes.broadcast(letters.get(letter, 1), size)
     if not arrow:
         if terms not in (terms.lower(), terms.upper()):
             raise LookupError  # The kernel has an alphabet of its own.
@@ -129,13 +131,13 @@ RULES: dict[str, Rule] = {
     **for_each("GRU LSTM RNN", recurrent),
     **for_each("MatMul MatMulInteger", matmul),
     "BatchNormalization": _batch_normalization,
-    "Dropout": lambda site: [site.shape(0)] * 2,
-    "DynamicQuantizeLinear": lambda site: [shape_of(site.inputs[0]), (), ()],
+    "Dropout": lambda node: [node.shape(0)] * 2,
+    "DynamicQuantizeLinear": lambda node: [shape_of(node.inputs[0]), (), ()],
     "Einsum": _einsum,
     "Gemm": gemm,
     "LayerNormalization": layer_normalization,
     "MeanVarianceNormalization": _mean_variance_normalization,
     "PRelu": elementwise,
-    "QLinearMatMul": lambda site: matmul(site, second=3),
+    "QLinearMatMul": lambda node: matmul(node, second=3),
     "TopK": _top_k,
 }

@@ -23,17 +23,17 @@ from ort_convert.graph.value_types import (
 )
 from ort_convert.graph.walk import map_subgraphs
 from ort_convert.target.operators.inference import Types
-from ort_convert.target.shapes.doubts import (
+from ort_convert.target.shapes.assumptions import (
     assumed,
-    doubting,
-    is_doubted,
+    assuming,
+    has_assumption,
     one_of,
     only_assumed,
     proved,
 )
-from ort_convert.target.shapes.known import Integers
-from ort_convert.target.shapes.site import Dims, replaced
-from ort_convert.target.shapes.symbols import erased, with_claim
+from ort_convert.target.shapes.contents import Integers
+from ort_convert.target.shapes.symbolic_node import Dims, replaced
+from ort_convert.target.shapes.symbols import with_claim, without_symbols
 
 # Resolves the graph of an attribute, given the types of its inputs.
 Resolve = Callable[[Attribute, dict[str, ValueType], Reporter], Graph]
@@ -115,7 +115,7 @@ def _output_types(graph: Graph) -> list[ValueType]:
 
 def _as_loaded(result: ValueType, hint: ValueType | None, declared: ValueType | None) -> ValueType:
     """A body's output as the runtime sees it in the source. It drops the sizes that conflict."""
-    inferred = erased(with_claim(assumed(result), hint and assumed(hint)))
+    inferred = without_symbols(with_claim(assumed(result), hint and assumed(hint)))
     is_alike = len(shape_of(inferred) or ()) == len(shape_of(declared) or ())
     if declared and is_alike and shapes_conflict(inferred, declared):
         return either(inferred, declared)
@@ -128,7 +128,7 @@ def _as_declared(attribute: Attribute, resolve: Resolve, report: Reporter) -> Gr
     fed = [name for name in source.inputs if name not in source.constant_names]
     if not all(name in source.types for name in fed):
         raise _mismatch(f"an input of the subgraph {quote(attribute.name)} has no type")
-    graph = resolve(attribute, {name: erased(source.types[name]) for name in fed}, report)
+    graph = resolve(attribute, {name: without_symbols(source.types[name]) for name in fed}, report)
     _output_types(graph)
     for name, declared in zip(graph.outputs, source.outputs, strict=True):
         _claim(graph, name, source.types.get(declared))
@@ -226,7 +226,7 @@ def _expected(initial: ValueType, declared: ValueType | None, has_scans: bool) -
         entry = tuple(None if isinstance(size, int) else size for size in entry)
     pairs = zip(claim, entry, strict=True)
     expected = with_shape(initial, tuple(b if isinstance(a, str) else a for a, b in pairs))
-    return one_of(expected, initial) if is_doubted(initial) else expected
+    return one_of(expected, initial) if has_assumption(initial) else expected
 
 
 def _scan(
@@ -265,7 +265,7 @@ def _scan(
         loaded = _as_loaded(results[index], hints[index], declared)
         if index < state_count:
             types.append(_last_state(states[index], results[index], loaded))
-            loaded = with_claim(erased(assumed(states[index])), loaded)
+            loaded = with_claim(without_symbols(assumed(states[index])), loaded)
         _claim(body, name, _allocated(loaded, declared))
         if shape_of(body.types[name]) is None:
             raise UnsupportedModelError(
@@ -322,7 +322,7 @@ def _changed(value_type: ValueType, change: Callable[[Dims], Dims]) -> ValueType
         found if (shape := shape_of(found)) is None else with_shape(found, change(shape))
         for found in (proved(value_type), assumed(value_type))
     )
-    return doubting(known, seen)
+    return assuming(known, seen)
 
 
 def _checked_axis(axis: int, rank: int) -> int:

@@ -16,9 +16,9 @@ from ort_convert.graph.walk import all_graphs, outer_names
 from ort_convert.target.operators.catalogue import Schema, find_schema
 from ort_convert.target.operators.inference import READS_CONSTANTS, Types
 from ort_convert.target.operators.releases import Releases
+from ort_convert.target.shapes.assumptions import assumed, drop_assumptions, only_assumed, proved
+from ort_convert.target.shapes.contents import KnownContents, integers_of
 from ort_convert.target.shapes.control_flow import UntypedError, resolve_subgraphs
-from ort_convert.target.shapes.doubts import assumed, only_assumed, proved, settle
-from ort_convert.target.shapes.known import Known, integers_of
 from ort_convert.target.shapes.nodes import (
     Constants,
     Contents,
@@ -26,10 +26,10 @@ from ort_convert.target.shapes.nodes import (
     NodeInference,
     contents,
 )
-from ort_convert.target.shapes.symbols import erased, with_claim
+from ort_convert.target.shapes.symbols import with_claim, without_symbols
 
 
-class Shapes(NodeInference):
+class ShapeInference(NodeInference):
     def __init__(
         self,
         opsets: Mapping[str, int],
@@ -103,13 +103,13 @@ class Shapes(NodeInference):
         fed = [name for name in graph.inputs if name not in constants]
         given = {name: self.input_type(name, graph.types[name]) for name in fed}
         results: dict[Graph, Graph] = {}
-        root = self._infer_graph(graph, given, Known({}), results, raise_error, 0)
+        root = self._infer_graph(graph, given, KnownContents({}), results, raise_error, 0)
         outputs = {name: root.types[name] for name in graph.outputs if name in root.types}
         for name in (*graph.inputs, *graph.outputs):
             if name in graph.types:
                 root.inner_types.setdefault(name, root.types.get(name, graph.types[name]))
                 root.types[name] = graph.types[name]
-        settle(results.values())
+        drop_assumptions(results.values())
         for old, new in results.items():
             old.types, old.inner_types, old.integers = new.types, new.inner_types, new.integers
         return {name: with_claim(proved(t), assumed(t)) for name, t in outputs.items()}
@@ -122,7 +122,7 @@ class Shapes(NodeInference):
         self,
         graph: Graph,
         given: dict[str, ValueType],
-        known: Known,
+        known: KnownContents,
         results: dict[Graph, Graph],
         report: Reporter,
         depth: int,
@@ -138,7 +138,7 @@ class Shapes(NodeInference):
             types.setdefault(sparse.name, sparse.type)
 
         def resolve(attribute: Attribute, fed: dict[str, ValueType], report: Reporter) -> Graph:
-            captured, inner = outer_names(attribute.value), Known({})
+            captured, inner = outer_names(attribute.value), KnownContents({})
             inner.inherit(known, captured)
             given = {name: types[name] for name in captured if name in types}
             given |= {name: self.named(found) for name, found in fed.items()}
@@ -161,12 +161,12 @@ class Shapes(NodeInference):
             for name, new in zip(node.outputs, found, strict=True):
                 old = graph.inner_types.get(name) or graph.types.get(name)
                 if old and shape_of(new) is None and isinstance(old, TensorType):
-                    new = new if old.shape is None and new else erased(old)
+                    new = new if old.shape is None and new else without_symbols(old)
                 if name and (kept := new or old):
                     types[name] = self.named(kept)
         return result
 
-    def _infer_node(self, node: Node, inputs: Types, known: Known) -> Types:
+    def _infer_node(self, node: Node, inputs: Types, known: KnownContents) -> Types:
         operation, outputs = node.operation, node.outputs
         constants, integers = contents(known, operation, node.inputs)
         key = (operation, tuple(map(bool, outputs)), constants, integers, *inputs)

@@ -8,23 +8,23 @@ import numpy as np
 
 from ort_convert.graph.elements import DOUBLE, FLOAT
 from ort_convert.graph.value_types import Dimension, Shape, shape_of
-from ort_convert.target.shapes.site import (
+from ort_convert.target.shapes.sizes import LARGEST_SIZE, SizeAlgebra
+from ort_convert.target.shapes.symbolic_node import (
     EXACT_IN_FLOAT,
     Dims,
     Rule,
-    Site,
+    SymbolicNode,
     axis_in,
     broadcast,
     fixed,
     replaced,
 )
-from ort_convert.target.shapes.sizes import LARGEST_SIZE, Sizes
 
 
-def _reshape(site: Site) -> Shape:
-    sizes, shape, target = site.sizes, shape_of(site.inputs[0]), site.listed("shape", 1)
-    result = [_reshaped(site, shape, axis, wanted) for axis, wanted in enumerate(target)]
-    if -1 in target and not site.flag("allowzero"):
+def _reshape(node: SymbolicNode) -> Shape:
+    sizes, shape, target = node.sizes, shape_of(node.inputs[0]), node.listed("shape", 1)
+    result = [_reshaped(node, shape, axis, wanted) for axis, wanted in enumerate(target)]
+    if -1 in target and not node.flag("allowzero"):
         for size in result:
             sizes.learn(size, 1)  # The kernel refuses to divide by 0.
     # One size that is in doubt follows from the others, unless they leave nothing.
@@ -41,20 +41,20 @@ def _reshape(site: Site) -> Shape:
             left = sizes.floor_divide(sizes.product(factors), sizes.product(divisors))
             result[axis] = result[axis] if left is None else left
         if result[axis] is None and target[axis] == -1:  # Equal nodes give equal sizes.
-            result[axis] = sizes.opaque("rest", site.flag("allowzero"), *shape, "to", *target)
+            result[axis] = sizes.opaque("rest", node.flag("allowzero"), *shape, "to", *target)
     return tuple(result)
 
 
-def _reshaped(site: Site, shape: Shape, axis: int, wanted: Dimension) -> Dimension:
+def _reshaped(node: SymbolicNode, shape: Shape, axis: int, wanted: Dimension) -> Dimension:
     """In a target, 0 copies the input's size and -1 takes what is left."""
-    sizes = site.sizes
+    sizes = node.sizes
     if sizes.lowest(wanted) > 0:
         return wanted
     if shape is not None and axis < len(shape) and wanted == shape[axis]:
         return wanted
     if sizes.lowest(wanted) < 0:
         return None
-    if site.flag("allowzero") or (shape is not None and axis >= len(shape)):
+    if node.flag("allowzero") or (shape is not None and axis >= len(shape)):
         return wanted
     if shape is None or wanted == 0:
         return None if shape is None else shape[axis]
@@ -73,66 +73,66 @@ def _cancelled(shape: Dims, others: Dims) -> tuple[list[Dimension], list[Dimensi
     return factors, divisors
 
 
-def _flatten(site: Site) -> Shape:
-    if not site.has_rank(0):
+def _flatten(node: SymbolicNode) -> Shape:
+    if not node.has_rank(0):
         return None, None
-    shape, axis = site.shape(0), site.get("axis")
-    return site.sizes.product(shape[:axis]), site.sizes.product(shape[axis:])
+    shape, axis = node.shape(0), node.get("axis")
+    return node.sizes.product(shape[:axis]), node.sizes.product(shape[axis:])
 
 
-def _squeeze(site: Site) -> Shape:
-    shape = site.shape(0)
-    axes = {axis_in(axis, len(shape)) for axis in fixed(site.listed("axes", 1))}
+def _squeeze(node: SymbolicNode) -> Shape:
+    shape = node.shape(0)
+    axes = {axis_in(axis, len(shape)) for axis in fixed(node.listed("axes", 1))}
     if not axes:
         return tuple(size for size in fixed(shape) if size != 1)
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
-def unsqueeze(site: Site) -> Shape:
-    shape, axes = list(site.shape(0)), fixed(site.listed("axes", 1))
+def unsqueeze(node: SymbolicNode) -> Shape:
+    shape, axes = list(node.shape(0)), fixed(node.listed("axes", 1))
     for axis in sorted([axis_in(axis, len(shape) + len(axes)) for axis in axes]):
         shape.insert(axis, 1)
     return tuple(shape)
 
 
-def _transpose(site: Site) -> Shape:
-    order = site.ints("perm")
+def _transpose(node: SymbolicNode) -> Shape:
+    order = node.ints("perm")
     if not order:
-        return site.shape(0)[::-1]
+        return node.shape(0)[::-1]
     if sorted(order) != list(range(len(order))):
         raise LookupError  # onnx says what is wrong.
-    shape = site.shape(0, rank=len(order))
+    shape = node.shape(0, rank=len(order))
     return tuple(shape[axis] for axis in order)
 
 
-def concat(site: Site, indices: Sequence[int] = ()) -> Shape:
+def concat(node: SymbolicNode, indices: Sequence[int] = ()) -> Shape:
     """The kernel goes by the first input that has elements, or else by the first of all.
 
     It holds no empty input to their sizes, nor to their rank.
     """
-    sizes, indices = site.sizes, indices or range(len(site.inputs))
-    shapes = [shape_of(site.inputs[index]) for index in indices]
+    sizes, indices = node.sizes, indices or range(len(node.inputs))
+    shapes = [shape_of(node.inputs[index]) for index in indices]
     leading = [shape for shape in shapes if shape is not None and sizes.is_filled(shape)][:1]
     leading = leading or [
-        site.shape(index)
+        node.shape(index)
         for index, shape in zip(indices, shapes, strict=True)
         if index == indices[0] or 0 not in (shape or ())
     ]
     shared = [size if {*rest} <= {size} else None for size, *rest in zip(*leading, strict=True)]
-    axis = axis_in(site.get("axis"), len(shared))
-    starts = (site.ends(index).first for index in indices)
+    axis = axis_in(node.get("axis"), len(shared))
+    starts = (node.ends(index).first for index in indices)
     shared[axis] = sizes.sum(first[axis] if axis < len(first) else None for first in starts)
     return tuple(shared)
 
 
-def _split(site: Site) -> list[Shape]:
-    sizes, shape, axis, count = site.sizes, site.shape(0), site.get("axis"), site.output_count
+def _split(node: SymbolicNode) -> list[Shape]:
+    sizes, shape, axis, count = node.sizes, node.shape(0), node.get("axis"), node.output_count
     try:
-        parts = site.listed("split", 1)
+        parts = node.listed("split", 1)
     except LookupError:
         parts = (None,) * count
     if not parts:
-        is_even = {None: True, count: False}[site.get("num_outputs", None)]
+        is_even = {None: True, count: False}[node.get("num_outputs", None)]
         size = shape[axis] if is_even or sizes.lowest(shape[axis]) <= EXACT_IN_FLOAT else None
         part = sizes.floor_divide(sizes.add(size, 0 if is_even else count - 1), count)
         last = part if is_even else sizes.subtract(size, sizes.multiply(part, count - 1))
@@ -140,27 +140,27 @@ def _split(site: Site) -> list[Shape]:
     return [replaced(shape, axis, part) for part in parts]
 
 
-def slice_ranges(site: Site) -> Iterator[tuple[int, Dimension, Dimension, Dimension]]:
+def slice_ranges(node: SymbolicNode) -> Iterator[tuple[int, Dimension, Dimension, Dimension]]:
     """Per axis that is cut: the axis, the start, the end and the step."""
-    starts, ends = site.listed("starts", 1), site.listed("ends", 2)
-    axes = fixed(site.listed("axes", 3)) or range(len(starts))
-    steps = site.listed("steps", 4) or (1,) * len(starts)
+    starts, ends = node.listed("starts", 1), node.listed("ends", 2)
+    axes = fixed(node.listed("axes", 3)) or range(len(starts))
+    steps = node.listed("steps", 4) or (1,) * len(starts)
     return zip(axes, starts, ends, steps, strict=True)
 
 
-def _slice(site: Site) -> Shape:
-    shape = site.shape(0)
+def _slice(node: SymbolicNode) -> Shape:
+    shape = node.shape(0)
     try:
-        ranges = list(slice_ranges(site))
+        ranges = list(slice_ranges(node))
     except LookupError:
         return (None,) * len(shape)
     for axis, start, end, step in ranges:
-        shape = replaced(shape, axis, _slice_length(site.sizes, shape[axis], start, end, step))
+        shape = replaced(shape, axis, _slice_length(node.sizes, shape[axis], start, end, step))
     return shape
 
 
 def _slice_length(
-    sizes: Sizes, size: Dimension, start: Dimension, end: Dimension, step: Dimension
+    sizes: SizeAlgebra, size: Dimension, start: Dimension, end: Dimension, step: Dimension
 ) -> Dimension:
     length = None
     if isinstance(step, int) and step > 0:
@@ -177,7 +177,7 @@ def _slice_length(
     return sizes.floor_divide(sizes.add(length, abs(step) - 1), abs(step))
 
 
-def _span(sizes: Sizes, size: Dimension, start: Dimension, end: Dimension) -> Dimension:
+def _span(sizes: SizeAlgebra, size: Dimension, start: Dimension, end: Dimension) -> Dimension:
     sizes.learn(size, 0)
     if isinstance(size, str) and sizes.lowest(end) >= LARGEST_SIZE:
         stop: Dimension = size
@@ -196,105 +196,105 @@ def _span(sizes: Sizes, size: Dimension, start: Dimension, end: Dimension) -> Di
     return sizes.maximum(sizes.subtract(taken, sizes.subtract(size, stop)), 0)
 
 
-def _pad(site: Site) -> Shape:
-    shape = site.shape(0)
+def _pad(node: SymbolicNode) -> Shape:
+    shape = node.shape(0)
     try:
-        pads = site.listed("pads", 1)
-        axes = fixed(site.values(3)) if site.has(3) else range(len(shape))
+        pads = node.listed("pads", 1)
+        axes = fixed(node.values(3)) if node.has(3) else range(len(shape))
     except LookupError:
         return (None,) * len(shape)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        shape = replaced(shape, axis, site.sizes.sum((shape[axis], before, after)))
+        shape = replaced(shape, axis, node.sizes.sum((shape[axis], before, after)))
     return shape
 
 
-def _tile(site: Site) -> Shape:
+def _tile(node: SymbolicNode) -> Shape:
     try:
-        repeats = site.values(1)
+        repeats = node.values(1)
     except LookupError:
-        return (None,) * len(site.shape(0))
-    pairs = zip(site.shape(0, rank=len(repeats)), repeats, strict=True)
-    return tuple(site.sizes.multiply(size, count) for size, count in pairs)
+        return (None,) * len(node.shape(0))
+    pairs = zip(node.shape(0, rank=len(repeats)), repeats, strict=True)
+    return tuple(node.sizes.multiply(size, count) for size, count in pairs)
 
 
-def count_range(site: Site) -> Shape:
+def count_range(node: SymbolicNode) -> Shape:
     try:
-        return (_float_count(site) if site.element(0) in (FLOAT, DOUBLE) else _integer_count(site),)
+        return (_float_count(node) if node.element(0) in (FLOAT, DOUBLE) else _integer_count(node),)
     except LookupError:
         return (None,)
 
 
-def _float_count(site: Site) -> Dimension:
+def _float_count(node: SymbolicNode) -> Dimension:
     """Before 1.29 the kernel subtracts in float32, and since then in float64."""
-    (first,), (last,) = site.floats(0), site.floats(1)
-    (stride,) = site.floats(2) if site.has(2) else (1.0,)
+    (first,), (last,) = node.floats(0), node.floats(1)
+    (stride,) = node.floats(2) if node.has(2) else (1.0,)
     with np.errstate(over="ignore"):
-        narrow = float(np.float32(last - first)) if site.element(0) == FLOAT else last - first
+        narrow = float(np.float32(last - first)) if node.element(0) == FLOAT else last - first
     counts = {max(0, ceil(span / stride)) for span in (last - first, narrow)}
     return max(counts) if len(counts) == 1 else None
 
 
-def _integer_count(site: Site) -> Dimension:
-    sizes, start, limit = site.sizes, site.number(0), site.number(1)
-    (step,) = fixed([site.number(2)]) if site.has(2) else (1,)
+def _integer_count(node: SymbolicNode) -> Dimension:
+    sizes, start, limit = node.sizes, node.number(0), node.number(1)
+    (step,) = fixed([node.number(2)]) if node.has(2) else (1,)
     span = sizes.subtract(limit, start) if step > 0 else sizes.subtract(start, limit)
     if isinstance(span, int) and abs(span) > LARGEST_SIZE:
         return None  # Old kernels overflow, or round.
     return sizes.floor_divide(sizes.add(sizes.maximum(span, 0), abs(step) - 1), abs(step))
 
 
-def shape_slice(site: Site) -> Dims:
-    return site.shape(0)[site.get("start") : site.get("end", None)]
+def shape_slice(node: SymbolicNode) -> Dims:
+    return node.shape(0)[node.get("start") : node.get("end", None)]
 
 
-def _depth_to_space(site: Site) -> Shape:
-    sizes, block = site.sizes, site.get("blocksize")
-    batch, channels, *space = site.shape(0, rank=4)
+def _depth_to_space(node: SymbolicNode) -> Shape:
+    sizes, block = node.sizes, node.get("blocksize")
+    batch, channels, *space = node.shape(0, rank=4)
     grown = [sizes.multiply(size, block) for size in space]
     return batch, sizes.floor_divide(channels, block * block), *grown
 
 
-def _space_to_depth(site: Site) -> Shape:
-    sizes, block = site.sizes, site.get("blocksize")
-    batch, channels, *space = site.shape(0, rank=4)
+def _space_to_depth(node: SymbolicNode) -> Shape:
+    sizes, block = node.sizes, node.get("blocksize")
+    batch, channels, *space = node.shape(0, rank=4)
     shrunk = [sizes.floor_divide(size, block) for size in space]
     return batch, sizes.multiply(channels, block * block), *shrunk
 
 
-def _gather_elements(site: Site) -> Shape:
-    return site.shape(1, rank=None if site.has_rank(1) else len(site.shape(0)))
+def _gather_elements(node: SymbolicNode) -> Shape:
+    return node.shape(1, rank=None if node.has_rank(1) else len(node.shape(0)))
 
 
-def _gather_nd(site: Site) -> Shape:
-    indices = site.shape(1)
+def _gather_nd(node: SymbolicNode) -> Shape:
+    indices = node.shape(1)
     (depth,) = fixed(indices[-1:])
-    return (*indices[:-1], *site.shape(0)[site.get("batch_dims") + depth :])
+    return (*indices[:-1], *node.shape(0)[node.get("batch_dims") + depth :])
 
 
-def _one_hot(site: Site) -> Shape:
-    shape, depth = site.shape(0), site.number(1)
-    if site.element(1) == FLOAT:
+def _one_hot(node: SymbolicNode) -> Shape:
+    shape, depth = node.shape(0), node.number(1)
+    if node.element(1) == FLOAT:
         with suppress(LookupError):
-            depth = int(site.floats(1)[0])
-    axis = axis_in(site.get("axis"), len(shape) + 1)
+            depth = int(node.floats(1)[0])
+    axis = axis_in(node.get("axis"), len(shape) + 1)
     return (*shape[:axis], depth, *shape[axis:])
 
 
 RULES: dict[str, Rule] = {
     "Concat": concat,
-    "ConstantOfShape": lambda site: site.values(0),
+    "ConstantOfShape": lambda node: node.values(0),
     "DepthToSpace": _depth_to_space,
-    "Expand": lambda site: broadcast(site.sizes, site.shape(0), site.values(1)),
+    "Expand": lambda node: broadcast(node.sizes, node.shape(0), node.values(1)),
     "Flatten": _flatten,
-    "Gather": lambda site: replaced(site.shape(0), site.get("axis"), *site.shape(1)),
+    "Gather": lambda node: replaced(node.shape(0), node.get("axis"), *node.shape(1)),
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
-    "NonZero": lambda site: (len(shape_of(site.inputs[0]) or ()) or None, None),
+    "NonZero": lambda node: (len(shape_of(node.inputs[0]) or ()) or None, None),
     "OneHot": _one_hot,
     "Pad": _pad,
     "Range": count_range,
     "Reshape": _reshape,
-    "Shape": lambda site: (len(shape_slice(site)) if site.has_rank(0) else None,),
+    "Shape": lambda node: (len(shape_slice(node)) if node.has_rank(0) else None,),
     "Size": lambda _: (),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,

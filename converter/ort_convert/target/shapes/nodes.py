@@ -32,21 +32,21 @@ from ort_convert.target.shapes import (
     signals,
     windows,
 )
-from ort_convert.target.shapes.doubts import (
+from ort_convert.target.shapes.assumptions import (
     NO_ENDS,
-    Doubted,
-    Ends,
+    AssumingType,
+    ShapeEnds,
     assumed,
-    doubting,
-    is_doubted,
+    assuming,
+    has_assumption,
     only_assumed,
     proved,
 )
+from ort_convert.target.shapes.contents import INTEGER_CODES, MAX_INTEGERS, Integers, KnownContents
 from ort_convert.target.shapes.integers import RULES as INTEGER_RULES
-from ort_convert.target.shapes.known import INTEGER_CODES, MAX_INTEGERS, Integers, Known
-from ort_convert.target.shapes.site import NOT_KNOWN, Rule, Site, fixed
-from ort_convert.target.shapes.sizes import MisfitError, Sizes
-from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.shapes.sizes import MisfitError, SizeAlgebra
+from ort_convert.target.shapes.symbolic_node import NOT_KNOWN, Rule, SymbolicNode, fixed
+from ort_convert.target.shapes.symbols import without_symbols
 from ort_convert.target.shapes.trusted import TRUSTED
 
 RULES: dict[str, Rule] = {
@@ -74,7 +74,7 @@ class Inferred(NamedTuple):
 
 
 def contents(
-    known: Known, operation: Operation, names: Sequence[str]
+    known: KnownContents, operation: Operation, names: Sequence[str]
 ) -> tuple[Constants, Contents]:
     """What inference reads of a node's inputs. No more, so that equal nodes share their result."""
     if operation.op_type not in READS_INTEGERS:
@@ -89,7 +89,7 @@ def has_gaps(types: Types) -> bool:
 
 class NodeInference:
     def __init__(self, release: Releases) -> None:
-        self.sizes = Sizes()
+        self.sizes = SizeAlgebra()
         self.uses_rules = True  # Without them, only what onnx finds too is known.
         self._release = release
         self._verdicts: dict[tuple[object, ...], Types] = {}
@@ -126,7 +126,11 @@ class NodeInference:
             return value_type
         sizes = [self.sizes.fresh() if size is None else size for size in value_type.shape or ()]
         result = TensorType(value_type.element, tuple(sizes))
-        return doubting(result, assumed(value_type)) if isinstance(value_type, Doubted) else result
+        return (
+            assuming(result, assumed(value_type))
+            if isinstance(value_type, AssumingType)
+            else result
+        )
 
     def derive(
         self,
@@ -138,28 +142,30 @@ class NodeInference:
         outputs: Sequence[str],
     ) -> Inferred:
         """Sizes that depend on data stay None, so that the result holds for every equal node."""
-        site = Site(self.sizes, self._release, operation, inputs, constants, integers, len(outputs))
-        types = self._output_types(schema, site, outputs)
-        if any(map(is_doubted, inputs)):
-            types = self._with_doubts(schema, site, outputs, types)
+        node = SymbolicNode(
+            self.sizes, self._release, operation, inputs, constants, integers, len(outputs)
+        )
+        types = self._output_types(schema, node, outputs)
+        if any(map(has_assumption, inputs)):
+            types = self._with_doubts(schema, node, outputs, types)
         first, unknown = types[0] if types else None, (None,) * len(outputs)
         if self.uses_rules and isinstance(first, TensorType) and first.shape is None:
-            types = [doubting(first, assumed(first), _ends(site)), *types[1:]]
+            types = [assuming(first, assumed(first), _ends(node)), *types[1:]]
         is_followed = self.uses_rules and operation.label in INTEGER_RULES
         if is_followed and isinstance(first, TensorType) and first.element in INTEGER_CODES:
-            return Inferred(types, (_follow(site, first), *unknown[1:]))
+            return Inferred(types, (_follow(node, first), *unknown[1:]))
         return Inferred(types, unknown)
 
-    def _output_types(self, schema: Schema, site: Site, outputs: Sequence[str]) -> Types:
-        operation, constants = site.operation, site.constants
-        inputs = [given and proved(given) for given in site.inputs]
-        shapes = self._shapes_by_rule(site)
+    def _output_types(self, schema: Schema, node: SymbolicNode, outputs: Sequence[str]) -> Types:
+        operation, constants = node.operation, node.constants
+        inputs = [given and proved(given) for given in node.inputs]
+        shapes = self._shapes_by_rule(node)
         if shapes and self.uses_rules:
             # Without symbols, far more nodes look the same to onnx, which is slow.
-            simplify = _without_shape if operation.label in JUDGED_BY_RULE else erased
+            simplify = _without_shape if operation.label in JUDGED_BY_RULE else without_symbols
             inputs = [given and simplify(given) for given in inputs]
         elif self.uses_rules and operation.op_type in READS_CONSTANTS:
-            constants = list(map(_as_constant, inputs, constants, site.integers))
+            constants = list(map(_as_constant, inputs, constants, node.integers))
         verdicts = self._ask_onnx(schema, operation, inputs, constants, outputs)
         if operation.label in TRUSTED:
             return verdicts
@@ -167,10 +173,10 @@ class NodeInference:
         merge = _merged if self.uses_rules else _agreed
         return [verdict and merge(verdict, shape) for verdict, shape in pairs]
 
-    def _shapes_by_rule(self, site: Site) -> list[Shape]:
-        label = site.operation.label
+    def _shapes_by_rule(self, node: SymbolicNode) -> list[Shape]:
+        label = node.operation.label
         try:
-            found = RULES[label](site) if label in RULES else None
+            found = RULES[label](node) if label in RULES else None
         except MisfitError as misfit:
             if not self.uses_rules:
                 return []
@@ -182,17 +188,17 @@ class NodeInference:
         return [] if found is None else found if isinstance(found, list) else [found]
 
     def _with_doubts(
-        self, schema: Schema, site: Site, outputs: Sequence[str], types: Types
+        self, schema: Schema, node: SymbolicNode, outputs: Sequence[str], types: Types
     ) -> Types:
         """Judge the node as the runtime will, too. That proves nothing."""
         kept = len(self.sizes.learnt)
         try:
-            as_assumed = site.with_inputs([given and assumed(given) for given in site.inputs])
+            as_assumed = node.with_inputs([given and assumed(given) for given in node.inputs])
             seen = self._output_types(schema, as_assumed, outputs)
         finally:
             self.sizes.forget(kept)
         pairs = zip(types, seen, strict=True)
-        return [known and doubting(known, other and assumed(other)) for known, other in pairs]
+        return [known and assuming(known, other and assumed(other)) for known, other in pairs]
 
     def _ask_onnx(
         self,
@@ -207,7 +213,9 @@ class NodeInference:
         if types is None:
             found = infer_outputs(schema, operation, inputs, constants, outputs)
             # The items of a sequence differ in size, so no symbol stands for them all.
-            types = [t if t is None or isinstance(t, TensorType) else erased(t) for t in found]
+            types = [
+                t if t is None or isinstance(t, TensorType) else without_symbols(t) for t in found
+            ]
             self._verdicts[key] = types
         return types
 
@@ -247,33 +255,33 @@ def _merged_size(judged: Dimension, derived: Dimension) -> Dimension:
 def _agreed(verdict: ValueType, shape: Shape) -> ValueType:
     if not isinstance(verdict, TensorType):
         return only_assumed(verdict)
-    return doubting(either(verdict, TensorType(verdict.element, shape)), verdict)
+    return assuming(either(verdict, TensorType(verdict.element, shape)), verdict)
 
 
-def _ends(site: Site) -> Ends:
+def _ends(node: SymbolicNode) -> ShapeEnds:
     try:
-        return open_ranks.RULES[site.operation.label](site)
+        return open_ranks.RULES[node.operation.label](node)
     except (*NOT_KNOWN, MisfitError):
         return NO_ENDS
 
 
-def _fits(sizes: Sizes, value: Dimension, element: int) -> bool:
+def _fits(sizes: SizeAlgebra, value: Dimension, element: int) -> bool:
     bits = 32 if element == INT32 else 64
     if isinstance(value, str):
         return sizes.fits(value, bits)
     return value is not None and -(2 ** (bits - 1)) <= value < 2 ** (bits - 1)
 
 
-def _follow(site: Site, output: TensorType) -> Integers | None:
+def _follow(node: SymbolicNode, output: TensorType) -> Integers | None:
     if output.shape is None:
         return None
     try:
         shape = fixed(output.shape)
         if prod(shape) > MAX_INTEGERS:
             return None
-        values = tuple(INTEGER_RULES[site.operation.op_type](site, shape))
+        values = tuple(INTEGER_RULES[node.operation.op_type](node, shape))
     except NOT_KNOWN:
         return None
-    values = tuple([v if _fits(site.sizes, v, output.element) else None for v in values])
+    values = tuple([v if _fits(node.sizes, v, output.element) else None for v in values])
     is_empty = bool(values) and values.count(None) == len(values)
     return None if is_empty or len(values) != prod(shape) else values

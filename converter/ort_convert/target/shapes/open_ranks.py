@@ -8,52 +8,60 @@ from collections.abc import Callable
 from ort_convert.graph.model import MAX_RANK
 from ort_convert.target.shapes.arithmetic import RULES as ARITHMETIC_RULES
 from ort_convert.target.shapes.arithmetic import elementwise, like_input
-from ort_convert.target.shapes.doubts import Ends
+from ort_convert.target.shapes.assumptions import ShapeEnds
 from ort_convert.target.shapes.reductions import RULES as REDUCTIONS
-from ort_convert.target.shapes.site import Site, axis_in, broadcast, fixed, for_each
+from ort_convert.target.shapes.symbolic_node import (
+    SymbolicNode,
+    axis_in,
+    broadcast,
+    fixed,
+    for_each,
+)
 
 
-def _like_input(site: Site) -> Ends:
-    return site.ends(0)
+def _like_input(node: SymbolicNode) -> ShapeEnds:
+    return node.ends(0)
 
 
-def _elementwise(site: Site) -> Ends:
-    lasts = [site.ends(index).last for index in range(len(site.inputs))]
+def _elementwise(node: SymbolicNode) -> ShapeEnds:
+    lasts = [node.ends(index).last for index in range(len(node.inputs))]
     length = max(map(len, lasts))
     shapes = [
-        last if site.has_rank(index) else (None,) * (length - len(last)) + last
+        last if node.has_rank(index) else (None,) * (length - len(last)) + last
         for index, last in enumerate(lasts)
     ]
-    wide = [index for index, last in enumerate(lasts) if last or not site.has_rank(index)]
-    return Ends(site.ends(wide[0]).first if len(wide) == 1 else (), broadcast(site.sizes, *shapes))
+    wide = [index for index, last in enumerate(lasts) if last or not node.has_rank(index)]
+    return ShapeEnds(
+        node.ends(wide[0]).first if len(wide) == 1 else (), broadcast(node.sizes, *shapes)
+    )
 
 
-def _reduction(site: Site) -> Ends:
+def _reduction(node: SymbolicNode) -> ShapeEnds:
     """The axes before and after the reduced ones stay, whatever a release does with those."""
-    shape = site.shape(0)
-    listed = site.known_list("axes", 1) or [site.get("axis", None)]
+    shape = node.shape(0)
+    listed = node.known_list("axes", 1) or [node.get("axis", None)]
     axes = [axis_in(axis, len(shape)) for axis in fixed(listed)]
-    return Ends(shape[: min(axes)], shape[max(axes) + 1 :])
+    return ShapeEnds(shape[: min(axes)], shape[max(axes) + 1 :])
 
 
-def _matmul(site: Site) -> Ends:
-    left, right = site.ends(0).last, site.ends(1).last
+def _matmul(node: SymbolicNode) -> ShapeEnds:
+    left, right = node.ends(0).last, node.ends(1).last
     if len(right) < 2:
         raise LookupError
-    is_matrix = site.has_rank(1) and len(right) == 2
-    return Ends(last=(*left[0 if is_matrix else -2 : -1], right[-1]))
+    is_matrix = node.has_rank(1) and len(right) == 2
+    return ShapeEnds(last=(*left[0 if is_matrix else -2 : -1], right[-1]))
 
 
-def _unsqueeze(site: Site) -> Ends:
-    (first, last), axes = site.ends(0), site.listed("axes", 1)
+def _unsqueeze(node: SymbolicNode) -> ShapeEnds:
+    (first, last), axes = node.ends(0), node.listed("axes", 1)
     if len(first) + len(last) > MAX_RANK:
         raise LookupError
     if axes == (0,):
-        return Ends((1, *first), last)
-    return Ends(first, (*last, 1)) if axes == (-1,) else Ends()
+        return ShapeEnds((1, *first), last)
+    return ShapeEnds(first, (*last, 1)) if axes == (-1,) else ShapeEnds()
 
 
-RULES: dict[str, Callable[[Site], Ends]] = {
+RULES: dict[str, Callable[[SymbolicNode], ShapeEnds]] = {
     **{label: _like_input for label, rule in ARITHMETIC_RULES.items() if rule is like_input},
     **{label: _elementwise for label, rule in ARITHMETIC_RULES.items() if rule is elementwise},
     **for_each("BatchNormalization Dropout LayerNormalization", _like_input),

@@ -22,7 +22,7 @@ class MisfitError(Exception):
     """Fixed sizes show that a node cannot run."""
 
 
-class Sizes:
+class SizeAlgebra:
     def __init__(self) -> None:
         self.reserved: set[str] = set()  # The source's own symbols.
         self.learnt: list[tuple[str, int | None]] = []  # Each bound as it was before, to undo it.

@@ -22,16 +22,16 @@ def declared_symbols(root: Graph) -> set[str]:
 
 
 @lru_cache(4096)
-def erased(value_type: ValueType) -> ValueType:
+def without_symbols(value_type: ValueType) -> ValueType:
     """With its fixed sizes only."""
-    return keeping(value_type, ())
+    return with_symbols(value_type, ())
 
 
-def keeping(value_type: ValueType, symbols: Container[str]) -> ValueType:
+def with_symbols(value_type: ValueType, symbols: Container[str]) -> ValueType:
     if isinstance(value_type, SequenceType):
-        return SequenceType(keeping(value_type.item, symbols))
+        return SequenceType(with_symbols(value_type.item, symbols))
     if isinstance(value_type, MapType):
-        return MapType(value_type.key, keeping(value_type.value, symbols))
+        return MapType(value_type.key, with_symbols(value_type.value, symbols))
     shape = shape_of(value_type)
     if not isinstance(value_type, TensorType):
         return value_type
@@ -43,5 +43,5 @@ def keeping(value_type: ValueType, symbols: Container[str]) -> ValueType:
 
 def with_claim(known: ValueType, claimed: ValueType | None) -> ValueType:
     """Take a claim's rank and fixed sizes, unless it contradicts what is known. Not its symbols."""
-    fixed = refined(erased(known), claimed and erased(claimed))
+    fixed = refined(without_symbols(known), claimed and without_symbols(claimed))
     return refined(fixed, known) if shape_of(fixed) is not None else known

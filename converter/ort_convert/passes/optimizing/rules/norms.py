@@ -21,7 +21,7 @@ from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import checked
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
-from ort_convert.target.operators.kernel_faults import STABLE_VARIANCE
+from ort_convert.target.faults.runtime_operators import STABLE_VARIANCE
 
 RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
 NORMS = ("LayerNormalization", "InstanceNormalization", *RMS_NORMS)

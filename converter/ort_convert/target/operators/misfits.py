@@ -10,7 +10,7 @@ Check = Callable[[Operation, Sequence[Shape]], Iterator[str]]
 WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
 
 
-def shape_faults(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:
+def runtime_misfits(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:
     """The node fits its schema; a shape is None where it is unknown."""
     if operation.domain == "com.microsoft" and operation.op_type in CHECKS:
         yield from CHECKS[operation.op_type](operation, shapes)

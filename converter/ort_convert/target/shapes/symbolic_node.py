@@ -19,20 +19,22 @@ from ort_convert.graph.streams.payloads import read_all
 from ort_convert.graph.value_types import Dimension, Shape, TensorType, shape_of
 from ort_convert.target.operators.inference import Types
 from ort_convert.target.operators.releases import Releases, releases_from
-from ort_convert.target.shapes.doubts import Ends, ends_of
-from ort_convert.target.shapes.known import MAX_INTEGERS, Integers
-from ort_convert.target.shapes.sizes import Sizes
+from ort_convert.target.shapes.assumptions import ShapeEnds, ends_of
+from ort_convert.target.shapes.contents import MAX_INTEGERS, Integers
+from ort_convert.target.shapes.sizes import SizeAlgebra
 
 Dims = tuple[Dimension, ...]
-Rule = Callable[["Site"], Shape | list[Shape]]  # The first output's shape, or a list for several.
+Rule = Callable[
+    ["SymbolicNode"], Shape | list[Shape]
+]  # The first output's shape, or a list for several.
 EXACT_IN_FLOAT = 2**24  # Some kernels compute sizes in float32.
 NOT_KNOWN = (LookupError, ValueError, ArithmeticError)
 
 
-class Site:
+class SymbolicNode:
     def __init__(
         self,
-        sizes: Sizes,
+        sizes: SizeAlgebra,
         release: Releases,
         operation: Operation,
         inputs: Types,
@@ -48,7 +50,7 @@ class Site:
         self.constants = constants
         self.integers = integers
 
-    def with_inputs(self, inputs: Types) -> "Site":
+    def with_inputs(self, inputs: Types) -> "SymbolicNode":
         other = copy(self)
         other.inputs = inputs
         return other
@@ -77,7 +79,7 @@ class Site:
     def has_rank(self, index: int) -> bool:
         return shape_of(self.inputs[index]) is not None
 
-    def ends(self, index: int) -> Ends:
+    def ends(self, index: int) -> ShapeEnds:
         return ends_of(self.inputs[index])
 
     def shape(self, index: int, rank: int | None = None) -> Dims:
@@ -138,7 +140,7 @@ def replaced(shape: Dims, axis: int, *sizes: Dimension) -> Dims:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def broadcast(sizes: Sizes, first: Dims, *others: Dims) -> Dims:
+def broadcast(sizes: SizeAlgebra, first: Dims, *others: Dims) -> Dims:
     for other in others:
         if other and other != first:
             missing = len(other) - len(first)

@@ -18,27 +18,27 @@ from ort_convert.graph.value_types import (
     shape_of,
     with_shape,
 )
-from ort_convert.target.shapes.symbols import erased
+from ort_convert.target.shapes.symbols import without_symbols
 
 
-class Ends(NamedTuple):
+class ShapeEnds(NamedTuple):
     """The proved sizes at both ends of a shape of unknown rank. The two may overlap."""
 
     first: tuple[Dimension, ...] = ()
     last: tuple[Dimension, ...] = ()
 
 
-NO_ENDS = Ends()
+NO_ENDS = ShapeEnds()
 
 
-class Doubted(TensorType):
-    """To all but inference, this is the proved type. `settle` leaves none in a graph."""
+class AssumingType(TensorType):
+    """To all but inference, this is the proved type. `drop_assumptions` leaves none in a graph."""
 
     assumed: Shape = None
     ends = NO_ENDS
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Doubted) and (*self, vars(self)) == (*other, vars(other))
+        return isinstance(other, AssumingType) and (*self, vars(self)) == (*other, vars(other))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -47,58 +47,58 @@ class Doubted(TensorType):
         return hash((*self, self.assumed, self.ends))
 
 
-def doubting(known: ValueType, seen: ValueType | None, ends: Ends = NO_ENDS) -> ValueType:
+def assuming(known: ValueType, seen: ValueType | None, ends: ShapeEnds = NO_ENDS) -> ValueType:
     """A proved type, with what the runtime takes it for."""
     if isinstance(known, SequenceType) and isinstance(seen, SequenceType):
-        return SequenceType(doubting(known.item, seen.item))
+        return SequenceType(assuming(known.item, seen.item))
     if not isinstance(known, TensorType):
         return known
-    shape = shape_of(seen and erased(seen))
-    if ends == NO_ENDS and shape in (None, shape_of(erased(known))):
+    shape = shape_of(seen and without_symbols(seen))
+    if ends == NO_ENDS and shape in (None, shape_of(without_symbols(known))):
         return proved(known)
-    result = Doubted(known.element, known.shape)
+    result = AssumingType(known.element, known.shape)
     result.assumed, result.ends = shape, ends
     return result
 
 
-def is_doubted(value_type: ValueType | None) -> bool:
+def has_assumption(value_type: ValueType | None) -> bool:
     if isinstance(value_type, SequenceType):
-        return is_doubted(value_type.item)
-    return isinstance(value_type, Doubted)
+        return has_assumption(value_type.item)
+    return isinstance(value_type, AssumingType)
 
 
 def proved(value_type: ValueType) -> ValueType:
     if isinstance(value_type, SequenceType):
         return value_type._replace(item=proved(value_type.item))
-    return TensorType(*value_type) if isinstance(value_type, Doubted) else value_type
+    return TensorType(*value_type) if isinstance(value_type, AssumingType) else value_type
 
 
 def assumed(value_type: ValueType) -> ValueType:
     if isinstance(value_type, SequenceType):
         return SequenceType(assumed(value_type.item))
-    if isinstance(value_type, Doubted) and value_type.assumed is not None:
+    if isinstance(value_type, AssumingType) and value_type.assumed is not None:
         return TensorType(value_type.element, value_type.assumed)
     return proved(value_type)
 
 
-def ends_of(value_type: ValueType | None) -> Ends:
+def ends_of(value_type: ValueType | None) -> ShapeEnds:
     if (shape := shape_of(value_type)) is not None:
-        return Ends(shape, shape)
-    return value_type.ends if isinstance(value_type, Doubted) else NO_ENDS
+        return ShapeEnds(shape, shape)
+    return value_type.ends if isinstance(value_type, AssumingType) else NO_ENDS
 
 
 def only_assumed(value_type: ValueType) -> ValueType:
-    return doubting(with_shape(value_type, None), value_type)
+    return assuming(with_shape(value_type, None), value_type)
 
 
 def one_of(left: ValueType, right: ValueType) -> ValueType:
     """What holds for both, and what the runtime assumes of both."""
     if left == right:
         return left
-    return doubting(either(proved(left), proved(right)), either(assumed(left), assumed(right)))
+    return assuming(either(proved(left), proved(right)), either(assumed(left), assumed(right)))
 
 
-def settle(graphs: Iterable[Graph]) -> None:
+def drop_assumptions(graphs: Iterable[Graph]) -> None:
     for graph in graphs:
         for types in (graph.types, graph.inner_types):
-            types.update({name: proved(t) for name, t in types.items() if is_doubted(t)})
+            types.update({name: proved(t) for name, t in types.items() if has_assumption(t)})

@@ -10,13 +10,14 @@ from ort_convert.graph.elements import BFLOAT16, BOOL, DOUBLE, FIRST_FLOAT8, FLO
 from ort_convert.graph.model import MAX_RANK
 from ort_convert.graph.streams.payloads import read_all
 from ort_convert.graph.value_types import Dimension
-from ort_convert.target.operators.faults import FOR_SOME_INPUTS, MS, Fault, Use
+from ort_convert.target.faults.fault import FOR_SOME_INPUTS, MS, KernelFault
 from ort_convert.target.operators.releases import (
     ALL_RELEASES,
     releases_before,
     releases_between,
     releases_from,
 )
+from ort_convert.target.operators.typed_node import TypedNode
 
 NORMS = "LayerNormalization RMSNormalization SimplifiedLayerNormalization"
 RECURRENT = "GRU LSTM RNN"
@@ -33,132 +34,136 @@ def _differ(left: Dimension, right: Dimension) -> bool:
     return isinstance(left, int) and isinstance(right, int) and left != right
 
 
-def _is_many(use: Use, index: int) -> bool:
-    return any(_differ(size, 1) for size in use.shape(index) or ())
+def _is_many(node: TypedNode, index: int) -> bool:
+    return any(_differ(size, 1) for size in node.shape(index) or ())
 
 
-def _may_group(use: Use) -> bool:
+def _may_group(node: TypedNode) -> bool:
     """Whether Attention may have fewer heads of keys than of queries."""
-    if use.get("kv_num_heads"):
-        return bool(use.get("kv_num_heads") != use.get("q_num_heads"))
-    return use.size(0, 1) != 1 and (use.size(0, 1) is None or use.size(0, 1) != use.size(1, 1))
+    if node.get("kv_num_heads"):
+        return bool(node.get("kv_num_heads") != node.get("q_num_heads"))
+    return node.size(0, 1) != 1 and (node.size(0, 1) is None or node.size(0, 1) != node.size(1, 1))
 
 
-def _groups_per_head(use: Use) -> bool:
-    has_heads = use.has(3) and use.rank(3) not in (1, 2) and use.size(3, -3) != 1
-    return has_heads or (use.element(0) == FLOAT16 and use.rank(0) != 4)
+def _groups_per_head(node: TypedNode) -> bool:
+    has_heads = node.has(3) and node.rank(3) not in (1, 2) and node.size(3, -3) != 1
+    return has_heads or (node.element(0) == FLOAT16 and node.rank(0) != 4)
 
 
-def broadcasts_mask(use: Use) -> object:
+def broadcasts_mask(node: TypedNode) -> object:
     """The kernel wants a row of the mask for each query."""
-    queries = use.size(0, -2)
-    if use.rank(3) in (0, 1) or use.size(3, -2) != 1:
-        return use.rank(3) in (0, 1)
+    queries = node.size(0, -2)
+    if node.rank(3) in (0, 1) or node.size(3, -2) != 1:
+        return node.rank(3) in (0, 1)
     return queries != 1 and (isinstance(queries, int) or FOR_SOME_INPUTS)
 
 
-def _orders_steps_wrongly(use: Use) -> bool:
+def _orders_steps_wrongly(node: TypedNode) -> bool:
     """Older kernels cap the scores after the mask, and number the scores' stages otherwise."""
-    is_masked = use.has(3) or use.has(6) or use.get("is_causal")
-    return bool(use.get("softcap") and is_masked) or any(use.outputs[3:])
+    is_masked = node.has(3) or node.has(6) or node.get("is_causal")
+    return bool(node.get("softcap") and is_masked) or any(node.outputs[3:])
 
 
-def _may_hide_row(use: Use) -> object:
+def _may_hide_row(node: TypedNode) -> object:
     """Newer kernels give zeros for a query whose keys all have the lowest number, or False."""
-    mask = use.constant(3)
-    if mask and mask.dims and 0 < mask.element_count <= MOST_READ and not use.get("is_causal"):
+    mask = node.constant(3)
+    if mask and mask.dims and 0 < mask.element_count <= MOST_READ and not node.get("is_causal"):
         rows = np.frombuffer(read_all(mask.payload), dtype_of(mask.element)).reshape(
             -1, mask.dims[-1]
         )
         lowest = np.finfo(rows.dtype).min if rows.dtype.kind == "f" else 0
         return (rows.max(-1) <= lowest).any()
-    return use.has(3) and FOR_SOME_INPUTS
+    return node.has(3) and FOR_SOME_INPUTS
 
 
-def mask_lacks(use: Use) -> int:
+def mask_lacks(node: TypedNode) -> int:
     """How many more keys there are than the mask has columns, if that is known."""
-    keys, past = use.size(1, -2), use.size(4, -2) if use.has(4) else 0
-    columns = use.size(3, -1)
+    keys, past = node.size(1, -2), node.size(4, -2) if node.has(4) else 0
+    columns = node.size(3, -1)
     if isinstance(keys, int) and isinstance(past, int) and isinstance(columns, int):
         return keys + past - columns
     return 0
 
 
-def normalised(use: Use) -> tuple[Dimension, ...]:
+def normalised(node: TypedNode) -> tuple[Dimension, ...]:
     """The sizes that a norm averages over. If their count is not known, there may be any."""
-    shape, axis = use.shape(0), use.get("axis", -1)
+    shape, axis = node.shape(0), node.get("axis", -1)
     return shape[axis:] if shape else (None,) * (min(-axis, MAX_RANK) if axis < 0 else MAX_RANK)
 
 
-def broadcasts(use: Use, index: int) -> bool:
+def broadcasts(node: TypedNode, index: int) -> bool:
     """Whether a gain or a bias may have another shape than the normalised axes."""
-    shape, sizes = use.shape(index), normalised(use)
+    shape, sizes = node.shape(index), normalised(node)
     if shape is None:
         return False
     pairs = zip_longest(shape[::-1], sizes[::-1], fillvalue=1)
     return any(own != size and 1 in (own, size) for own, size in pairs)
 
 
-def misfits(use: Use, index: int) -> bool:
+def misfits(node: TypedNode, index: int) -> bool:
     """Older kernels take a gain or a bias of any shape that has the right count of elements."""
-    pairs = zip((use.shape(index) or ())[::-1], normalised(use)[::-1], strict=False)
+    pairs = zip((node.shape(index) or ())[::-1], normalised(node)[::-1], strict=False)
     return any(own != 1 and _differ(own, size) for own, size in pairs)
 
 
-def _is_unusual_lrn(use: Use) -> bool:
-    is_positive = min(use.get("alpha", 1), use.get("beta", 1)) > 0
-    return use.rank(0) not in (None, 4) or use.get("size", 1) % 2 == 0 or not is_positive
+def _is_unusual_lrn(node: TypedNode) -> bool:
+    is_positive = min(node.get("alpha", 1), node.get("beta", 1)) > 0
+    return node.rank(0) not in (None, 4) or node.get("size", 1) % 2 == 0 or not is_positive
 
 
-def _lacks_alpha(use: Use) -> bool:
+def _lacks_alpha(node: TypedNode) -> bool:
     has_default = {"Elu", "HardSigmoid", "LeakyRelu", "ThresholdedRelu"}
-    is_given = use.get("activation_alpha") and use.get("activation_beta")
-    return not (is_given or has_default.isdisjoint(use.get("activations", ())))
+    is_given = node.get("activation_alpha") and node.get("activation_beta")
+    return not (is_given or has_default.isdisjoint(node.get("activations", ())))
 
 
-def _pads_beyond(use: Use, mode: str, spare: int) -> bool:
+def _pads_beyond(node: TypedNode, mode: str, spare: int) -> bool:
     """Whether a pad is larger than its axis, less so many cells."""
-    if use.get("mode") != mode:
+    if node.get("mode") != mode:
         return False
-    pads = use.ints("pads") or use.integers(1)
-    axes = use.integers(3) if use.has(3) else range(len(pads) // 2)
-    sizes = [use.size(0, axis) for axis in axes] * 2
+    pads = node.ints("pads") or node.integers(1)
+    axes = node.integers(3) if node.has(3) else range(len(pads) // 2)
+    sizes = [node.size(0, axis) for axis in axes] * 2
     pairs = zip(pads, sizes, strict=False)
     return any(isinstance(size, int) and pad > max(0, size - spare) for pad, size in pairs)
 
 
-def _scatters_other_type(use: Use) -> bool:
-    element, reduction = use.element(0), use.get("reduction", "none")
+def _scatters_other_type(node: TypedNode) -> bool:
+    element, reduction = node.element(0), node.get("reduction", "none")
     if reduction not in ("min", "max"):
         return reduction != "none" and element in (FLOAT16, BFLOAT16)
-    return element in (BFLOAT16, BOOL) or (element, use.operation.label) == (FLOAT16, "ScatterND")
+    return element in (BFLOAT16, BOOL) or (element, node.operation.label) == (FLOAT16, "ScatterND")
 
 
-def _has_several_zero_points(use: Use) -> bool:
-    zeros = use.constant(5)
-    return _is_many(use, 5) and (not zeros or len({*read_all(zeros.payload)}) > 1)
+def _has_several_zero_points(node: TypedNode) -> bool:
+    zeros = node.constant(5)
+    return _is_many(node, 5) and (not zeros or len({*read_all(zeros.payload)}) > 1)
 
 
-def _inverts_one_side(use: Use) -> bool:
-    return bool(use.get("inverse") and use.get("onesided"))
+def _inverts_one_side(node: TypedNode) -> bool:
+    return bool(node.get("inverse") and node.get("onesided"))
 
 
-def _may_cut_spectrum(use: Use) -> bool:
-    bins = use.size(0, (*use.integers(2), use.get("axis", -2))[0])
-    return use.has(1) and [length // 2 + 1 for length in use.integers(1)] != [bins]
+def _may_cut_spectrum(node: TypedNode) -> bool:
+    bins = node.size(0, (*node.integers(2), node.get("axis", -2))[0])
+    return node.has(1) and [length // 2 + 1 for length in node.integers(1)] != [bins]
 
 
-def _is_noop(use: Use) -> bool:
-    return bool(use.get("noop_with_empty_axes")) and (not use.has(1) or use.size(1, 0) == 0)
+def _is_noop(node: TypedNode) -> bool:
+    return bool(node.get("noop_with_empty_axes")) and (not node.has(1) or node.size(1, 0) == 0)
 
 
-def _limit(labels: str, condition: str, applies: Callable[[Use], object], remedy: str) -> Fault:
-    return Fault(labels, condition, ALL_RELEASES, applies, remedy)
+def _limit(
+    labels: str, condition: str, applies: Callable[[TypedNode], object], remedy: str
+) -> KernelFault:
+    return KernelFault(labels, condition, ALL_RELEASES, applies, remedy)
 
 
-def _until(fixed: str, labels: str, condition: str, applies: Callable[[Use], object]) -> Fault:
+def _until(
+    fixed: str, labels: str, condition: str, applies: Callable[[TypedNode], object]
+) -> KernelFault:
     """A release before the one that has it fixed may compute something else."""
-    return Fault(labels, condition, releases_before(fixed), applies, is_silent=True)
+    return KernelFault(labels, condition, releases_before(fixed), applies, is_silent=True)
 
 
 STANDARD_FAULTS = (
@@ -171,7 +176,7 @@ STANDARD_FAULTS = (
     _limit(
         "Attention",
         "with a scale of 0 or less",
-        lambda use: use.get("scale", 1) <= 0,
+        lambda node: node.get("scale", 1) <= 0,
         "Scale the queries with a Mul",
     ),
     _limit(
@@ -180,20 +185,20 @@ STANDARD_FAULTS = (
     _limit(
         "Cast",
         "with saturate=0 to a type that is no float8",
-        lambda use: use.get("saturate") == 0 and use.get("to") < FIRST_FLOAT8,
+        lambda node: node.get("saturate") == 0 and node.get("to") < FIRST_FLOAT8,
         FROM_SOURCE,
     ),
     _limit(
         "ConvInteger",
         "with a zero point for each filter",
-        lambda use: _is_many(use, 3),
+        lambda node: _is_many(node, 3),
         "Quantise the weights per tensor",
     ),
-    _limit("GRU LSTM", "on doubles", lambda use: use.element(0) == DOUBLE, IN_FLOAT),
+    _limit("GRU LSTM", "on doubles", lambda node: node.element(0) == DOUBLE, IN_FLOAT),
     _limit(
         RECURRENT,
         "with layout=1 or without hidden_size",
-        lambda use: use.get("layout") or not use.get("hidden_size"),
+        lambda node: node.get("layout") or not node.get("hidden_size"),
         FROM_SOURCE,
     ),
     _limit(
@@ -205,13 +210,13 @@ STANDARD_FAULTS = (
     _limit(
         "MatMulInteger QLinearMatMul",
         "with a zero point for each row",
-        lambda use: _is_many(use, 2),
+        lambda node: _is_many(node, 2),
         "Quantise the left operand per tensor",
     ),
     _limit(
         "Pad",
         "where it reflects more cells than the axis has",
-        lambda use: _pads_beyond(use, "reflect", 1),
+        lambda node: _pads_beyond(node, "reflect", 1),
         "Pad in smaller steps",
     ),
     _limit(
@@ -223,22 +228,22 @@ STANDARD_FAULTS = (
     _limit(
         "Einsum",
         "with capitals and no result",
-        lambda use: "->" not in (text := use.get("equation", "")) and text != text.lower(),
+        lambda node: "->" not in (text := node.get("equation", "")) and text != text.lower(),
         'Write out the result after "->"',
     ),
     _until(
         "1.24",
         "Attention",
         "with fewer heads of keys than of queries",
-        lambda use: _may_group(use) and (use.rank(0) != 4 or use.size(1, 1) != 1),
+        lambda node: _may_group(node) and (node.rank(0) != 4 or node.size(1, 1) != 1),
     ),
     _until(
         "1.25",
         "Attention",
         "with grouped heads, and a mask for each or float16 in three dimensions",
-        lambda use: _may_group(use) and _groups_per_head(use),
+        lambda node: _may_group(node) and _groups_per_head(node),
     ),
-    _until("1.25", "Attention", "with nonpad_kv_seqlen", lambda use: use.has(6)),
+    _until("1.25", "Attention", "with nonpad_kv_seqlen", lambda node: node.has(6)),
     _until(
         "1.27",
         "Attention",
@@ -250,89 +255,89 @@ STANDARD_FAULTS = (
         "1.28",
         "Attention",
         "with is_causal, for one query or with nonpad_kv_seqlen",
-        lambda use: (
-            use.get("is_causal")
-            and (use.has(6) or (use.size(0, -2) == 1 != use.size(1, -2) and not use.has(4)))
+        lambda node: (
+            node.get("is_causal")
+            and (node.has(6) or (node.size(0, -2) == 1 != node.size(1, -2) and not node.has(4)))
         ),
     ),
     _until(
-        "1.16", "GRU LSTM", "with Softplus", lambda use: "Softplus" in use.get("activations", ())
+        "1.16", "GRU LSTM", "with Softplus", lambda node: "Softplus" in node.get("activations", ())
     ),
-    _until("1.21", "BatchNormalization", "on a vector", lambda use: use.rank(0) == 1),
-    Fault(
+    _until("1.21", "BatchNormalization", "on a vector", lambda node: node.rank(0) == 1),
+    KernelFault(
         "Clip",
         "on float16 with an open bound",
         releases_between("1.19", "1.19"),
-        lambda use: (
-            use.element(0) == FLOAT16
-            and use.operation.since_version > 11
-            and not (use.has(1) and use.has(2))
+        lambda node: (
+            node.element(0) == FLOAT16
+            and node.operation.since_version > 11
+            and not (node.has(1) and node.has(2))
         ),
         is_silent=True,
     ),
     _until("1.27", "DFT", "with both inverse and onesided", _inverts_one_side),
-    _until("1.27", "DFT", "in two dimensions", lambda use: use.rank(0) == 2),
+    _until("1.27", "DFT", "in two dimensions", lambda node: node.rank(0) == 2),
     _until(
         "1.29",
         "DFT",
         "with inverse, onesided and a dft_length that may not fit",
-        lambda use: _inverts_one_side(use) and _may_cut_spectrum(use),
+        lambda node: _inverts_one_side(node) and _may_cut_spectrum(node),
     ),
-    Fault(
+    KernelFault(
         "DequantizeLinear QuantizeLinear",
         "in blocks",
         releases_before("1.19"),
-        lambda use: use.get("block_size"),
+        lambda node: node.get("block_size"),
     ),
     _until(
         "1.31",
         "DequantizeLinear",
         "to another type than its scale's",
-        lambda use: use.get("output_dtype", 0) not in (0, use.element(1)),
+        lambda node: node.get("output_dtype", 0) not in (0, node.element(1)),
     ),
     _until(
         "1.32",
         "QuantizeLinear",
         "with a scale of another type",
-        lambda use: use.operation.since_version >= 23 and use.element(0) != use.element(1),
+        lambda node: node.operation.since_version >= 23 and node.element(0) != node.element(1),
     ),
     _until(
         "1.30",
         "QuantizeLinear",
         "on float16, which it rounds towards 0",
-        lambda use: use.element(0) == FLOAT16 and not use.get("block_size"),
+        lambda node: node.element(0) == FLOAT16 and not node.get("block_size"),
     ),
     _until(
         "1.24",
         NORMS,
         "with a gain or bias that broadcasts",
-        lambda use: broadcasts(use, 1) or broadcasts(use, 2),
+        lambda node: broadcasts(node, 1) or broadcasts(node, 2),
     ),
-    Fault(
+    KernelFault(
         NORMS,
         "with a gain or bias of another shape",
         releases_from("1.24"),
-        lambda use: misfits(use, 1) or misfits(use, 2),
+        lambda node: misfits(node, 1) or misfits(node, 2),
         FROM_SOURCE,
     ),
-    Fault(
+    KernelFault(
         NORMS,
         "over one element",
         releases_between("1.21", "1.23"),
-        lambda use: {*normalised(use)} == {1},
+        lambda node: {*normalised(node)} == {1},
         is_silent=True,
     ),
     _until(
         "1.16",
         "MeanVarianceNormalization",
         "except on images, with or without their channels",
-        lambda use: use.rank(0) != 4 or use.ints("axes") not in ((), (0, 2, 3), (0, 1, 2, 3)),
+        lambda node: node.rank(0) != 4 or node.ints("axes") not in ((), (0, 2, 3), (0, 1, 2, 3)),
     ),
     _until(
         "1.31",
         "Pad",
         "where it wraps more cells than the axis has",
-        lambda use: _pads_beyond(use, "wrap", 0),
+        lambda node: _pads_beyond(node, "wrap", 0),
     ),
     _until(
         "1.27",
@@ -344,31 +349,31 @@ STANDARD_FAULTS = (
         "1.24",
         REDUCTIONS,
         "with noop_with_empty_axes and no axes",
-        lambda use: _is_noop(use) and not (use.has(1) and use.operation.label == "ReduceSum"),
+        lambda node: _is_noop(node) and not (node.has(1) and node.operation.label == "ReduceSum"),
     ),
     _until(
         "1.17",
         REDUCTIONS,
         "with an empty name for its axes",
-        lambda use: "" in use.inputs,
+        lambda node: "" in node.inputs,
     ),
     _until("1.29", "RNN", "with the default alpha or beta of an activation", _lacks_alpha),
     _until(
         "1.24",
         "RotaryEmbedding",
         "in part without num_heads",
-        lambda use: use.get("rotary_embedding_dim") and not use.get("num_heads"),
+        lambda node: node.get("rotary_embedding_dim") and not node.get("num_heads"),
     ),
     _until(
         "1.18",
         "ScatterElements",
         "with a reduction on float16",
-        lambda use: use.element(0) == FLOAT16 and use.get("reduction", "none") != "none",
+        lambda node: node.element(0) == FLOAT16 and node.get("reduction", "none") != "none",
     ),
     _until(
         "1.31",
         "STFT",
         "on a complex signal",
-        lambda use: use.rank(0) != 2 and use.size(0, -1) != 1 and not use.get("onesided"),
+        lambda node: node.rank(0) != 2 and node.size(0, -1) != 1 and not node.get("onesided"),
     ),
 )

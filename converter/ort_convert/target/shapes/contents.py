@@ -15,12 +15,12 @@ MAX_INTEGERS = 64
 INTEGER_CODES = {INT64: "q", INT32: "i", BOOL: "B"}
 
 
-class Known:
+class KnownContents:
     def __init__(self, computed: dict[str, Integers]) -> None:
         self.computed = computed
         self.constants: dict[str, Tensor] = {}
 
-    def inherit(self, outer: "Known", names: Iterable[str]) -> None:
+    def inherit(self, outer: "KnownContents", names: Iterable[str]) -> None:
         for name in names:
             if name in outer.constants:
                 self.constants[name] = outer.constants[name]

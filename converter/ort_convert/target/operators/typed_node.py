@@ -1,4 +1,4 @@
-"""What a fault of a kernel is, and what its condition may ask about a node."""
+"""A node together with the types and the constants of its inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,15 +7,10 @@ from ort_convert.formats.onnx.numbers import unpack_ints
 from ort_convert.graph.model import Graph, Operation, Tensor
 from ort_convert.graph.streams.payloads import length_of
 from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
-from ort_convert.target.operators.releases import Releases
-from ort_convert.target.shapes.known import integers_of
-
-MS = "com.microsoft."
-# What a condition returns if only some inputs meet the fault. That gives a warning, not a refusal.
-FOR_SOME_INPUTS = object()
+from ort_convert.target.shapes.contents import integers_of
 
 
-class Use(NamedTuple):
+class TypedNode(NamedTuple):
     """A node, with what the faults depend on."""
 
     operation: Operation
@@ -60,18 +55,3 @@ class Use(NamedTuple):
 def known_types(graph: Graph) -> dict[str, ValueType]:
     """What inference has proved of each value, or else what the model declares."""
     return graph.types | {x: t for x, t in graph.inner_types.items() if shape_of(t) is not None}
-
-
-class Fault(NamedTuple):
-    """A fault of older releases applies wherever the known sizes do not rule it out."""
-
-    labels: str  # The operators, with spaces between them.
-    condition: str  # It follows "cannot compute OPERATOR".
-    releases: Releases  # Those that have the fault.
-    applies: Callable[[Use], object]
-    remedy: str = "Export it in another form"
-    is_silent: bool = False  # Whether the file can load and run, to a wrong result.
-    is_on_arm: bool = False  # Whether only some ARM processors have the fault.
-    # For a rounding that the operator allows, or an input that the app may never give.
-    binds_only_rules: bool = False
-    is_certain: bool = True  # False where the condition gave FOR_SOME_INPUTS.

@@ -9,26 +9,26 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Dimension
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.target.providers.history import has_reached, newest_opset
-from ort_convert.target.providers.units import Port, Unit, single_units
-from ort_convert.target.providers.values import Values
+from ort_convert.target.providers.units import NodeUnit, Port, single_units
+from ort_convert.target.providers.values import GraphValues
 
 T = TypeVar("T", int, float, str)
 
 
-class Reason(NamedTuple):
+class RefusalReason(NamedTuple):
     kind: str  # "operator", "condition" or "shape".
     text: str
     value: str = ""  # The value whose shape is open, or that is not a constant.
 
 
 class RefusedError(Exception):
-    def __init__(self, reason: Reason) -> None:
+    def __init__(self, reason: RefusalReason) -> None:
         self.reason = reason
 
 
 def need(holds: object, text: str) -> None:
     if not holds:
-        raise RefusedError(Reason("condition", text))
+        raise RefusedError(RefusalReason("condition", text))
 
 
 def _either(choices: Iterable[object]) -> str:
@@ -36,10 +36,12 @@ def _either(choices: Iterable[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-class Site:
+class OfferedNode:
     """Each method raises `RefusedError` if the unit does not have what it asks for."""
 
-    def __init__(self, unit: Unit, values: Values, release: Releases = NEWEST_RELEASE) -> None:
+    def __init__(
+        self, unit: NodeUnit, values: GraphValues, release: Releases = NEWEST_RELEASE
+    ) -> None:
         self.unit = unit
         self.values = values
         self.release = release
@@ -73,14 +75,16 @@ class Site:
     def shape(self, slot: int = 0) -> tuple[Dimension, ...]:
         shape = self.values.shape(name := self.port(slot).name)
         if shape is None:
-            raise RefusedError(Reason("shape", "an input has an unknown rank", name))
+            raise RefusedError(RefusalReason("shape", "an input has an unknown rank", name))
         return shape
 
     def fixed(self, slot: int = 0, axes: slice = slice(None)) -> list[int]:
         shape = self.shape(slot)[axes]
         sizes = [size for size in shape if isinstance(size, int) and size >= 0]
         if len(sizes) != len(shape):
-            raise RefusedError(Reason("shape", "an input has an open size", self.port(slot).name))
+            raise RefusedError(
+                RefusalReason("shape", "an input has an open size", self.port(slot).name)
+            )
         return sizes
 
     def numbers(self, slot: int, role: str) -> list[float]:
@@ -92,7 +96,7 @@ class Site:
         for slot in slots:
             if self.has(slot) and not self.is_constant(slot):
                 text = f"its {role} must be constant"
-                raise RefusedError(Reason("condition", text, self.port(slot).name))
+                raise RefusedError(RefusalReason("condition", text, self.port(slot).name))
 
     def need_rank(self, lowest: int, highest: int, slot: int = 0) -> None:
         rank = len(self.shape(slot))
@@ -121,19 +125,19 @@ class Site:
         need(self.operation.since_version <= newest, f"it must be of opset {newest} or earlier")
 
 
-Check = Callable[[Site], None]
+Check = Callable[[OfferedNode], None]
 
 
-class Conditions(NamedTuple):
+class ProviderConditions(NamedTuple):
     """What one provider takes in one release."""
 
     release: Releases
     operators: frozenset[str]
     check: Check
-    units: Callable[[Values], list[Unit]] = single_units
-    needed_nearby: Callable[[Values, Unit], list[str]] = lambda values, unit: []
-    left_to_the_cpu: Callable[[Values], set[Node]] = lambda values: set()
-    fault_of_partition: Callable[[Values, list[Node]], str] = lambda values, nodes: ""
+    units: Callable[[GraphValues], list[NodeUnit]] = single_units
+    needed_nearby: Callable[[GraphValues, NodeUnit], list[str]] = lambda values, unit: []
+    left_to_the_cpu: Callable[[GraphValues], set[Node]] = lambda values: set()
+    fault_of_partition: Callable[[GraphValues, list[Node]], str] = lambda values, nodes: ""
 
 
 def by_operator(checks: Mapping[str, Check]) -> dict[str, Check]:

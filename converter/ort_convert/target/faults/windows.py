@@ -8,14 +8,15 @@ from ort_convert.formats.onnx.numbers import unpack_floats
 from ort_convert.graph.elements import FLOAT, FLOAT16, INT8, INT32, UINT8
 from ort_convert.graph.streams.payloads import read_all
 from ort_convert.graph.value_types import Dimension, shape_of
-from ort_convert.target.operators.faults import FOR_SOME_INPUTS, MS, Fault, Use
+from ort_convert.target.faults.fault import FOR_SOME_INPUTS, MS, KernelFault
+from ort_convert.target.operators.misfits import WEIGHTS_AT
 from ort_convert.target.operators.releases import (
     ALL_RELEASES,
     releases_before,
     releases_between,
     releases_from,
 )
-from ort_convert.target.operators.shape_faults import WEIGHTS_AT
+from ort_convert.target.operators.typed_node import TypedNode
 
 CONVS = f"Conv ConvInteger QLinearConv {MS}FusedConv {MS}QLinearConv"
 POOLS = "AveragePool LpPool MaxPool"
@@ -25,7 +26,7 @@ EXPLICIT_PADS = "Convert the ONNX source with fixed sizes (--shape), or give the
 BY_PARTS = "Split it into steps of fewer axes, each with the other axes merged into the channels"
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     size: Dimension
     width: int
     extent: int  # The width with its dilation.
@@ -46,37 +47,37 @@ class Axis(NamedTuple):
         return rest + 1 - self.extent
 
 
-def is_same(use: Use) -> bool:
-    return use.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+def is_same(node: TypedNode) -> bool:
+    return node.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
-def is_dilated_same(use: Use) -> bool:
-    return is_same(use) and max(use.ints("dilations"), default=1) > 1
+def is_dilated_same(node: TypedNode) -> bool:
+    return is_same(node) and max(node.ints("dilations"), default=1) > 1
 
 
-def rounds_up(use: Use) -> bool:
-    return bool(use.get("ceil_mode")) and not is_same(use)
+def rounds_up(node: TypedNode) -> bool:
+    return bool(node.get("ceil_mode")) and not is_same(node)
 
 
-def has_open_pads(use: Use) -> bool:
-    return is_same(use) and any(
-        a.room is None and min(a.stride, a.extent) > 1 for a in axes_of(use)
+def has_open_pads(node: TypedNode) -> bool:
+    return is_same(node) and any(
+        a.room is None and min(a.stride, a.extent) > 1 for a in axes_of(node)
     )
 
 
-def axes_of(use: Use) -> list[Axis]:
+def axes_of(node: TypedNode) -> list[WindowAxis]:
     """Empty if the window is not known, or the attributes do not fit it."""
-    weights = use.shape(WEIGHTS_AT.get(use.operation.op_type, 1)) or ()
-    window = use.ints("kernel_shape") or [n if isinstance(n, int) else 0 for n in weights[2:]]
-    rank, mode, axes = len(window), use.get("auto_pad"), []
-    strides, gaps = (use.ints(name) or (1,) * rank for name in ("strides", "dilations"))
-    pads = (mode != "VALID" and use.ints("pads")) or (0, 0) * rank
+    weights = node.shape(WEIGHTS_AT.get(node.operation.op_type, 1)) or ()
+    window = node.ints("kernel_shape") or [n if isinstance(n, int) else 0 for n in weights[2:]]
+    rank, mode, axes = len(window), node.get("auto_pad"), []
+    strides, gaps = (node.ints(name) or (1,) * rank for name in ("strides", "dilations"))
+    pads = (mode != "VALID" and node.ints("pads")) or (0, 0) * rank
     if {len(strides), len(gaps), len(pads) / 2} != {rank} or min((*window, *strides, 1)) < 1:
         return []
     for n, (width, stride, gap) in enumerate(zip(window, strides, gaps, strict=True)):
-        size = use.size(0, n + 2 - use.get("channels_last", 0))
-        axis = Axis(size, width, (width - 1) * gap + 1, stride, pads[n], pads[rank + n])
-        if is_same(use):
+        size = node.size(0, n + 2 - node.get("channels_last", 0))
+        axis = WindowAxis(size, width, (width - 1) * gap + 1, stride, pads[n], pads[rank + n])
+        if is_same(node):
             total = max(0, -axis.spare) if isinstance(size, int) else axis.extent - 1
             before = (total + (mode == "SAME_LOWER")) // 2
             axis = axis._replace(before=before, after=total - before)
@@ -84,233 +85,244 @@ def axes_of(use: Use) -> list[Axis]:
     return axes
 
 
-def _has_wide_pads(use: Use) -> bool:
-    return any(map(ge, use.ints("pads"), cycle(use.ints("kernel_shape"))))
+def _has_wide_pads(node: TypedNode) -> bool:
+    return any(map(ge, node.ints("pads"), cycle(node.ints("kernel_shape"))))
 
 
-def _miscounts_padding(use: Use) -> bool:
+def _miscounts_padding(node: TypedNode) -> bool:
     """The kernel ends its windows by the wrong entry of `pads`, on all axes but the last."""
-    if use.operation.since_version < 19 or not use.get("count_include_pad"):
+    if node.operation.since_version < 19 or not node.get("count_include_pad"):
         return False
-    axes = axes_of(use)
+    axes = axes_of(node)
     pads = [axis.before for axis in axes] + [axis.after for axis in axes]
     for n, axis in enumerate(axes[:-1]):
         taken, meant = pads[2 * n + 1], axis.after
-        if use.get("ceil_mode") or max(use.ints("dilations"), default=1) > 1:
+        if node.get("ceil_mode") or max(node.ints("dilations"), default=1) > 1:
             overhang = max(taken, meant)
         else:
             overhang = meant - (axis.room or 0) % axis.stride
-        if has_open_pads(use) or min(overhang, taken) != min(overhang, meant):
+        if has_open_pads(node) or min(overhang, taken) != min(overhang, meant):
             return True
     return False
 
 
-def _starts_in_padding(use: Use) -> bool:
+def _starts_in_padding(node: TypedNode) -> bool:
     """Older kernels keep a last window that starts behind the input."""
-    return rounds_up(use) and any(
+    return rounds_up(node) and any(
         (a.stride - 1 if a.room is None else -a.room % a.stride) + a.after >= a.extent
-        for a in axes_of(use)
+        for a in axes_of(node)
     )
 
 
-def _counts_overhang(use: Use) -> bool:
+def _counts_overhang(node: TypedNode) -> bool:
     """Older kernels count the cells of a last window that lie behind the padding."""
-    is_counting = rounds_up(use) and use.get("count_include_pad")
-    return is_counting and any((1 if a.room is None else a.room) % a.stride for a in axes_of(use))
+    is_counting = rounds_up(node) and node.get("count_include_pad")
+    return is_counting and any((1 if a.room is None else a.room) % a.stride for a in axes_of(node))
 
 
-def _pads_negatively(use: Use) -> object:
+def _pads_negatively(node: TypedNode) -> object:
     """SAME asks for less than no padding, which only the vectorised kernels refuse."""
-    is_plain = use.element(0) in (FLOAT, FLOAT16) and not is_dilated_same(use)
-    is_newer = use.operation.label == "AveragePool" and use.operation.since_version >= 19
-    if not (is_same(use) and is_plain) or is_newer or use.get("storage_order") or use.outputs[1:]:
+    is_plain = node.element(0) in (FLOAT, FLOAT16) and not is_dilated_same(node)
+    is_newer = node.operation.label == "AveragePool" and node.operation.since_version >= 19
+    if (
+        not (is_same(node) and is_plain)
+        or is_newer
+        or node.get("storage_order")
+        or node.outputs[1:]
+    ):
         return False
-    short = [axis for axis in axes_of(use) if axis.spare > 0]
+    short = [axis for axis in axes_of(node) if axis.spare > 0]
     return any(axis.room is not None for axis in short) or (short and FOR_SOME_INPUTS)
 
 
-def _resized_rank(use: Use) -> int | None:
+def _resized_rank(node: TypedNode) -> int | None:
     """The scales or sizes tell it too, unless they are for some axes only."""
-    counts = () if use.ints("axes") else (use.size(len(use.inputs) - 1, 0),)
-    return next((n for n in (use.rank(0), *counts) if n and isinstance(n, int)), None)
+    counts = () if node.ints("axes") else (node.size(len(node.inputs) - 1, 0),)
+    return next((n for n in (node.rank(0), *counts) if n and isinstance(n, int)), None)
 
 
-def _scales(use: Use) -> dict[int, float]:
+def _scales(node: TypedNode) -> dict[int, float]:
     """By axis, the factors other than 1 that are known."""
-    before, after = use.shape(0) or (), use.outputs and shape_of(use.type_of(use.outputs[0]))
+    before, after = node.shape(0) or (), node.outputs and shape_of(node.type_of(node.outputs[0]))
     pairs = enumerate(zip(before, after or (), strict=False))
     scales = {n: b / a for n, (a, b) in pairs if a and isinstance(a, int) and isinstance(b, int)}
-    given = use.constant(2 if use.operation.since_version > 10 else 1)
+    given = node.constant(2 if node.operation.since_version > 10 else 1)
     if (
-        (rank := _resized_rank(use))
+        (rank := _resized_rank(node))
         and given
         and given.element == FLOAT
         and given.element_count <= rank
     ):
-        axes = [axis % rank for axis in use.ints("axes") or range(given.element_count)]
+        axes = [axis % rank for axis in node.ints("axes") or range(given.element_count)]
         scales |= zip(axes, unpack_floats(read_all(given.payload)), strict=False)
     return {axis: scale for axis, scale in scales.items() if scale != 1}
 
 
-def _scales_other_axes(use: Use) -> bool:
-    mode, rank = use.get("mode"), _resized_rank(use)
+def _scales_other_axes(node: TypedNode) -> bool:
+    mode, rank = node.get("mode"), _resized_rank(node)
     if mode not in ("linear", "cubic") or rank in (None, 2) or (mode, rank) == ("linear", 3):
         return False
-    scales = _scales(use)
+    scales = _scales(node)
     if rank == 4 and scales.keys() <= {1, 2} and 1 in scales:  # The channels come last.
-        return mode == "cubic" and not use.get("antialias") and min(scales.values()) < 1
+        return mode == "cubic" and not node.get("antialias") and min(scales.values()) < 1
     return rank not in ((4, 5) if mode == "linear" else (4,)) or min(scales, default=2) < 2
 
 
-def _is_plain_cubic(use: Use) -> bool:
-    return use.get("mode") == "cubic" and not use.get("antialias")
+def _is_plain_cubic(node: TypedNode) -> bool:
+    return node.get("mode") == "cubic" and not node.get("antialias")
 
 
-def _is_cubic_on_integers(use: Use) -> bool:
+def _is_cubic_on_integers(node: TypedNode) -> bool:
     """The kernel copies what is not scaled, and has other code for channels that come last."""
-    is_suspect = _is_plain_cubic(use) and use.element(0) in (INT8, INT32, UINT8)
-    return is_suspect and bool(_scales(use)) and (_resized_rank(use) != 4 or 1 not in _scales(use))
+    is_suspect = _is_plain_cubic(node) and node.element(0) in (INT8, INT32, UINT8)
+    return (
+        is_suspect and bool(_scales(node)) and (_resized_rank(node) != 4 or 1 not in _scales(node))
+    )
 
 
 WINDOW_FAULTS = (
-    Fault(CONVS, "with SAME padding and dilations", ALL_RELEASES, is_dilated_same, EXPLICIT_PADS),
-    Fault(
+    KernelFault(
+        CONVS, "with SAME padding and dilations", ALL_RELEASES, is_dilated_same, EXPLICIT_PADS
+    ),
+    KernelFault(
         CONVS,
         "with SAME padding and strides far wider than the window",
         releases_before("1.20"),
-        lambda use: is_same(use) and any(axis.spare > 1 for axis in axes_of(use)),
+        lambda node: is_same(node) and any(axis.spare > 1 for axis in axes_of(node)),
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "ConvTranspose",
         "with an output_padding as large as the stride",
         releases_from("1.28"),
-        lambda use: any(map(ge, use.ints("output_padding"), use.ints("strides") or cycle([1]))),
+        lambda node: any(map(ge, node.ints("output_padding"), node.ints("strides") or cycle([1]))),
         "Take it off the pads at the end, and append the rest with a Pad before the bias",
     ),
-    Fault(
+    KernelFault(
         f"{POOLS} {GLOBAL_POOLS} {MS}QLinearAveragePool",
         "over more than three axes",
         ALL_RELEASES,
-        lambda use: len(use.ints("kernel_shape")) > 3 or (use.rank(0) or 0) > 5,
+        lambda node: len(node.ints("kernel_shape")) > 3 or (node.rank(0) or 0) > 5,
         BY_PARTS,
     ),
-    Fault(
+    KernelFault(
         ALL_POOLS,
         "with pads as large as the window",
         ALL_RELEASES,
         _has_wide_pads,
         "Pad with a node of its own, and allow for those cells in a mean or an index",
     ),
-    Fault(
+    KernelFault(
         "MaxUnpool",
         "over more than three axes, or with pads as large as the window",
         ALL_RELEASES,
-        lambda use: len(use.ints("kernel_shape")) > 3 or _has_wide_pads(use),
+        lambda node: len(node.ints("kernel_shape")) > 3 or _has_wide_pads(node),
         "Scatter the flattened values into zeros",
     ),
-    Fault(
+    KernelFault(
         "AveragePool MaxPool",
         "with SAME padding and strides wider than the window",
         releases_from("1.30"),
         _pads_negatively,
         EXPLICIT_PADS,
     ),
-    Fault(
+    KernelFault(
         ALL_POOLS,
         "with ceil_mode and a last window that starts in the padding",
         releases_before("1.21"),
         _starts_in_padding,
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "AveragePool",
         "with count_include_pad and ceil_mode",
         releases_before("1.21"),
         _counts_overhang,
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "AveragePool",
         "with count_include_pad and ceil_mode",
         releases_between("1.21", "1.28"),
-        lambda use: use.operation.since_version < 19 and _counts_overhang(use),
+        lambda node: node.operation.since_version < 19 and _counts_overhang(node),
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "AveragePool",
         "with count_include_pad and uneven pads",
         releases_between("1.21", "1.24"),
         _miscounts_padding,
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         POOLS,
         "with a window that may be wider than its padded input",
         releases_before("1.21"),
-        lambda use: is_dilated_same(use) or any((a.room or 0) < 0 for a in axes_of(use)),
+        lambda node: is_dilated_same(node) or any((a.room or 0) < 0 for a in axes_of(node)),
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "Resize Upsample",
         "in this mode along these axes",
         ALL_RELEASES,
         _scales_other_axes,
         "Resize two axes at a time, as the last two of four",
     ),
-    Fault(
+    KernelFault(
         "Resize",
         "in cubic mode on integers",
         ALL_RELEASES,
         _is_cubic_on_integers,
         "Cast to float around it",
     ),
-    Fault(
+    KernelFault(
         "Resize",
         "in cubic mode with the channels last",
         releases_before("1.22"),
-        lambda use: _is_plain_cubic(use) and _resized_rank(use) == 4 and 1 in _scales(use),
+        lambda node: _is_plain_cubic(node) and _resized_rank(node) == 4 and 1 in _scales(node),
     ),
-    Fault(
+    KernelFault(
         "Resize",
         "with negative axes",
         releases_before("1.27"),
-        lambda use: min(use.ints("axes"), default=0) < 0,
+        lambda node: min(node.ints("axes"), default=0) < 0,
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "Resize",
         "with antialias, in two dimensions or on a region",
         releases_before("1.18"),
-        lambda use: use.get("antialias") and (use.rank(0) in (None, 2) or use.size(1, 0)),
+        lambda node: node.get("antialias") and (node.rank(0) in (None, 2) or node.size(1, 0)),
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "GridSample",
         "except in four dimensions, or in five if it is not cubic",
         ALL_RELEASES,
-        lambda use: {use.rank(0), use.rank(1)} - {None, 4, 4 if use.get("mode") == "cubic" else 5},
+        lambda node: (
+            {node.rank(0), node.rank(1)} - {None, 4, 4 if node.get("mode") == "cubic" else 5}
+        ),
         "Use linear mode in five dimensions, and give three a fourth of size 1",
     ),
-    Fault(
+    KernelFault(
         "GridSample",
         "in bicubic mode with border padding",
         releases_before("1.17"),
-        lambda use: (use.get("mode"), use.get("padding_mode")) == ("bicubic", "border"),
+        lambda node: (node.get("mode"), node.get("padding_mode")) == ("bicubic", "border"),
         is_silent=True,
     ),
-    Fault(
+    KernelFault(
         "DeformConv",
         "except on images of two axes",
         ALL_RELEASES,
-        lambda use: use.rank(0) not in (None, 4),
+        lambda node: node.rank(0) not in (None, 4),
         "Give a signal a height of 1",
     ),
-    Fault(
+    KernelFault(
         "Col2Im",
         "on a batch of other than two axes",
         releases_before("1.28"),
-        lambda use: use.size(1, 0) != 2 and use.size(0, 0) != 1,
+        lambda node: node.size(1, 0) != 2 and node.size(0, 0) != 1,
         is_silent=True,
     ),
 )
