@@ -76,7 +76,7 @@ def _converted(
         from ort_convert.passes import compressing
 
         names = compressing.Names(draft.model.graph)  # The optimiser renames the weights.
-    rounded = {n.outputs[0] for n in rounded_products(draft, releases_to_keep(draft.model, target))}
+    rounded = {node.outputs[0] for node in rounded_products(draft, target)}
     keeps_float16 = target.provider_keeps_float16 and not is_cast
     if not (keeps_float16 or is_cast):
         widen(draft, target)
@@ -124,6 +124,7 @@ def _policy(draft: Draft, target: Target, options: Options, keeps_float16: bool)
         keeps_float16=keeps_float16,
         # A provider wants its weights constant, and the CPU would cast them in each run.
         widens_weights=(level == CPU or bool(target.provider)) and not keeps_float16,
+        explains=options.explain,
         will_shrink=bool(options.weights),
     )
 

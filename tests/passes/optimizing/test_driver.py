@@ -165,7 +165,7 @@ def test_a_budget_ends_rules_that_undo_each_other(monkeypatch):
 def test_a_rule_that_gives_up_keeps_its_reason():
     text = "g (float[1] x) => (float[99999] y) { [wide] e = Expand(w, size) y = Add(x, e) }"
     source = Source.of_bytes(model(text, w=floats(1), size=np.int64([99999])).SerializeToString())
-    with encode(source, Options(optimize="cpu")) as encoded:
+    with encode(source, Options(explain=True)) as encoded:
         (left,) = encoded.lowered.left
     assert (left.rule, left.node.name, left.cause) == ("fold_constants", "wide", Cause.STORAGE)
     assert left.reason == "the result is much larger than its inputs"

@@ -32,7 +32,7 @@ def left(shape, nodes, outputs="", overridable=(), **options):
         if tensor.name in overridable:
             declared = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             proto.graph.input.append(declared)
-    settings = Options.of({"optimize": "cpu"} | NEWEST | options)
+    settings = Options.of({"optimize": "cpu", "explain": True} | NEWEST | options)
     with encode(Source.of_bytes(proto.SerializeToString()), settings) as encoded:
         return list(encoded.lowered.left)
 

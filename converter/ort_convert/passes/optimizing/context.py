@@ -29,6 +29,7 @@ class Policy(NamedTuple):
     keeps_float16: bool = False  # Whether casts come after the rules, where a provider needs them.
     widens_weights: bool = False  # Whether float16 weights are stored as float32.
     will_shrink: bool = False  # Whether the weights get fewer bits afterwards.
+    explains: bool = False  # Whether to find out why a pattern just failed to match.
     only_records: bool = False  # Whether rules are rehearsed, for saved fusions.
     is_last: bool = False  # Whether no rule will come after, to fold what is written.
 

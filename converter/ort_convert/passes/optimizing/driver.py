@@ -189,7 +189,7 @@ class Driver:
             ):
                 for inner in graph.subgraphs(node):
                     self._visit(inner, stage, own, always)
-            if stage is not Stage.SHARE:
+            if graph.touched and stage is not Stage.SHARE:
                 self._settle(graph, always, wide)
         table = self.simplifying if stage is Stage.SHARE else always
         self._settle(graph, table, wide)
@@ -211,10 +211,13 @@ class Driver:
         rules = table.get(node.operation.label) or table[ANY_OPERATOR]
         if not rules or node not in graph:
             return
-        g = Rewriter(graph, node, self.context)  # Nodes from a failed rule are discarded.
-        if self.budget <= 0 or not self._is_free(graph, node):
+        if self.budget <= 0 or (self.frozen and not self._is_free(graph, node)):
             rules = [rule for rule in rules if rule.is_required]
+        g = None
         for rule in rules:
+            if rule.when and not rule.when(graph, node):
+                continue
+            g = g or Rewriter(graph, node, self.context)  # Nodes from a failed rule are discarded.
             has_fired = rule.apply(g, node)
             if g.reason and not has_fired:
                 self.reasons[rule.name, node] = g.reason

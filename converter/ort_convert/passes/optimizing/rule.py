@@ -138,7 +138,7 @@ class Rewriter(Emitter):
         """What `find` sees in the graph, which it may only read. If it fails just because of a
         second reader or an overridable weight, give up with that reason."""
         found = find(self.graph)
-        if not found:
+        if not found and self.policy.explains:
             view = Lenient(self.graph)
             if find(view) and view.obstacle:
                 raise view.obstacle
@@ -223,6 +223,7 @@ class Rule(NamedTuple):
     function: Apply
     is_exact: bool
     is_required: bool
+    when: Callable[[Editor, Node], object] | None
 
     @property
     def summary(self) -> str:
@@ -242,7 +243,12 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *labels: str, stage: Stage, level: str = STANDARD, exact: bool = False, required: bool = False
+    *labels: str,
+    stage: Stage,
+    level: str = STANDARD,
+    exact: bool = False,
+    required: bool = False,
+    when: Callable[[Editor, Node], object] | None = None,
 ) -> Callable[[Apply], Apply]:
     """List a function that returns whether it has rewritten the node, or raises if it cannot.
 
@@ -254,11 +260,12 @@ def rule(
             free in; or it is a QDQ group's step to integers. Any other rule is kept from values
             whose last bit matters.
         required: The file would not load without it, so it cannot be skipped.
+        when: A quick first test, for a rule that meets most nodes and fits few.
     """
 
     def register(function: Apply) -> Apply:
         name = function.__name__
-        RULES[name] = Rule(name, labels, level, stage, function, exact, required)
+        RULES[name] = Rule(name, labels, level, stage, function, exact, required, when)
         return function
 
     return register

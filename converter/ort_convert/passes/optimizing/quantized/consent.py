@@ -9,19 +9,21 @@ from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import QUANTIZE, fixed, input_at
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.target.checks.support import releases_to_keep
 from ort_convert.target.operators.releases import NO_RELEASES, Releases, releases_from
+from ort_convert.target.target import Target
 
 FIRST_ROUNDING = "1.19"  # Of four-bit blocks in a MatMul of float32.
 FIRST_ROUNDING_MORE = "1.25"
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
-def rounded_products(draft: Draft, releases: Releases) -> set[Node]:
-    """Those that all these releases round. It goes by the graph as exported, so it comes first."""
+def rounded_products(draft: Draft, target: Target) -> set[Node]:
+    """Those that every targeted release rounds. It goes by the graph as exported."""
     nodes = draft.model.graph.nodes
     if not any(node.operation.label == "DequantizeLinear" for node in nodes):
         return set()
-    graph = Editor(draft)
+    graph, releases = Editor(draft), releases_to_keep(draft.model, target)
     products = (node for node in nodes if node.operation.label in ("MatMul", "Gemm"))
     return {n for n in products if not releases - _rounding(graph, n) and _is_plain(graph, n)}
 

@@ -80,7 +80,8 @@ def may_saturate(g: Rewriter, layer: Node, x: str, weights: str) -> bool:
         return tensor is None
     axis = _summed_axis(layer, len(tensor.dims))
     if tensor.dims[axis] % 2 == 0:
-        return any(_excesses(tensor, axis))
+        key = ("saturates", tensor.payload, tensor.dims, axis)
+        return g.cache.result(key, lambda: any(_excesses(tensor, axis)))
     # With an odd size, pairs straddle the positions of a filter.
     return any(2 * max(int(t.max()), -int(t.min())) > LARGEST_PAIR for _, t in tiles(tensor))
 
@@ -174,6 +175,9 @@ def _spilled(weights: Tensor, axis: int) -> tuple[Tensor, list[int]] | None:
     copied += copied[:1] * (-len(copied) % LANES)
     if SPILL_SHARE * len(copied) > depth or len(copied) * inner > 4 * CHUNK_SIZE:
         return None
+    pairs = np.ravel_multi_index((targets // [1, 2, 1]).T, (dims[0], 2 * depth, inner))
+    if abs(np.bincount(np.searchsorted(np.sort(pairs), pairs), amounts)).max() > LARGEST_PAIR:
+        return None  # Two excesses meet in one new pair.
     places, amounts = np.concatenate([places, targets]), np.concatenate([-amounts, amounts])
 
     def produce() -> Iterator[Array]:
@@ -186,5 +190,4 @@ def _spilled(weights: Tensor, axis: int) -> tuple[Tensor, list[int]] | None:
 
     grown = (*weights.dims[:axis], depth + len(copied), *weights.dims[axis + 1 :])
     back = Step(Action.SLICE, (grown[axis] * inner, 0, depth * inner))
-    result = derived(INT8, grown, [weights], produce, Origin(weights.payload, (back,), 1))
-    return None if any(_excesses(result, axis)) else (result, copied)
+    return derived(INT8, grown, [weights], produce, Origin(weights.payload, (back,), 1)), copied

@@ -37,27 +37,36 @@ from ort_convert.passes.optimizing.weights import (
     tiles,
     transposed,
 )
+from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.target.operators.inference import READS_CONSTANTS
 
 MOST_READINGS = 64  # Of one large constant, since each takes time in proportion to all of it.
 
 
-@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True)
+def _is_dead(graph: Editor, node: Node) -> bool:
+    return not any(map(graph.use_count, node.outputs)) and any(node.outputs)
+
+
+def _computes_sizes(graph: Editor, node: Node) -> bool:
+    return len(node.outputs) == 1 and node.outputs[0] in graph.graph.integers
+
+
+def _reads_no_result(graph: Editor, node: Node) -> bool:
+    # From the back, since the inputs of a long Concat become constants from the front.
+    return not any(map(graph.producer, reversed(node.inputs)))
+
+
+@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True, when=_is_dead)
 def remove_dead_node(g: Rewriter, node: Node) -> bool:
     """A node whose outputs nothing reads  →  nothing."""
-    graph = g.graph
-    if any(map(graph.use_count, node.outputs)) or not any(node.outputs):
-        return False
-    graph.drop_dead(node.outputs)
+    g.graph.drop_dead(node.outputs)
     return True
 
 
-@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True)
+@rule(ANY_OPERATOR, stage=Stage.SIMPLIFY, exact=True, when=_computes_sizes)
 def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     """Shape(x), and arithmetic on it  →  a constant, where those sizes are known."""
-    if len(node.outputs) != 1 or node.outputs[0] not in g.graph.graph.integers:
-        return False
     (output,) = node.outputs
     known, dims = known_ints(g.graph, output), fixed(g.graph.shape(output))
     if known is None or dims is None:
@@ -66,11 +75,10 @@ def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     return may_become(g, output, g.constants[result]) and g.replace(result)
 
 
-@rule(*FOLDABLE, stage=Stage.SIMPLIFY, exact=True)
+@rule(*FOLDABLE, stage=Stage.SIMPLIFY, exact=True, when=_reads_no_result)
 def fold_constants(g: Rewriter, node: Node) -> bool:
     """An operator on constants  →  its result, unless that is much larger than they are."""
     graph, label = g.graph, node.operation.label
-    # From the back, since the inputs of a long Concat become constants from the front.
     if not g.match(lambda view: all(view.constant(x) for x in reversed(node.inputs) if x)):
         return False
     if any(map(graph.use_count, node.outputs[1:])):
