@@ -9,10 +9,9 @@ from google.protobuf.message import Message
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from ort_convert.formats.onnx.fields import bytes_field
 from ort_convert.formats.onnx.read_tensors import TYPED_FIELDS
 from tests.strategies import decorate, indices, name_stems, small_dims
-from tests.support import model
+from tests.support import model, wire_field
 
 # ---- Tensors ----
 
@@ -41,7 +40,9 @@ def spelt(array, name, is_raw):
     if is_raw:
         tensor.raw_data = array.tobytes()
     elif field in ("float_data", "double_data"):  # Through Python, a signalling NaN turns quiet.
-        tensor.MergeFromString(bytes_field(TYPED_FIELDS[field][0], array.tobytes()))
+        tensor.MergeFromString(
+            wire_field(tensor.DESCRIPTOR.fields_by_name[field].number, array.tobytes())
+        )
     else:
         numbers = array.view("u2") if array.dtype == np.float16 else array
         getattr(tensor, field).extend(numbers.ravel().tolist())

@@ -9,9 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from ort_convert.formats.onnx.fields import bytes_field, number_field
 from ort_convert.formats.onnx.numbers import pack_floats, pack_ints
-from ort_convert.formats.onnx.read_tensors import TYPED_FIELDS
 from ort_convert.graph.elements import ELEMENTS, INT64, LAST_STORABLE, STRING
 from ort_convert.graph.model import (
     Argument,
@@ -29,6 +27,7 @@ from ort_convert.graph.model import (
 from ort_convert.graph.streams.payloads import FileRange
 from ort_convert.graph.streams.source import Source
 from ort_convert.graph.value_types import MapType, SequenceType, TensorType
+from tests.support import wire_field
 
 
 def share(divisor):
@@ -134,7 +133,7 @@ def graphs(draw, depth=2):
         draw(few(tensors(), 2)),
         draw(few(sparse_tensors, 1)),
     )
-    graph.names_nothing = draw(st.booleans())
+    graph.has_empty_name = draw(st.booleans())
     graph.max_node_index = draw(indices)
     for edges in (graph.input_edges, graph.output_edges):
         edges.update({node.number: draw(few(indices, 2)) * 3 for node in graph.nodes})
@@ -166,7 +165,7 @@ name_stems = st.sampled_from(
     ["v", "a name with spaces/and:more", "名前", "\x1b[31m\n\0", NOT_UTF8, "n" * 200]
 )
 unknown_fields = st.sampled_from(
-    [b"", b"", number_field(1000, 7), bytes_field(999, b"later"), b"\xc3\x3e\x08\x01\xc4\x3e"]
+    [b"", b"", wire_field(1000, 7), wire_field(999, b"later"), b"\xc3\x3e\x08\x01\xc4\x3e"]
 )
 optional_texts = st.none() | st.sampled_from(["", "a doc string of some length", "\x00é"])
 SIGNALLING_NAN = b"\x01\x00\x80\x7f"
@@ -197,7 +196,7 @@ def tensor_protos(draw, name, elements=storable_elements):
     elif encoding == "raw":
         tensor.raw_data = data
     elif field in ("float_data", "double_data"):
-        tensor.MergeFromString(bytes_field(TYPED_FIELDS[field][0], data))
+        tensor.MergeFromString(wire_field(tensor.DESCRIPTOR.fields_by_name[field].number, data))
     else:
         numbers = np.frombuffer(data, f"<{'i' if signed else 'u'}{bits // 8}").tolist()
         stray = 1 << 20 if encoding == "stray bits" and bits < 32 else 0

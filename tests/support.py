@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import ort_convert
+from ort_convert.formats.onnx import fields
 from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.formats.ort.models import build_file
 from ort_convert.formats.storage.ort_file import read_ort
@@ -185,3 +186,10 @@ def assert_converts(proto, /, **feeds):
 def python(code, *arguments, **options):
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def wire_field(number, value):
+    """A protobuf field with this number, for bytes that protobuf itself would not write."""
+    return fields.field(
+        number << 3 | (fields.VARINT if type(value) is int else fields.DELIMITED), value
+    )

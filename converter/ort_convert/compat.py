@@ -15,7 +15,7 @@ from typing import Any
 from ort_convert.api.batch.jobs import plan_jobs
 from ort_convert.api.configs import required_operators
 from ort_convert.api.convert import to_onnx
-from ort_convert.cli.output import guarded, say
+from ort_convert.cli.output import run_command, say
 from ort_convert.errors import ConvertError, describe_error, naming
 from ort_convert.formats.storage.atomic import staged
 from ort_convert.formats.storage.folders import has_model_name
@@ -137,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         convert_onnx_models_to_ort(**arguments)
         return 0
 
-    return guarded(run)
+    return run_command(run)
 
 
 if __name__ == "__main__":

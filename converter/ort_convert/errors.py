@@ -31,7 +31,7 @@ class InvalidModelError(ConvertError):
 class ChangedTensorError(InvalidModelError):
     """The numbers of a tensor are not those that were converted."""
 
-    places: tuple[str, ...] = ()  # Of all such tensors in the file.
+    places: tuple[str, ...] = ()  # The places of all changed tensors in the file.
 
 
 class UnsupportedModelError(ConvertError):
@@ -39,7 +39,7 @@ class UnsupportedModelError(ConvertError):
 
 
 class LimitError(UnsupportedModelError):
-    """The work on the model would run away, in the runtime as here."""
+    """The model would take unbounded time or memory, in the runtime as well as here."""
 
 
 # Checks hand what they find to one of these: conversion raises, validation collects.
@@ -85,7 +85,7 @@ def describe_error(error: Exception, about: str = "") -> str:
 
 @contextmanager
 def naming(path: object) -> Iterator[None]:
-    """With several files in play, an error has to say which it is about."""
+    """Put this path in front of the place of any error, to say which file it is about."""
     try:
         yield
     except ConvertError as error:

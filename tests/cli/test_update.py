@@ -249,7 +249,8 @@ def test_a_deeply_nested_record_only_costs_time(update, key, depth):
     record = Path("out/.ort-convert.json")
     nested = f'"{key}": {"[" * depth}{"]" * depth}, "rest":'
     record.write_text(record.read_text().replace(f'"{key}":', nested))
-    assert ("a" in update(), update()) == (True, "")
+    assert update() in ("", "a", "ab")
+    assert (update(), outputs()) == ("", ["a.ort", "b.ort"])
 
 
 def test_an_edited_report_is_not_believed(update, cli):

@@ -20,7 +20,7 @@ from tests.support import floats, model, save
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr(tiles, "CHUNK_SIZE", 1 << 12)
-    monkeypatch.setattr(tiles, "PASS_SIZE", 1 << 14)
+    monkeypatch.setattr(tiles, "PART_SIZE", 1 << 14)
     monkeypatch.setattr(tiles, "BAND_SIZE", 1 << 14)
 
 

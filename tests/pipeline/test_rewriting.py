@@ -32,6 +32,15 @@ def test_rewriting_our_own_file_keeps_its_supplement():
     assert ort_convert.dumps(ort_convert.dumps(linear())) == ort_convert.dumps(linear())
 
 
+def test_a_file_of_ours_that_a_minimal_build_fails_on_is_not_passed_on(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("ort_convert.target.checks.wiring.derive_edges", lambda _: ({}, {}))
+        faulty = ort_convert.dumps(conv(), optimize=None)
+    with pytest.raises(ort_convert.UnsupportedModelError, match=r"graph.node.*Add --optimize cpu"):
+        ort_convert.dumps(faulty)
+    assert ort_convert.dumps(faulty, optimize="cpu") == ort_convert.dumps(conv())
+
+
 def test_the_target_platform_arm_accepts_what_only_arm_has():
     text = "g (float16[1, 8, 6, 6] x) => (float16[1, 16, 4, 4] y) { y = Conv(x, w) }"
     source = model(text, w=floats(16, 8, 3, 3).astype("f2"))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ort_convert.api.batch.shared_sizes import for_all
+from ort_convert.api.batch.shared_sizes import with_shared_sizes
 from ort_convert.errors import InvalidModelError, join_places, naming
 from ort_convert.formats.storage.folders import find_models
 from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify, is_model
@@ -43,7 +43,7 @@ def required_operators(
             read as the build reads it: a line at which the build stops is an error.
     """
     files = _files(paths)
-    checked = for_all(Options.of(options), files)
+    checked = with_shared_sizes(Options.of(options), files)
     inputs = [_read(path, checked) for path in files]
     missing, warnings = ((), ()) if check is None else _check(check, inputs)
     merged = config_for_all(inputs)
@@ -72,7 +72,7 @@ def _files(paths: StrPath | Iterable[StrPath]) -> list[Path]:
 
 
 def _inherited_faults(text: str) -> tuple[str, ...]:
-    """Names and types pass from the inputs into the result as they are, mistyped ones too."""
+    """Warnings about mistyped names and types, which pass from an input into the result."""
     try:
         _, faults = read_as_build(text.encode())
     except InvalidModelError as error:

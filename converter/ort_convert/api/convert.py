@@ -1,6 +1,6 @@
 """The functions that convert.
 
-What needs onnx is imported where it is used, since restoring does without it.
+Modules that need onnx are imported where they are used, since restoring does not need onnx.
 """
 
 import os
@@ -14,8 +14,8 @@ from ort_convert.formats.storage.external import stage_side_files
 from ort_convert.formats.storage.formats import require_ort
 from ort_convert.formats.storage.inputs import ModelInput, open_input
 from ort_convert.formats.storage.ort_file import read_ort
-from ort_convert.formats.supplement.footer import WAY_ON, read_footer
-from ort_convert.formats.supplement.restore import Supplement
+from ort_convert.formats.supplement.footer import STRIP_REMEDY
+from ort_convert.formats.supplement.restore import open_supplement
 from ort_convert.graph.streams.payloads import FileRange, joined
 from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
@@ -78,7 +78,7 @@ def to_onnx(
         check_distinct(target, [Path(source)])
         decoded = decode(opened, portable, optimized)
         if decoded.side_files:
-            target.parent.stat()  # Only folders inside the model's are ours to make.
+            target.parent.stat()  # Raise if the model's folder is missing, and do not make it.
             stage_side_files(staging, target, decoded.side_files)
         size = staging.write(target, ".onnx", decoded.pieces)
     return Report(
@@ -115,9 +115,9 @@ def strip(source: StrPath, destination: StrPath) -> Report:
         require_ort(opened)
         target = Path(destination)
         is_in_place = target.exists() and target.samefile(source)
-        plain = FileRange(opened, 0, read_ort(opened).plain_length)
-        warnings = tuple(_changes(opened)) if plain.length < opened.size else ()
-        size = staging.write(target.resolve() if is_in_place else target, ".ort", [plain])
+        bare = FileRange(opened, 0, read_ort(opened).bare_length)
+        warnings = tuple(_changes(opened)) if bare.length < opened.size else ()
+        size = staging.write(target.resolve() if is_in_place else target, ".ort", [bare])
         if is_in_place:
             staging.keep_modes()
     return Report(
@@ -130,17 +130,17 @@ def strip(source: StrPath, destination: StrPath) -> Report:
 
 
 def _changes(source: Source) -> Iterator[str]:
-    """What only the supplement can tell, before it goes."""
+    """Warnings about changed weights, which nothing can find once the supplement is gone."""
     try:
-        footer = read_footer(source)
-        if not footer or Supplement(source, footer).version == 1:
+        supplement = open_supplement(source)
+        if not supplement or supplement.version == 1:
             yield "The supplement has no checksums, so the weights were not checked."
     except ChangedTensorError as error:
         yield from (
             f"{place}: its numbers have changed since conversion." for place in error.places
         )
     except ConvertError as error:
-        yield error.cause.removesuffix(WAY_ON).removesuffix(" Or: ").strip()
+        yield error.cause.removesuffix(STRIP_REMEDY).removesuffix(" Or: ").strip()
 
 
 def _parse(source: Source, portable: bool, optimized: bool) -> "ModelProto":

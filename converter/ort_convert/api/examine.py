@@ -44,8 +44,8 @@ def validate(model: ModelInput, **options: Any) -> Validation:
 def weights(path: StrPath) -> Mapping[str, Array]:
     """The initializers and constants of a model, subgraphs included, as read-only arrays.
 
-    Arrays are views of the mapped file, so it must not change while they are in use. Packed,
-    varint, sparse and string tensors are decoded on each access.
+    Arrays are views of the mapped file, so it must not change while they are in use, and Windows
+    will not replace it. Packed, varint, sparse and string tensors are decoded on each access.
     """
     with open_source(path) as source:
         graph = read_either(source).graph

@@ -15,7 +15,7 @@ from ort_convert.errors import ChangedTensorError, ConvertError, InvalidModelErr
 from ort_convert.examining.verifying.verdicts import concluded
 from ort_convert.formats.storage.external import SideFiles, holds_ranges
 from ort_convert.formats.storage.formats import identify, require_ort
-from ort_convert.formats.storage.ort_file import check_plain, read_ort
+from ort_convert.formats.storage.ort_file import check_not_cut_off, read_ort
 from ort_convert.formats.supplement.footer import read_footer
 from ort_convert.formats.supplement.restore import Supplement
 from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
@@ -167,7 +167,7 @@ def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Ve
     with naming(converted), open_source(converted) as result:
         require_ort(result)
         if (footer := read_footer(result)) is None:  # It must be sound, if not fit for ONNX.
-            check_plain(result, read_ort(result))
+            check_not_cut_off(result, read_ort(result))
             if will_run:
                 return Verification(True, False, (), (), (ONLY_OUTPUTS,))
             return Verification(False, False, (NO_SUPPLEMENT,), (), ())

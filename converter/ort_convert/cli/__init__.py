@@ -17,10 +17,10 @@ from ort_convert.cli import (
     validate,
     verify,
 )
-from ort_convert.cli.output import guarded
+from ort_convert.cli.output import run_command
 
 COMMANDS = (to_ort, to_onnx, verify, profile, diff, inspect, validate, ops_config, strip)
-# A graph's objects all stay alive until it is written. The largest that loads has fewer than this.
+# A graph's objects all live until it is written, so collecting garbage would only cost time.
 GC_THRESHOLD = 4_000_000
 
 
@@ -39,11 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(command=command, usage_error=subparser.error)
         command.add_arguments(subparser)
     arguments = parser.parse_args(argv)
-    return guarded(lambda: arguments.command.run(arguments))
+    return run_command(lambda: arguments.command.run(arguments))
 
 
 def console() -> int:
-    """`main`, in a process that does nothing else. Together this saves a fifth of a short run."""
+    """`main`, with settings that suit only a process that does nothing else."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # We never multiply matrices.
     gc.set_threshold(GC_THRESHOLD)
     try:

@@ -25,11 +25,11 @@ from ort_convert.formats.storage.links import real
 from ort_convert.results import Report
 
 LINKS = ".ort-convert-links"
-CAN_LINK = os.name != "nt"  # Windows asks for a privilege.
-# After the characters: Make's home folder, libraries and special targets, and stray spaces.
+CAN_LINK = os.name != "nt"  # On Windows, making a link takes a privilege.
+# Odd characters, what Make takes for a home folder, a library or a special target, outer spaces.
 NOT_PLAIN = re.compile(r"[^\w +,./@~\x80-\U0010ffff-]|^[~-]|^\.[^/]*$|^ | $")
 # Make gives these a meaning that no escape takes away in every version of it.
-UNSPEAKABLE = re.compile(r"[\x00-\x1f\\;=|%]|^~|[)&]$")
+UNESCAPABLE = re.compile(r"[\x00-\x1f\\;=|%]|^~|[)&]$")
 
 
 class Depfile:
@@ -38,8 +38,8 @@ class Depfile:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         self._path = Path(path)
         self._shared = list(map(Path, filter(None, shared)))  # What all outputs depend on.
-        self._folder_of_links = _plainest(self._path.parent / LINKS)
-        self._links: dict[Path, Path] = {}  # Each with what it leads to.
+        self._folder_of_links = _plain_route(self._path.parent / LINKS)
+        self._links: dict[Path, Path] = {}  # Each link's target.
 
     def check(
         self, jobs: Sequence[Job], known: Mapping[Job, Report], others: Iterable[Path]
@@ -47,7 +47,9 @@ class Depfile:
         """Refuse ahead of the work: Make would take an output without its depfile for current."""
         inputs = list(self._shared)
         for job in jobs:
-            inputs += [job[0], *map(Path, known[job].side_files)] if job in known else _read(job[0])
+            inputs += (
+                [job[0], *map(Path, known[job].side_files)] if job in known else _files_read(job[0])
+            )
             escaped(job[1])
         own = real(self._path)
         for file in map(real, [*inputs, *(destination for _, destination in jobs), *others]):
@@ -67,14 +69,14 @@ class Depfile:
             if not report.error:
                 source, side_files = Path(str(report.source)), list(map(Path, report.side_files))
                 listed = list(map(self._listed, [source, *side_files, *self._shared]))
-                may_go = listed[1 : 1 + len(side_files)]
-            elif os.path.exists(destination):  # It is stale, and stays due by a file that is not.
-                listed = may_go = [escaped(self._folder_of_links / "failed")]
+                optional = listed[1 : 1 + len(side_files)]
+            elif os.path.exists(destination):  # A missing input keeps the stale output due.
+                listed = optional = [escaped(self._folder_of_links / "failed")]
             else:
                 continue
             lines.append(f"{escaped(destination)}: {' '.join(listed)}")
             # A rule of its own keeps Make going once the model no longer has that file.
-            lines += [f"{name}:" for name in may_go]
+            lines += [f"{name}:" for name in optional]
         with staged() as staging:
             for link, target in self._links.items():
                 staging.make_folder(link.parent)
@@ -85,14 +87,14 @@ class Depfile:
     def _listed(self, file: Path) -> str:
         if not CAN_LINK or _is_plain(file):
             return escaped(file)
-        # Relative where the file's path is, so that a copy of the tree reads its own files.
+        # The link is relative if the path is, so that a copy of the tree reads its own files.
         target = Path(os.path.relpath(os.curdir, real(self._folder_of_links)), file)
         link = self._folder_of_links / hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
         self._links[link] = target
         return escaped(link)
 
 
-def _read(source: Path) -> list[Path]:
+def _files_read(source: Path) -> list[Path]:
     from ort_convert.api.configs import model_files
 
     with suppress(ConvertError, OSError):  # Such a model fails when its turn comes.
@@ -106,15 +108,15 @@ def _is_plain(path: Path) -> bool:
     return is_direct and not NOT_PLAIN.search(path.as_posix())
 
 
-def _plainest(folder: Path) -> Path:
+def _plain_route(folder: Path) -> Path:
     is_kept = not CAN_LINK or _is_plain(folder / "link")
     return folder if is_kept else Path(os.path.relpath(real(folder)))
 
 
 def escaped(path: Path) -> str:
-    """For Make, which alone reads all of these escapes."""
+    """The path as Make reads it. Ninja and CMake know only some of these escapes."""
     text = path.as_posix()
-    if found := UNSPEAKABLE.search(text):
+    if found := UNESCAPABLE.search(text):
         raise ConvertError(
             f"a depfile cannot hold the {quote(found[0])} in {quote(str(path))}. Rename it, or "
             "leave out --depfile."

@@ -1,4 +1,4 @@
-"""What -o means: a file, or a folder if it is one or ends as one."""
+"""What -o means: a file, or a folder if one exists there or the path ends in a slash."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ def names_folder(output: str) -> bool:
 
 @contextmanager
 def destination(output: str, name: str) -> Iterator[Path]:
-    """In a folder, the file has this name. A new folder goes again if the command fails."""
+    """The output file, called `name` in a folder. A new folder is removed if the command fails."""
     from ort_convert.formats.storage.atomic import staged
 
     with staged() as staging:

@@ -10,7 +10,7 @@ from ort_convert.errors import quote
 if TYPE_CHECKING:
     from ort_convert.results import Explanation, Report
 
-MOST_ROWS = 8  # Of each section, so that all fit a screen.
+MOST_ROWS = 8  # With so many rows in each, the sections fit one screen.
 COLUMNS = 2
 
 

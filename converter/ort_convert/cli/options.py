@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ort_convert.pipeline.options import FLAGS, LEVELS, Options
-from ort_convert.target.operators.releases import parse_release
 
 if TYPE_CHECKING:
     from argparse import _ActionsContainer
@@ -29,7 +28,6 @@ def add_flags(parser: "_ActionsContainer", *names: str) -> None:
     """The flags for these fields of `Options`."""
     special: dict[str, dict[str, Any]] = {
         "optimize": {"nargs": "?", "const": "cpu", "default": SUPPRESS},
-        "runtime_version": {"type": _release},
         "dims": {"action": _AddPair, "default": {}, "type": _dimension},
         "shapes": {"action": _AddPair, "default": {}, "type": _shape},
     }
@@ -47,7 +45,7 @@ def add_flags(parser: "_ActionsContainer", *names: str) -> None:
 
 
 def keywords(arguments: Namespace) -> dict[str, Any]:
-    """The options for the library. A level that is left out stays out."""
+    """The flags as keywords for the library, which picks the level if none was named."""
     given = {name: value for name, value in vars(arguments).items() if name in FLAGS}
     if given.get("optimize", "cpu") not in LEVELS:
         arguments.usage_error(f"--optimize takes {', '.join(LEVELS)}, not {given['optimize']!r}")
@@ -83,7 +81,7 @@ class _AddPair(Action):
 
 def _dimension(text: str) -> tuple[str, int]:
     name, _, number = text.rpartition("=")
-    if not name or not _is_size(number):
+    if not name or not number.strip().isdecimal():
         raise ArgumentTypeError(f"expected NAME=N, not {text!r}")
     return name, int(number)
 
@@ -91,27 +89,15 @@ def _dimension(text: str) -> tuple[str, int]:
 def _shape(text: str) -> tuple[str, list[int]]:
     name, _, listed = text.rpartition("=")
     numbers = listed.split(",") if listed else []
-    if not name or not all(map(_is_size, numbers)):
+    if not name or not all(number.strip().isdecimal() for number in numbers):
         raise ArgumentTypeError(f"expected INPUT=N,N,..., not {text!r}")
     return name, list(map(int, numbers))
-
-
-def _is_size(text: str) -> bool:
-    return text.strip().isdecimal() and int(text) < 2**31
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"expected a positive number, not {text!r}")
     return int(text)
-
-
-def _release(text: str) -> str:
-    try:
-        parse_release(text)
-    except ValueError as error:
-        raise ArgumentTypeError(str(error)) from None
-    return text
 
 
 def number(expected: str, most: float = sys.float_info.max) -> Callable[[str], float]:

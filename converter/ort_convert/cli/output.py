@@ -13,15 +13,17 @@ INTERRUPTED = 130
 
 
 def write(text: str, stream: TextIO) -> None:
-    """Print text that is safe already."""
+    """Print text as it is. It must hold nothing unescaped from a model."""
     print(text, file=stream, flush=True)
 
 
 def show(line: str) -> None:
+    """Print a result."""
     write(printable(line), sys.stdout)
 
 
 def say(line: str) -> None:
+    """Print a message."""
     write(printable(line), sys.stderr)
 
 
@@ -44,17 +46,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def guarded(run: Callable[[], int]) -> int:
-    """Turn what bad input or a troubled machine raises into one line and an exit status."""
+def run_command(run: Callable[[], int]) -> int:
+    """Run a command. An error of its input or of the machine becomes one line and a status."""
     for name in ("stdout", "stderr"):
-        if (stream := getattr(sys, name)) is None:  # It was closed before we started.
+        if (stream := getattr(sys, name)) is None:  # The stream was closed before we started.
             setattr(sys, name, io.StringIO())
         elif isinstance(stream, io.TextIOWrapper):  # Its encoding may lack a character.
             stream.reconfigure(errors="backslashreplace")
     try:
         with unwinding_on_signals():
             return run()
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+    except BrokenPipeError:  # This happens under `| head`. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ConvertError, OSError) as error:
         say(f"error: {describe_error(error)}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from ort_convert.graph.streams.progress import ONE_WEIGHT, listener
+from ort_convert.graph.streams.progress import ONE_WEIGHT, listener, listening
 
 if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn
@@ -17,9 +17,10 @@ SECONDS_PER_FRAME = 0.1
 
 @contextmanager
 def counting_models(total: int) -> Iterator[Callable[[], None]]:
-    """A function to call after each model of a batch."""
+    """Gives a function to call after each model. A single model shows its stages instead."""
     if total < 2 or not sys.stderr.isatty():
-        yield lambda: None
+        with following_stages():
+            yield lambda: None
         return
     from rich.progress import MofNCompleteColumn
 
@@ -30,7 +31,7 @@ def counting_models(total: int) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def following_stages() -> Iterator[Callable[[str, float], None] | None]:
-    """A function to call with a stage of the work and the share of it that is done."""
+    """Show what the library reports. Gives the function that takes a stage and its share."""
     due = last_stage = time.monotonic()
     due += QUIET_SECONDS
     bar: Progress | None = None
@@ -50,8 +51,7 @@ def following_stages() -> Iterator[Callable[[str, float], None] | None]:
         bar.update(bar.task_ids[0], description=stage, completed=share, refresh=True)
         due = time.monotonic() + SECONDS_PER_FRAME
 
-    with ExitStack() as stack:
-        stack.callback(listener.reset, listener.set(show if sys.stderr.isatty() else None))
+    with ExitStack() as stack, listening(show if sys.stderr.isatty() else None):
         yield listener.get()
 
 

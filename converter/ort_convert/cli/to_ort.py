@@ -4,7 +4,8 @@ import os
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from ort_convert.cli import options
 from ort_convert.cli.destinations import names_folder
 from ort_convert.cli.explain import sections
 from ort_convert.cli.output import counted, say, show, show_json, size
-from ort_convert.cli.progress import counting_models, following_stages
+from ort_convert.cli.progress import counting_models
 from ort_convert.cli.tables import LONGEST_FLAGS, print_sections
 from ort_convert.pipeline.options import LEVELS, Options
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from ort_convert.results import ProviderEstimate, Report
 
 HELP = "convert ONNX models to optimised .ort files, ready to ship"
-LARGE_SUPPLEMENT, LARGE_SHARE = 100_000, 0.1  # Bytes, and of the file.
+LARGE_SUPPLEMENT, LARGE_SHARE = 100_000, 0.1  # A supplement over both limits gets a note.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -100,28 +101,27 @@ def _convert(
 ) -> dict["Job", "Report"]:
     if not jobs:
         return {}
-    from ort_convert.api.batch.converting import run_jobs
-    from ort_convert.api.batch.shared_sizes import for_all
+    from ort_convert.api.batch.converting import convert_one, for_jobs
 
-    settings = for_all(Options.of(keywords), [source for source, _ in all_jobs])
-    workers = min(len(jobs), arguments.jobs or os.cpu_count() or 1)
-    with ExitStack() as stack:
-        advance = stack.enter_context(counting_models(len(jobs)))
-        if len(jobs) == 1:
-            stack.enter_context(following_stages())
+    checked = for_jobs(Options.of(keywords), all_jobs)
+    convert = partial(convert_one, options=checked, with_digest=arguments.json)
+    results = (convert(job) for job in jobs)
+    if (workers := min(len(jobs), arguments.jobs or os.cpu_count() or 1)) > 1:
+        from ort_convert.api.batch.workers import in_processes
 
-        def on_report(report: "Report") -> None:
+        results = in_processes(convert, jobs, workers)
+    reports = {}
+    with counting_models(len(jobs)) as advance, closing(results):
+        for job, report in zip(jobs, results, strict=True):
             advance()
+            reports[job] = report
             for warning in report.warnings:
                 say(f"warning: {report.source}: {warning}")
             if report.error:
                 say(f"error: {report.source}: {report.error}")
             elif ledger:
                 ledger.record(report)
-
-        processes = workers if workers > 1 else None
-        reports = run_jobs(jobs, settings, processes, on_report, with_digests=arguments.json)
-    return dict(zip(jobs, reports, strict=True))
+    return reports
 
 
 def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, removed: int) -> None:
@@ -138,7 +138,7 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         show(_describe(written[0], arguments.weights))
     for report in () if arguments.json else written:
         if report.provider:
-            show(f"{report.destination}: " * is_batch + _on_provider(report.provider))
+            show(f"{report.destination}: " * is_batch + _describe_provider(report.provider))
     if arguments.weights and written and not arguments.json:
         command = _verify_command(arguments, written[0])
         show(f"This changes the results a little. Measure by how much: {command}")
@@ -149,12 +149,12 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
         elif arguments.explain:
             say(f"note: {report.source} is ORT and keeps its graph, so there is nothing to explain")
     notes = [note for report in written for note in report.notes]
-    for note in (*dict.fromkeys(notes), *_on_supplements(written)):
+    for note in (*dict.fromkeys(notes), *_notes_on_supplements(written)):
         say(f"note: {note}")
 
 
 def _verify_command(arguments: Namespace, first: "Report") -> str:
-    """`verify` takes one folder or one model, and an ONNX source."""
+    """A command that verifies what was written: the folder, or else the first model."""
     source, destination = first.source or "", first.destination
     if len(arguments.models) == 1 and os.path.isdir(arguments.models[0]):
         source, destination = arguments.models[0], arguments.output or arguments.models[0]
@@ -166,7 +166,7 @@ def _verify_command(arguments: Namespace, first: "Report") -> str:
     return shlex.join(["ort-convert", "verify", *paths, *flags])
 
 
-def _on_provider(found: "ProviderEstimate") -> str:
+def _describe_provider(found: "ProviderEstimate") -> str:
     share = found.multiply_add_share
     nodes = f"{found.supported_node_count:,} of {counted(found.node_count, 'node')}"
     taken = nodes if share is None else f"{share:.0%} of the work ({nodes})"
@@ -176,7 +176,7 @@ def _on_provider(found: "ProviderEstimate") -> str:
     return f"{found.name} takes {taken} in {parts}, by an estimate{advice}"
 
 
-def _on_supplements(reports: list["Report"]) -> Iterator[str]:
+def _notes_on_supplements(reports: list["Report"]) -> Iterator[str]:
     large = [
         r
         for r in reports

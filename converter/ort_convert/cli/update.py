@@ -1,4 +1,4 @@
-"""The --update of to-ort: what need not be converted again, and what may go."""
+"""The --update of to-ort: open the record of an earlier run with the same settings."""
 
 import hashlib
 import os
@@ -11,24 +11,24 @@ from ort_convert.api.batch.updating import Ledger
 from ort_convert.formats.storage.stamps import identity
 
 PACKAGE = Path(__file__).parents[1]
-# The arguments that leave an output's bytes alone. --json does not: it asks for their digest.
-INCIDENTAL = {"command", "depfile", "explain", "jobs", "models", "output", "usage_error"}
+# These arguments change no output. --json is not among them, since it adds a digest to the record.
+IRRELEVANT = {"command", "depfile", "explain", "jobs", "models", "output", "usage_error"}
 
 
 def open_ledger(arguments: Namespace) -> Ledger:
     models, output = arguments.models, arguments.output
     if not all(map(os.path.isdir, models)) or (output is None and len(models) > 1):
         arguments.usage_error("--update takes a folder of models, or several with -o")
-    recipe = {name: value for name, value in vars(arguments).items() if name not in INCIDENTAL}
-    recipe |= {"ort-convert": __version__, "code": _digest_of_code(), "onnx": version("onnx")}
+    settings = {name: value for name, value in vars(arguments).items() if name not in IRRELEVANT}
+    settings |= {"ort-convert": __version__, "code": _digest_of_code(), "onnx": version("onnx")}
     if config := arguments.build_config:
-        recipe["build_config"] = identity(Path(config))
+        settings["build_config"] = identity(Path(config))
     if library := arguments.custom_op_library:
-        recipe["custom_op_library"] = identity(Path(library))
+        settings["custom_op_library"] = identity(Path(library))
         from ort_convert.running import session as runtime
 
-        recipe["onnxruntime"] = runtime.require().__version__
-    return Ledger(Path(output or models[0]), repr(sorted(recipe.items())))
+        settings["onnxruntime"] = runtime.require().__version__
+    return Ledger(Path(output or models[0]), repr(sorted(settings.items())))
 
 
 def _digest_of_code() -> str:

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from onnx import ValueInfoProto
 
 TEXT_ERRORS: Literal["surrogateescape"] = "surrogateescape"
-MAX_RANK = 256  # Far beyond any kernel. It keeps the product of hostile dims cheap.
-FALLBACK_OPSET = 13  # For a model that imports no standard operator. Every release has it.
+MAX_RANK = 256  # No kernel comes near this. It keeps a damaged shape cheap to multiply out.
+FALLBACK_OPSET = 13  # A model that imports no standard opset gets this one. All releases have it.
 SHRUNK_TO = "ort_convert.weights"  # The key of the metadata that names the form of --weights.
-FIRST_IR_WITH_FREE_INITIALIZERS = 4  # Before, each is listed as an input, and yet is a constant.
+FIRST_IR_WITH_FREE_INITIALIZERS = 4  # Earlier models list every constant as an input too.
 
 
 class Kind:
@@ -88,7 +88,7 @@ class SparseTensor(NamedTuple):
 
 
 class Attribute:
-    """Never modified, and compared by identity: readers hand out one object for equal bytes."""
+    """Attributes are compared by identity, since readers give one object for equal bytes."""
 
     __slots__ = ("doc_string", "kind", "name", "reference", "value")
 
@@ -156,7 +156,7 @@ class Node:
         self.inputs = inputs
         self.outputs = outputs
         self.name = name
-        self.index = index  # Its place in the file that it came from, for messages.
+        self.index = index  # The node's place in the file that it came from, for messages.
         self.doc_string = ""
 
 
@@ -177,9 +177,9 @@ class Graph:
         self.types = {} if types is None else types
         self.initializers = list(initializers)
         self.sparse_initializers = list(sparse_initializers)
-        # From inference: the flat contents of the small integer tensors that nodes compute, and
-        # the proved type of each value for which `types` has to hold a declared one.
+        # Inference finds the flat contents of the small integer tensors that nodes compute.
         self.integers: dict[str, tuple[Dimension, ...]] = {}
+        # For an input or output, `types` has the declared type, and this has the inferred one.
         self.inner_types: dict[str, ValueType] = {}
         self.name = name
 
@@ -218,7 +218,7 @@ class Model:
 
 
 class OnnxGraph(Graph):
-    """As read from ONNX: `types` holds the inputs and outputs, and value_info stays undecoded."""
+    """A graph as read from ONNX. `types` has its inputs and outputs; value_info is undecoded."""
 
     annotations: Sequence["ValueInfoProto"] = ()
 
@@ -258,7 +258,9 @@ class OrtNode(Node):
         implicit_inputs: Sequence[str] = (),
     ) -> None:
         Node.__init__(self, operation, inputs, outputs, name, index)
-        self.number = number  # What edges and saved fusions call it. There may be gaps.
+        self.number = (
+            number  # Edges and saved fusions refer to the node by this. There may be gaps.
+        )
         self.input_arg_counts = input_arg_counts
         self.implicit_inputs = implicit_inputs
 
@@ -269,7 +271,7 @@ class Edge(NamedTuple):
     input_slot: int
 
 
-# Per node number, the fields of its edges in one flat list, which is far cheaper to make and write.
+# Each node's edges, by its number. Their fields lie in one flat list, which is cheap to write.
 Edges = dict[int, list[int]]
 
 
@@ -288,14 +290,14 @@ class SavedOptimization(NamedTuple):
     """A fusion that the runtime recorded, to replay it at load."""
 
     optimizer: str
-    node_indices: tuple[int, ...]  # Numbers of nodes. The name is the format's.
+    node_indices: tuple[int, ...]  # These are values of `OrtNode.number`.
     action: str
     selection: Selection
     produced: tuple[str, ...]
 
 
 class OrtGraph(Graph):
-    """As an ORT file holds it. So are the graphs inside it."""
+    """A graph as an ORT file holds it. Its subgraphs are of this class too."""
 
     nodes: list[OrtNode]  # type: ignore[assignment]  # Wiring also takes plain nodes put in here.
 
@@ -309,7 +311,7 @@ class OrtGraph(Graph):
         sparse_initializers: Sequence[SparseTensor] = (),
     ) -> None:
         super().__init__(nodes, inputs, outputs, types, initializers, sparse_initializers)
-        self.names_nothing = False  # Whether node_args has the entry for the empty name.
+        self.has_empty_name = False  # Whether node_args lists "", which omitted values need.
         self.max_node_index = 0  # One beyond the highest number that a node has had.
         self.input_edges: Edges = {}
         self.output_edges: Edges = {}

@@ -92,7 +92,7 @@ def innermost(value_type: ValueType) -> TensorType | UnstorableType:
 
 
 def element_types(value_type: ValueType) -> list[int]:
-    """That of the innermost tensor, and those of the map keys on the way."""
+    """The element type of the innermost tensor, after those of any map keys around it."""
     if isinstance(value_type, MapType):
         return [value_type.key, *element_types(value_type.value)]
     if isinstance(value_type, SequenceType):

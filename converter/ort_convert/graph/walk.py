@@ -55,7 +55,7 @@ def placed_graphs(graph: G, place: str = "", depth: int = 0) -> Iterator[tuple[G
 
 
 def all_graphs(graph: G) -> list[G]:
-    """As `placed_graphs`, without the cost of spelling out each place."""
+    """As `placed_graphs`, without the cost of encoding out each place."""
     graphs = [graph]
     for node in graph.nodes:
         for attribute in node.operation.subgraphs:
@@ -172,7 +172,7 @@ def _sort(graph: Graph, outer: Collection[str], place: str, report: Reporter) ->
 
 
 def _on_cycle(nodes: list[Node], waiting: list[int], producers: dict[str, int]) -> Node:
-    """Follow stuck producers backwards until one repeats."""
+    """A node on a cycle: follow the nodes that still wait backwards, until one repeats."""
     position = next(position for position, count in enumerate(waiting) if count)
     seen = set()
     while position not in seen:
@@ -206,7 +206,7 @@ def renamed(
     rename: Callable[[str], str],
     change: Callable[[Operation], Operation] = lambda operation: operation,
 ) -> Graph:
-    """A copy with every value renamed and every operation changed, subgraphs included. Unwired."""
+    """A copy with every value renamed and every operation changed, subgraphs included."""
     nodes = []
     for node in graph.nodes:
         operation = map_subgraphs(node.operation, lambda a: renamed(a.value, rename, change))
@@ -233,7 +233,7 @@ def renamed_sparse(sparse: SparseTensor, name: str) -> SparseTensor:
 
 
 class FreshNames:
-    """Makes names that nothing in a graph uses. Most models need none, so it looks late."""
+    """Makes names that nothing in a graph uses. It gathers the used ones at its first call."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph

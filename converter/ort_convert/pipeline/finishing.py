@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 
 
 class Lowered(NamedTuple):
+    """The model that an ORT file will hold, and what the report says about it."""
+
     model: OrtModel
-    releases: Releases  # Those that can run it on the CPU.
+    releases: Releases  # The releases that can run the model on the CPU.
     warnings: list[str]
     optimizations: Mapping[str, int] = {}  # How often each rule has fired.
     notes: Sequence[str] = ()  # Advice, where nothing is wrong.
-    left: Sequence["Left"] = ()
-    touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
+    left: Sequence["Left"] = ()  # The nodes that rules gave up on, with the reasons.
+    touched: Mapping[int, Collection[str]] = {}  # Per node of the source, the rules that took it.
     weights: Sequence[StoredWeight] = ()
 
 
@@ -38,11 +40,3 @@ def check_and_wire(
         make_node_names_unique(graph.nodes)
     wired = wire(model, target.release)
     return Lowered(wired, releases, warnings + fit_limits(wired, report))
-
-
-def wire_and_check(model: OrtModel, target: Target, warnings: list[str]) -> Lowered:
-    """For the model of an ORT file, whose own format version and resolver may be outdated."""
-    model = wire(model, target.release)
-    releases, doubts = check_support(model, target, raise_error)
-    warnings = warnings + doubts + portability_warnings(model)
-    return Lowered(model, releases, warnings + fit_limits(model, raise_error))

@@ -10,14 +10,14 @@ from ort_convert.graph.streams.payloads import Payload, length_of
 from ort_convert.graph.walk import all_graphs, own_tensors
 
 TOLERATED_SHARE = 0.1
-LEAST_GROWTH = 1024  # Bytes. Below this, a tiny model has gained a few shapes and scales.
+LEAST_GROWTH = 1024  # Fewer bytes than this are a few shapes and scales in a tiny model.
 MOST_NAMED = 5
 
 
 def growth_warnings(
     source: OnnxFile, source_size: int, result: Model, result_size: int, remedy: str
 ) -> list[str]:
-    """The source's size is without its side files, and the result's without its supplement."""
+    """`source_size` leaves out the side files, and `result_size` the supplement."""
     source_size += sum(file.path.stat().st_size for file in source.source_map.external)
     tolerated = source_size * TOLERATED_SHARE
     if result_size <= source_size + tolerated:
@@ -51,7 +51,7 @@ def _stored(roots: Iterable[Graph]) -> list[Tensor]:
 
 
 def _without_match(after: list[Tensor], before: list[Tensor]) -> list[Tensor]:
-    """A weight that took the place of one of its own size, under any name, adds nothing."""
+    """The new weights, less those that took the place of an old one of the same size."""
     spare = Counter(map(_length, before))
     known = {(tensor.name, _length(tensor)) for tensor in before}
     unmatched = []

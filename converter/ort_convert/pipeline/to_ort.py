@@ -4,40 +4,26 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ort_convert.errors import InvalidModelError, UnsupportedModelError, raise_error
-from ort_convert.formats.onnx.traces import drop_traces, without_traces
-from ort_convert.formats.ort.models import build_file
+from ort_convert.errors import InvalidModelError
 from ort_convert.formats.storage.atomic import check_distinct, staged
 from ort_convert.formats.storage.formats import identify
-from ort_convert.formats.storage.onnx_file import read_onnx
-from ort_convert.formats.storage.ort_file import check_plain, read_ort
-from ort_convert.formats.supplement.carrying import carried_over
-from ort_convert.formats.supplement.footer import read_footer
-from ort_convert.formats.supplement.restore import Supplement
-from ort_convert.graph.streams.payloads import FileRange, Payload, length_of
-from ort_convert.graph.streams.progress import listener
+from ort_convert.graph.streams.payloads import SIZE_LIMIT, Payload, length_of, total_length
+from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.streams.source import Source
-from ort_convert.graph.streams.spliced import Spliced
-from ort_convert.passes.lowering.repairs import needs_renewal
-from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count, rewritten, within_limit
+from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count
 from ort_convert.pipeline.finishing import Lowered
-from ort_convert.pipeline.fitting import check_build
 from ort_convert.pipeline.options import Options
-from ort_convert.pipeline.to_onnx import restored
-from ort_convert.results import Progress, ProviderEstimate, Report
-from ort_convert.target.checks.portability import portability_warnings
-from ort_convert.target.checks.stored import check_graph
-from ort_convert.target.checks.support import check_support
+from ort_convert.results import ProviderEstimate, Report
+from ort_convert.target.checks.limits import too_large
 from ort_convert.target.facts import PROVIDERS
-from ort_convert.target.target import Target
 
 
 def write_ort(
     source: Source, destination: Path, options: Options, make_folder: bool = False
 ) -> Report:
     if source.path:
-        is_meant = source.path.suffix.lower() == ".ort" and destination != source.path
-        if not is_meant and identify(source) == "ort":
+        may_be_ort = source.path.suffix.lower() == ".ort" and destination != source.path
+        if not may_be_ort and identify(source) == "ort":
             raise InvalidModelError(
                 "the file is ORT already, not ONNX. To write it again, aligned, give it the suffix "
                 ".ort and name another output with -o."
@@ -48,9 +34,7 @@ def write_ort(
         check_distinct(destination, [*encoded.side_files, *shared])
         if make_folder:
             destination.parent.mkdir(parents=True, exist_ok=True)
-        on_progress = listener.get()
-        pieces = _reporting(encoded, on_progress) if on_progress else encoded.pieces
-        size = staging.write(destination, ".ort", pieces)
+        size = staging.write(destination, ".ort", _reporting(encoded.pieces))
     lowered = encoded.lowered
     return Report(
         source=str(source.path) if source.path else None,
@@ -77,29 +61,16 @@ def write_ort(
 @contextmanager
 def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
-    is_ort = identify(source) == "ort"
-    if is_ort and not (options.is_level_named or options.weights or options.provider):
-        options = options._replace(optimize=None)
-    target = options.target()
-    if is_ort:
-        footer = read_footer(source)
-        needs_source = (
-            options.level or options.sizing or options.constant_weights or options.weights
-        )
-        if needs_source and not footer:
-            _refuse_optimizing(source)
-        # A file of ours may have what we no longer write, since it keeps some builds out.
-        if footer and (needs_source or needs_renewal(read_ort(source).model, target)):
-            with restored(source) as original:
-                earlier = Supplement(source, footer, reads_weights=False).traces_left_out
-                yield from_onnx(original, target, options, earlier)._replace(side_files=[])
+    with ExitStack() as stack:
+        if identify(source) == "ort":
+            from ort_convert.pipeline.from_ort import from_ort
+
+            encoded = from_ort(source, options, stack)
         else:
-            with ExitStack() as stack:
-                encoded = _from_ort(source, target, options, stack)
-                check_build(encoded.lowered.model, target, raise_error)
-                yield encoded
-    else:
-        yield from_onnx(source, target, options)
+            encoded = from_onnx(source, options)
+        if (size := total_length(encoded.pieces)) >= SIZE_LIMIT:
+            raise too_large(size, encoded.supplement_bytes)
+        yield encoded
     source.check_unchanged()
 
 
@@ -111,47 +82,9 @@ def _estimate(lowered: Lowered, options: Options) -> ProviderEstimate | None:
     return estimate(lowered.model, provider, options.target().release)
 
 
-def _reporting(encoded: Encoded, on_progress: Progress) -> Iterator[Payload]:
-    size, written = encoded.size, 0
-    for piece in encoded.pieces:
-        on_progress("writing", written / size)
+def _reporting(pieces: list[Payload]) -> Iterator[Payload]:
+    size, written = total_length(pieces), 0
+    for piece in pieces:
+        report_progress("writing", written / size)
         yield piece
         written += length_of(piece)
-
-
-def _refuse_optimizing(source: Source) -> None:
-    check_plain(source, read_ort(source))
-    raise UnsupportedModelError(
-        "the file is ORT and has no supplement, so there is no source to optimise, to shrink "
-        "or to fix sizes in. Run `to-onnx` on it first, and convert the result."
-    )
-
-
-def _from_ort(source: Source, target: Target, options: Options, stack: ExitStack) -> Encoded:
-    """The stack keeps what the pieces read until they are written."""
-    file = read_ort(source)
-    model, footer = file.model, read_footer(source)
-    if footer is None:
-        check_plain(source, file)
-        return rewritten(model, target, options)
-    # We wrote this file, so it is in order already.
-    check_graph(model, raise_error)
-    releases, doubts = check_support(model, target, raise_error)
-    old = Supplement(source, footer)  # Also if it is left out, since it checks the weights.
-    spare = footer.supplement_length * options.supplement
-    pieces: list[Payload] = [FileRange(source, 0, file.plain_length + spare)]
-    traces, in_tables = old.traces_left_out, 0 if options.keep_traces else drop_traces(model)
-    if options.supplement and not options.keep_traces:
-        cleaned, found = without_traces(
-            stack.enter_context(restored(source, with_side_files=False))
-        )
-        if isinstance(cleaned, Spliced):
-            traces += found
-            source_map = read_onnx(cleaned).source_map
-            pieces = carried_over(old, cleaned, source_map, build_file(model), traces)
-            spare = length_of(pieces[-1])
-    elif in_tables:
-        plain = build_file(model)
-        pieces, traces = [plain.tables, *plain.weights], traces + in_tables
-    lowered = Lowered(model, releases, doubts + portability_warnings(model))
-    return within_limit(Encoded(pieces, lowered, spare, node_count(model), [], traces))

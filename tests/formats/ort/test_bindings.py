@@ -200,7 +200,7 @@ def describe_graph(graph):
     return table(
         "Graph",
         Initializers=list(map(describe_tensor, graph.initializers)),
-        NodeArgs=values + [table("ValueInfo", Name=b"")] * graph.names_nothing,
+        NodeArgs=values + [table("ValueInfo", Name=b"")] * graph.has_empty_name,
         Nodes=list(map(describe_node, graph.nodes)),
         MaxNodeIndex=graph.max_node_index,
         NodeEdges=[describe_edges(graph, node.number) for node in graph.nodes],

@@ -137,8 +137,7 @@ def test_weights_that_change_at_any_moment_are_never_mixed(monkeypatch, change, 
 
         return counted
 
-    for name in ("_read_file", "read_into"):
-        monkeypatch.setattr(Source, name, counting(getattr(Source, name)))
+    monkeypatch.setattr(Source, "_read_file", counting(Source._read_file))
     for moment in itertools.count(1):
         reads_left = moment
         path.write_bytes(versions[1])
@@ -195,13 +194,6 @@ def test_new_files_follow_the_umask_and_special_files_stay(cli, command):
     os.mkfifo("pipe")
     assert cli(*command[:-1], "pipe")[0] == 1
     assert stat.S_ISFIFO(os.stat("pipe").st_mode)
-
-
-@pytest.mark.parametrize("size", [64, 1000, 1 << 18])
-def test_pieces_across_the_ends_of_the_write_buffer(monkeypatch, size):
-    monkeypatch.setattr(atomic, "BUFFER_SIZE", size)
-    ort_convert.to_ort(save(heavy()))
-    assert Path("model.ort").read_bytes() == ort_convert.dumps(heavy())
 
 
 def test_weights_are_never_held_whole():

@@ -73,9 +73,9 @@ def test_the_plain_file_has_no_doc_strings_below_the_models():
 
 
 def newer(data):
-    plain_length, length, index_length, _, _, magic = FOOTER.unpack(data[-FOOTER.size :])
-    head = data[: -FOOTER.size] + struct.pack("<QQII", plain_length, length, index_length, 3)
-    return head + struct.pack("<I", zlib.crc32(head[plain_length:])) + magic
+    bare_length, length, index_length, _, _, magic = FOOTER.unpack(data[-FOOTER.size :])
+    head = data[: -FOOTER.size] + struct.pack("<QQII", bare_length, length, index_length, 3)
+    return head + struct.pack("<I", zlib.crc32(head[bare_length:])) + magic
 
 
 def flipped(data, at):

@@ -65,7 +65,7 @@ def test_omitted_and_variadic_inputs_are_counted():
     )
     graph = assert_converts(model(text), x=X, m=np.float32(0)).graph
     assert [node.input_arg_counts for node in graph.nodes] == [(1, 1, 1), (3,)]
-    assert graph.names_nothing
+    assert graph.has_empty_name
 
 
 def test_a_branch_that_returns_an_outer_value_gets_an_identity():

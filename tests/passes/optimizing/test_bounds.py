@@ -43,7 +43,7 @@ def test_a_transpose_in_parts_is_the_whole_one(shape, order, readings, monkeypat
     monkeypatch.setattr(tiles, "MOST_READINGS", readings)
     monkeypatch.setattr(tiles, "BAND_SIZE", 1024)
     monkeypatch.setattr(tiles, "CHUNK_SIZE", 512)
-    monkeypatch.setattr(tiles, "PASS_SIZE", 2048)
+    monkeypatch.setattr(tiles, "PART_SIZE", 2048)
     monkeypatch.setattr(tiles.tiles_of, "__defaults__", (512,))
     array = floats(*shape)
     turned = weights.transposed(Tensor("", FLOAT, shape, array.tobytes()), order)

@@ -134,16 +134,6 @@ def test_a_default_that_came_later_is_left_out(extra, options):
     np.testing.assert_equal(run("m.ort", x=x), run(packed_product(), x=x))
 
 
-def test_a_file_of_ours_with_a_late_default_is_renewed(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("ort_convert.target.operators.signatures._late_defaults", lambda _: {})
-        old = ort_convert.dumps(packed_product(), optimize=None)
-    assert "weight_prepacked" in attribute_names(old)
-    assert ort_convert.dumps(old, runtime_version="1.20", optimize=None) == ort_convert.dumps(
-        packed_product(), optimize=None
-    )
-
-
 def test_a_late_attribute_in_use_is_named():
     with pytest.raises(UnsupportedModelError, match=r'no attribute "weight_prepacked"\. Target'):
         ort_convert.dumps(

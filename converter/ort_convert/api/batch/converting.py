@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ort_convert.api.batch.jobs import Job, plan_jobs
-from ort_convert.api.batch.shared_sizes import for_all
+from ort_convert.api.batch.shared_sizes import with_shared_sizes
 from ort_convert.errors import ConvertError, describe_error
 from ort_convert.graph.streams.payloads import FileRange
 from ort_convert.graph.streams.source import StrPath, open_source
@@ -43,32 +43,11 @@ def convert_all(
     """
     checked = Options.of(options)
     jobs = plan_jobs([sources] if isinstance(sources, str | os.PathLike) else sources, output_dir)
-    return run_jobs(jobs, checked, executor, on_report, with_digests=True)
-
-
-def run_jobs(
-    jobs: list[Job],
-    options: Options,
-    executor: "Executor | int | None",
-    on_report: Callable[[Report], None] | None,
-    with_digests: bool,
-) -> list[Report]:
-    """In place of an executor, a number starts so many processes."""
-    options.target()  # A missing library is the caller's mistake, not each model's.
-    if not options.sizing.is_shared:
-        options = for_all(options, [source for source, _ in jobs])
-    if executor is None:
-        results: Generator[Report, None, None] = (
-            convert_one(job, options, with_digests) for job in jobs
-        )
-    elif isinstance(executor, int):
-        from ort_convert.api.batch.workers import in_processes
-
-        results = in_processes(
-            partial(convert_one, options=options, with_digest=with_digests), jobs, executor
-        )
+    checked = for_jobs(checked, jobs)
+    if executor:
+        results = _on_executor(executor, jobs, checked)
     else:
-        results = _on_executor(executor, jobs, options, with_digests)
+        results = (convert_one(job, checked) for job in jobs)
     reports = []
     with closing(results):
         for report in results:
@@ -78,40 +57,49 @@ def run_jobs(
     return reports
 
 
+def for_jobs(options: Options, jobs: list[Job]) -> Options:
+    """Raise once for what is wrong with the options, and not for each model."""
+    options.target()
+    return with_shared_sizes(options, [source for source, _ in jobs])
+
+
 def _on_executor(
-    executor: "Executor", jobs: list[Job], options: Options, with_digests: bool
+    executor: "Executor", jobs: list[Job], options: Options
 ) -> Generator[Report, None, None]:
-    # Workers may have another working directory. And Dask takes equal calls for one task.
-    token = os.urandom(8)
+    # Paths become absolute, since workers may have another working directory.
     if options.build_config:
         options = options._replace(build_config=os.path.abspath(options.build_config))
     if options.custom_op_library:
         options = options._replace(custom_op_library=os.path.abspath(options.custom_op_library))
-    futures = [
-        executor.submit(convert_one, (a.absolute(), b.absolute()), options, with_digests, token)
-        for a, b in jobs
-    ]
+    token = os.urandom(8)  # Dask would answer a repeated call with its earlier result.
+    convert = partial(convert_one, options=options, _token=token)
+    futures = [executor.submit(convert, (a.absolute(), b.absolute())) for a, b in jobs]
     try:
-        for (source, destination), future in zip(jobs, futures, strict=True):
-            paths: dict[str, Any] = {"source": str(source), "destination": str(destination)}
+        for job, future in zip(jobs, futures, strict=True):
             try:
-                yield replace(future.result(), **paths)
-            except Exception as error:  # A worker died, or met a fault of ours: the others go on.
-                yield Report(**paths, error=f"{type(error).__name__}: {describe_error(error)}")
+                yield replace(future.result(), source=str(job[0]), destination=str(job[1]))
+            except Exception as error:  # A worker died, or met a bug of ours. The others go on.
+                yield failed(job, f"{type(error).__name__}: {describe_error(error)}")
     finally:
         for future in futures:
             future.cancel()
 
 
-def convert_one(job: Job, options: Options, with_digest: bool, _token: bytes = b"") -> Report:
+def convert_one(
+    job: Job, options: Options, with_digest: bool = True, _token: bytes = b""
+) -> Report:
     source, destination = job
     try:
         with open_source(source) as opened:
             report = write_ort(opened, destination, options, make_folder=True)
         return replace(report, sha256=_digest(destination)) if with_digest else report
     except (ConvertError, OSError) as error:
-        message = describe_error(error, about=str(source))
-        return Report(source=str(source), destination=str(destination), error=message)
+        return failed(job, describe_error(error, about=str(source)))
+
+
+def failed(job: Job, error: str) -> Report:
+    source, destination = job
+    return Report(source=str(source), destination=str(destination), error=error)
 
 
 def _digest(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Which model goes where. This imports little, for an update that has nothing to convert."""
+"""Which model goes where. This imports little, so that an update with no work is quick."""
 
 import os
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ def plan_jobs(
         for file in files:
             folder = root if output_dir is None else Path(output_dir)
             destination = (folder / file.relative_to(root)).with_suffix(suffix)
-            # Folded, because macOS and Windows take Model.ort and model.ort for one file.
+            # Names are compared without case, as macOS and Windows do.
             key = os.path.join(os.path.realpath(destination.parent), destination.name).casefold()
             earlier, _ = planned.setdefault(key, (file, destination))
             if os.path.abspath(earlier) != os.path.abspath(file):

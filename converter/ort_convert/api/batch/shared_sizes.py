@@ -10,12 +10,13 @@ from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.graph.streams.source import open_source
 from ort_convert.passes.lowering.sizing import check_names, dimension_names
 from ort_convert.pipeline.options import Options
-from ort_convert.pipeline.to_onnx import restored
+from ort_convert.pipeline.to_onnx import decode, temporary_onnx
 
 
-def for_all(options: Options, paths: Sequence[Path]) -> Options:
-    """A name need only occur in one of the models."""
-    if not options.sizing or len(paths) < 2:
+def with_shared_sizes(options: Options, paths: Sequence[Path]) -> Options:
+    """Check that each name in `dims` and `shapes` occurs in at least one of the models."""
+    sizing = options.sizing
+    if not sizing or len(paths) < 2:
         return options
     dimensions: dict[str, None] = {}
     inputs: dict[str, None] = {}
@@ -24,13 +25,11 @@ def for_all(options: Options, paths: Sequence[Path]) -> Options:
         with suppress(ConvertError, OSError), ExitStack() as stack:
             source = stack.enter_context(open_source(path))
             if identify(source) == "ort":
-                source = stack.enter_context(restored(source))
+                source = stack.enter_context(temporary_onnx(decode(source).pieces))
             graph = read_onnx(source).model.graph
             dimensions |= dict.fromkeys(dimension_names(graph))
             inputs |= dict.fromkeys(graph.inputs)
-        if dimensions.keys() >= {*options.sizing.dims} and inputs.keys() >= {
-            *options.sizing.shapes
-        }:
+        if dimensions.keys() >= sizing.dims.keys() and inputs.keys() >= sizing.shapes.keys():
             break
-    check_names(options.sizing, dimensions, inputs, "the models have")
+    check_names(sizing, dimensions, inputs, "the models have")
     return options._replace(shares_sizes=True)

@@ -19,20 +19,22 @@ from ort_convert.results import Report, StoredWeight
 
 LEDGER = ".ort-convert.json"
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
-DEEPEST_ENTRY = 8
+# The ledger leaves out these fields of a report.
+PATHS = ("source", "destination", "side_files")
+REMARKS = ("warnings", "notes", "explanation", "provider")
 Entry = dict[str, Any]
 
 
 class Ledger:
-    """Its paths are relative to the folder. A ledger that cannot be read is an empty one."""
+    """The record of one output folder, with paths relative to it. A damaged one reads as empty."""
 
-    def __init__(self, folder: Path, recipe: str) -> None:
+    def __init__(self, folder: Path, settings: str) -> None:
         self.path = folder / LEDGER
         self._folder = real(folder)
-        self._recipe = recipe  # The options and versions.
+        self._settings = settings  # The options and versions.
         self._began = time.time_ns()
         self._loaded = self._read()
-        self._sources: dict[Path, list[int] | None] = {}  # As they were before the work.
+        self._sources: dict[Path, list[int] | None] = {}  # Each one's identity before the work.
         self._changes: dict[str, Entry | None] = {}
 
     def unchanged(self, job: Job) -> Report | None:
@@ -57,17 +59,7 @@ class Ledger:
         made_from = self._made_from(source, side_files)
         # A side file that changed during the run may have been read before the change.
         is_sure = all(map(is_settled, side_files, names, [self._began] * len(names)))
-        fields = asdict(report)
-        for name in (
-            "source",
-            "destination",
-            "side_files",
-            "warnings",
-            "notes",
-            "explanation",
-            "provider",
-        ):
-            del fields[name]
+        fields = {k: value for k, value in asdict(report).items() if k not in PATHS + REMARKS}
         self._changes[self._key(destination)] = {
             "source": self._relative(_as_named(source)),
             "side_files": list(map(str, names)),
@@ -103,11 +95,11 @@ class Ledger:
             for name, ours in self._changes.items():
                 theirs = entries.pop(name, None)
                 is_contested = theirs is not None and theirs != self._loaded.get(name)
-                if kept := (self._of_both(name, ours, theirs) if is_contested else ours):
+                if kept := (self._merged(name, ours, theirs) if is_contested else ours):
                     entries[name] = kept
             staging.write(self._folder / LEDGER, ".json", [json.dumps(entries).encode()])
 
-    def _of_both(self, name: str, ours: Entry | None, theirs: Entry | None) -> Entry | None:
+    def _merged(self, name: str, ours: Entry | None, theirs: Entry | None) -> Entry | None:
         """Two runs have written one output, and either may have stamped the other's file."""
         if not (ours and theirs):
             return theirs
@@ -117,12 +109,12 @@ class Ledger:
     def _read(self) -> dict[str, Entry]:
         with suppress(FileNotFoundError, *MALFORMED):
             entries = json.loads(self.path.read_bytes()).items()
-            return {name: entry for name, entry in entries if _is_entry(entry)}
+            return {name: entry for name, entry in entries if isinstance(entry, dict)}
         return {}
 
     def _made_from(self, source: Path, side_files: list[Path]) -> str:
         inputs = list(map(identity, [source, *side_files]))
-        return _digest(self._recipe, self._relative(_as_named(source)), inputs)
+        return _digest(self._settings, self._relative(_as_named(source)), inputs)
 
     def _key(self, destination: Path) -> str:
         return self._relative(real(destination.parent) / destination.name)
@@ -137,20 +129,8 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _is_entry(entry: object) -> bool:
-    """What is nested just shallowly enough to be read may yet be too deep to write."""
-    return isinstance(entry, dict) and _is_shallow(entry, DEEPEST_ENTRY)
-
-
-def _is_shallow(value: object, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return True
-    items = value.values() if isinstance(value, dict) else value
-    return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
-
-
 def _as_named(path: Path) -> Path:
-    """Absolute, with links kept: a source has left a folder that now leads elsewhere."""
+    """The absolute path with its links kept, so that a link to another folder counts as such."""
     plain = Path(os.path.abspath(path))
     return plain if real(plain) == real(path) else real(path.parent) / path.name
 
@@ -160,7 +140,7 @@ def _is_within(path: Path, folders: Iterable[Path]) -> bool:
 
 
 def _is_gone(path: Path) -> bool:
-    """A folder that cannot be read does not count."""
+    """A file in a folder that cannot be read is not known to be gone."""
     try:
         path.lstat()
     except OSError as error:

@@ -120,7 +120,7 @@ def summarize(source: Source, options: Options) -> Summary:
             refuse_sizes(sizing)
             file = read_ort(source)
             model = file.model
-            summary, stored = _describe(model, source.size, source.size - file.plain_length)
+            summary, stored = _describe(model, source.size, source.size - file.bare_length)
             check_ort(source, file, Target(), findings, reads_weights=False)
             work = count_work(model.graph)
         else:

@@ -9,7 +9,7 @@ from ort_convert.formats.onnx.source_map import SourceMap
 from ort_convert.formats.ort.models import OLDEST_MOBILE_VERSION
 from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify
 from ort_convert.formats.storage.onnx_file import read_onnx
-from ort_convert.formats.storage.ort_file import OrtFile, check_plain, read_ort
+from ort_convert.formats.storage.ort_file import OrtFile, check_not_cut_off, read_ort
 from ort_convert.formats.supplement.footer import read_footer
 from ort_convert.formats.supplement.restore import Supplement
 from ort_convert.graph.model import Model, OnnxModel
@@ -160,6 +160,6 @@ def check_ort(
         if footer := read_footer(source):
             Supplement(source, footer, reads_weights)
         else:
-            check_plain(source, file)
+            check_not_cut_off(source, file)
     except ConvertError as error:
         report(error)

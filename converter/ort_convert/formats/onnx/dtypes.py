@@ -3,14 +3,15 @@
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import onnx
 
 from ort_convert.graph.elements import ELEMENTS
 
-# For these, an older onnx answers with a wider type or not at all.
-ML_DTYPES = {
-    "bfloat16": "bfloat16",
+# The other types have the same name in ONNX and in numpy or ml_dtypes.
+NUMPY_NAMES = {
+    "float": "float32",
+    "string": "object",
     "float8e4m3fn": "float8_e4m3fn",
     "float8e4m3fnuz": "float8_e4m3fnuz",
     "float8e5m2": "float8_e5m2",
@@ -19,18 +20,10 @@ ML_DTYPES = {
     "float6e2m3": "float6_e2m3fn",
     "float6e3m2": "float6_e3m2fn",
     "float4e2m1": "float4_e2m1fn",
-    "uint4": "uint4",
-    "int4": "int4",
-    "uint2": "uint2",
-    "int2": "int2",
 }
 
 
 @cache
 def dtype_of(element: int) -> np.dtype[Any]:
-    if name := ML_DTYPES.get(ELEMENTS[element].name):
-        import ml_dtypes
-
-        scalar: type[np.generic] = getattr(ml_dtypes, name)
-        return np.dtype(scalar)
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
+    name = NUMPY_NAMES.get(ELEMENTS[element].name, ELEMENTS[element].name)
+    return np.dtype(getattr(ml_dtypes, name, name))

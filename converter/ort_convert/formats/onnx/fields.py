@@ -1,18 +1,18 @@
 """Find and write the fields of a protobuf message. Every length is checked before it is used."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ort_convert.errors import InvalidModelError
 from ort_convert.graph.model import TEXT_ERRORS
-from ort_convert.graph.streams.payloads import Payload, length_of
+from ort_convert.graph.streams.payloads import Payload, total_length
 from ort_convert.graph.streams.source import Source
 
 VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 = range(6)
-MAX_DEPTH = 100  # Of nested messages, as in protobuf's own parsers.
+MAX_DEPTH = 100  # Messages nest no deeper in protobuf's own parsers either.
 LONGEST_HEADER = 15  # A tag of five bytes, then a varint of ten.
 
-Field = tuple[int, int, int, int]  # Tag, start of the field, start of its value, end.
+Field = tuple[int, int, int, int]  # The tag, and where the field starts, its value starts, it ends.
 
 
 class Span(NamedTuple):
@@ -24,15 +24,6 @@ class Span(NamedTuple):
     @property
     def length(self) -> int:
         return self.end - self.start
-
-
-def tag_of(number: int, wire_type: int) -> int:
-    return number << 3 | wire_type
-
-
-def delimited(number: int) -> int:
-    """The tag of a string, a message or a packed list."""
-    return tag_of(number, DELIMITED)
 
 
 def malformed(offset: int, fault: str) -> InvalidModelError:
@@ -128,21 +119,21 @@ def varint(value: int) -> bytes:
     return bytes(encoded)
 
 
-def number_field(number: int, value: int) -> bytes:
-    return varint(number << 3) + varint(value)
+def field(tag: int, value: int | str | bytes) -> bytes:
+    """Encode an integer, a text, or a message that is encoded already."""
+    if isinstance(value, str):
+        value = value.encode("utf-8", TEXT_ERRORS)
+    return varint(tag) + (varint(len(value)) + value if isinstance(value, bytes) else varint(value))
 
 
-def bytes_field(number: int, data: bytes) -> bytes:
-    return varint(delimited(number)) + varint(len(data)) + data
+def optional_field(tag: int, value: int | str) -> bytes:
+    return field(tag, value) if value else b""
 
 
-def text_field(number: int, text: str) -> bytes:
-    return bytes_field(number, text.encode("utf-8", TEXT_ERRORS))
+def repeated_field(tag: int, values: Iterable[int | str | bytes]) -> bytes:
+    return b"".join([field(tag, value) for value in values])
 
 
-def optional_text_field(number: int, text: str) -> bytes:
-    return text_field(number, text) if text else b""
-
-
-def message_field(number: int, pieces: list[Payload]) -> list[Payload]:
-    return [varint(delimited(number)) + varint(sum(map(length_of, pieces))), *pieces]
+def message_field(tag: int, pieces: Sequence[Payload]) -> list[Payload]:
+    """Encode a message whose pieces may be weights, which stay where they lie."""
+    return [varint(tag) + varint(total_length(pieces)), *pieces]

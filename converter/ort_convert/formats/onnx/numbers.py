@@ -1,4 +1,4 @@
-"""Transcode between protobuf's spellings of numbers and fixed-width elements, chunk by chunk."""
+"""Convert between protobuf's encodings of numbers and fixed-width elements, chunk by chunk."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ from ort_convert.graph.streams.payloads import (
     FIXED,
     SIGNED_VARINT,
     FileRange,
+    NumberEncoding,
     Payload,
-    Spelling,
     Stream,
     chunks_of,
     even_chunks,
@@ -19,7 +19,7 @@ from ort_convert.graph.streams.payloads import (
     same_bytes,
 )
 
-CHUNK_SIZE = 1 << 17  # The arrays in between take up to 200 times as much.
+CHUNK_SIZE = 1 << 17  # Converting a chunk takes up to 200 times its size in memory.
 LONGEST_VARINT = 10
 CONTINUING = bytes(range(128, 256))  # All but the last byte of a varint.
 
@@ -43,12 +43,14 @@ def unpack_floats(data: bytes) -> tuple[float, ...]:
 class Varints(Stream):
     """A packed field of varints, read as fixed-width elements."""
 
-    __slots__ = ("encoded", "is_bool", "spelling")
+    __slots__ = ("encoded", "encoding", "is_bool")
 
-    def __init__(self, encoded: FileRange, count: int, spelling: Spelling, is_bool: bool) -> None:
+    def __init__(
+        self, encoded: FileRange, count: int, encoding: NumberEncoding, is_bool: bool
+    ) -> None:
         self.encoded = encoded
-        self.length = count * spelling.width
-        self.spelling = spelling
+        self.length = count * encoding.width
+        self.encoding = encoding
         self.is_bool = is_bool
 
     def count_elements(self) -> int:
@@ -56,9 +58,9 @@ class Varints(Stream):
         return sum(len(chunk.translate(None, CONTINUING)) for chunk in self.encoded.chunks())
 
     def chunks(self) -> Iterator[bytes]:
-        width = self.spelling.width
+        width = self.encoding.width
         if self.length == width and 0 < self.encoded.length <= 2 and not self.is_bool:
-            # A zero point, of which a model has hundreds. numpy's setup would cost far more.
+            # A model has hundreds of zero points, and numpy is slow for one number.
             *leading, last = read_all(self.encoded)
             if last < 128 and all(byte >= 128 for byte in leading):
                 value = leading[0] & 127 | last << 7 if leading else last
@@ -80,34 +82,34 @@ class Varints(Stream):
                 values |= (group * (lengths > index)).astype(np.uint64) << np.uint64(7 * index)
             # The runtime narrows as C does: high bits fall away, and any nonzero int32 is true.
             narrowed = values.astype(np.uint32) != 0 if self.is_bool else values
-            yield narrowed.astype(f"<u{self.spelling.width}").tobytes()
+            yield narrowed.astype(f"<u{self.encoding.width}").tobytes()
         else:
             if not pending:
                 return
         raise malformed(self.encoded.offset, "a number that does not end, in the list")
 
-    def spells_back(self) -> bool:
+    def encodes_back(self) -> bool:
         """Whether the elements alone give the field's bytes again: no stray bits, no padding."""
-        return same_bytes(spell(self, self.spelling), self.encoded.chunks())
+        return same_bytes(encode_numbers(self, self.encoding), self.encoded.chunks())
 
 
-def spell(elements: Payload, spelling: Spelling) -> Iterator[bytes]:
+def encode_numbers(elements: Payload, encoding: NumberEncoding) -> Iterator[bytes]:
     """The bytes that protobuf writes for these fixed-width elements."""
     for chunk in even_chunks(chunks_of(elements), CHUNK_SIZE):
-        if spelling.varint == FIXED:
-            rows = np.frombuffer(chunk, np.uint8).reshape(-1, spelling.width)
-            yield (np.insert(rows, 0, spelling.tag, axis=1) if spelling.tag else rows).tobytes()
+        if encoding.varint == FIXED:
+            rows = np.frombuffer(chunk, np.uint8).reshape(-1, encoding.width)
+            yield (np.insert(rows, 0, encoding.tag, axis=1) if encoding.tag else rows).tobytes()
         else:
-            yield _spell_varints(chunk, spelling)
+            yield _encode_varints(chunk, encoding)
 
 
-def _spell_varints(chunk: bytes, spelling: Spelling) -> bytes:
-    sign = "i" if spelling.varint == SIGNED_VARINT else "u"
-    values = np.frombuffer(chunk, f"<{sign}{spelling.width}").astype(np.uint64)
+def _encode_varints(chunk: bytes, encoding: NumberEncoding) -> bytes:
+    sign = "i" if encoding.varint == SIGNED_VARINT else "u"
+    values = np.frombuffer(chunk, f"<{sign}{encoding.width}").astype(np.uint64)
     longest = max(1, (int(values.max()).bit_length() + 6) // 7)
-    rows = np.full((len(values), 1 + longest), spelling.tag, np.uint8)
+    rows = np.full((len(values), 1 + longest), encoding.tag, np.uint8)
     used = np.ones(rows.shape, bool)
-    used[:, 0] = spelling.tag != 0
+    used[:, 0] = encoding.tag != 0
     for column in range(1, 1 + longest):
         low, values = values.astype(np.uint8) & 127, values >> np.uint64(7)
         more = values != 0

@@ -1,4 +1,4 @@
-"""Between our records and onnx's small messages: types, and text in either direction."""
+"""Read onnx's small messages, which protobuf may parse: types, text and external data keys."""
 
 from functools import lru_cache
 from typing import TypeVar

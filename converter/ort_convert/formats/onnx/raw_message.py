@@ -7,27 +7,13 @@ from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from ort_convert.formats.onnx.fields import (
-    DELIMITED,
-    FIXED32,
-    FIXED64,
-    VARINT,
-    Span,
-    fields,
-    read_varint,
-)
+from ort_convert.formats.onnx.fields import DELIMITED, FIXED32, VARINT, Span, fields, read_varint
 from ort_convert.formats.onnx.read_tensors import TensorReader
+from ort_convert.formats.onnx.tags import tag_of
 from ort_convert.graph.model import TEXT_ERRORS
 from ort_convert.graph.streams.payloads import FileRange
 from ort_convert.graph.streams.source import Source
 
-WIRE_TYPES = {
-    FieldDescriptor.TYPE_FLOAT: FIXED32,
-    FieldDescriptor.TYPE_DOUBLE: FIXED64,
-    FieldDescriptor.TYPE_STRING: DELIMITED,
-    FieldDescriptor.TYPE_BYTES: DELIMITED,
-    FieldDescriptor.TYPE_MESSAGE: DELIMITED,
-}
 UNKNOWN = 0  # No field has this number, so it collects those that the schema lacks.
 
 
@@ -52,7 +38,7 @@ class RawMessage:
         for tag, whole, start, end in fields(self.source, self.spans):
             field = self.descriptor.fields_by_number.get(tag >> 3)
             is_packed = field and is_repeated(field) and tag & 7 == DELIMITED
-            if is_packed or (field and tag & 7 == WIRE_TYPES.get(field.type, VARINT)):
+            if is_packed or (field and tag == tag_of(field)):
                 found[tag >> 3].append(Span(start, end))
             else:
                 found[UNKNOWN].append(Span(whole, end))
@@ -70,7 +56,7 @@ class RawMessage:
     def scalars(self, spans: list[Span], field: Any) -> list[Any]:
         """Strings as text, integers as such, and floats as their bytes, to compare by bits."""
         parts = [self.source.read(start, end - start) for start, end in spans]
-        wire_type = WIRE_TYPES.get(field.type, VARINT)
+        wire_type = tag_of(field) & 7
         if wire_type == DELIMITED:
             return [part.decode("utf-8", TEXT_ERRORS) for part in parts]
         data = b"".join(parts)
@@ -86,7 +72,7 @@ class RawMessage:
 
 
 def is_repeated(field: Any) -> bool:
-    """protobuf 6 renamed the question, and 7 dropped the old name."""
+    """protobuf 6 added `is_repeated`, and 7 dropped `label`."""
     if hasattr(field, "is_repeated"):
         return bool(field.is_repeated)
     return bool(field.label == field.LABEL_REPEATED)

@@ -4,35 +4,17 @@ The reader follows the fields that can lead to a tensor and leaves the others to
 bytes are read once: most nodes of a model differ in their names alone.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import onnx
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.formats.onnx.field_numbers import (
-    ATTRIBUTE,
-    FUNCTION,
-    GRAPH,
-    MODEL,
-    NODE,
-    TRAINING,
-    VALUE,
-)
-from ort_convert.formats.onnx.fields import (
-    FIXED32,
-    MAX_DEPTH,
-    VARINT,
-    Span,
-    delimited,
-    fields,
-    read_varint,
-    tag_of,
-)
-from ort_convert.formats.onnx.numbers import pack_floats, pack_ints, spell
+from ort_convert.formats.onnx.fields import MAX_DEPTH, Span, fields, read_varint
+from ort_convert.formats.onnx.numbers import encode_numbers, pack_floats, pack_ints
 from ort_convert.formats.onnx.protos import as_text, parse, read_type
-from ort_convert.formats.onnx.read_tensors import FindSideFile, TensorReader
-from ort_convert.formats.onnx.source_map import DataSite, SourceMap
+from ort_convert.formats.onnx.read_tensors import FindSideFile, Parts, TensorReader
+from ort_convert.formats.onnx.source_map import NumberRun, SourceMap
+from ort_convert.formats.onnx.tags import ATTRIBUTE, FUNCTION, GRAPH, MODEL, NODE, TRAINING, VALUE
 from ort_convert.graph.model import (
     TEXT_ERRORS,
     Attribute,
@@ -46,47 +28,19 @@ from ort_convert.graph.model import (
     Operation,
     canonical_domain,
 )
-from ort_convert.graph.streams.payloads import FIXED, SIGNED_VARINT, Spelling
+from ort_convert.graph.streams.payloads import FIXED, SIGNED_VARINT, NumberEncoding
 from ort_convert.graph.streams.source import Source
 
-MODEL_GRAPH = delimited(MODEL.graph)
-MODEL_TRAINING_INFO = delimited(MODEL.training_info)
-MODEL_FUNCTION = delimited(MODEL.functions)
-MODEL_DOC_STRING = delimited(MODEL.doc_string)
-MODEL_METADATA = delimited(MODEL.metadata_props)
-MODEL_PARTS = {MODEL_GRAPH, MODEL_TRAINING_INFO, MODEL_FUNCTION}
-TRAINING_GRAPHS = {delimited(TRAINING.initialization), delimited(TRAINING.algorithm)}
-FUNCTION_NODE = delimited(FUNCTION.node)
-FUNCTION_DEFAULT = delimited(FUNCTION.attribute_proto)
-GRAPH_NODE = delimited(GRAPH.node)
-GRAPH_INITIALIZER = delimited(GRAPH.initializer)
-GRAPH_SPARSE_INITIALIZER = delimited(GRAPH.sparse_initializer)
-GRAPH_INPUT = delimited(GRAPH.input)
-GRAPH_OUTPUT = delimited(GRAPH.output)
-GRAPH_VALUE_INFO = delimited(GRAPH.value_info)
-NODE_INPUT = delimited(NODE.input)
-NODE_OUTPUT = delimited(NODE.output)
-NODE_NAME = delimited(NODE.name)
-NODE_ATTRIBUTE = delimited(NODE.attribute)
-NODE_NAMES = {NODE_INPUT, NODE_OUTPUT, NODE_NAME}
-VALUE_NAME = delimited(VALUE.name)
-ATTRIBUTE_STRING = delimited(ATTRIBUTE.s)
-ATTRIBUTE_TENSOR = delimited(ATTRIBUTE.t)
-ATTRIBUTE_GRAPH = delimited(ATTRIBUTE.g)
-ATTRIBUTE_STRINGS = delimited(ATTRIBUTE.strings)
-ATTRIBUTE_TENSORS = delimited(ATTRIBUTE.tensors)
-ATTRIBUTE_GRAPHS = delimited(ATTRIBUTE.graphs)
-ATTRIBUTE_SPARSE = delimited(ATTRIBUTE.sparse_tensor)
-ATTRIBUTE_SPARSES = delimited(ATTRIBUTE.sparse_tensors)
+NODE_NAMES = {NODE.input, NODE.output, NODE.name}
 ATTRIBUTE_PARTS = {
-    *(ATTRIBUTE_STRING, ATTRIBUTE_TENSOR, ATTRIBUTE_GRAPH, ATTRIBUTE_STRINGS, ATTRIBUTE_TENSORS),
-    *(ATTRIBUTE_GRAPHS, ATTRIBUTE_SPARSE, ATTRIBUTE_SPARSES),
+    *(ATTRIBUTE.s, ATTRIBUTE.t, ATTRIBUTE.g, ATTRIBUTE.sparse_tensor),
+    *(ATTRIBUTE.strings, ATTRIBUTE.tensors, ATTRIBUTE.graphs, ATTRIBUTE.sparse_tensors),
 }
-LIST_SPELLINGS = {
-    Kind.FLOATS: Spelling(4, FIXED, tag=tag_of(ATTRIBUTE.floats, FIXED32)),
-    Kind.INTS: Spelling(8, SIGNED_VARINT, tag=tag_of(ATTRIBUTE.ints, VARINT)),
+LIST_ENCODINGS = {
+    Kind.FLOATS: NumberEncoding(4, FIXED, ATTRIBUTE.floats),
+    Kind.INTS: NumberEncoding(8, SIGNED_VARINT, ATTRIBUTE.ints),
 }
-LIST_TAGS = {spelling.tag for spelling in LIST_SPELLINGS.values()}
+LIST_TAGS = {ATTRIBUTE.floats, ATTRIBUTE.ints}
 
 SMALL_ATTRIBUTE = 128  # Up to this many bytes, an attribute is graph rather than weights.
 SMALL_NODE = 4096
@@ -121,14 +75,15 @@ class ModelReader(TensorReader):
         self._graph_doc_string = ""
 
     def model(self) -> OnnxModel:
-        parts, rest = self._split([Span(0, self.source.size)], MODEL_PARTS)
+        wanted = {MODEL.graph, MODEL.training_info, MODEL.functions}
+        parts, rest = self.split([Span(0, self.source.size)], wanted)
         proto = parse(onnx.ModelProto, rest, 0)
-        if not parts[MODEL_GRAPH]:
+        if not parts[MODEL.graph]:
             raise InvalidModelError(
                 "not an ONNX model, or a truncated one: it holds no graph. Check the path, or "
                 "export the model again."
             )
-        model = OnnxModel(self.graph(parts[MODEL_GRAPH], 0), _opsets(proto), proto.ir_version)
+        model = OnnxModel(self.graph(parts[MODEL.graph], 0), _opsets(proto), proto.ir_version)
         model.producer_name = as_text(proto.producer_name)
         model.producer_version = as_text(proto.producer_version)
         model.domain = as_text(proto.domain)
@@ -137,31 +92,31 @@ class ModelReader(TensorReader):
         model.graph_doc_string = self._graph_doc_string
         model.metadata = [(as_text(e.key), as_text(e.value)) for e in proto.metadata_props]
         self._locate_description()
-        model.functions = dict(map(self.function, parts[MODEL_FUNCTION]))
-        model.training_info_count = len(parts[MODEL_TRAINING_INFO])
-        for span in parts[MODEL_TRAINING_INFO]:
+        model.functions = dict(map(self.function, parts[MODEL.functions]))
+        model.training_info_count = len(parts[MODEL.training_info])
+        for span in parts[MODEL.training_info]:
             # Nothing runs these graphs, but their external data has to be found.
-            graphs, rest = self._split([span], TRAINING_GRAPHS)
+            graphs, rest = self.split([span], {TRAINING.initialization, TRAINING.algorithm})
             parse(onnx.TrainingInfoProto, rest, span.start)
             for spans in graphs.values():
                 self.graph(spans, 1)
         return model
 
     def _locate_description(self) -> None:
-        """Metadata can hold a whole vocabulary, which the supplement must not repeat."""
+        """Note where the metadata lies. It can hold a vocabulary, which must be stored once."""
         for tag, _, start, end in fields(self.source, [Span(0, self.source.size)]):
-            if tag == MODEL_DOC_STRING:
+            if tag == MODEL.doc_string:
                 self.text(start, end)
-            elif tag == MODEL_METADATA:
+            elif tag == MODEL.metadata_props:
                 for _, _, *span in fields(self.source, [Span(start, end)]):
                     self.text(*span)
 
     def function(self, span: Span) -> tuple[FunctionKey, Function]:
-        parts, rest = self._split([span], {FUNCTION_NODE, FUNCTION_DEFAULT})
+        parts, rest = self.split([span], {FUNCTION.node, FUNCTION.attribute_proto})
         proto = parse(onnx.FunctionProto, rest, span.start)
-        nodes = [self.node(*at, index, 0) for index, at in enumerate(parts[FUNCTION_NODE])]
+        nodes = [self.node(*at, index, 0) for index, at in enumerate(parts[FUNCTION.node])]
         body = Graph(nodes, list(map(as_text, proto.input)), list(map(as_text, proto.output)))
-        defaults = [self.attribute(at, 0) for at in parts[FUNCTION_DEFAULT]]
+        defaults = [self.attribute(at, 0) for at in parts[FUNCTION.attribute_proto]]
         name = as_text(proto.name)
         key = (canonical_domain(as_text(proto.domain)), name, as_text(proto.overload))
         return key, Function(name, body, defaults, _opsets(proto))
@@ -176,19 +131,19 @@ class ModelReader(TensorReader):
         annotations = graph.annotations = []
         nodes, rest = graph.nodes, []
         for tag, field, start, end in fields(self.source, spans):
-            if tag == GRAPH_NODE:
+            if tag == GRAPH.node:
                 nodes.append(self.node(start, end, len(nodes), depth))
-            elif tag == GRAPH_VALUE_INFO:
+            elif tag == GRAPH.value_info:
                 annotations.append(self._value_info(start, end))
-            elif tag == GRAPH_INITIALIZER:
+            elif tag == GRAPH.initializer:
                 graph.initializers.append(self.tensor([Span(start, end)]))
-            elif tag == GRAPH_SPARSE_INITIALIZER:
+            elif tag == GRAPH.sparse_initializer:
                 graph.sparse_initializers.append(self.sparse_tensor([Span(start, end)]))
-            elif tag in (GRAPH_INPUT, GRAPH_OUTPUT):
+            elif tag in (GRAPH.input, GRAPH.output):
                 value = self._value_info(start, end)
                 name, value_type = as_text(value.name), read_type(value.type)
-                (graph.inputs if tag == GRAPH_INPUT else graph.outputs).append(name)
-                if value_type and (tag == GRAPH_INPUT or name not in graph.types):
+                (graph.inputs if tag == GRAPH.input else graph.outputs).append(name)
+                if value_type and (tag == GRAPH.input or name not in graph.types):
                     graph.types[name] = value_type
             else:
                 rest.append(self.source.read(field, end - field))
@@ -199,7 +154,7 @@ class ModelReader(TensorReader):
         return graph
 
     def node(self, start: int, end: int, index: int, depth: int) -> Node:
-        """Read the leading names, then look for an earlier node with the same tail."""
+        """Read the leading names. If an earlier node had the same bytes after them, reuse it."""
         size = end - start
         data = self.source.read(start, size if size < SMALL_NODE else SMALL_NODE)
         inputs: list[str] = []
@@ -218,9 +173,9 @@ class ModelReader(TensorReader):
             text = data[first:at].decode("utf-8", TEXT_ERRORS)
             offsets.append(start + first)
             strings.append(text)
-            if tag == NODE_INPUT:
+            if tag == NODE.input:
                 inputs.append(text)
-            elif tag == NODE_OUTPUT:
+            elif tag == NODE.output:
                 outputs.append(text)
             else:
                 name = text
@@ -228,15 +183,15 @@ class ModelReader(TensorReader):
         if tail and (operation := self._tails.get(tail)):
             return Node(operation, inputs, outputs, name, index)
 
-        parts, rest = self._split([Span(start + at, end)], {*NODE_NAMES, NODE_ATTRIBUTE})
+        parts, rest = self.split([Span(start + at, end)], {*NODE_NAMES, NODE.attribute})
         has_names = not NODE_NAMES.isdisjoint(parts)
-        is_small = all(b - a <= SMALL_ATTRIBUTE for a, b in parts[NODE_ATTRIBUTE])
-        attributes = [self.attribute(span, depth) for span in parts[NODE_ATTRIBUTE]]
+        is_small = all(b - a <= SMALL_ATTRIBUTE for a, b in parts[NODE.attribute])
+        attributes = [self.attribute(span, depth) for span in parts[NODE.attribute]]
         operation = self._operation(parse(onnx.NodeProto, rest, start), attributes)
         if has_names:
-            inputs += [self.text(*span) for span in parts[NODE_INPUT]]
-            outputs += [self.text(*span) for span in parts[NODE_OUTPUT]]
-            name = self.text(*parts[NODE_NAME][-1]) if parts[NODE_NAME] else name
+            inputs += [self.text(*span) for span in parts[NODE.input]]
+            outputs += [self.text(*span) for span in parts[NODE.output]]
+            name = self.text(*parts[NODE.name][-1]) if parts[NODE.name] else name
         elif tail and is_small and not operation.subgraphs:
             self._tails[tail] = operation
         return Node(operation, inputs, outputs, name, index)
@@ -254,7 +209,7 @@ class ModelReader(TensorReader):
         return attribute
 
     def _read_attribute(self, span: Span, depth: int, inline: bool) -> Attribute:
-        parts, rest = self._split([span], ATTRIBUTE_PARTS, LIST_TAGS)
+        parts, rest = self.split([span], ATTRIBUTE_PARTS, LIST_TAGS)
         proto = parse(onnx.AttributeProto, rest, span.start)
         kind: int = proto.type or _unstated_kind(proto, parts)
         value: Any = None
@@ -263,30 +218,30 @@ class ModelReader(TensorReader):
         elif kind == Kind.INT:
             value = proto.i
         elif kind == Kind.STRING:
-            value = self.text(*parts[ATTRIBUTE_STRING][-1]) if parts[ATTRIBUTE_STRING] else ""
-        elif kind in LIST_SPELLINGS:
+            value = self.last_text(parts[ATTRIBUTE.s])
+        elif kind in LIST_ENCODINGS:
             value = pack_ints(proto.ints[:]) if kind == Kind.INTS else pack_floats(proto.floats[:])
             if not inline:
-                self._locate_list(value, LIST_SPELLINGS[kind], span)
+                self._locate_list(value, LIST_ENCODINGS[kind], span)
         elif kind == Kind.STRINGS:
-            value = [self.text(*at) for at in parts[ATTRIBUTE_STRINGS]]
+            value = [self.text(*at) for at in parts[ATTRIBUTE.strings]]
         elif kind == Kind.TENSORS:
-            value = [self.tensor([at], inline) for at in parts[ATTRIBUTE_TENSORS]]
-        elif kind == Kind.TENSOR and parts[ATTRIBUTE_TENSOR]:
-            value = self.tensor(parts[ATTRIBUTE_TENSOR], inline)
-        elif kind == Kind.GRAPH and parts[ATTRIBUTE_GRAPH]:
-            value = self.graph(parts[ATTRIBUTE_GRAPH], depth + 1)
-        elif kind == Kind.SPARSE_TENSOR and parts[ATTRIBUTE_SPARSE]:
-            value = self.sparse_tensor(parts[ATTRIBUTE_SPARSE], inline)
-        # Doc strings stay behind: the plain file carries none below the model's own.
+            value = [self.tensor([at], inline) for at in parts[ATTRIBUTE.tensors]]
+        elif kind == Kind.TENSOR and parts[ATTRIBUTE.t]:
+            value = self.tensor(parts[ATTRIBUTE.t], inline)
+        elif kind == Kind.GRAPH and parts[ATTRIBUTE.g]:
+            value = self.graph(parts[ATTRIBUTE.g], depth + 1)
+        elif kind == Kind.SPARSE_TENSOR and parts[ATTRIBUTE.sparse_tensor]:
+            value = self.sparse_tensor(parts[ATTRIBUTE.sparse_tensor], inline)
+        # Doc strings stay behind: the tables carry none below the model's own.
         return Attribute(as_text(proto.name), kind, value, "", as_text(proto.ref_attr_name))
 
-    def _locate_list(self, elements: bytes, spelling: Spelling, span: Span) -> None:
-        """Tree ensembles keep their weights in lists, so the supplement must not repeat those."""
-        spelled = b"".join(spell(elements, spelling))
-        found = self.source.read(span.start, span.length).find(spelled)
-        if len(spelled) > SMALL_ATTRIBUTE // 2 and found >= 0:
-            self.map.data.append(DataSite(span.start + found, len(spelled), elements, spelling))
+    def _locate_list(self, elements: bytes, encoding: NumberEncoding, span: Span) -> None:
+        """Note where a list lies. Tree ensembles keep their weights in lists."""
+        encoded = b"".join(encode_numbers(elements, encoding))
+        found = self.source.read(span.start, span.length).find(encoded)
+        if len(encoded) > SMALL_ATTRIBUTE // 2 and found >= 0:
+            self.map.data.append(NumberRun(span.start + found, len(encoded), elements, encoding))
 
     def _operation(self, proto: onnx.NodeProto, attributes: list[Attribute]) -> Operation:
         names = (proto.op_type, proto.domain, proto.overload)
@@ -300,46 +255,27 @@ class ModelReader(TensorReader):
     def _value_info(self, start: int, end: int) -> onnx.ValueInfoProto:
         data = self.source.read(start, end - start)
         value = parse(onnx.ValueInfoProto, data, start)
-        if len(data) > 2 and data[0] == VALUE_NAME:
+        if len(data) > 2 and data[0] == VALUE.name:
             length, at = (data[1], 2) if data[1] < 128 else read_varint(data, 1)
             self.map.string_offsets.append(start + at)
             self.map.strings.append(data[at : at + length].decode("utf-8", TEXT_ERRORS))
         return value
-
-    def _split(
-        self, spans: list[Span], wanted: set[int], last: set[int] | tuple[()] = ()
-    ) -> tuple[dict[int, list[Span]], bytes]:
-        """Return the spans of the wanted fields, and the others' bytes for protobuf to parse.
-
-        The walk ends at a tag in `last`: a list with a tag per element is long and leads nowhere.
-        """
-        parts: dict[int, list[Span]] = defaultdict(list)
-        rest = []
-        for tag, field, start, end in fields(self.source, spans):
-            if tag in wanted:
-                parts[tag].append(Span(start, end))
-            elif tag in last:
-                rest.append(self.source.read(field, spans[-1].end - field))
-                break
-            else:
-                rest.append(self.source.read(field, end - field))
-        return parts, b"".join(rest)
 
 
 def _opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {canonical_domain(as_text(o.domain)): o.version for o in proto.opset_import}
 
 
-def _unstated_kind(proto: onnx.AttributeProto, parts: dict[int, list[Span]]) -> int:
+def _unstated_kind(proto: onnx.AttributeProto, parts: Parts) -> int:
     """Models of IR version 1 leave the kind to be seen from the field that is set."""
     present = {
         Kind.FLOAT: proto.HasField("f"),
         Kind.INT: proto.HasField("i"),
-        Kind.STRING: parts[ATTRIBUTE_STRING],
-        Kind.TENSOR: parts[ATTRIBUTE_TENSOR],
-        Kind.GRAPH: parts[ATTRIBUTE_GRAPH],
+        Kind.STRING: parts[ATTRIBUTE.s],
+        Kind.TENSOR: parts[ATTRIBUTE.t],
+        Kind.GRAPH: parts[ATTRIBUTE.g],
         Kind.FLOATS: proto.floats,
         Kind.INTS: proto.ints,
-        Kind.STRINGS: parts[ATTRIBUTE_STRINGS],
+        Kind.STRINGS: parts[ATTRIBUTE.strings],
     }
     return next((kind for kind, found in present.items() if found), 0)

@@ -1,27 +1,17 @@
 """Read a TensorProto's description and note where its numbers lie, without reading them."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx
 
 from ort_convert.errors import ConvertError, InvalidModelError, quote
-from ort_convert.formats.onnx.field_numbers import (
-    SPARSE,
-    TENSOR,
-)
-from ort_convert.formats.onnx.fields import (
-    FIXED32,
-    FIXED64,
-    VARINT,
-    Span,
-    delimited,
-    fields,
-    tag_of,
-)
+from ort_convert.formats.onnx.fields import DELIMITED, VARINT, Span, fields
 from ort_convert.formats.onnx.numbers import Varints
 from ort_convert.formats.onnx.protos import as_text, byte_count, external_entries, parse
-from ort_convert.formats.onnx.source_map import DataSite, SourceMap
+from ort_convert.formats.onnx.source_map import NumberRun, SourceMap
+from ort_convert.formats.onnx.tags import SPARSE, TENSOR
 from ort_convert.graph.elements import BOOL, ELEMENTS, STRING
 from ort_convert.graph.model import MAX_RANK, TEXT_ERRORS, SparseTensor, Tensor
 from ort_convert.graph.streams.payloads import (
@@ -29,31 +19,27 @@ from ort_convert.graph.streams.payloads import (
     UNSIGNED_VARINT,
     VERBATIM,
     FileRange,
+    NumberEncoding,
     Payload,
-    Spelling,
     Unavailable,
     read_all,
 )
 from ort_convert.graph.streams.source import SideFile, Source
 
-NAME, STRING_DATA, RAW_DATA = map(delimited, (TENSOR.name, TENSOR.string_data, TENSOR.raw_data))
-SPARSE_VALUES, SPARSE_INDICES = delimited(SPARSE.values), delimited(SPARSE.indices)
-# Per typed field: its number, and the wire type of an element that is not packed.
-TYPED_FIELDS = {
-    "float_data": (TENSOR.float_data, FIXED32),
-    "int32_data": (TENSOR.int32_data, VARINT),
-    "int64_data": (TENSOR.int64_data, VARINT),
-    "double_data": (TENSOR.double_data, FIXED64),
-    "uint64_data": (TENSOR.uint64_data, VARINT),
+TYPED_FIELDS = {element.field for element in ELEMENTS.values()}
+# Per field that holds numbers: its tag if each number stands alone, and if they are packed.
+NUMBER_TAGS = {
+    name: (tag, tag & ~7 | DELIMITED) for name, tag in vars(TENSOR).items() if name in TYPED_FIELDS
 }
-NUMBER_TAGS = {RAW_DATA} | {
-    tag for n, wire_type in TYPED_FIELDS.values() for tag in (delimited(n), tag_of(n, wire_type))
-}
+TENSOR_PARTS = {TENSOR.name, TENSOR.raw_data}.union(*NUMBER_TAGS.values())
 
 FindSideFile = Callable[[str], SideFile]
+Parts = dict[int, list[Span]]  # The values of some fields of a message, by tag.
 
 
 class TensorReader:
+    """Reads tensors and texts, and notes in `map` where their bytes lie."""
+
     def __init__(self, source: Source, find_side_file: FindSideFile) -> None:
         self.source = source
         self.map = SourceMap()
@@ -66,48 +52,56 @@ class TensorReader:
         self.map.strings.append(text)
         return text
 
+    def split(
+        self, spans: list[Span], wanted: Collection[int], last: Collection[int] = ()
+    ) -> tuple[Parts, bytes]:
+        """Return the spans of the wanted fields, and the others' bytes for protobuf to parse.
+
+        The walk ends at a tag in `last`: a list with a tag per element is long and leads nowhere.
+        """
+        parts: Parts = defaultdict(list)
+        rest = []
+        for tag, field, start, end in fields(self.source, spans):
+            if tag in wanted:
+                parts[tag].append(Span(start, end))
+            elif tag in last:
+                rest.append(self.source.read(field, spans[-1].end - field))
+                break
+            else:
+                rest.append(self.source.read(field, end - field))
+        return parts, b"".join(rest)
+
+    def last_text(self, spans: list[Span]) -> str:
+        """Of a field that occurs several times, protobuf takes the last."""
+        return self.text(*spans[-1]) if spans else ""
+
     def tensor(self, spans: list[Span], inline: bool = False) -> Tensor:
         """With `inline` the numbers are read now, and count as part of the graph."""
-        name, strings, description = "", [], []
-        numbers: dict[int, list[Span]] = {}
-        for tag, field, start, end in fields(self.source, spans):
-            if tag in NUMBER_TAGS:
-                numbers.setdefault(tag >> 3, []).append(Span(start, end))
-            elif tag == NAME:
-                name = self.text(start, end)
-            elif tag == STRING_DATA:
-                strings.append(self.text(start, end))
-            else:
-                description.append(self.source.read(field, end - field))
-        proto = parse(onnx.TensorProto, b"".join(description), spans[0].start)
+        parts, rest = self.split(spans, TENSOR_PARTS)
+        proto = parse(onnx.TensorProto, rest, spans[0].start)
+        name = self.last_text(parts[TENSOR.name])
         element, dims, doc_string = proto.data_type, _dims(proto), as_text(proto.doc_string)
         if element == STRING or element not in ELEMENTS:
-            return Tensor(name, element, dims, b"", tuple(strings), doc_string)
+            strings = tuple([self.text(*span) for span in parts[TENSOR.string_data]])
+            return Tensor(name, element, dims, b"", strings, doc_string)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             payload = self._external(proto, Tensor(name, element, dims))
         else:
-            payload = self._numbers(element, dims, numbers, inline)
+            payload = self._numbers(element, dims, parts, inline)
         return Tensor(name, element, dims, payload, (), doc_string)
 
     def sparse_tensor(self, spans: list[Span], inline: bool = False) -> SparseTensor:
-        parts: dict[int, list[Span]] = {SPARSE_VALUES: [], SPARSE_INDICES: []}
-        description = []
-        for tag, field, start, end in fields(self.source, spans):
-            if tag in parts:
-                parts[tag].append(Span(start, end))
-            else:
-                description.append(self.source.read(field, end - field))
-        proto = parse(onnx.SparseTensorProto, b"".join(description), spans[0].start)
-        values, indices = (self.tensor(part or [Span(0, 0)], inline) for part in parts.values())
+        halves = (SPARSE.values, SPARSE.indices)
+        parts, rest = self.split(spans, halves)
+        proto = parse(onnx.SparseTensorProto, rest, spans[0].start)
+        values, indices = (self.tensor(parts[tag] or [Span(0, 0)], inline) for tag in halves)
         return SparseTensor(values, indices, _dims(proto))
 
-    def _numbers(
-        self, element: int, dims: tuple[int, ...], numbers: dict[int, list[Span]], inline: bool
-    ) -> Payload:
+    def _numbers(self, element: int, dims: tuple[int, ...], parts: Parts, inline: bool) -> Payload:
         _, bits, field_name, signed = ELEMENTS[element]
-        number, wire_type = TYPED_FIELDS[field_name]
-        is_raw = TENSOR.raw_data in numbers
-        spans = numbers[TENSOR.raw_data][-1:] if is_raw else numbers.get(number, [])
+        single, packed = NUMBER_TAGS[field_name]
+        raw = parts[TENSOR.raw_data][-1:]
+        spans = raw or sorted(parts[single] + parts[packed])
         if len(spans) == 1:
             encoded = FileRange(self.source, spans[0].start, spans[0].length)
         else:
@@ -115,16 +109,18 @@ class TensorReader:
             joined = b"".join(self.source.read(start, end - start) for start, end in spans)
             encoded, inline = FileRange(Source.of_bytes(joined), 0, len(joined)), True
         payload: Payload = encoded
-        spelling = VERBATIM
-        if not is_raw and wire_type == VARINT:
-            spelling = Spelling(max(1, bits // 8), SIGNED_VARINT if signed else UNSIGNED_VARINT)
-            count = Tensor("", element, dims).expected_length // spelling.width
-            payload = Varints(encoded, count, spelling, element == BOOL)
+        encoding = VERBATIM
+        if not raw and single & 7 == VARINT:
+            encoding = NumberEncoding(
+                max(1, bits // 8), SIGNED_VARINT if signed else UNSIGNED_VARINT
+            )
+            count = Tensor("", element, dims).expected_length // encoding.width
+            payload = Varints(encoded, count, encoding, element == BOOL)
             if bits == 6:
                 return _pack_six_bits(read_all(payload))
         if inline:
             return read_all(payload)
-        self.map.data.append(DataSite(encoded.offset, encoded.length, payload, spelling))
+        self.map.data.append(NumberRun(encoded.offset, encoded.length, payload, encoding))
         return payload
 
     def _external(self, proto: onnx.TensorProto, tensor: Tensor) -> Payload:

@@ -4,22 +4,24 @@ from array import array
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError
-from ort_convert.graph.streams.payloads import FileRange, Payload, Spelling
+from ort_convert.graph.streams.payloads import FileRange, NumberEncoding, Payload
 from ort_convert.graph.streams.source import SideFile
 
 
-class DataSite(NamedTuple):
+class NumberRun(NamedTuple):
+    """Where the numbers of a tensor or a list lie in the file, and how they are encoded there."""
+
     offset: int
     length: int
     payload: Payload
-    spelling: Spelling
+    encoding: NumberEncoding
 
 
 class SourceMap:
     def __init__(self) -> None:
         self.string_offsets = array("q")
         self.strings: list[str] = []
-        self.data: list[DataSite] = []
+        self.data: list[NumberRun] = []
         self.external: dict[SideFile, list[FileRange]] = {}
         self.external_errors: list[ConvertError] = []
 

@@ -6,36 +6,29 @@ from typing import Any
 
 import onnx
 
-from ort_convert.formats.onnx.field_numbers import ENTRY
-from ort_convert.formats.onnx.fields import (
-    DELIMITED,
-    MAX_DEPTH,
-    Span,
-    delimited,
-    fields,
-    message_field,
-    text_field,
-)
-from ort_convert.formats.onnx.read_model import LIST_TAGS, MODEL_METADATA
+from ort_convert.formats.onnx.fields import DELIMITED, MAX_DEPTH, Span, fields, varint
+from ort_convert.formats.onnx.read_model import LIST_TAGS
+from ort_convert.formats.onnx.tags import ENTRY, MODEL, tag_of
 from ort_convert.formats.onnx.trace_forms import HINTS, cleaned_doc, cleaned_entry
+from ort_convert.formats.onnx.write_model import write_entry
 from ort_convert.graph.model import TEXT_ERRORS, Kind, Model, Tensor
-from ort_convert.graph.streams.payloads import FileRange, Payload
+from ort_convert.graph.streams.payloads import FileRange, total_length
 from ort_convert.graph.streams.source import Source
-from ort_convert.graph.streams.spliced import Spliced
+from ort_convert.graph.streams.spliced import Piece, Spliced
 from ort_convert.graph.walk import all_graphs
 
-SEARCHED_WHOLE = 1 << 12
+SEARCHED_WHOLE = 1 << 12  # Larger fields may be weights, so they are walked and not searched.
 
 
 def without_traces(source: Source) -> tuple[Source, int]:
     """The ONNX file without the traces in its doc strings and metadata, and how many those were."""
-    remover = _Remover(source)
+    remover = _TraceRemover(source)
     pieces = remover.message(onnx.ModelProto.DESCRIPTOR, Span(0, source.size), 0)
     return (source if pieces is None else Spliced(source, pieces)), remover.count
 
 
 def drop_traces(model: Model) -> int:
-    """The same for the model of an ORT file, in place. The runtime's writer keeps doc strings."""
+    """Remove the traces from the model of an ORT file, and return how many those were."""
     count = 0
 
     def doc(text: str, is_of_graph: bool = False) -> str:
@@ -69,24 +62,25 @@ def drop_traces(model: Model) -> int:
 
 @cache
 def _parts(message: Any) -> dict[int, Any]:
-    """The fields that are text of this kind, or that can lead to some."""
+    """The fields of a message that are a doc string, or that can lead to one or to metadata."""
     return {
-        delimited(field.number): field
+        tag_of(field): field
         for field in message.fields
         if field.name == "doc_string" or (field.message_type and field.name != "type")
     }
 
 
-class _Remover:
+class _TraceRemover:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.count = 0
         found = fields(source, [Span(0, source.size)])
-        self._metadata = dict(self._entry(Span(*at)) for t, _, *at in found if t == MODEL_METADATA)
+        entries = (Span(*at) for tag, _, *at in found if tag == MODEL.metadata_props)
+        self._metadata = dict(map(self._entry, entries))
 
-    def message(self, kind: Any, span: Span, depth: int) -> list[Payload] | None:
+    def message(self, kind: Any, span: Span, depth: int) -> list[Piece] | None:
         """The message's new bytes, or None if it has no trace."""
-        pieces: list[Payload] = []
+        pieces: list[Piece] = []
         parts, kept_from = _parts(kind), span.start
         lists = LIST_TAGS if kind is onnx.AttributeProto.DESCRIPTOR else ()
         spans = self._suspects(span) if kind is onnx.GraphProto.DESCRIPTOR else [span]
@@ -95,11 +89,15 @@ class _Remover:
                 if not _has_hint(self._read(Span(start, span.end))):
                     break
                 lists = ()
-            if tag not in parts or (depth and not self._may_have(value, end)) or depth > MAX_DEPTH:
+            if (
+                tag not in parts
+                or (depth and not self._may_have_trace(value, end))
+                or depth > MAX_DEPTH
+            ):
                 continue
             if (new := self._field(parts[tag], Span(value, end), depth)) is not None:
                 pieces.append(FileRange(self.source, kept_from, start - kept_from))
-                pieces += new and message_field(tag >> 3, new)
+                pieces += new and [varint(tag) + varint(total_length(new)), *new]
                 kept_from = end
         return (
             [*pieces, FileRange(self.source, kept_from, span.end - kept_from)] if pieces else None
@@ -123,8 +121,8 @@ class _Remover:
                 yield Span(start, stop)
             start = stop
 
-    def _field(self, field: Any, span: Span, depth: int) -> list[Payload] | None:
-        """No pieces at all for a field that goes."""
+    def _field(self, field: Any, span: Span, depth: int) -> list[Piece] | None:
+        """The field's new value: no pieces if the whole field goes, and None if it stays."""
         if field.name == "doc_string":
             text = self._text(span)
             kept = cleaned_doc(text, field.containing_type.name in ("GraphProto", "ModelProto"))
@@ -132,7 +130,7 @@ class _Remover:
         elif field.name == "metadata_props":
             key, text = self._entry(span)
             kept = cleaned_entry(key, text, {} if depth else self._metadata)
-            new = text_field(ENTRY.key, key) + text_field(ENTRY.value, kept)
+            new = write_entry(key, kept)
         else:
             return self.message(field.message_type, span, depth + 1)
         self.count += kept != text
@@ -140,9 +138,9 @@ class _Remover:
 
     def _entry(self, span: Span) -> tuple[str, str]:
         texts = {tag: self._text(Span(*at)) for tag, _, *at in fields(self.source, [span])}
-        return texts.get(delimited(ENTRY.key), ""), texts.get(delimited(ENTRY.value), "")
+        return texts.get(ENTRY.key, ""), texts.get(ENTRY.value, "")
 
-    def _may_have(self, start: int, end: int) -> bool:
+    def _may_have_trace(self, start: int, end: int) -> bool:
         return end - start > SEARCHED_WHOLE or _has_hint(self.source.read(start, end - start))
 
     def _read(self, span: Span) -> bytes:

@@ -20,7 +20,7 @@ Ref = int
 K = TypeVar("K", bound=Hashable)
 LARGE_PAYLOAD = 128  # From this size on, the runtime can use a payload in place.
 LARGE_ALIGNMENT, SMALL_ALIGNMENT = 64, 8
-ROWS_PER_CHUNK = 512  # Joined while they are still in the cache.
+ROWS_PER_CHUNK = 512  # So many tables are joined while they are still in the cache.
 TERMINATORS = (b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0")  # By a string's length modulo 4.
 
 pack_word = struct.Struct("<I").pack
@@ -31,15 +31,17 @@ def alignment_for(length: int) -> int:
     return LARGE_ALIGNMENT if length >= LARGE_PAYLOAD else SMALL_ALIGNMENT
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
+    """How tables of one kind are packed when they have the same fields."""
+
     vtable: bytes
     packer: struct.Struct
     alignment: int
-    fields: list[tuple[str, int | None]]  # In packing order; an offset field with its position.
+    fields: list[tuple[str, int | None]]  # In packing order. Only an offset field has a position.
 
 
 @cache
-def _layout(table: str, names: tuple[str, ...]) -> Layout:
+def _layout(table: str, names: tuple[str, ...]) -> TableLayout:
     slots = {name: slot(table, name) for name in names}
     codes = {name: "I" if found.code == OFFSET else found.code for name, found in slots.items()}
     positions = [0] * (max((found.number for found in slots.values()), default=-1) + 1)
@@ -55,11 +57,11 @@ def _layout(table: str, names: tuple[str, ...]) -> Layout:
     packer = struct.Struct(pattern + "x" * (-struct.calcsize(pattern) % alignment))
     count = 2 + len(positions)
     vtable = struct.pack(f"<{count}H", 2 * count, packer.size, *positions)
-    return Layout(vtable + bytes(-len(vtable) % 4), packer, alignment, fields)
+    return TableLayout(vtable + bytes(-len(vtable) % 4), packer, alignment, fields)
 
 
 class Flatbuffer(NamedTuple):
-    """A finished buffer. Subtract a reference from `len(tables)` to get its position."""
+    """A finished buffer."""
 
     tables: bytes
     weights: list[Payload]  # What follows the tables: payloads, their lengths and padding.
@@ -67,6 +69,14 @@ class Flatbuffer(NamedTuple):
     strings: dict[str, Ref]
     data: dict[Payload, Ref]
     tensors: dict[Payload, Ref]  # The part of `data` that is the numbers of tensors.
+
+    @property
+    def pieces(self) -> list[Payload]:
+        return [self.tables, *self.weights]
+
+    def position(self, array: Ref) -> int:
+        """Where the first element of an array lies in the file."""
+        return len(self.tables) - array + 4
 
 
 class Builder:
@@ -168,7 +178,7 @@ class Builder:
         return ref
 
     def table(self, table: str, /, **fields: float | None) -> Ref:
-        """Save one table. A field that is None stays absent; a zero is written, so -0.0 is."""
+        """Save one table. A field that is None stays absent. Zeros are written, to keep -0.0."""
         layout = _layout(table, tuple([name for name in fields if fields[name] is not None]))
         vtable = self._start_tables(layout)
         ref = self._size + layout.packer.size
@@ -205,7 +215,7 @@ class Builder:
         length = len(tables) + self._weights_size
         return Flatbuffer(tables, self._weights, length, self._strings, self._data, self._tensors)
 
-    def _start_tables(self, layout: Layout) -> Ref:
+    def _start_tables(self, layout: TableLayout) -> Ref:
         vtable = self._vtables.get(layout.vtable)
         if vtable is None:
             vtable = self._vtables[layout.vtable] = self._append(layout.vtable)

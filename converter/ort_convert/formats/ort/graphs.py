@@ -177,7 +177,7 @@ def _load_edges(table: Table) -> tuple[int, Sequence[int], Sequence[int]]:
 
 def save_graph(builder: Builder, graph: OrtGraph) -> Ref:
     values = list(save_value_infos(builder, graph.types))
-    if graph.names_nothing:
+    if graph.has_empty_name:
         values.append(builder.table("ValueInfo", name=builder.string("")))
     sparse = [save_sparse_tensor(builder, tensor) for tensor in graph.sparse_initializers]
     return builder.table(
@@ -210,7 +210,7 @@ def load_graph(table: Table) -> OrtGraph:
     )
     for index, node in enumerate(graph.nodes):
         node.index = index
-    graph.names_nothing = any(not name for name, _ in values)
+    graph.has_empty_name = any(not name for name, _ in values)
     graph.max_node_index = table.scalar("max_node_index")
     for number, incoming, outgoing in table.children("node_edges", "NodeEdge", _load_edges) or []:
         graph.input_edges.setdefault(number, []).extend(incoming)

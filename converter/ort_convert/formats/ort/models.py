@@ -16,7 +16,7 @@ IDENTIFIER = b"ORTM"
 OLDEST_MOBILE_VERSION = 5  # The first with a resolver, and the oldest that minimal builds load.
 FLOAT8_VERSION = 6
 NEWEST_VERSION = 6
-UNSET_MODEL_VERSION = 2**63 - 1  # What releases 1.12 to 1.15 store for none.
+UNSET_MODEL_VERSION = 2**63 - 1  # Releases 1.12 to 1.15 store this if the model has no version.
 OPERATOR_ENTRY, CONSTRAINT_ENTRY = "OpIdKernelTypeStrArgsEntry", "KernelTypeStrArgsEntry"
 TEXT_FIELDS = ("producer_name", "producer_version", "domain", "doc_string", "graph_doc_string")
 

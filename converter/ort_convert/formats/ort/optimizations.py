@@ -1,4 +1,4 @@
-"""Fusions that the runtime recorded for replay at load. We carry them over unchanged."""
+"""Saved fusions, which the runtime replays when it loads the file."""
 
 import struct
 from itertools import groupby
@@ -59,6 +59,5 @@ def _load_record(table: Table) -> SavedOptimization:
 
 
 def _load_selection(table: Table) -> tuple[tuple[int, ...], Selection]:
-    return table.numbers("node_indices", "I") or (), Selection(
-        *map(table.scalar, Selection._fields)
-    )
+    selection = Selection(*map(table.scalar, Selection._fields))
+    return table.numbers("node_indices", "I") or (), selection

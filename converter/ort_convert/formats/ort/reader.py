@@ -1,4 +1,4 @@
-"""The bounds verifier: every read of a flatbuffer goes through it.
+"""Read a flatbuffer, and check every read against the size of the file and some limits.
 
 Tables can be shared, so a small file can describe a vast model. Each table is loaded once, but is
 charged to the limits every time that it is reached. Data (of tensors and attributes) is held once
@@ -13,7 +13,7 @@ from ort_convert.errors import ConvertError, InvalidModelError, item_place
 from ort_convert.formats.ort.slots import slot
 from ort_convert.graph.model import TEXT_ERRORS
 from ort_convert.graph.streams.payloads import FileRange
-from ort_convert.graph.streams.progress import followed
+from ort_convert.graph.streams.progress import with_progress
 from ort_convert.graph.streams.source import Source
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Reader:
         self.visits = 0
         self.deepest = 0
         self.extent = 0  # The end of the last string or vector.
-        self.data_size = 0  # Counted at each mention, as ONNX would have to store it.
+        self.data_size = 0  # Data counts at each mention here, as ONNX would have to store it.
         self._depth = 0
         self._expansion = 0
         self._data_held = 0
@@ -54,7 +54,7 @@ class Reader:
         self._ranges: dict[int, FileRange] = {}
         self._arrays: dict[tuple[int, int], bytes] = {}
         self._loaded: dict[tuple[int, object], tuple[Any, int, int, int, int]] = {}
-        self.interned: dict[object, Any] = {}  # For loaders to share what is equal.
+        self.interned: dict[object, Any] = {}  # Loaders keep objects here, to share equal ones.
 
     def root(self, kind: str, load: Load[T]) -> T:
         return self.visit(self.follow(0), kind, load)
@@ -84,7 +84,7 @@ class Reader:
         return position + 4, length
 
     def read(self, position: int, length: int) -> bytes:
-        """Bytes whose bounds have been checked."""
+        """The caller must have checked the bounds."""
         at = position & (PAGE_SIZE - 1)
         if at + length > PAGE_SIZE or not length:
             return self.source.read(position, length)
@@ -163,7 +163,7 @@ class Reader:
             size = self.number(HALF_WORD, position)
             if size < 4 or size % 2 or position + size > self.end:
                 raise damaged(f"the table at byte {table:,} has no valid field list")
-            count = min(size // 2 - 2, 32)  # Later slots are of no table that we know.
+            count = min(size // 2 - 2, 32)  # No table that we know has more fields.
             data = self.read(position + 4, 2 * count)
             self._vtables[position] = struct.unpack(f"<{count}H", data) + (0,) * (32 - count)
         return self._vtables[position]
@@ -251,7 +251,7 @@ class Table:
         if target is None:
             return None
         values: list[T] = []
-        for position in followed(self.reader.targets(target), "reading"):
+        for position in with_progress(self.reader.targets(target), "reading"):
             try:
                 values.append(self.reader.visit(position, kind, load))
             except ConvertError as error:

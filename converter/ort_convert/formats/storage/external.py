@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, quote
@@ -11,7 +12,7 @@ from ort_convert.formats.storage.links import real
 from ort_convert.formats.supplement.restore import StoredSideFile
 from ort_convert.graph.model import TEXT_ERRORS
 from ort_convert.graph.streams.payloads import FileRange, same_bytes
-from ort_convert.graph.streams.progress import followed
+from ort_convert.graph.streams.progress import with_progress
 from ort_convert.graph.streams.source import SideFile
 
 
@@ -51,7 +52,7 @@ class SideFiles:
 
 
 def file_name(location: str) -> Path:
-    """The runtime opens a location's own bytes, whatever the locale."""
+    """The path that the runtime opens for a location: its UTF-8 bytes, whatever the locale."""
     return Path(
         location.encode(errors=TEXT_ERRORS).decode(sys.getfilesystemencoding(), TEXT_ERRORS)
     )
@@ -69,9 +70,9 @@ def _inside(allowed: list[Path], folder: Path, location: str) -> Path:
 
 
 def _is_relative(location: str) -> bool:
-    # A file made on one system is read on another, so both spellings of a path count.
-    spellings = (PurePosixPath(location), PureWindowsPath(location))
-    return bool(location) and "\0" not in location and not any(map(_climbs_out, spellings))
+    # A file made on one system is read on another, so both kinds of path count.
+    paths = (PurePosixPath(location), PureWindowsPath(location))
+    return bool(location) and "\0" not in location and not any(map(_climbs_out, paths))
 
 
 def _climbs_out(path: PurePath) -> bool:
@@ -83,12 +84,12 @@ def _climbs_out(path: PurePath) -> bool:
     return bool(path.root)  # "x:0" is the name of a tensor from TensorFlow, not of a drive.
 
 
-def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideFile]) -> None:
+def stage_side_files(staging: Staging, model: Path, side_files: Sequence[StoredSideFile]) -> None:
     """Write what the model at `model` needs beside it. Files that are there are never replaced."""
     folder = real(model.parent)
     by_path: dict[Path, StoredSideFile] = {}
     for side_file in side_files:
-        # In the Hugging Face cache it is there already, as a link to a blob outside.
+        # In the Hugging Face cache the file is there already, as a link to a blob outside.
         path = folder / file_name(side_file.location)
         if not (
             _is_relative(side_file.location) and path.is_symlink() and holds_ranges(path, side_file)
@@ -96,7 +97,7 @@ def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideF
             path = _inside([folder], folder, side_file.location)
         earlier = by_path[path].ranges if path in by_path else []
         by_path[path] = side_file._replace(ranges=earlier + side_file.ranges)
-    # Folded, because macOS and Windows take Data.bin and data.bin for one file.
+    # Names are compared without case, as macOS and Windows do.
     folded: dict[str, Path] = {}
     for path, side_file in by_path.items():
         if str(path).casefold() == str(folder / model.name).casefold():
@@ -114,7 +115,7 @@ def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideF
             staging.make_folder(path.parent)
             with staging.create(path, path.suffix) as file:
                 file.truncate(side_file.size)
-                for offset, data in followed(side_file.ranges, "restoring"):
+                for offset, data in with_progress(side_file.ranges, "restoring"):
                     file.seek(offset)
                     write_pieces(file, [data])
         elif not holds_ranges(path, side_file):
@@ -125,6 +126,7 @@ def stage_side_files(staging: Staging, model: Path, side_files: list[StoredSideF
 
 
 def holds_ranges(path: Path, side_file: StoredSideFile) -> bool:
+    """Whether the file at `path` has this side file's weights already."""
     if not path.is_file():
         return False
     existing = SideFile(side_file.location, path)

@@ -7,14 +7,14 @@ from ort_convert.errors import ConvertError
 
 
 def has_model_name(path: Path, suffixes: tuple[str, ...]) -> bool:
-    """The official tool's `*.optimized.onnx` are for viewing, and macOS keeps notes in `._*`."""
+    """False also for the official tool's `*.optimized.onnx`, and for macOS's `._*` notes."""
     name = path.name.lower()
     is_other = name.endswith(".optimized.onnx") or name.startswith("._")
     return path.suffix.lower() in suffixes and not is_other
 
 
 def find_models(folder: Path, suffixes: tuple[str, ...], may_be_empty: bool = False) -> list[Path]:
-    """At every depth, sorted. A folder that cannot be read is listed, to fail as a model does."""
+    """The models at every depth, sorted. An unreadable folder is listed too, to fail later."""
     unreadable: list[OSError] = []
     walk = os.walk(folder, onerror=unreadable.append)
     files = [Path(parent, name) for parent, _, names in walk for name in names]

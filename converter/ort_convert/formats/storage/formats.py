@@ -11,12 +11,12 @@ from ort_convert.graph.streams.source import Source
 Format = Literal["onnx", "ort"]
 MODEL_SUFFIXES = (".onnx", ".ort")
 IDENTIFIER_OFFSET = 4
-IR_VERSION_TAG, PRODUCER_TAG = b"\x08", b"\x12"  # Of the first two fields of a ModelProto.
+IR_VERSION_TAG, PRODUCER_TAG = b"\x08", b"\x12"  # A ModelProto starts with these two fields.
 
 NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 LFS_POINTER = b"version https://git-lfs"
-IMPOSTORS = {
+OTHER_KINDS = {
     (LFS_POINTER,): "a Git LFS pointer, not the model. Fetch it with `git lfs pull`.",
     (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--"): (
         "an HTML or XML page, not a model. Download the file itself, not the page about it."
@@ -28,7 +28,7 @@ IMPOSTORS = {
 
 
 def sniff(head: bytes) -> Format | None:
-    """What a file's first eight bytes show. ONNX has no mark, so None may yet be ONNX."""
+    """The format that a file's first eight bytes show. With None, it may still be ONNX."""
     starts_as_onnx = head.startswith(IR_VERSION_TAG)
     # An ONNX producer called "ORTModule" would put the same letters in the same place.
     names_producer = starts_as_onnx and head.startswith(PRODUCER_TAG, 2)
@@ -74,7 +74,7 @@ def identify(source: Source) -> Format:
             "the file is in ONNX's text syntax, not a binary model. Read it with "
             "`onnx.parser.parse_model`, and save it with `onnx.save`."
         )
-    for starts, description in IMPOSTORS.items():
+    for starts, description in OTHER_KINDS.items():
         if text.startswith(starts):
             raise InvalidModelError(f"the file is {description}")
     return "onnx"

@@ -10,13 +10,13 @@ def real(path: Path) -> Path:
 
 
 def side_path(model: Path, name: PurePath) -> Path:
-    """With the side file's own links kept: a build has to notice when one comes to lead away."""
+    """The path of a side file. Its own links stay, so that a build notices when one changes."""
     beside = model.parent / name
     return beside if os.path.isfile(beside) else _folder_of_target(model) / name
 
 
 def side_name(model: Path, path: Path) -> PurePath:
-    """What `side_path` takes to this path."""
+    """The reverse of `side_path`."""
     folders = (_folder_of_target(model), model.parent)
     names = (path.relative_to(folder) for folder in folders if path.is_relative_to(folder))
     return next((name for name in names if side_path(model, name) == path), path)

@@ -12,7 +12,7 @@ ATTEMPTS, SECONDS_BETWEEN = 100, 0.05
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Where the file system has no locks, the work goes ahead without."""
+    """Where the file system has no locks, the work goes ahead without one."""
     with ExitStack() as stack:
         if sys.platform == "win32":
             flags = os.O_CREAT | os.O_EXCL | os.O_TEMPORARY

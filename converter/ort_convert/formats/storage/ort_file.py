@@ -1,4 +1,4 @@
-"""Read the tables of an ORT file, and find where its plain part ends."""
+"""Read the tables of an ORT file, and find where its bare part ends."""
 
 from typing import NamedTuple
 
@@ -11,24 +11,24 @@ from ort_convert.graph.streams.source import Source
 
 class OrtFile(NamedTuple):
     model: OrtModel
-    plain_length: int  # All of the file, unless a supplement follows, whole or not.
+    bare_length: int  # The bytes before the supplement, be that whole or damaged.
     table_count: int
     table_depth: int
-    data_size: int  # Of tensors and attributes, with those that are shared counted each time.
+    data_size: int  # The bytes of tensors and attributes. Shared ones count at each use.
 
 
 def read_ort(source: Source) -> OrtFile:
     reader = Reader(source)
     model = reader.root("InferenceSession", load_session)
     footer = read_footer(source)
-    if footer and footer.fits(source) and footer.plain_length >= reader.extent:
-        plain_length = footer.plain_length
+    if footer and footer.fits(source) and footer.bare_length >= reader.extent:
+        bare_length = footer.bare_length
     else:
-        plain_length = find_header(source, reader.extent) or source.size
-    return OrtFile(model, plain_length, reader.visits, reader.deepest, reader.data_size)
+        bare_length = find_header(source, reader.extent) or source.size
+    return OrtFile(model, bare_length, reader.visits, reader.deepest, reader.data_size)
 
 
-def check_plain(source: Source, file: OrtFile) -> None:
-    """A file without a footer must not have the start of a supplement either."""
-    if file.plain_length < source.size:
+def check_not_cut_off(source: Source, file: OrtFile) -> None:
+    """Refuse a file that has the start of a supplement, but not its footer."""
+    if file.bare_length < source.size and not read_footer(source):
         raise damaged_supplement("its end is cut off or overwritten")

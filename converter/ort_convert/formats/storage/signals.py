@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Each system has only some of these. Ctrl-C raises an exception by itself.
-ENDING = tuple(
+ENDING_SIGNALS = tuple(
     getattr(signal, name)
     for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGBREAK")
     if hasattr(signal, name)
@@ -16,13 +16,17 @@ ENDING = tuple(
 
 @contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """One that is ignored, as under nohup, or that the caller handles, stays so."""
+    """Leaves alone a signal that is ignored, as under nohup, or that the caller handles."""
     is_main = threading.current_thread() is threading.main_thread()
-    taken = [number for number in ENDING if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    taken = [
+        number
+        for number in ENDING_SIGNALS
+        if is_main and signal.getsignal(number) == signal.SIG_DFL
+    ]
     received: list[int] = []
 
     def unwind(number: int, _: object) -> None:
-        if not received:  # A second one must not cut the clean-up short.
+        if not received:  # A second signal must not cut the clean-up short.
             received.append(number)
             sys.exit(128 + number)
 
@@ -33,5 +37,5 @@ def unwinding_on_signals() -> Iterator[None]:
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
-        if received:  # Also if the exception was swallowed, or another took its place.
+        if received:  # Exit also if the exception was swallowed, or replaced by another.
             sys.exit(128 + received[0])

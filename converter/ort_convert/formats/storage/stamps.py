@@ -5,13 +5,13 @@ from pathlib import Path, PurePath
 
 
 def stamp(path: Path) -> list[int] | None:
-    """The change time tells a file that was rewritten with the same size and date."""
+    """A file's size, modification time and change time. None if there is no such file."""
     found = identity(path)
     return found and found[:3]
 
 
 def identity(path: Path) -> list[int] | None:
-    """Its stamp, and which file it is: those that were unpacked together may share a stamp."""
+    """A file's stamp, device and inode. Files that were unpacked together may share a stamp."""
     try:
         status = path.stat()
     except OSError:
@@ -20,7 +20,7 @@ def identity(path: Path) -> list[int] | None:
 
 
 def is_settled(path: Path, name: PurePath, since: int) -> bool:
-    """Whether the file is unchanged, and so are the links and folders in `name`, its last part."""
+    """Whether the file, and each link and folder in its `name`, was last changed before then."""
     steps = [path, *path.parents][: len(name.parts)]
     try:
         return all(status.st_ctime_ns < since for status in (path.stat(), *map(os.lstat, steps)))

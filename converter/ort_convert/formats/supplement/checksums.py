@@ -1,4 +1,4 @@
-"""A checksum for each tensor of the plain file, so that a changed one is noticed and named."""
+"""A checksum for each tensor of the bare file, so that a changed one is noticed and named."""
 
 import struct
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from ort_convert.graph.streams.payloads import (
     FileRange,
     Payload,
     Stream,
+    Summed,
     checksum,
     length_of,
 )
@@ -22,43 +23,19 @@ from ort_convert.graph.streams.source import Source
 from ort_convert.graph.walk import all_graphs, own_tensors
 
 ROW = struct.Struct("<III")  # Position, length and CRC-32.
-CACHED = 1 << 18  # Bytes that are still in the cache when they are summed and written.
 
 
-class Summed(Stream):
-    """Takes its checksum in passing, so that no weight is read or computed twice."""
-
-    def __init__(self, inner: Stream) -> None:
-        self._inner = inner
-        self.length = inner.length
-        self.checksum = 0
-
-    def chunks(self) -> Iterator[bytes]:
-        inner, self.checksum = self._inner, 0
-        for chunk in inner.chunks(CACHED) if isinstance(inner, FileRange) else inner.chunks():
-            self.checksum = checksum([chunk], self.checksum)
-            yield chunk
-
-
-def with_checksums(plain: Flatbuffer) -> tuple[list[Payload], Stream]:
-    """The file's weights, and the rows, which must be read after them."""
-    summed = {piece: Summed(piece) for piece in plain.weights if isinstance(piece, Stream)}
-    tensors = sorted(plain.tensors.items(), key=lambda item: -item[1])
+def with_checksums(bare: Flatbuffer) -> tuple[list[Payload], Computed]:
+    """The file's weights, and their checksum rows. The rows must be read after the weights."""
+    summed: dict[Payload, Summed] = {w: Summed(w) for w in bare.weights if isinstance(w, Stream)}
 
     def rows() -> Iterator[bytes]:
-        yield b"".join(
-            ROW.pack(
-                len(plain.tables) - ref + 4,
-                length_of(data),
-                checksum([data]) if isinstance(data, bytes) else summed[data].checksum,
-            )
-            for data, ref in tensors
-        )
+        for data, ref in sorted(bare.tensors.items(), key=lambda item: -item[1]):
+            found = checksum([data]) if isinstance(data, bytes) else summed[data].checksum
+            yield ROW.pack(bare.position(ref), length_of(data), found)
 
-    weights: list[Payload] = [
-        piece if isinstance(piece, bytes) else summed[piece] for piece in plain.weights
-    ]
-    return weights, Computed(ROW.size * len(tensors), rows)
+    weights = [summed.get(piece, piece) for piece in bare.weights]
+    return weights, Computed(ROW.size * len(bare.tensors), lambda: [b"".join(rows())])
 
 
 def check_tensors(source: Source, rows: bytes) -> None:
@@ -68,17 +45,14 @@ def check_tensors(source: Source, rows: bytes) -> None:
             raise damaged_supplement("its checksums overlap, or lie outside the file")
         reached = position + length
         is_as_long = source.read(position - 4, 4) == length.to_bytes(4, "little")
-        if (
-            not is_as_long
-            or checksum(FileRange(source, position, length).chunks(CACHED)) != expected
-        ):
+        if not is_as_long or checksum(FileRange(source, position, length).chunks()) != expected:
             changed.append(position)
     if changed:
         raise _changed(source, changed)
 
 
 def stored_tensors(source: Source) -> Iterator[tuple[int, Tensor]]:
-    """Each with the position of its numbers."""
+    """The tensors of an ORT file, each with the position of its numbers."""
     for graph in all_graphs(Reader(source).root("InferenceSession", load_session).graph):
         for tensor in own_tensors(graph):
             if isinstance(tensor.payload, FileRange):

@@ -1,4 +1,4 @@
-"""The fixed frame of a supplement, the same in every version, so that any can be stripped."""
+"""A supplement's header and footer. They never change, so any release can strip any supplement."""
 
 import struct
 from typing import NamedTuple
@@ -14,18 +14,20 @@ FOOTER = struct.Struct(CHECKED_FIELDS.format + "I8s")
 STRING_CUT = struct.Struct("<II")
 DATA_CUT = struct.Struct("<IIIIBBBB")
 SIDE_RANGE = struct.Struct("<QII")
-WAY_ON = "Run `ort-convert strip`, then `to-onnx`, for an equivalent model instead of the source."
+STRIP_REMEDY = (
+    "Run `ort-convert strip`, then `to-onnx`, for an equivalent model instead of the source."
+)
 
 
 class Footer(NamedTuple):
-    plain_length: int
+    bare_length: int
     supplement_length: int  # From the header to the end of the file.
     index_length: int
     version: int
     checksum: int  # CRC-32 of the supplement, up to this field.
 
     def fits(self, source: Source) -> bool:
-        return self.plain_length + self.supplement_length == source.size
+        return self.bare_length + self.supplement_length == source.size
 
 
 def read_footer(source: Source) -> Footer | None:
@@ -36,10 +38,10 @@ def read_footer(source: Source) -> Footer | None:
 
 
 def find_header(source: Source, extent: int) -> int | None:
-    """Where a supplement starts whose footer is lost, given the end of the last table's data."""
+    """Find a supplement that has lost its footer. `extent` is where the model's data ends."""
     found = source.read(extent, min(256, source.size - extent)).find(HEADER)
     return extent + found if found >= 0 else None
 
 
 def damaged_supplement(fault: str) -> InvalidModelError:
-    return InvalidModelError(f"the supplement is damaged: {fault}. {WAY_ON}")
+    return InvalidModelError(f"the supplement is damaged: {fault}. {STRIP_REMEDY}")

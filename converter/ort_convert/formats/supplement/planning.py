@@ -1,4 +1,4 @@
-"""Find, for each tensor of the source, the cheapest way to get it back from the plain file."""
+"""Find, for each tensor of the source, the cheapest way to get it back from the bare file."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.formats.supplement.checksums import Summed
 from ort_convert.formats.supplement.recipes import MOST_STEPS, Part, Rebuilt, allowed_work
 from ort_convert.formats.supplement.residuals import BLOCK, residual
 from ort_convert.formats.supplement.steps import applied
@@ -16,6 +15,7 @@ from ort_convert.graph.streams.payloads import (
     FileRange,
     Payload,
     Stretch,
+    Summed,
     checksum,
     chunks_of,
     head_of,
@@ -24,14 +24,14 @@ from ort_convert.graph.streams.payloads import (
     same_bytes,
 )
 
-HEAD = 256  # Bytes that tell most tensors apart. Smaller ones are known by their contents.
-MOST_KEPT = 1 << 24  # Bytes of residuals. Further ones are computed again as they are written.
-RECIPE_COST, STEP_COST = 48, 24  # About the bytes that they take in the index.
-Link = tuple[Payload, Origin]  # A derived payload, and its way to one parent.
+HEAD = 256  # So many first bytes tell most tensors apart. Smaller tensors are compared whole.
+MOST_KEPT = 1 << 24  # Bytes of residuals to hold. Further ones are computed a second time.
+RECIPE_COST, STEP_COST = 48, 24  # About the bytes that a recipe and a step take in the index.
+Link = tuple[Payload, Origin]  # A derived payload, and its way back to one parent.
 
 
 class _Route(NamedTuple):
-    """From a stored payload to a stretch of another."""
+    """The links that lead from a stored payload back to a stretch of one that it came from."""
 
     offset: int
     length: int
@@ -39,20 +39,20 @@ class _Route(NamedTuple):
     links: tuple[Link, ...]
 
 
-class Planner:
+class RecipePlanner:
     def __init__(self, stored: Collection[Payload], file_size: int) -> None:
         self._stored = stored
         self._routes: dict[Payload, list[_Route]] = {}
         self._residuals: dict[tuple[Payload, Payload], Payload] = {}
-        self._summed: dict[Payload, Summed] = {}  # Those that a residual has read whole.
+        self._summed: dict[Payload, Summed] = {}  # The tensors whose checksum is known.
         self._work_left = allowed_work(file_size)
         self._room = MOST_KEPT
         for payload in stored:
             if origins_of(payload):
                 self._follow(payload, payload, ())
 
-    def ways(self, wanted: Sequence[Payload]) -> dict[Payload, Payload]:
-        """For those that need no copy: an equal payload that is stored, or a recipe."""
+    def ways_back(self, wanted: Sequence[Payload]) -> dict[Payload, Payload]:
+        """For each wanted payload that needs no copy: an equal stored payload, or a recipe."""
         ways: dict[Payload, Payload] = {p: p for p in wanted if p in self._stored}
         for payload in dict.fromkeys(p for p in wanted if p not in ways):
             known_as = read_all(payload) if length_of(payload) <= HEAD else payload
@@ -66,12 +66,12 @@ class Planner:
         for payload in missing:  # The optimiser stores equal weights once.
             twin = twins.get((length_of(payload), head_of(payload, HEAD)))
             is_equal = twin is not None and same_bytes(chunks_of(twin), chunks_of(payload))
-            if twin is not None and is_equal and self.affords(ways[twin]):
+            if twin is not None and is_equal and self._affords(ways[twin]):
                 ways[payload] = ways[twin]
         return ways
 
-    def affords(self, way: Payload) -> bool:
-        """Each use of a recipe is charged, as the reader charges it."""
+    def _affords(self, way: Payload) -> bool:
+        """Charge one use of a recipe as the reader will, unless that passes the reader's limit."""
         work = way.work if isinstance(way, Rebuilt) else 0
         if work > self._work_left:
             return False
@@ -92,7 +92,7 @@ class Planner:
     def _recipe(self, payload: Payload) -> Rebuilt | None:
         if payload not in self._routes:
             return None
-        with suppress(InvalidModelError):  # It passes a reader's limits.
+        with suppress(InvalidModelError):  # The recipe would pass a reader's limits.
             parts = list(self._parts(payload))
             steps = [step for part in parts for step in part.steps]
             cost = RECIPE_COST * len(parts) + sum(STEP_COST + length_of(s.data) for s in steps)
@@ -102,7 +102,7 @@ class Planner:
             if cost < length_of(payload):
                 summed = self._summed.get(payload)
                 recipe = Rebuilt(parts, summed.checksum if summed else checksum(chunks_of(payload)))
-                return recipe if self.affords(recipe) else None
+                return recipe if self._affords(recipe) else None
         return None
 
     def _parts(self, payload: Payload) -> Iterator[Part]:
@@ -127,7 +127,7 @@ class Planner:
         return Part(stored, tuple(steps))
 
     def _residual(self, child: Payload, origin: Origin) -> Payload:
-        """Empty where the steps are exact."""
+        """The corrections that the origin's steps need. Empty if the steps are exact."""
         if (child, origin.parent) not in self._residuals:
             close = child
             for step in origin.steps:

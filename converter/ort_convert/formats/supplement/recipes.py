@@ -11,19 +11,21 @@ from ort_convert.graph.streams.payloads import (
     SIZE_LIMIT,
     Payload,
     Stream,
-    checksum,
-    chunks_of,
+    Summed,
     length_of,
+    total_length,
 )
-from ort_convert.graph.streams.tiles import PASS_SIZE, passes
+from ort_convert.graph.streams.tiles import PART_SIZE, transposed_parts
 
 MOST_STEPS = 24
-MOST_BUFFERED = 2 * PASS_SIZE
-LEAST_WORK = 1 << 12  # What a step costs however small its tensor.
+MOST_BUFFERED = 2 * PART_SIZE
+LEAST_WORK = 1 << 12  # What a step is charged, however small its tensor.
 WITH_DATA = (Action.SCALE, Action.CORRECT)
 
 
 class Part(NamedTuple):
+    """Stored bytes, and the steps that turn them into a piece of the source's tensor."""
+
     stored: Payload
     steps: tuple[Step, ...] = ()
 
@@ -34,14 +36,14 @@ def allowed_work(file_size: int) -> int:
 
 
 class Rebuilt(Stream):
-    """The results of the parts, one after the other, held to a checksum."""
+    """A recipe. It reads as the results of its parts, which must match the checksum."""
 
     def __init__(self, parts: Sequence[Part], expected_checksum: int) -> None:
         self.parts = parts
         self.expected_checksum = expected_checksum
         self.work = 0
         self._results = list(map(self._result, parts))
-        self.length = sum(map(length_of, self._results))
+        self.length = total_length(self._results)
         if self.length > SIZE_LIMIT:
             raise damaged_supplement("a recipe describes a tensor of 2 GiB or more")
 
@@ -54,23 +56,19 @@ class Rebuilt(Stream):
             buffered += length_of(step.data) * (step.action == Action.SCALE)
             if step.action == Action.PERMUTE:
                 width, *numbers = step.numbers
-                readings = len(
-                    passes(width, numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
-                )
+                rank = len(numbers) // 2
+                readings = len(transposed_parts(width, numbers[:rank], numbers[rank:]))
                 work *= max(1, readings)
-                buffered += min(given, PASS_SIZE) * bool(readings)
+                buffered += min(given, PART_SIZE) * bool(readings)
         if len(part.steps) > MOST_STEPS or buffered > MOST_BUFFERED:
             raise damaged_supplement("a recipe has too many steps")
         self.work += work
         return payload
 
     def chunks(self) -> Iterator[bytes]:
-        running = 0
-        for result in self._results:
-            for chunk in chunks_of(result):
-                running = checksum([chunk], running)
-                yield chunk
-        if running != self.expected_checksum:
+        summed = Summed(*self._results)
+        yield from summed.chunks()
+        if summed.checksum != self.expected_checksum:
             raise damaged_supplement("a recipe does not give the source's tensor")
 
 

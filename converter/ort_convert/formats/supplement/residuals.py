@@ -1,4 +1,4 @@
-"""The few last bits by which a recipe's result misses the source, in under a bit an element."""
+"""A residual: the corrections for a recipe whose result misses the source in its last bits."""
 
 from collections.abc import Iterator
 
@@ -7,9 +7,9 @@ import numpy as np
 from ort_convert.formats.supplement.footer import damaged_supplement
 from ort_convert.graph.streams.payloads import Payload, chunks_of, even_views
 
-BLOCK = 1 << 16  # Elements.
-SKIP, LITERAL = 3, 7  # Of a code's low three bits. The others add -3 to 3.
-STRIDE_BITS = 5  # The others of a code.
+BLOCK = 1 << 16  # Elements that share one count of codes.
+SKIP, LITERAL = 3, 7  # Kinds of code. Any kind but LITERAL adds `kind - SKIP` to its element.
+GAP_BITS = 5  # A code has these bits for the elements to skip, and three for its kind.
 
 
 def residual(close: Payload, exact: Payload, width: int) -> Iterator[bytes]:
@@ -21,7 +21,7 @@ def residual(close: Payload, exact: Payload, width: int) -> Iterator[bytes]:
         errors, gaps = numbers[wrong] - guesses[wrong], wrong.astype(np.int32)
         gaps[1:] -= gaps[:-1] + 1
         kinds = np.minimum((errors + SKIP).view(f"<u{width}"), LITERAL).astype(np.uint8)
-        places = np.cumsum((gaps >> STRIDE_BITS) + 1) - 1
+        places = np.cumsum((gaps >> GAP_BITS) + 1) - 1
         codes = np.full(places[-1] + 1 if len(places) else 0, 0xF8 | SKIP, np.uint8)
         codes[places] = gaps.astype(np.uint8) << 3 | kinds
         literals = numbers[wrong[kinds == LITERAL]]

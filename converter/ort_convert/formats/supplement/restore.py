@@ -2,12 +2,13 @@
 
 import heapq
 from collections.abc import Iterator
+from copy import copy
 from itertools import chain
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
-from ort_convert.formats.onnx.numbers import spell
-from ort_convert.formats.onnx.source_map import DataSite
+from ort_convert.formats.onnx.numbers import encode_numbers
+from ort_convert.formats.onnx.source_map import NumberRun
 from ort_convert.formats.ort.reader import Reader, Table, required
 from ort_convert.formats.supplement.checksums import ROW, check_tensors, stored_tensors
 from ort_convert.formats.supplement.footer import (
@@ -17,10 +18,11 @@ from ort_convert.formats.supplement.footer import (
     HEADER,
     SIDE_RANGE,
     STRING_CUT,
+    STRIP_REMEDY,
     VERSION,
-    WAY_ON,
     Footer,
     damaged_supplement,
+    read_footer,
 )
 from ort_convert.formats.supplement.recipes import Rebuilt, allowed_work, load_recipe
 from ort_convert.graph.streams.payloads import (
@@ -29,13 +31,13 @@ from ort_convert.graph.streams.payloads import (
     SIZE_LIMIT,
     VERBATIM,
     FileRange,
+    NumberEncoding,
     Payload,
-    Spelling,
     Stream,
     checksum,
     read_all,
 )
-from ort_convert.graph.streams.progress import followed
+from ort_convert.graph.streams.progress import with_progress
 from ort_convert.graph.streams.source import Source
 
 MAX_SIDE_FILE = 1 << 40
@@ -59,21 +61,22 @@ class _DataCut(NamedTuple):
 
 
 def _edited(what: str) -> InvalidModelError:
-    return InvalidModelError(f"{what}, so the supplement no longer fits. {WAY_ON}")
+    return InvalidModelError(f"{what}, so the supplement no longer fits. {STRIP_REMEDY}")
 
 
 class Supplement:
-    """A supplement whose checksums hold: those of the weights too, if it `reads_weights`."""
+    """A supplement that has passed its checksums. `reads_weights` includes the weights' ones."""
 
     def __init__(self, source: Source, footer: Footer, reads_weights: bool = True) -> None:
         self._source = source
         self._work_left = allowed_work(source.size)
         self.version = footer.version
+        self.position = footer.bare_length
         index = Source.of_bytes(_checked_index(source, footer))
         try:
             Reader(index).root("Supplement", self._load_index)
         except ConvertError as error:
-            is_named = error.cause.endswith(WAY_ON)
+            is_named = error.cause.endswith(STRIP_REMEDY)
             raise (error if is_named else damaged_supplement("its index cannot be read")) from None
         self._tables = source.read(0, self.tables_length)
         if reads_weights:
@@ -118,7 +121,7 @@ class Supplement:
         return FileRange(self._source, position, length)
 
     def _charge(self, number: int, length: int) -> Rebuilt:
-        """A recipe, for one use."""
+        """Return a recipe, and charge one use of it to the limit on work."""
         if number >= len(self.recipes) or self.recipes[number].length != length:
             raise damaged_supplement("a recipe is missing, or has another length than its tensor")
         self._work_left -= self.recipes[number].work
@@ -127,7 +130,7 @@ class Supplement:
         return self.recipes[number]
 
     def unchecked_tensors(self) -> list[str]:
-        """Version 1 has no checksums. These weights are not part of the source either."""
+        """In version 1, which has no checksums: the weights that restoring does not read either."""
         if self.version > 1:
             return []
         used = {row[2] for row in DATA_CUT.iter_unpack(self._data)}
@@ -141,20 +144,27 @@ class Supplement:
 
     def pieces(self) -> Iterator[Payload]:
         """The source file. Small parts are joined; weights stay ranges of the .ort file."""
-        tables, skeleton = self._tables, _Cursor(self._skeleton)
+        tables, skeleton = self._tables, self._skeleton
+        at, end = skeleton.offset, skeleton.offset + skeleton.length
+        source = copy(self._source)  # The copy has a window of its own, which stays at `at`.
         pending = bytearray()
         written = 0
         # Strings are many, so their cuts stay bare pairs of an offset and a position in the tables.
-        data_cuts = map(_DataCut._make, followed([*DATA_CUT.iter_unpack(self._data)], "restoring"))
+        data_cuts = map(
+            _DataCut._make, with_progress([*DATA_CUT.iter_unpack(self._data)], "restoring")
+        )
         for cut in heapq.merge(STRING_CUT.iter_unpack(self._strings), data_cuts):
             data = cut if isinstance(cut, _DataCut) else None
             offset, position = (data.offset, data.stored_offset) if data else cut
             gap = offset - written
+            if not 0 <= gap <= end - at:
+                raise damaged_supplement("its cuts overlap, or lie outside the source")
             if gap < CHUNK_SIZE:
-                pending += skeleton.read(gap)
+                pending += source.read(at, gap)
             else:
-                yield from (bytes(pending), skeleton.skip(gap))
+                yield from (bytes(pending), FileRange(source, at, gap))
                 pending.clear()
+            at += gap
             if data is None:
                 start = position + 4
                 length = int.from_bytes(tables[position:start], "little")
@@ -171,67 +181,44 @@ class Supplement:
                 pending.clear()
             if data:
                 yield from self._numbers(data)
-        yield from (bytes(pending), skeleton.skip(skeleton.remaining))
+        yield from (bytes(pending), FileRange(source, at, end - at))
 
-    def sites(self) -> list[DataSite]:
+    def number_runs(self) -> list[NumberRun]:
         """The source's runs of numbers, each with the stored range or the recipe that gives it."""
-        return [self._site(_DataCut._make(row)) for row in DATA_CUT.iter_unpack(self._data)]
+        return [self._run(_DataCut._make(row)) for row in DATA_CUT.iter_unpack(self._data)]
 
-    def _site(self, cut: _DataCut) -> DataSite:
+    def _run(self, cut: _DataCut) -> NumberRun:
         at = cut.stored_offset
         data = self.recipes[at] if cut.is_rebuilt else self._range(at, cut.stored_length)
-        return DataSite(cut.offset, cut.length, data, Spelling(*cut[4:7]))
+        return NumberRun(
+            cut.offset, cut.length, data, NumberEncoding(cut.width, cut.varint, cut.tag)
+        )
 
     def _numbers(self, cut: _DataCut) -> Iterator[Payload]:
-        position, (_, length, data, spelling) = cut.stored_offset, self._site(cut)
+        position, (_, length, data, encoding) = cut.stored_offset, self._run(cut)
         assert isinstance(data, Stream)
-        is_known = spelling.width in (1, 2, 4, 8) and spelling.varint <= SIGNED_VARINT
-        if not is_known or data.length % spelling.width:
+        is_known = encoding.width in (1, 2, 4, 8) and encoding.varint <= SIGNED_VARINT
+        if not is_known or data.length % encoding.width:
             raise damaged_supplement("it names an unknown encoding")
         # In version 1, no checksum covers the length that stands before each weight.
         is_unchecked = self.version == 1 and position > max(4, len(self._tables))
         if is_unchecked and self._source.read(position - 4, 4) != data.length.to_bytes(4, "little"):
             raise _edited("a tensor's length was edited or damaged after conversion")
-        if spelling == VERBATIM:
+        if encoding == VERBATIM:
             length -= data.length
             yield data
         else:
-            for chunk in spell(data, spelling):
+            for chunk in encode_numbers(data, encoding):
                 length -= len(chunk)
                 yield chunk
         if length:
             raise _edited("an edit changed the length of numbers that the source stores as varints")
 
 
-class _Cursor:
-    """Reads the skeleton from front to back, with a buffer that other reads do not disturb."""
-
-    def __init__(self, skeleton: FileRange) -> None:
-        self._skeleton = skeleton
-        self._buffer = b""
-        self._at = 0
-        self.remaining = skeleton.length
-
-    def read(self, length: int) -> bytes:
-        if not 0 <= length <= len(self._buffer) - self._at:
-            ahead = self.skip(length)
-            self.remaining += length
-            ahead.length = min(self.remaining, CHUNK_SIZE)
-            self._buffer = read_all(ahead)
-        self._at += length
-        self.remaining -= length
-        return self._buffer[self._at - length : self._at]
-
-    def skip(self, length: int) -> FileRange:
-        if not 0 <= length <= self.remaining:
-            raise damaged_supplement("its cuts overlap, or lie outside the source")
-        skeleton = self._skeleton
-        skipped = FileRange(
-            skeleton.file, skeleton.offset + skeleton.length - self.remaining, length
-        )
-        self.remaining -= length
-        self._buffer, self._at = b"", 0
-        return skipped
+def open_supplement(source: Source, reads_weights: bool = True) -> Supplement | None:
+    """The file's supplement, checked. None if the file does not end in a footer."""
+    footer = read_footer(source)
+    return footer and Supplement(source, footer, reads_weights)
 
 
 def _checked_index(source: Source, footer: Footer) -> bytes:
@@ -245,7 +232,7 @@ def _checked_index(source: Source, footer: Footer) -> bytes:
     if not 1 <= footer.version <= VERSION:
         raise UnsupportedModelError(
             f"the supplement has the newer version {footer.version}, and this ort-convert reads "
-            f"versions up to {VERSION}. Upgrade ort-convert. Or: {WAY_ON}"
+            f"versions up to {VERSION}. Upgrade ort-convert. Or: {STRIP_REMEDY}"
         )
     if not footer.fits(source):
         raise _edited("the model was rewritten by another tool")

@@ -24,7 +24,7 @@ from ort_convert.graph.streams.tiles import Array, as_chunks, permuted, tiles_of
 
 WIDTHS = (1, 2, 4, 8)
 MOST_AXES = 32
-CACHED = CHUNK_SIZE // 8  # Bytes whose float64 copies still fit a core's cache.
+CACHED = CHUNK_SIZE // 8  # A tile of so many bytes still fits a core's cache as float64.
 BYTE = np.dtype("u1")
 FLOATS = {elements.FLOAT16: "<f2", elements.FLOAT: "<f4", elements.DOUBLE: "<f8"}
 INTEGERS = {
@@ -63,7 +63,7 @@ def _flat(payload: Payload, dtype: np.dtype[Any]) -> Iterator[Array]:
 
 
 def _rounded(exact: Array, dtype: np.dtype[Any]) -> Array:
-    """The bits of a NaN depend on the machine, so it becomes 0."""
+    """Cast the array. A NaN becomes 0, since its bits would depend on the machine."""
     with np.errstate(all="ignore"):
         is_nan = np.isnan(exact)
         return (np.where(is_nan, 0, exact) if is_nan.any() else exact).astype(dtype, copy=False)

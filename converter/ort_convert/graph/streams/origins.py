@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from ort_convert.graph.streams.payloads import Computed, Payload
 
-MOST_FACTORS = 1 << 20  # Of one scale, which a reader holds in memory.
+MOST_FACTORS = 1 << 20  # A reader holds all factors of a scale step in memory.
 
 
 class Action(IntEnum):
-    """Files hold these numbers."""
+    """What a step does. Files hold these numbers, so they must never change."""
 
     PERMUTE = 1
     SLICE = 2
@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """The steps turn the derived payload into a stretch of this parent."""
+    """The steps that turn a derived payload into the bytes of `parent` from `offset` on."""
 
     parent: Payload
     steps: tuple[Step, ...] = ()
@@ -40,14 +40,15 @@ class Origin(NamedTuple):
 
 
 class Derived(Computed):
-    __slots__ = ("depth", "origins", "sources")
-    depth: int  # The derivations that one reading repeats.
+    """A weight that the optimiser has computed from others."""
+
+    depth: int  # How many derivations deep the payload is. Each reading repeats them all.
     origins: tuple[Origin, ...]
     sources: list[Payload]
 
 
 class Held(bytes):
-    """A derived payload that is small enough to keep."""
+    """A derived payload that is small enough to hold in memory."""
 
     origins: tuple[Origin, ...] = ()
 

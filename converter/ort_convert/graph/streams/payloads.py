@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError
-from ort_convert.graph.streams.progress import ONE_WEIGHT, followed
+from ort_convert.graph.streams.progress import ONE_WEIGHT, with_progress
 from ort_convert.graph.streams.source import SideFile, Source
 
 CHUNK_SIZE = 1 << 20
@@ -15,7 +15,6 @@ SIZE_LIMIT = 2**31 - 1  # Protobuf and FlatBuffers both stop short of 2 GiB.
 class Stream:
     """Bytes that are produced on demand. Streams are equal only to themselves."""
 
-    __slots__ = ("length",)
     length: int
 
     def chunks(self) -> Iterator[bytes]:
@@ -23,7 +22,7 @@ class Stream:
 
 
 class FileRange(Stream):
-    __slots__ = ("file", "offset")
+    """Bytes that still lie in a file."""
 
     def __init__(self, file: Source | SideFile, offset: int, length: int) -> None:
         self.file = file
@@ -31,23 +30,18 @@ class FileRange(Stream):
         self.length = length
 
     def chunks(self, size: int = CHUNK_SIZE) -> Iterator[bytes]:
-        end = self.offset + self.length
-        with self.file.opened() as source:
-            for offset in followed(range(self.offset, end, size), ONE_WEIGHT):
-                yield source.read(offset, min(size, end - offset))
+        return self.parts(_even_sizes(self.length, size))
 
     def parts(self, sizes: Sequence[int]) -> Iterator[bytes]:
         offset = self.offset
         with self.file.opened() as source:
-            for size in followed(sizes, ONE_WEIGHT):
+            for size in with_progress(sizes, ONE_WEIGHT):
                 yield source.read(offset, size)
                 offset += size
 
 
 class Computed(Stream):
-    """Derived weights. They are made anew for each reading, so that only one is ever in memory."""
-
-    __slots__ = ("_produce",)
+    """Bytes that a function makes anew for each reading, so that they are never held whole."""
 
     def __init__(self, length: int, produce: Callable[[], Iterable[bytes]]) -> None:
         self.length = length
@@ -58,11 +52,11 @@ class Computed(Stream):
         for chunk in self._produce():
             made += len(chunk)
             yield chunk
-        assert made == self.length  # The file's offsets were planned by it.
+        assert made == self.length  # The file's offsets were planned with this length.
 
 
 class Stretch(Stream):
-    __slots__ = ("offset", "whole")
+    """A part of another payload."""
 
     def __init__(self, whole: "Payload", offset: int, length: int) -> None:
         self.whole = whole
@@ -82,8 +76,6 @@ class Stretch(Stream):
 class Unavailable(Stream):
     """Data that cannot be read. A model that has such a tensor can still be inspected."""
 
-    __slots__ = ("error",)
-
     def __init__(self, error: ConvertError) -> None:
         self.error = error
         self.length = 0
@@ -92,11 +84,26 @@ class Unavailable(Stream):
         raise self.error
 
 
+class Summed(Stream):
+    """Payloads in a row. Reading them takes their checksum, so that none is read twice."""
+
+    def __init__(self, *pieces: "Payload") -> None:
+        self._pieces = pieces
+        self.length = total_length(pieces)
+        self.checksum = 0
+
+    def chunks(self) -> Iterator[bytes]:
+        self.checksum = 0
+        for chunk in all_chunks(self._pieces):
+            self.checksum = zlib.crc32(chunk, self.checksum)
+            yield chunk
+
+
 Payload = bytes | Stream
 
 
-class Spelling(NamedTuple):
-    """How a protobuf field spells numbers that the ORT format holds at a fixed width."""
+class NumberEncoding(NamedTuple):
+    """How a protobuf field encodes numbers that the ORT format holds at a fixed width."""
 
     width: int = 1
     varint: int = 0  # One of the three constants below.
@@ -104,11 +111,15 @@ class Spelling(NamedTuple):
 
 
 FIXED, UNSIGNED_VARINT, SIGNED_VARINT = range(3)
-VERBATIM = Spelling()
+VERBATIM = NumberEncoding()
 
 
 def length_of(payload: Payload) -> int:
     return len(payload) if isinstance(payload, bytes) else payload.length
+
+
+def total_length(pieces: Iterable[Payload]) -> int:
+    return sum(map(length_of, pieces))
 
 
 def chunks_of(payload: Payload) -> Iterable[bytes]:
@@ -149,7 +160,7 @@ def sized_chunks(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[byte
 
 
 def sized_views(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes | memoryview]:
-    """The same, with no copy of what lies within one chunk."""
+    """As `sized_chunks`, but a part that lies within one chunk is not copied."""
     pending, source = memoryview(b""), iter(chunks)
     for size in sizes:
         parts = []
@@ -161,17 +172,21 @@ def sized_views(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes
 
 
 def even_views(payload: Payload, size: int) -> Iterator[bytes | memoryview]:
-    """In parts of `size`, but for the last."""
-    length = length_of(payload)
-    return sized_views(
-        chunks_of(payload), (min(size, length - at) for at in range(0, length, size))
-    )
+    """The payload in parts of `size`, but for the last."""
+    return sized_views(chunks_of(payload), _even_sizes(length_of(payload), size))
+
+
+def _even_sizes(length: int, size: int) -> list[int]:
+    whole, rest = divmod(length, size)
+    return [size] * whole + [rest] * bool(rest)
 
 
 def head_of(payload: Payload, size: int) -> bytes:
     """The first bytes. A range of a file reads no more than those."""
-    chunks = payload.chunks(size) if isinstance(payload, FileRange) else chunks_of(payload)
-    return next(sized_chunks(chunks, [min(size, length_of(payload))]))
+    sizes = [min(size, length_of(payload))]
+    if isinstance(payload, FileRange):
+        return next(payload.parts(sizes))
+    return next(sized_chunks(chunks_of(payload), sizes))
 
 
 def same_bytes(left: Iterable[bytes], right: Iterable[bytes]) -> bool:

@@ -9,14 +9,15 @@ if TYPE_CHECKING:
     from ort_convert.results import Progress
 
 T = TypeVar("T")
-ONE_WEIGHT = "a large weight"  # This stage is shown only while it holds up the others.
-FEW = 16  # A loop of no more steps is not worth a bar.
+ONE_WEIGHT = "a large weight"  # This stage is shown only when no other makes progress.
+FEW = 16  # A loop of so few steps is not worth a bar.
 
 listener: ContextVar["Progress | None"] = ContextVar("listener", default=None)
 
 
 @contextmanager
 def listening(on_progress: "Progress | None") -> Iterator[None]:
+    """Report progress to this function, or if it is None, to the one that listens already."""
     token = listener.set(on_progress or listener.get())
     try:
         yield
@@ -29,12 +30,12 @@ def report_progress(stage: str, share: float) -> None:
         on_progress(stage, share)
 
 
-def followed(items: Sequence[T], stage: str) -> Iterable[T]:
-    on_progress = listener.get()
-    return _reporting(items, stage, on_progress) if on_progress and len(items) > FEW else items
+def with_progress(items: Sequence[T], stage: str) -> Iterable[T]:
+    """The items. Iterating over them reports the share that is done."""
+    return _reporting(items, stage) if len(items) > FEW and listener.get() else items
 
 
-def _reporting(items: Sequence[T], stage: str, on_progress: "Progress") -> Iterator[T]:
+def _reporting(items: Sequence[T], stage: str) -> Iterator[T]:
     for done, item in enumerate(items):
-        on_progress(stage, done / len(items))
+        report_progress(stage, done / len(items))
         yield item

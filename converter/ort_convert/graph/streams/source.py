@@ -1,4 +1,7 @@
-"""Bounded reads from a file or from bytes. Nothing is mapped: a mapped file that shrinks kills."""
+"""Bounded reads from a file or from bytes.
+
+Files are not mapped, since reading a mapped file that has shrunk kills the process.
+"""
 
 import io
 import os
@@ -44,12 +47,8 @@ class Source:
         self._window_start = offset
         return self._window[:length]
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.file.seek(offset)
-        if self.file.readinto(buffer) != len(buffer) or self._current_stamp() != self.stamp:
-            raise self.changed()
-
     def opened(self) -> AbstractContextManager["Source"]:
+        """Lets a reader treat an open file and a `SideFile` alike."""
         return nullcontext(self)
 
     def use_mapping(self, mapping: "mmap.mmap") -> None:
@@ -57,7 +56,7 @@ class Source:
         self._window, self._window_start = mapping, 0
 
     def check_unchanged(self) -> None:
-        """Raise if the path has come to lead to other contents, which may have other side files."""
+        """Raise if the path leads to another file by now, which may have other side files."""
         if self.path:
             with open_source(self.path) as now:
                 if now.stamp != self.stamp:
@@ -70,7 +69,7 @@ class Source:
         )
 
     def _current_stamp(self) -> tuple[int, ...] | None:
-        """The change time tells a file that was rewritten with the same size and date."""
+        """The change time gives away a file that was rewritten with the same size and date."""
         if self.path is None:
             return None
         status = os.fstat(self.file.fileno())

@@ -4,14 +4,16 @@ from bisect import bisect_right
 from itertools import accumulate
 from operator import itemgetter
 
-from ort_convert.graph.streams.payloads import FileRange, Payload, length_of
-from ort_convert.graph.streams.source import WINDOW_SIZE, Source
+from ort_convert.graph.streams.payloads import FileRange, length_of
+from ort_convert.graph.streams.source import Source
+
+Piece = bytes | FileRange
 
 
 class Spliced(Source):
-    """Bytes, and ranges of the original, one after the other."""
+    """Reads as its pieces would if joined. Each is new bytes, or a range of the original."""
 
-    def __init__(self, original: Source, pieces: list[Payload]) -> None:
+    def __init__(self, original: Source, pieces: list[Piece]) -> None:
         super().__init__(original.file, original.path)
         self._original = original
         self._pieces = pieces
@@ -19,28 +21,19 @@ class Spliced(Source):
         self.size = self._starts[-1]
 
     def moved(self, offsets: list[int]) -> list[int]:
-        """Where bytes of the original lie now. They must be among those that were kept."""
+        """The new offsets of bytes of the original, which must not have been edited out."""
         pairs = zip(self._pieces, self._starts, strict=False)
         kept = [(p.offset, at - p.offset) for p, at in pairs if isinstance(p, FileRange)]
         return [at + kept[bisect_right(kept, at, key=itemgetter(0)) - 1][1] for at in offsets]
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        index = bisect_right(self._starts, offset) - 1
-        while buffer:
-            if index == len(self._pieces):
-                raise self.changed()
-            piece, at = self._pieces[index], offset - self._starts[index]
-            size = min(len(buffer), length_of(piece) - at)
-            if isinstance(piece, FileRange) and size < WINDOW_SIZE:
-                buffer[:size] = self._original.read(piece.offset + at, size)
-            elif isinstance(piece, FileRange):
-                self._original.read_into(piece.offset + at, buffer[:size])
-            else:
-                assert isinstance(piece, bytes)
-                buffer[:size] = piece[at : at + size]
-            buffer, offset, index = buffer[size:], offset + size, index + 1
-
     def _read_file(self, offset: int, length: int) -> bytes:
-        buffer = bytearray(length)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
+        parts, index = [], bisect_right(self._starts, offset) - 1
+        while length:
+            piece, at = self._pieces[index], offset - self._starts[index]
+            size = min(length, length_of(piece) - at)
+            if isinstance(piece, FileRange):
+                parts.append(self._original.read(piece.offset + at, size))
+            else:
+                parts.append(piece[at : at + size])
+            offset, length, index = offset + size, length - size, index + 1
+        return b"".join(parts)

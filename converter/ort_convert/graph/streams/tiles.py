@@ -16,17 +16,17 @@ from ort_convert.graph.streams.payloads import (
     length_of,
     sized_views,
 )
-from ort_convert.graph.streams.progress import ONE_WEIGHT, followed
+from ort_convert.graph.streams.progress import ONE_WEIGHT, with_progress
 
 Array = NDArray[Any]
-Region = tuple[slice, ...]  # A run on each axis.
-PASS_SIZE = 1 << 25  # The bytes of a transposed matrix that are in memory at once.
+Region = tuple[slice, ...]  # A part of an array: one slice for each axis.
+PART_SIZE = 1 << 25  # The bytes of a transposed matrix that are in memory at once.
 MOST_READINGS = 4  # A matrix of more parts goes through a file, which keeps the time linear.
-BAND_SIZE = 1 << 23  # Large enough that the blocks of that file are few.
+BAND_SIZE = 1 << 23  # Bytes read at once for that file. Larger bands make fewer blocks in it.
 
 
 def tiling(dims: Sequence[int], most: int) -> Iterator[Region]:
-    """Regions of at most so many elements that follow each other in storage."""
+    """Cut an array into regions of at most `most` elements, in the order of its storage."""
     if not dims or not all(dims):
         yield from [()] * (not dims)
         return
@@ -45,12 +45,12 @@ def extent(region: Region) -> tuple[int, ...]:
 def tiles_of(
     payload: Payload, dtype: np.dtype[Any], dims: Sequence[int], size: int = CHUNK_SIZE
 ) -> Iterator[tuple[Region, Array]]:
-    """Parts of the array's own rank and of at most `size` bytes, each with its place."""
+    """The array in tiles of at most `size` bytes, each with its region and with every axis."""
     regions, measured = tee(tiling(dims, size // dtype.itemsize))
     lengths = (prod(extent(region)) * dtype.itemsize for region in measured)
     is_whole = length_of(payload) == prod(dims) * dtype.itemsize
     parts = sized_views(chunks_of(payload), lengths)
-    if isinstance(payload, FileRange) and is_whole:  # Each is then read straight into the cache.
+    if isinstance(payload, FileRange) and is_whole:  # Reading tile by tile saves a copy.
         parts = payload.parts(list(lengths))
     for region, chunk in zip(regions, parts, strict=True):
         yield region, np.frombuffer(chunk, dtype).reshape(extent(region))
@@ -63,19 +63,19 @@ def as_chunks(arrays: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[bytes]:
         yield from (flat[at : at + step].tobytes() for at in range(0, len(flat), step))
 
 
-def passes(width: int, dims: Sequence[int], order: Sequence[int]) -> list[Region]:
-    """The parts of a transposed array that are filled one by one, if tiles will not do."""
+def transposed_parts(width: int, dims: Sequence[int], order: Sequence[int]) -> list[Region]:
+    """The parts in which a transposed array is filled. Empty if each tile transposes alone."""
     kept = next((axis for axis, source in enumerate(order) if axis != source), len(order))
     if prod(dims[kept:]) * width <= CHUNK_SIZE:  # Nothing moves out of its tile.
         return []
-    return list(tiling([dims[axis] for axis in order], PASS_SIZE // width))
+    return list(tiling([dims[axis] for axis in order], PART_SIZE // width))
 
 
 def permuted(
     payload: Payload, dtype: np.dtype[Any], dims: Sequence[int], order: Sequence[int]
 ) -> Iterator[Array]:
     """The elements of the transposed array, in order."""
-    parts = passes(dtype.itemsize, dims, order)
+    parts = transposed_parts(dtype.itemsize, dims, order)
     if not parts:
         yield from (tile.transpose(order) for _, tile in tiles_of(payload, dtype, dims))
     elif len(parts) > MOST_READINGS:
@@ -83,7 +83,7 @@ def permuted(
 
         try:
             with tempfile.TemporaryFile() as file:
-                yield from _through(file, payload, dtype, dims, order, parts)
+                yield from _permuted_through(file, payload, dtype, dims, order, parts)
         except OSError as error:
             error.filename = error.filename or tempfile.gettempdir()
             raise
@@ -96,7 +96,7 @@ def permuted(
             yield part
 
 
-def _through(
+def _permuted_through(
     file: IO[bytes],
     payload: Payload,
     dtype: np.dtype[Any],
@@ -113,7 +113,7 @@ def _through(
                 file.seek(ends[index])
                 ends[index] += file.write(band.transpose(order)[in_band].copy().data)
     file.seek(0)
-    for wanted in followed(parts, ONE_WEIGHT):
+    for wanted in with_progress(parts, ONE_WEIGHT):
         part = np.empty(extent(wanted), dtype)
         for region in bands:
             for _, in_part in _overlap(region, order, wanted):

@@ -12,11 +12,10 @@ from ort_convert.passes.lowering.casts import insert_float16_casts
 from ort_convert.passes.lowering.dequantize import DEQUANTIZE, unshare_dequantize_nodes
 from ort_convert.passes.lowering.expansion import check_expansion
 from ort_convert.passes.lowering.plans import NodePlanner
-from ort_convert.passes.lowering.repairs import lower_unused_opset
 from ort_convert.passes.lowering.resolve import resolve_graph
 from ort_convert.passes.lowering.respelling import respell
 from ort_convert.passes.lowering.sizing import check_reshapes, fix_sizes
-from ort_convert.passes.lowering.unused import drop_unloadable_constants
+from ort_convert.passes.lowering.unused import drop_unloadable_constants, lower_unused_opset
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.jumps import jumping_values, upstream

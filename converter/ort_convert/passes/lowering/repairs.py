@@ -1,15 +1,16 @@
-"""Mend what keeps the model of an ORT file from loading, where its meaning stays."""
+"""Put the model of any ORT file into the form that we write, without changing what it computes."""
 
 from collections import Counter
-from functools import cache
+from collections.abc import Callable
 
-from ort_convert.errors import printable
-from ort_convert.graph.model import Model, Operation, OrtModel
-from ort_convert.graph.walk import all_graphs, all_operations
-from ort_convert.target.checks.wiring import custom_keys, schema_of
+from ort_convert.errors import printable, raise_error
+from ort_convert.graph.model import Operation, OrtModel
+from ort_convert.graph.walk import all_graphs, all_operations, defined_names, names_read
+from ort_convert.passes.lowering.unused import lower_unused_opset
+from ort_convert.target.checks.stored import check_graph
+from ort_convert.target.checks.wiring import schema_of
 from ort_convert.target.faults import faults_of
-from ort_convert.target.operators.catalogue import find_schema, newest_opset
-from ort_convert.target.operators.releases import OLDEST_RELEASE
+from ort_convert.target.operators.catalogue import find_schema
 from ort_convert.target.operators.saved_fusions import (
     needs_full_build,
     replayed_convolutions,
@@ -19,58 +20,60 @@ from ort_convert.target.operators.signatures import as_stored
 from ort_convert.target.operators.typed_node import TypedNode
 from ort_convert.target.target import Target
 
-HIGHEST_COMMON_OPSET = newest_opset("", OLDEST_RELEASE)
-# A later version of these means something else by the same inputs and default attributes.
+# Later versions of these operators compute something else from the same inputs and defaults.
 REDEFINED = {"DFT", "GroupNormalization", "Hardmax", "LogSoftmax", "RoiAlign", "Softmax"}
 
 
-def match_versions_to_opsets(model: Model) -> None:
-    """Give a node that is too new for its opset the version that a full build looks up."""
+def repair(model: OrtModel, target: Target) -> list[str]:
+    """Change the model in place, and return the warnings.
 
-    @cache
-    def matched(operation: Operation) -> Operation:
-        opset = model.opsets.get(operation.domain, 0)
-        stated, due = schema_of(operation), find_schema(operation.domain, operation.op_type, opset)
-        if not (stated and due and due.since_version < operation.since_version):
-            return operation
-        if operation.op_type in REDEFINED:
-            return operation
-        later = {a.name: a.value for a in stated.defaults if a.name not in due.attributes}
-        kept = [a for a in operation.attributes if a.name not in later or later[a.name] != a.value]
-        return Operation(operation.op_type, kept, operation.domain, due.since_version)
+    Nodes keep their numbers, since saved fusions refer to them.
+    """
+    _change_operations(model, lambda operation: _fitted_to_opset(operation, model.opsets))
+    check_graph(model, raise_error)
+    warnings = _drop_unreplayable_fusions(model, target)
+    _change_operations(model, lambda operation: _with_defaults(operation, target))
+    for graph in all_graphs(model.graph):
+        named = defined_names(graph).union(*map(names_read, graph.nodes))
+        graph.types = {name: graph.types[name] for name in sorted(named & graph.types.keys())}
+        graph.initializers.sort(key=lambda tensor: tensor.name)
+        graph.sparse_initializers.sort(key=lambda sparse: sparse.name)
+        graph.nodes.sort(key=lambda node: node.number)
+    # The runtime lists every domain that it knows, at versions that older releases refuse.
+    used = {"", *(operation.domain for operation in all_operations(model.graph))}
+    used.update(identifier.partition(":")[0] for identifier in model.resolver)
+    model.opsets = {d: version for d, version in sorted(model.opsets.items()) if d in used}
+    model.metadata.sort()
+    lower_unused_opset(model)
+    return warnings
 
+
+def _change_operations(model: OrtModel, change: Callable[[Operation], Operation]) -> None:
+    changed = {operation: change(operation) for operation in all_operations(model.graph)}
     for graph in all_graphs(model.graph):
         for node in graph.nodes:
-            node.operation = matched(node.operation)
+            node.operation = changed.get(node.operation, node.operation)
 
 
-def needs_renewal(model: OrtModel, target: Target) -> bool:
-    """Whether converting the source again would let more builds or releases load the model."""
-    graphs = all_graphs(model.graph)
-    if any(needs_full_build(record) for graph in graphs for record in graph.saved_optimizations):
-        return True
-    for operation in all_operations(model.graph):
-        schema = schema_of(operation, target.release)
-        if schema is None:
-            if not all(key in model.resolver for key in custom_keys(operation, model.opsets)):
-                return True
-        elif not {*operation.attributes} <= {*as_stored(operation, schema).attributes}:
-            return True
-    return unused_opset_is_high(model)
+def _fitted_to_opset(operation: Operation, opsets: dict[str, int]) -> Operation:
+    """Give an operation that is too new for its opset the version that a full build looks up."""
+    stated = schema_of(operation)
+    due = find_schema(operation.domain, operation.op_type, opsets.get(operation.domain, 0))
+    is_too_new = due is not None and due.since_version < operation.since_version
+    if not (stated and due and is_too_new) or operation.op_type in REDEFINED:
+        return operation
+    later = {a.name: a.value for a in stated.defaults if a.name not in due.attributes}
+    kept = [a for a in operation.attributes if a.name not in later or later[a.name] != a.value]
+    return Operation(operation.op_type, kept, operation.domain, due.since_version)
 
 
-def unused_opset_is_high(model: Model) -> bool:
-    is_high = model.opsets.get("", 0) > HIGHEST_COMMON_OPSET
-    return is_high and all(operation.domain for operation in all_operations(model.graph))
+def _with_defaults(operation: Operation, target: Target) -> Operation:
+    if schema := schema_of(operation, target.release):
+        operation = as_stored(operation, schema)
+    return operation.with_attributes(sorted(operation.attributes, key=lambda a: a.name))
 
 
-def lower_unused_opset(model: Model) -> None:
-    """Layout passes need the default domain imported. Unused, it must keep no release out."""
-    if unused_opset_is_high(model):
-        model.opsets[""] = HIGHEST_COMMON_OPSET
-
-
-def drop_unreplayable_fusions(model: OrtModel, target: Target) -> list[str]:
+def _drop_unreplayable_fusions(model: OrtModel, target: Target) -> list[str]:
     """Return the warnings. The nodes of a dropped fusion run as they are."""
     dropped: Counter[tuple[str, str]] = Counter()
     for graph in all_graphs(model.graph):

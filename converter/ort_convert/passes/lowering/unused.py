@@ -1,9 +1,10 @@
-"""Unused constants stay in the file, unless their type alone would keep it from loading."""
+"""What a model does not use stays in the file, unless it would keep the file from loading."""
 
 from ort_convert.graph.elements import element_name
-from ort_convert.graph.model import Graph
-from ort_convert.graph.walk import needed_names
-from ort_convert.target.operators.catalogue import releases_with_element
+from ort_convert.graph.model import Graph, Model
+from ort_convert.graph.walk import all_operations, needed_names
+from ort_convert.target.operators.catalogue import newest_opset, releases_with_element
+from ort_convert.target.operators.releases import OLDEST_RELEASE
 from ort_convert.target.target import Target
 
 
@@ -22,3 +23,10 @@ def drop_unloadable_constants(graph: Graph, target: Target) -> None:
     graph.initializers = [t for t in graph.initializers if t.name not in dropped]
     graph.sparse_initializers = [s for s in graph.sparse_initializers if s.name not in dropped]
     graph.types = {name: found for name, found in graph.types.items() if name not in dropped}
+
+
+def lower_unused_opset(model: Model) -> None:
+    """The runtime needs the standard opset imported even if unused. Name one that all have."""
+    highest = newest_opset("", OLDEST_RELEASE)
+    if model.opsets.get("", 0) > highest and all(op.domain for op in all_operations(model.graph)):
+        model.opsets[""] = highest

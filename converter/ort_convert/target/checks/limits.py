@@ -63,7 +63,7 @@ def table_count(model: OrtModel) -> int:
     types: list[ValueType] = []
     operations: list[Operation] = []
     for graph in all_graphs(model.graph):
-        count += 1 + graph.names_nothing + len(graph.initializers)
+        count += 1 + graph.has_empty_name + len(graph.initializers)
         count += 3 * len(graph.sparse_initializers)
         types += graph.types.values()
         operations += [node.operation for node in graph.nodes]

@@ -36,7 +36,7 @@ def check_payload(tensor: Tensor) -> None:
     if tensor.element == STRING:
         found, needed, unit = len(tensor.strings), tensor.element_count, "strings"
     elif isinstance(payload, Varints):
-        needed = payload.length // payload.spelling.width
+        needed = payload.length // payload.encoding.width
         found, unit = payload.count_elements(), "numbers"
     else:
         found, needed, unit = length_of(payload), tensor.expected_length, "bytes"

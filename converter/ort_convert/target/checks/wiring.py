@@ -80,7 +80,7 @@ class _Wiring:
             for node in source.nodes
         ]
         graph.max_node_index = next(numbers)
-        graph.names_nothing = any("" in node.inputs or "" in node.outputs for node in graph.nodes)
+        graph.has_empty_name = any("" in node.inputs or "" in node.outputs for node in graph.nodes)
         graph.input_edges, graph.output_edges = derive_edges(graph)
         tensors = map(innermost, set(graph.types.values()))
         self.elements.update(t.element for t in tensors if isinstance(t, TensorType))

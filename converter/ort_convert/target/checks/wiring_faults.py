@@ -42,7 +42,9 @@ def _graph_faults(graph: OrtGraph) -> Iterator[str]:
         yield f"max_node_index is {graph.max_node_index}, but a node has the index {max(numbers)}"
     for number in sorted(graph.input_edges.keys() - numbers):
         yield f"there are edges for node {number}, which does not exist"
-    if not graph.names_nothing and any("" in (*node.inputs, *node.outputs) for node in graph.nodes):
+    if not graph.has_empty_name and any(
+        "" in (*node.inputs, *node.outputs) for node in graph.nodes
+    ):
         yield "node_args has no entry for the empty name"
     for action in sorted({r.action for r in graph.saved_optimizations if needs_full_build(r)}):
         yield f"replaying the saved fusion {quote(action)} gives a node wrong input_arg_counts"
