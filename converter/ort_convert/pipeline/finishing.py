@@ -15,7 +15,7 @@ from ort_convert.target.operators.releases import Releases
 from ort_convert.target.target import Target
 
 if TYPE_CHECKING:
-    from ort_convert.passes.optimizing.leftovers import Left
+    from ort_convert.passes.optimizing.unoptimized import LeftNode
 
 
 class Lowered(NamedTuple):
@@ -26,7 +26,7 @@ class Lowered(NamedTuple):
     warnings: list[str]
     optimizations: Mapping[str, int] = {}  # How often each rule has fired.
     notes: Sequence[str] = ()  # Advice, where nothing is wrong.
-    left: Sequence["Left"] = ()  # The nodes that rules gave up on, with the reasons.
+    left: Sequence["LeftNode"] = ()  # The nodes that rules gave up on, with the reasons.
     touched: Mapping[int, Collection[str]] = {}  # Per node of the source, the rules that took it.
     weights: Sequence[StoredWeight] = ()
 

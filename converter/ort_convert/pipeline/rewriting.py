@@ -9,7 +9,7 @@ from ort_convert.passes.lowering import legalize, needs_casts, widen, widen_plai
 from ort_convert.passes.optimizing import RULES, Outcome, Policy, optimize
 from ort_convert.passes.optimizing.backends import build_backend, provider_backend
 from ort_convert.passes.optimizing.context import CPU, STANDARD
-from ort_convert.passes.optimizing.quantized.consent import rounded_products
+from ort_convert.passes.optimizing.quantized.input_rounding import rounded_products
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.pipeline.finishing import Lowered, check_and_wire
 from ort_convert.pipeline.fitting import check_build, coverage, on_shortfall
@@ -87,7 +87,7 @@ def _converted(
     weights: list[StoredWeight] = []
     notes: list[str] = []
     if options.weights:
-        request = compressing.Request(options.weights, options.keep_float, names)
+        request = compressing.WeightRequest(options.weights, options.keep_float, names)
         weights, notes = compressing.compress(draft, policy, request)
         draft.model.metadata.append((SHRUNK_TO, options.weights))
     legalize(draft, target, is_widened=not keeps_float16)
@@ -132,7 +132,7 @@ def _policy(draft: Draft, target: Target, options: Options, keeps_float16: bool)
 def _with_saved_fusions(
     lowered: Lowered, draft: Draft, policy: Policy, report: Reporter
 ) -> Lowered:
-    from ort_convert.passes.optimizing.recording import save_fusions
+    from ort_convert.passes.optimizing.saved_fusions import save_fusions
 
     wired = Draft(lowered.model, draft.release, draft.shapes, draft.fresh_name)
     counts = save_fusions(wired, policy) + Counter(lowered.optimizations)

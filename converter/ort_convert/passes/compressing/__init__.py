@@ -4,18 +4,18 @@ import numpy as np
 
 from ort_convert.passes.compressing import advice
 from ort_convert.passes.compressing.applying import apply
-from ort_convert.passes.compressing.choosing import Request, choose
+from ort_convert.passes.compressing.choosing import WeightRequest, choose
 from ort_convert.passes.compressing.names import Names
 from ort_convert.passes.optimizing.context import Policy
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.results import StoredWeight
 
-__all__ = ["Names", "Request", "compress"]
+__all__ = ["Names", "WeightRequest", "compress"]
 
 
 def compress(
-    draft: Draft, policy: Policy, request: Request
+    draft: Draft, policy: Policy, request: WeightRequest
 ) -> tuple[list[StoredWeight], list[str]]:
     """Return each weight's form, and notes for the user."""
     root = Editor(draft)

@@ -6,8 +6,8 @@ from math import prod
 
 from ort_convert.errors import quote
 from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
-from ort_convert.passes.compressing.choosing import Request
-from ort_convert.passes.compressing.recipe import Recipe
+from ort_convert.passes.compressing.choosing import WeightRequest
+from ort_convert.passes.compressing.recipe import WeightRecipe
 from ort_convert.passes.compressing.uses import LEAST_WEIGHTS, Role, WeightUse, has_cache
 from ort_convert.passes.optimizing.context import CPU, Policy
 from ort_convert.passes.optimizing.matching import fixed
@@ -18,7 +18,7 @@ FEW_ROWS = 4
 NOTABLE_SHARE = 0.3  # Of the stored bytes.
 
 
-def on_speed(root: Editor, recipe: Recipe, form: str, policy: Policy) -> Iterator[str]:
+def on_speed(root: Editor, recipe: WeightRecipe, form: str, policy: Policy) -> Iterator[str]:
     groups = [choice.uses for choice in recipe.choices]
     if form == "int4" and policy.target.platform.may_lack_four_bit_kernels:
         yield "on the web, four-bit weights run several times slower than float; use int8 there"
@@ -46,7 +46,11 @@ def _reads_weights_once(root: Editor, groups: list[list[WeightUse]]) -> bool:
 
 
 def warnings(
-    root: Editor, recipe: Recipe, request: Request, policy: Policy, weights: list[StoredWeight]
+    root: Editor,
+    recipe: WeightRecipe,
+    request: WeightRequest,
+    policy: Policy,
+    weights: list[StoredWeight],
 ) -> Iterator[str]:
     for pattern in request.keep_float:
         if not request.names.matching(pattern):

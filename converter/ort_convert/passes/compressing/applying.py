@@ -6,14 +6,14 @@ from itertools import count
 from ort_convert.graph.elements import FLOAT, FLOAT16, UINT8
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.compressing.recipe import Choice, Form, Recipe
+from ort_convert.passes.compressing.recipe import Choice, Form, WeightRecipe
 from ort_convert.passes.compressing.rounding import Rounded, in_steps
 from ort_convert.passes.compressing.uses import Role, WeightUse
 from ort_convert.passes.optimizing.context import Context, Policy
 from ort_convert.passes.optimizing.matching import fixed, input_at
 from ort_convert.passes.optimizing.quantized.blocks import INT8_PRODUCTS, block_product
 from ort_convert.passes.optimizing.quantized.packing import Packed, paired
-from ort_convert.passes.optimizing.rounding import Rounding
+from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
 from ort_convert.passes.optimizing.rule import RULES, Rewriter, Setback
 from ort_convert.passes.optimizing.sharing import share_names
 from ort_convert.passes.optimizing.weights import derived, tiles, transposed
@@ -28,8 +28,8 @@ RANGING = ("Abs", "ReduceMax", "Add", "Div")
 Writer = Callable[[Rewriter, WeightUse], tuple[str, bool]]
 
 
-def apply(root: Editor, recipe: Recipe, policy: Policy) -> None:
-    context = Context.fresh(policy._replace(releases=recipe.releases), Rounding(root))
+def apply(root: Editor, recipe: WeightRecipe, policy: Policy) -> None:
+    context = Context.fresh(policy._replace(releases=recipe.releases), RoundingGuard(root))
     for choice in (choice for choice in recipe.choices if choice.form):
         write, drafts = _writer(choice), []
         for use in choice.uses:
@@ -48,7 +48,7 @@ def rehearse(choice: Choice, policy: Policy) -> Setback | None:
     """Why the target cannot run what `apply` would write. The graph stays as it is."""
     write, numbers = _writer(choice), count()
     for use in choice.uses:
-        g = Rewriter(use.graph, use.node, Context.fresh(policy, Rounding(use.graph)))
+        g = Rewriter(use.graph, use.node, Context.fresh(policy, RoundingGuard(use.graph)))
         g.fresh_name = lambda stem: f"{stem}?{next(numbers)}"
         try:
             write(g, use)

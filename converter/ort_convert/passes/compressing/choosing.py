@@ -12,7 +12,7 @@ from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.walk import node_place
 from ort_convert.passes.compressing.applying import STRIP, rehearse, strip_width
 from ort_convert.passes.compressing.names import Names
-from ort_convert.passes.compressing.recipe import Choice, Form, Recipe
+from ort_convert.passes.compressing.recipe import Choice, Form, WeightRecipe
 from ort_convert.passes.compressing.rounding import (
     LONGEST_ROW,
     Loss,
@@ -43,13 +43,13 @@ LARGE_TABLE = 1 << 20  # A smaller table has little to gain from four bits.
 SHORTEST_ROW = 16  # Shorter ones spend much on their scales.
 
 
-class Request(NamedTuple):
+class WeightRequest(NamedTuple):
     form: str
     keep_float: Sequence[str]
     names: Names
 
 
-def choose(root: Editor, policy: Policy, request: Request) -> Recipe:
+def choose(root: Editor, policy: Policy, request: WeightRequest) -> WeightRecipe:
     groups = [g for g in tied_again(uses_by_weight(root)) if g[0].role is not Role.SCALES]
     # A product's other inputs come first, since its matrix replaces the node itself.
     groups.sort(key=lambda uses: any(use.role is Role.PRODUCT for use in uses))
@@ -57,11 +57,11 @@ def choose(root: Editor, policy: Policy, request: Request) -> Recipe:
     for done, uses in enumerate(groups):
         report_progress("shrinking", done / len(groups))
         choices.append(chooser.choose(uses))
-    return Recipe(choices, chooser.policy.releases)
+    return WeightRecipe(choices, chooser.policy.releases)
 
 
 class _Chooser:
-    def __init__(self, root: Editor, policy: Policy, request: Request) -> None:
+    def __init__(self, root: Editor, policy: Policy, request: WeightRequest) -> None:
         self.policy, self.request = policy, request
         self.sensitive = upstream(jumping_values(root))
         self.angles = _angles(root)

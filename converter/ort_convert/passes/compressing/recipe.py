@@ -44,6 +44,6 @@ class Choice(NamedTuple):
         )
 
 
-class Recipe(NamedTuple):
+class WeightRecipe(NamedTuple):
     choices: list[Choice]
     releases: Releases  # Those that run all these forms.

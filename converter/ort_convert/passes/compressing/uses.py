@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import Payload
-from ort_convert.passes.optimizing.fallback import editable
+from ort_convert.passes.optimizing.failing_branches import editable
 from ort_convert.passes.optimizing.weights import cast, transposed
 from ort_convert.passes.optimizing.windows import CONVS
 from ort_convert.passes.rewriting.editor import Editor

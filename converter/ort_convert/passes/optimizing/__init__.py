@@ -3,7 +3,7 @@
 from ort_convert.passes.optimizing import rules as _families  # noqa: F401  # Importing them lists them.
 from ort_convert.passes.optimizing.context import Policy
 from ort_convert.passes.optimizing.driver import Driver, Outcome
-from ort_convert.passes.optimizing.fallback import failing_nodes, hiding_places
+from ort_convert.passes.optimizing.failing_branches import failing_nodes, values_to_freeze
 from ort_convert.passes.optimizing.rule import RULES
 from ort_convert.passes.rewriting.draft import Draft
 
@@ -27,7 +27,7 @@ def optimize(draft: Draft, policy: Policy, rounded: set[str]) -> tuple[Draft, Ou
         "this. So that subgraph, and what it takes its sizes from, is not optimised. Export the "
         "model without that branch."
     )
-    for frozen in hiding_places(original.model.graph, list(failing)):
+    for frozen in values_to_freeze(original.model.graph, list(failing)):
         driver = Driver(original.copy(), policy, rounded, frozen)
         outcome = driver.optimize()
         if not failing_nodes(driver.root):

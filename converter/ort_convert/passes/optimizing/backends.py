@@ -75,7 +75,7 @@ def refusal(backend: Backend, node: Node) -> NotExpressibleError:
     return NotExpressibleError(reason, backend.cause)
 
 
-def going(graph: Editor, replaced: Collection[str], read: Collection[str]) -> list[Node]:
+def removed_nodes(graph: Editor, replaced: Collection[str], read: Collection[str]) -> list[Node]:
     """The makers of the replaced values, and the nodes that only served those."""
     gone = dict.fromkeys(filter(None, map(graph.producer, replaced)))
     pending = [name for node in gone for name in names_read(node)]

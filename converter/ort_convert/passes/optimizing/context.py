@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import Payload
 from ort_convert.passes.optimizing.backends import Backend
-from ort_convert.passes.optimizing.rounding import Rounding
+from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.target import Target
 
@@ -70,12 +70,12 @@ class Cache(dict[Hashable, Any]):
 
 class Context(NamedTuple):
     policy: Policy
-    rounding: Rounding
+    rounding: RoundingGuard
     tags: Tags
     budget: FoldingBudget
     cache: Cache
     first_of: dict[Hashable, Node]  # The first node of this stage that computes each thing.
 
     @classmethod
-    def fresh(cls, policy: Policy, rounding: Rounding) -> "Context":
+    def fresh(cls, policy: Policy, rounding: RoundingGuard) -> "Context":
         return cls(policy, rounding, Tags(), FoldingBudget(), Cache(), {})

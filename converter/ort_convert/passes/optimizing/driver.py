@@ -12,14 +12,8 @@ from ort_convert.graph.streams.payloads import SIZE_LIMIT
 from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.walk import all_graphs, sorted_nodes
 from ort_convert.passes.optimizing.context import CPU, Context, Policy, origin
-from ort_convert.passes.optimizing.fallback import CONTROL_FLOW, editable
-from ort_convert.passes.optimizing.leftovers import (
-    Left,
-    on_integer_layers,
-    on_overridable,
-    on_unfolded,
-)
-from ort_convert.passes.optimizing.rounding import Rounding
+from ort_convert.passes.optimizing.failing_branches import CONTROL_FLOW, editable
+from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
 from ort_convert.passes.optimizing.rule import (
     ANY_OPERATOR,
     RULES,
@@ -30,6 +24,12 @@ from ort_convert.passes.optimizing.rule import (
     Stage,
 )
 from ort_convert.passes.optimizing.sharing import share_names, share_payloads, widened_size
+from ort_convert.passes.optimizing.unoptimized import (
+    LeftNode,
+    on_integer_layers,
+    on_overridable,
+    on_unfolded,
+)
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.links import FEW_INPUTS
@@ -56,7 +56,7 @@ MOST_WIDENED = SIZE_LIMIT - (1 << 25)  # The tables need room too.
 class Outcome(NamedTuple):
     counts: Mapping[str, int] = {}  # How often each rule has fired.
     gains_from: Releases = NO_RELEASES  # Releases that would enable more rules.
-    left: Sequence[Left] = ()
+    left: Sequence[LeftNode] = ()
     touched: Mapping[int, Collection[str]] = {}  # The rules, by the index of a main node.
 
 
@@ -74,7 +74,7 @@ class Driver:
                 "casts them."
             )
         self.root = Editor(draft)
-        self.context = Context.fresh(policy, Rounding(self.root))
+        self.context = Context.fresh(policy, RoundingGuard(self.root))
         self.context.budget.weight_bytes = weight_bytes
         nodes = [node for inner in all_graphs(graph) for node in inner.nodes]
         tags = self.context.tags
@@ -112,10 +112,10 @@ class Driver:
         self.draft.warnings += on_unfolded(self._unfolded())
         self.draft.warnings += on_overridable(self.root)
         kept = {node for graph in all_graphs(self.draft.model.graph) for node in graph.nodes}
-        left: dict[tuple[Node, Setback], Left] = {}  # Two rules may meet the same obstacle.
+        left: dict[tuple[Node, Setback], LeftNode] = {}  # Two rules may meet the same obstacle.
         for (name, node), reason in self.reasons.items():
             if node in kept:
-                left.setdefault((node, reason), Left(name, node, *reason))
+                left.setdefault((node, reason), LeftNode(name, node, *reason))
         self.draft.warnings += on_integer_layers(left.values())
         counts = dict(sorted(self.counts.items()))
         return Outcome(counts, self.gains_from, list(left.values()), self.touched)
@@ -169,7 +169,9 @@ class Driver:
         policy = self.context.policy
         if stage is Stage.ADAPT:  # From here on, no rule may write back what the build lacks.
             policy = policy._replace(heeds_build=True)
-        self.context = self.context._replace(policy=policy, rounding=Rounding(root), first_of={})
+        self.context = self.context._replace(
+            policy=policy, rounding=RoundingGuard(root), first_of={}
+        )
         self._visit(root, stage, own, always)
 
     def _visit(

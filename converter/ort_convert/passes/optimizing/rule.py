@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.backends import (
     check_exchange,
-    going,
     refusal,
+    removed_nodes,
 )
 from ort_convert.passes.optimizing.context import CPU, STANDARD, Context
-from ort_convert.passes.optimizing.near_misses import Lenient, other_readers
+from ort_convert.passes.optimizing.lenient_view import LenientView, other_readers
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import OWN_BRANCH, Emitter
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
@@ -99,10 +99,10 @@ class Rewriter(Emitter):
             cause = Cause.RELEASE if releases & NEWEST_RELEASE else Cause.OTHER
             raise NotExpressibleError(f"ONNX Runtime {lacking.newest} {lack}", cause)
         build = self.policy.build if self.policy.heeds_build and not self.is_required else None
-        if build and self.staying([node]) and not build.takes(self, [node]):
+        if build and self.unfolded([node]) and not build.takes(self, [node]):
             raise refusal(build, node)
 
-    def staying(self, nodes: list[Node]) -> list[Node]:
+    def unfolded(self, nodes: list[Node]) -> list[Node]:
         """Not those that only move a constant, which will fold."""
 
         def folds(node: Node) -> bool:
@@ -139,7 +139,7 @@ class Rewriter(Emitter):
         second reader or an overridable weight, give up with that reason."""
         found = find(self.graph)
         if not found and self.policy.explains:
-            view = Lenient(self.graph)
+            view = LenientView(self.graph)
             if find(view) and view.obstacle:
                 raise view.obstacle
         return found
@@ -181,9 +181,9 @@ class Rewriter(Emitter):
 
     def _check_providers(self, results: Mapping[str, str]) -> None:
         if self.policy.providers and self._nodes and not self.is_required:
-            staying = self.staying(self.drafted_for(read := set(results.values())))
+            staying = self.unfolded(self.drafted_for(read := set(results.values())))
             for provider in self.policy.providers if staying else ():
-                check_exchange(self, provider, going(self.graph, results, read), staying)
+                check_exchange(self, provider, removed_nodes(self.graph, results, read), staying)
 
     def change(self, results: Mapping[str, str]) -> bool:
         return super().commit(results)

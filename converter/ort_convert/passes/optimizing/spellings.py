@@ -30,18 +30,18 @@ from ort_convert.passes.rewriting.reasons import NoMatchError
 Write = Callable[..., str | Sequence[str]]  # Gets the rewriter, the node and its first input.
 
 
-class Spelling(NamedTuple):
+class Equivalent(NamedTuple):
     write: Write
     is_exact: bool
 
 
-SPELLINGS: dict[str, list[Spelling]] = {}
+SPELLINGS: dict[str, list[Equivalent]] = {}
 
 
 def spells(labels: str, exact: bool = True) -> Callable[[Write], Write]:
     def register(write: Write) -> Write:
         for label in labels.split():
-            SPELLINGS.setdefault(label, []).append(Spelling(write, exact))
+            SPELLINGS.setdefault(label, []).append(Equivalent(write, exact))
         return write
 
     return register

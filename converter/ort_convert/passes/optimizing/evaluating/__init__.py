@@ -10,12 +10,12 @@ import numpy as np
 
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
+from ort_convert.passes.optimizing.evaluating.audio_windows import WINDOWS
 from ort_convert.passes.optimizing.evaluating.elementwise import CORRECTLY_ROUNDED, ELEMENTWISE
 from ort_convert.passes.optimizing.evaluating.forms import Dims, Evaluate
 from ort_convert.passes.optimizing.evaluating.movement import MOVEMENT
 from ort_convert.passes.optimizing.evaluating.resizing import resize
 from ort_convert.passes.optimizing.evaluating.sums import SUMS
-from ort_convert.passes.optimizing.evaluating.windows import WINDOWS
 
 EVALUATORS: dict[str, Evaluate] = (
     ELEMENTWISE | MOVEMENT | SUMS | WINDOWS | dict.fromkeys(("Resize", "Upsample"), resize)

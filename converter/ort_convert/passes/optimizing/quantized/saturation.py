@@ -40,7 +40,7 @@ SPILL_SHARE = 8  # The weights may grow by one part in so many.
 LANES = 4  # The fast kernels want a multiple of so many inputs.
 
 
-class Excess(NamedTuple):
+class PairExcess(NamedTuple):
     """What must leave the second weights of some pairs, in weights of three axes."""
 
     places: Array  # For each, its index before, on and behind the axis that is summed.
@@ -56,7 +56,7 @@ def _around(dims: tuple[int, ...], axis: int) -> tuple[int, int, int]:
     return prod(dims[:axis]), dims[axis], prod(dims[axis + 1 :])
 
 
-def _excesses(weights: Tensor, axis: int) -> Iterator[Excess]:
+def _excesses(weights: Tensor, axis: int) -> Iterator[PairExcess]:
     """A part at a time, where there is any. The axis has an even size."""
     outer, depth, inner = _around(weights.dims, axis)
     pairs = weights._replace(dims=(outer * depth // 2, 2, inner))
@@ -66,7 +66,9 @@ def _excesses(weights: Tensor, axis: int) -> Iterator[Excess]:
             pair, behind = np.nonzero(abs(sums) > LARGEST_PAIR)
             before, at = np.divmod(2 * (pair + rows.start) + 1, depth)
             found = sums[pair, behind]
-            yield Excess(np.stack([before, at, behind], 1), found - LARGEST_PAIR * np.sign(found))
+            yield PairExcess(
+                np.stack([before, at, behind], 1), found - LARGEST_PAIR * np.sign(found)
+            )
 
 
 def may_saturate(g: Rewriter, layer: Node, x: str, weights: str) -> bool:
@@ -162,7 +164,7 @@ def _spill(g: Rewriter, node: Node, inputs: list[str]) -> bool:
 def _spilled(weights: Tensor, axis: int) -> tuple[Tensor, list[int]] | None:
     """The weights with their excess in new places at the end, and the inputs that those weigh."""
     dims = _, depth, inner = _around(weights.dims, axis)
-    parts: list[Excess] = []
+    parts: list[PairExcess] = []
     for part in _excesses(weights, axis) if depth % 2 == 0 else ():
         parts.append(part)
         if sum(len(each.amounts) for each in parts) > MOST_SPILLED:

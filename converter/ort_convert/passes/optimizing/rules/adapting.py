@@ -60,7 +60,7 @@ def _respell(g: Rewriter, node: Node, backends: list[Backend]) -> bool:
         with suppress(NotExpressibleError):
             written = write(g, node, node.inputs[0])
             results = [written] if isinstance(written, str) else written
-            added = g.staying(g.drafted_for(set(results)))
+            added = g.unfolded(g.drafted_for(set(results)))
             if all(len(backend.takes(g, added)) == len(added) for backend in backends):
                 g.is_exact, g.is_required = is_exact, True  # Those that matter have been asked.
                 return g.replace(*results)

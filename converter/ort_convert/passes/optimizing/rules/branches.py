@@ -3,7 +3,7 @@
 from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import all_graphs, defined_names, renamed, sorted_nodes
-from ort_convert.passes.optimizing.disputes import may_become
+from ort_convert.passes.optimizing.load_checks import loads_with_constant
 from ort_convert.passes.optimizing.matching import scalar
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
 
@@ -19,7 +19,7 @@ def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     if chosen.sparse_initializers or chosen.inputs:
         return False
     returned = zip(node.outputs, map(editor.constant, chosen.outputs), strict=True)
-    if not all(may_become(g, name, tensor) for name, tensor in returned if tensor):
+    if not all(loads_with_constant(g, name, tensor) for name, tensor in returned if tensor):
         return False
     editor.finish()
     names = {name: graph.draft.fresh_name(name) for name in sorted(defined_names(chosen) - {""})}

@@ -13,12 +13,12 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array
 from ort_convert.graph.value_types import shape_of
 from ort_convert.passes.optimizing.budget import FOLDABLE, growth_by, readers_of
-from ort_convert.passes.optimizing.disputes import is_disputed, may_become
 from ort_convert.passes.optimizing.evaluating import EVALUATORS, is_like_kernel, only_moves
 from ort_convert.passes.optimizing.evaluating.elementwise import CORRECTLY_ROUNDED
 from ort_convert.passes.optimizing.evaluating.forms import FAILURES, expect
 from ort_convert.passes.optimizing.evaluating.parts import MOST_IN_MEMORY, parts_of, works_in_parts
 from ort_convert.passes.optimizing.evaluating.ways_back import ways_back
+from ort_convert.passes.optimizing.load_checks import loads_with_constant, misleads_inference
 from ort_convert.passes.optimizing.matching import (
     RESHAPES,
     fixed,
@@ -72,7 +72,7 @@ def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     if known is None or dims is None:
         return False
     result = g.like(np.array(known, np.int64).reshape(dims), output)
-    return may_become(g, output, g.constants[result]) and g.replace(result)
+    return loads_with_constant(g, output, g.constants[result]) and g.replace(result)
 
 
 @rule(*FOLDABLE, stage=Stage.SIMPLIFY, exact=True, when=_reads_no_result)
@@ -151,14 +151,14 @@ def hide_disputed_operand(g: Rewriter, node: Node) -> bool:
         position = 3  # The sizes.
     name = node.inputs[position]
     tensor = g.graph.constant(name)
-    if not (position and tensor and is_disputed(g, g.graph, node, name, tensor)):
+    if not (position and tensor and misleads_inference(g, g.graph, node, name, tensor)):
         return False
     inputs = [*node.inputs[:position], g.Identity(name), *node.inputs[position + 1 :]]
     return g.replace(g.again(node, *inputs))
 
 
 def _replace(g: Rewriter, node: Node, result: Tensor) -> bool:
-    if not may_become(g, node.outputs[0], result):
+    if not loads_with_constant(g, node.outputs[0], result):
         return False
     readers = g.graph.consumers(node.outputs[0])
     if any(reader.operation.op_type in READS_CONSTANTS for reader in readers):

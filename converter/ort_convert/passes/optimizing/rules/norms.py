@@ -16,8 +16,8 @@ from ort_convert.passes.optimizing.matching import (
     input_at,
     values,
 )
-from ort_convert.passes.optimizing.moments import MEANS, Norm, spelled_norm
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
+from ort_convert.passes.optimizing.spelled_norms import MEANS, Norm, spelled_norm
 from ort_convert.passes.optimizing.weights import checked
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError

@@ -8,7 +8,7 @@ from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import head_of
-from ort_convert.passes.optimizing.disputes import may_become
+from ort_convert.passes.optimizing.load_checks import loads_with_constant
 from ort_convert.passes.optimizing.matching import (
     DEQUANTIZE,
     RANDOM,
@@ -84,7 +84,7 @@ def remove_no_op(g: Rewriter, node: Node) -> bool:
 
 
 def _pass_on(g: Rewriter, node: Node, source: str) -> bool:
-    if (tensor := g.graph.constant(source)) and not may_become(g, node.outputs[0], tensor):
+    if (tensor := g.graph.constant(source)) and not loads_with_constant(g, node.outputs[0], tensor):
         return False
     if not g.graph.can_merge(node.outputs[0], source):
         source = g.Identity(source)

@@ -8,7 +8,7 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.origins import Action, Origin, Step
 from ort_convert.graph.streams.payloads import chunks_of, head_of, same_bytes
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.fallback import CONTROL_FLOW
+from ort_convert.passes.optimizing.failing_branches import CONTROL_FLOW
 from ort_convert.passes.optimizing.matching import DEQUANTIZE, FLOATS, fixed, permutation
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import HELD, derived, tiles, transposed

@@ -40,7 +40,7 @@ def failing_nodes(root: Editor) -> dict[int, Node]:
     }
 
 
-def hiding_places(graph: Graph, owners: Container[int]) -> Iterator[set[str]]:
+def values_to_freeze(graph: Graph, owners: Container[int]) -> Iterator[set[str]]:
     """Values to leave alone, so that the owners' subgraphs see no more than in the source.
 
     First the sizes and constants upstream of them, and should that not do, all that is upstream.

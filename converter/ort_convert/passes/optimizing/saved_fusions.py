@@ -13,12 +13,12 @@ import numpy as np
 from ort_convert.graph.model import Node, OrtModel, OrtNode, SavedOptimization, Selection
 from ort_convert.graph.walk import all_graphs
 from ort_convert.passes.optimizing.context import CPU, Context, Policy
-from ort_convert.passes.optimizing.leftovers import Left, on_integer_layers
 from ort_convert.passes.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
 from ort_convert.passes.optimizing.quantized.pairs import returns_same
 from ort_convert.passes.optimizing.quantized.quantization import dequantized, quantized
-from ort_convert.passes.optimizing.rounding import Rounding
+from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
 from ort_convert.passes.optimizing.rule import RULES, Rehearsal, Setback
+from ort_convert.passes.optimizing.unoptimized import LeftNode, on_integer_layers
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause
@@ -49,7 +49,7 @@ def save_fusions(draft: Draft, policy: Policy) -> Counter[str]:
     model, root = draft.model, Editor(draft)
     assert isinstance(model, OrtModel)
     rehearsing = policy._replace(level=CPU, providers=(), heeds_build=True, only_records=True)
-    context = Context.fresh(rehearsing, Rounding(root))
+    context = Context.fresh(rehearsing, RoundingGuard(root))
     rules = [RULES[name] for name in ACTIONS if name not in policy.skip_rules]
     counts, left = Counter[str](), []
     for graph, stored in zip(root.walk(), all_graphs(model.graph), strict=True):
@@ -61,7 +61,7 @@ def save_fusions(draft: Draft, policy: Policy) -> Counter[str]:
             with np.errstate(all="ignore"):
                 is_replayable = rule.apply(g, node) and not g.constants
             if g.reason or g.constants:
-                left.append(Left(rule.name, node, *(g.reason or NEEDS_CONSTANTS)))
+                left.append(LeftNode(rule.name, node, *(g.reason or NEEDS_CONSTANTS)))
             record = _record(g, ACTIONS[rule.name]) if is_replayable else None
             if not record or policy.releases - replaying_releases(record):
                 continue

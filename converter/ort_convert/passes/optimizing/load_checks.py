@@ -12,7 +12,7 @@ from ort_convert.target.shapes.contents import KnownContents
 from ort_convert.target.shapes.symbols import without_symbols
 
 
-def may_become(g: Rewriter, name: str, tensor: Tensor) -> bool:
+def loads_with_constant(g: Rewriter, name: str, tensor: Tensor) -> bool:
     """Whether the file would still load with this constant in place of a computed value.
 
     At load the runtime holds a constant to its declaration, and lets onnx infer sizes from it,
@@ -36,14 +36,14 @@ def _misleads(g: Rewriter, graph: Editor, name: str, tensor: Tensor) -> bool:
         inner = (editor for editor in graph.subgraphs(reader) if not editor.defines(name))
         if any(_misleads(g, editor, name, tensor) for editor in inner):
             return True
-        if reader.operation.label in READS_CONSTANTS and is_disputed(
+        if reader.operation.label in READS_CONSTANTS and misleads_inference(
             g, graph, reader, name, tensor
         ):
             return True
     return False
 
 
-def is_disputed(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Tensor) -> bool:
+def misleads_inference(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Tensor) -> bool:
     operation, known = reader.operation, KnownContents({})
     if operation.label == "Squeeze" and name in reader.inputs[1:] and not tensor.element_count:
         return True  # To the kernel this means all axes, and to onnx none.

@@ -20,7 +20,7 @@ INTEGER_LAYERS = dict.fromkeys(
 ) | {"keep_product_from_saturating": "can give wrong results on x86 without VNNI{}"}
 
 
-class Left(NamedTuple):
+class LeftNode(NamedTuple):
     """A node that a rule has recognised, and given up on."""
 
     rule: str
@@ -50,7 +50,7 @@ def on_unfolded(nodes: Iterable[tuple[Node, Setback | None]]) -> Iterator[str]:
         yield f"Further nodes on constants run at each inference: {rest:,}."
 
 
-def on_integer_layers(left: Iterable[Left]) -> Iterator[str]:
+def on_integer_layers(left: Iterable[LeftNode]) -> Iterator[str]:
     groups: dict[tuple[str, str], list[Node]] = {}
     for name, node, reason, *_ in left:
         if name in INTEGER_LAYERS:

@@ -10,7 +10,7 @@ def other_readers(graph: Editor, name: str) -> NotExpressibleError:
     return NotExpressibleError(f"the value {name!r} is also {how}", Cause.READERS)
 
 
-class Lenient(Editor):
+class LenientView(Editor):
     """A view of a graph, for reading only, that overlooks those two and keeps the first it met."""
 
     def __init__(self, graph: Editor) -> None:

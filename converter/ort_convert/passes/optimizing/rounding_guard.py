@@ -7,7 +7,7 @@ from ort_convert.passes.rewriting.jumps import jumping_values, upstream
 from ort_convert.passes.rewriting.noise import Value, home, irregular_values, noisy_values
 
 
-class Rounding:
+class RoundingGuard:
     """Of one state of a model. Most models have nothing that jumps, so it looks late."""
 
     def __init__(self, root: Editor) -> None:
