@@ -22,7 +22,7 @@ MOST_FLAGS = 3
 
 
 def explained(source: Model, lowered: Lowered) -> Explanation:
-    """The source's inputs are as the options have left them."""
+    """Compare the result with the source, whose inputs have the sizes that the options gave."""
     groups: dict[tuple[str, str, str], list[tuple[Node, str]]] = {}
     for rule, node, reason, cause, release in lowered.left:
         if cause is not Cause.STORAGE:

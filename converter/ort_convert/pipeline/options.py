@@ -124,7 +124,7 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
-        """Raises for a wrong keyword or value, as a function with these parameters would."""
+        """Check the keywords and their values, and raise as a plain function would."""
         for name in sorted(given.keys() - FLAGS.keys()):
             raise TypeError(f"got an unexpected keyword argument {name!r}")
         options = cls(**{name: _checked(name, value) for name, value in given.items()})
@@ -190,7 +190,7 @@ def taking_options(function: Function) -> Function:
 
 
 def _checked(name: str, value: Any) -> Any:
-    """The value in the one form that the stages read."""
+    """Check an option's value, and return it in the one form that the stages read."""
     choices = LEVELS if name == "optimize" else FLAGS[name].choices
     if choices and value is not None and value not in list(choices):
         raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")

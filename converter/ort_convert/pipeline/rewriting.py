@@ -21,7 +21,7 @@ from ort_convert.target.operators.releases import Releases
 from ort_convert.target.target import Target
 
 FOR_THE_CPU = "optimised for the CPU, and for no other execution provider; see --provider"
-JOINING_RULE = "spell_for_the_provider"  # It joins partitions, but may also begin new ones.
+JOINING_RULE = "spell_for_the_provider"  # This rule joins partitions, but may also begin new ones.
 
 
 def rewritten(draft: Draft, target: Target, options: Options, report: Reporter) -> Lowered:
@@ -46,18 +46,18 @@ def rewritten(draft: Draft, target: Target, options: Options, report: Reporter) 
 
 
 def _best(draft: Draft, target: Target, options: Options) -> tuple[Lowered, list[ConvertError]]:
-    """One conversion, or the better of two where a rule cannot judge from its own nodes."""
+    """Convert once, or twice where only the whole result shows what suits the build or provider."""
     if not (target.build or target.provider):
         return _converted(draft, target, options)
     recast = draft.copy() if target.build and needs_casts(draft, target) else None
     if recast:
         widen_plainly(recast, target)
-    # A build that was made from our own file lacks the kernels of the steps that lead to it.
+    # Ignore the build at first: one made for our own file lacks the kernels of the steps between.
     convert = partial(_converted, target=target, heeds_build=False)
     best = convert(draft.copy(), options=options)
     if target.build and target.build.lacks(best[0].model):
         convert = partial(_converted, target=target)
-        if recast and not target.build.lacks(wire(recast.model)):  # It has the plain file's types.
+        if recast and not target.build.lacks(wire(recast.model)):  # The plain file's types fit.
             draft, convert = recast, partial(convert, is_cast=True)
         best = convert(draft.copy(), options=options)
     if target.provider and JOINING_RULE in best[0].optimizations:

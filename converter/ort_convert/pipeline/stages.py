@@ -25,12 +25,12 @@ def drafted(
 def lower_draft(
     draft: Draft, target: Target, options: Options, report: Reporter = raise_error
 ) -> Lowered:
-    # A source that has this mark is itself what the file must match.
+    # A source that was shrunk before loses its mark: the new file must match that source exactly.
     draft.model.metadata = [entry for entry in draft.model.metadata if entry[0] != SHRUNK_TO]
     if target.build:
         draft.warnings += target.build.warnings
     if options.level or options.weights or target.build:
-        from ort_convert.pipeline.rewriting import rewritten  # A plain conversion does without.
+        from ort_convert.pipeline.rewriting import rewritten  # Plain files skip this import.
 
         return rewritten(draft, target, options, report)
     legalize(draft, target)

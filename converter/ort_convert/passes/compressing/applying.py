@@ -13,23 +13,22 @@ from ort_convert.passes.optimizing.context import Context, Policy
 from ort_convert.passes.optimizing.matching import fixed, input_at
 from ort_convert.passes.optimizing.quantized.blocks import INT8_PRODUCTS, block_product
 from ort_convert.passes.optimizing.quantized.packing import Packed, paired
-from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
 from ort_convert.passes.optimizing.rule import RULES, Rewriter, Setback
 from ort_convert.passes.optimizing.sharing import share_names
 from ort_convert.passes.optimizing.weights import derived, tiles, transposed
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import NotExpressibleError
 
-LEAST_RANGE = 1e-30  # Keeps the range of a row of zeros positive.
+LEAST_RANGE = 1e-30  # This keeps the range of a row of zeros positive.
 STRIP = 3 << 15  # So many weights fit a core's cache in float32.
 LANES = 16
 RANGING = ("Abs", "ReduceMax", "Add", "Div")
-# It drafts a reader's result, or with False a value that stands for the weight.
+# A writer returns a reader's new result and True, or a value for the weight and False.
 Writer = Callable[[Rewriter, WeightUse], tuple[str, bool]]
 
 
 def apply(root: Editor, recipe: WeightRecipe, policy: Policy) -> None:
-    context = Context.fresh(policy._replace(releases=recipe.releases), RoundingGuard(root))
+    context = Context.fresh(policy._replace(releases=recipe.releases), root)
     for choice in (choice for choice in recipe.choices if choice.form):
         write, drafts = _writer(choice), []
         for use in choice.uses:
@@ -48,7 +47,7 @@ def rehearse(choice: Choice, policy: Policy) -> Setback | None:
     """Why the target cannot run what `apply` would write. The graph stays as it is."""
     write, numbers = _writer(choice), count()
     for use in choice.uses:
-        g = Rewriter(use.graph, use.node, Context.fresh(policy, RoundingGuard(use.graph)))
+        g = Rewriter(use.graph, use.node, Context.fresh(policy, use.graph))
         g.fresh_name = lambda stem: f"{stem}?{next(numbers)}"
         try:
             write(g, use)
@@ -58,7 +57,7 @@ def rehearse(choice: Choice, policy: Policy) -> Setback | None:
 
 
 def _writer(choice: Choice) -> Writer:
-    """All readers share the tensors that are made here, so that the file holds them once."""
+    """Make the weight's writer. All readers share its tensors, so that the file holds them once."""
     form, rounded, first = choice.form, choice.rounded, choice.uses[0]
     assert rounded
     codes, scales, zeros = rounded.codes, rounded.scales, rounded.zeros
@@ -130,7 +129,7 @@ def _expanded(g: Rewriter, use: WeightUse, codes: Tensor, scales: Tensor | None)
 
 
 def _looked_up(g: Rewriter, use: WeightUse, table: Rounded, by_columns: Tensor | None) -> str:
-    """Only the rows that are asked for are restored."""
+    """Draft a look-up that restores only the rows that are asked for."""
     indices = use.node.inputs[1]
 
     def picked(tensor: Tensor, *dims: int) -> str:
@@ -158,7 +157,7 @@ def _looked_up(g: Rewriter, use: WeightUse, table: Rounded, by_columns: Tensor |
 
 
 def _last_axis(g: Rewriter, x: str) -> int:
-    """Old opsets do not count from the back."""
+    """The last axis of x, which old opsets cannot count from the back."""
     return -1 if g.opset >= 11 else g.rank(x) - 1
 
 
@@ -181,7 +180,7 @@ def _times_halves(g: Rewriter, x: str, strips: list[Tensor]) -> str:
 
 
 def _finished(g: Rewriter, node: Node, product: str) -> str:
-    """With what a Gemm, or a fused product, does beside multiplying."""
+    """Apply the alpha, bias and activation of a Gemm or a fused product."""
     get = node.operation.get
     y = g.times(g.cast(product, g.element(node.outputs[0])), get("alpha", 1))
     if input_at(node, 2) and get("beta"):
@@ -207,8 +206,8 @@ def _tidy(root: Editor, context: Context) -> None:
 
 
 def _constant_work_first(graph: Editor) -> list[Node]:
-    """The runtime runs a node's last-listed inputs first, so these then come just before their
-    readers, and only one weight is expanded at a time."""
+    """The runtime runs a node's last-listed inputs first, so nodes listed first run just before
+    their readers, and only one weight is expanded at a time."""
     early: dict[Node, None] = {}
     for node in graph.graph.nodes:
         read = (graph.constant(x) or graph.producer(x) in early for x in node.inputs if x)

@@ -33,14 +33,14 @@ from ort_convert.target.operators.traits import Trait, has
 
 # The mean error that a form may leave, over the mean weight: some four times the usual.
 MOST_LOST = {"int4": 0.25, "int8": 0.05, "float16": 0.002}
-LEAST_MASK = 9e3  # As -10000 with a bias added. No trained table comes near it.
+LEAST_MASK = 9e3  # A mask is -10000, perhaps with a bias. No trained table comes near that.
 WAVES = ("Sin", "Cos", "Tan")
 JUMPS = "the result reaches an operator that jumps, such as Floor, ArgMax or a comparison"
 BLOCK, FAST_BLOCK = 32, 128
 MOST_STRIPS = 32
-LARGE_FILTERS = 1 << 14  # Fewer have little to gain from eight bits, and much to lose.
+LARGE_FILTERS = 1 << 14  # Fewer weights have little to gain from eight bits, and much to lose.
 LARGE_TABLE = 1 << 20  # A smaller table has little to gain from four bits.
-SHORTEST_ROW = 16  # Shorter ones spend much on their scales.
+SHORTEST_ROW = 16  # Shorter rows spend much on their scales.
 
 
 class WeightRequest(NamedTuple):

@@ -17,7 +17,7 @@ class Known(NamedTuple):
 
 
 class Names:
-    """Made before the optimiser renames anything."""
+    """The names of each weight, noted before the optimiser renames anything."""
 
     def __init__(self, root: Graph) -> None:
         share_payloads(root)
@@ -35,7 +35,7 @@ class Names:
                     made_of |= dict.fromkeys(node.outputs, max(read, key=length_of))
 
     def of(self, payload: Payload) -> Known:
-        """Those of the largest source come first."""
+        """The names of the weights that the payload was made from, the largest first."""
         sources = sorted(dict.fromkeys(self._sources(payload)), key=length_of, reverse=True)
         found = [self._known[source] for source in sources]
         return Known(
@@ -50,7 +50,7 @@ class Names:
                 yield from self._sources(source)
 
     def matching(self, pattern: str) -> set[str]:
-        """The names that it matches as a whole, or if there are none, those that hold it."""
+        """The names that the pattern matches as a whole, or else the names that contain it."""
         names = {name for known in self._known.values() for part in known for name in part}
         if pattern in names:
             return {pattern}

@@ -46,4 +46,4 @@ class Choice(NamedTuple):
 
 class WeightRecipe(NamedTuple):
     choices: list[Choice]
-    releases: Releases  # Those that run all these forms.
+    releases: Releases  # The releases that run all these forms.

@@ -16,7 +16,7 @@ from ort_convert.graph.streams.tiles import Array
 from ort_convert.passes.optimizing.quantized.packing import paired
 from ort_convert.passes.optimizing.weights import array_of, cast, derived, tiles
 
-SHARES = np.array([1, 0.94, 0.88, 0.82, 0.76], "f")  # Of a block's range, that its codes span.
+SHARES = np.array([1, 0.94, 0.88, 0.82, 0.76], "f")  # Codes may span so much of a block's range.
 LONGEST_ROW = 1 << 20  # A row is rounded as a whole.
 LEAST_STEP = np.finfo(np.float32).tiny
 FINE = 1 << 12  # Parts of a step, in which rounding errors are added up exactly.
@@ -26,8 +26,8 @@ class Loss(NamedTuple):
     """The errors are relative to the weights, and NaN if a weight is, or becomes, infinite."""
 
     rms: float
-    absolute: float  # Unlike the other, a few huge weights do not hide the loss of the rest.
-    largest: float = 0  # Of the weights themselves.
+    absolute: float  # Unlike in `rms`, a few huge weights do not hide the loss of the rest.
+    largest: float = 0  # The size of the largest weight.
 
 
 class Rounded(NamedTuple):
@@ -63,7 +63,7 @@ def _rows(matrix: Tensor) -> Iterator[Array]:
 
 
 def to_bytes(matrix: Tensor, limits_pairs: bool = False, balances: bool = False) -> Rounded:
-    """With a scale for each row.
+    """Round to int8, with a scale for each row.
 
     Args:
         limits_pairs: Two neighbours add up to 128 at most, since x86 without VNNI adds their
@@ -116,7 +116,7 @@ def _balanced(codes: Array, exact: Array) -> Array:
 
 
 def to_nibbles(matrix: Tensor, block: int) -> Rounded:
-    """With a scale and a zero point for each block of a row, whose last is filled with zeros."""
+    """Round to four bits, with a scale and a zero point for each block. Zeros fill the last one."""
     dims = matrix.dims[0], -(-matrix.dims[1] // block)
     in_blocks = partial(_in_blocks, block=block)
     choices: list[Array] = []  # A byte for each block, which spares the search at each reading.

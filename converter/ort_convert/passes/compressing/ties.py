@@ -6,7 +6,7 @@ from ort_convert.passes.compressing.uses import Role, WeightUse
 
 
 def tied_again(groups: dict[Payload, list[WeightUse]]) -> list[list[WeightUse]]:
-    """A table's readers then take their rows from the product's copy."""
+    """Join each table's uses to those of its product, whose copy then serves both."""
     products = {
         _original(uses[0]): uses
         for uses in groups.values()

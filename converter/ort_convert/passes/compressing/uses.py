@@ -15,12 +15,12 @@ from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.noise import home
 from ort_convert.target.operators.traits import Trait, has
 
-LEAST_WEIGHTS = 2048  # Fewer do not pay for the nodes that restore them.
+LEAST_WEIGHTS = 2048  # Fewer weights do not pay for the nodes that restore them.
 PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm")
 # The inputs of other operators whose rows are summed with an input.
 MATRICES = {"Einsum": (0, 1), "Transpose": (0,), **dict.fromkeys(("GRU", "LSTM", "RNN"), (1, 2))}
 MATRICES |= dict.fromkeys(PRODUCTS, (0, 1))
-DIVISORS = (("Div", 1), ("Reciprocal", 0))  # Their smallest numbers count most.
+DIVISORS = (("Div", 1), ("Reciprocal", 0))  # In a divisor, the smallest numbers count most.
 QUANTIZED = ("Quantize", "quantize", "Integer", "NBits", "Bnb4", "QGemm", "QLinear", "QAttention")
 
 
@@ -29,9 +29,9 @@ class Role(Enum):
     TABLE = auto()  # Gather takes its rows.
     FILTER = auto()
     MATRIX = auto()
-    OTHER = auto()  # A small change in it is a small change in the result.
-    SCALES = auto()  # It belongs to weights that are quantised already.
-    EXACT = auto()  # Its reader may jump, or is not known.
+    OTHER = auto()  # A small change in the weight is a small change in the result.
+    SCALES = auto()  # The tensor belongs to weights that are quantised already.
+    EXACT = auto()  # The weight's reader may jump, or is not known.
 
 
 class WeightUse(NamedTuple):
@@ -40,7 +40,7 @@ class WeightUse(NamedTuple):
     position: int
     tensor: Tensor
     role: Role
-    is_turned: bool = False  # Whether it is a table's reader, and `tensor` the transposed table.
+    is_turned: bool = False  # Whether the node is a Gather, and `tensor` the transposed table.
 
     @property
     def is_by_column(self) -> bool:

@@ -1,6 +1,6 @@
 """Our optimiser: rules that keep a model's function, applied stage by stage."""
 
-from ort_convert.passes.optimizing import rules as _families  # noqa: F401  # Importing them lists them.
+from ort_convert.passes.optimizing import rules as _families  # noqa: F401  # The import fills RULES.
 from ort_convert.passes.optimizing.context import Policy
 from ort_convert.passes.optimizing.driver import Driver, Outcome
 from ort_convert.passes.optimizing.failing_branches import failing_nodes, values_to_freeze

@@ -12,7 +12,7 @@ from ort_convert.target.facts import Provider
 from ort_convert.target.operators.multiply_adds import RULES as COUNTED
 from ort_convert.target.target import Build, Target
 
-MOST_FOLLOWED = 256  # Nodes that go with those that a rule replaces.
+MOST_FOLLOWED = 256  # The search for the nodes that a rewrite removes stops at so many.
 
 
 class Backend(NamedTuple):
@@ -20,7 +20,7 @@ class Backend(NamedTuple):
 
     name: str
     takes: Callable[[Emitter, Sequence[Node]], Collection[Node]]
-    cause: Cause  # What `--explain` blames when it refuses a node.
+    cause: Cause  # What `--explain` reports when this backend refuses a node.
 
 
 def provider_backend(provider: Provider, target: Target) -> Backend:
@@ -48,7 +48,7 @@ def build_backend(build: Build) -> Backend:
 
 
 def excerpt(g: Emitter, nodes: Sequence[Node]) -> Graph:
-    """Nodes of the graph or of a draft, with the types and constants that they see."""
+    """A small graph of these nodes, old or drafted, with the types and constants that they see."""
     names = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.outputs) if x)
     types = {name: found for name in names if (found := g.type_of(name))}
     return Graph(nodes, types=types, initializers=list(filter(None, map(g.constant_of, names))))
@@ -57,7 +57,7 @@ def excerpt(g: Emitter, nodes: Sequence[Node]) -> Graph:
 def check_exchange(
     g: Emitter, provider: Backend, gone: Sequence[Node], added: Sequence[Node]
 ) -> None:
-    """Raise if the provider refuses a node that is added, and took one that goes."""
+    """Raise if the provider refuses an added node, and took one of those that are removed."""
     taken = provider.takes(g, added)
     # A node on constants lies between no two others, so it ends no partition.
     added = [n for n in added if not all(map(g.constant_of, filter(None, n.inputs)))]
@@ -76,16 +76,14 @@ def refusal(backend: Backend, node: Node) -> NotExpressibleError:
 
 
 def removed_nodes(graph: Editor, replaced: Collection[str], read: Collection[str]) -> list[Node]:
-    """The makers of the replaced values, and the nodes that only served those."""
+    """The producers of the replaced values, and the nodes that only served those producers."""
     gone = dict.fromkeys(filter(None, map(graph.producer, replaced)))
     pending = [name for node in gone for name in names_read(node)]
     while pending and len(gone) < MOST_FOLLOWED:
         node = graph.producer(pending.pop())
-        if (
-            node
-            and node not in gone
-            and not any(_stays(graph, x, gone, read) for x in node.outputs)
-        ):
+        if node is None or node in gone:
+            continue
+        if not any(_stays(graph, x, gone, read) for x in node.outputs):
             gone[node] = None
             pending += names_read(node)
     return list(gone)

@@ -11,33 +11,32 @@ from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 
 FOLDABLE = (*EVALUATORS, *RESHAPES, "Cast", "Transpose")
-FREE_GROWTH = 512  # Bytes: about what a node and its types take.
-MOST_GROWTH = 1 << 16  # Of all other folds together.
+FREE_GROWTH = 512  # Any fold may add so many bytes, about what the removed node took.
+MOST_GROWTH = 1 << 16  # All larger folds together may add so many bytes.
 GROWTH_SHARE = 8  # Folds that save real work may add one part in so many to the weights.
-FILLING = ("ConstantOfShape", "Expand", "Tile")  # These take next to no time.
-MOST_FORESEEN = 64  # Nodes.
+FILLING = ("ConstantOfShape", "Expand", "Tile")  # These operators take next to no time to run.
+MOST_FORESEEN = 64  # The search for later folds stops at so many nodes.
 
 
 def readers_of(graph: Editor, name: str) -> int:
-    """In this graph, and in those around it up to the one that holds the value."""
+    """Count the value's readers in this graph, and in outer ones up to that which defines it."""
     further = readers_of(graph.outer, name) - 1 if graph.outer and not graph.defines(name) else 0
     return graph.use_count(name) + further
 
 
 def growth_by(g: Rewriter, node: Node, result: Tensor) -> tuple[int, list[Node]]:
-    """What the fold adds to the file, with the later folds that this covers. Raises if too much."""
+    """The bytes that a fold adds, and the later folds counted in them. Raises if too many."""
     graph, label = g.graph, node.operation.label
     widens = (label, graph.element(node.inputs[0]), result.element) == ("Cast", FLOAT16, FLOAT)
     is_vector = result.element_count == max(result.dims, default=1) <= MOST_VALUES
     is_slight = is_vector or result.expected_length <= HELD
     if label == "Transpose" or (widens and (g.policy.widens_weights or is_slight)):
-        return 0, []  # At each run these would cost more than the products that read them.
-    if widens:
-        raise NotExpressibleError("the weights stay float16", Cause.STORAGE)
+        return 0, []  # Unfolded, these nodes would cost more than the products that they feed.
+    g.require(not widens, "the weights stay float16", Cause.STORAGE)
     if node in g.budget.paid or result.expected_length - _freed(g, [node]) <= FREE_GROWTH:
         return 0, []
     results = _foreseen(graph, node, result)
-    kept = (t for n, t in results.items() if not _is_passing(graph, n.outputs[0], results))
+    kept = (t for n, t in results.items() if not _folds_away(graph, n.outputs[0], results))
     size = sum(tensor.expected_length for tensor in kept) - FREE_GROWTH
     growth, most = (size - _freed(g, list(results), shares) for shares in (True, False))
     only_fills = all(n.operation.label in (*FILLING, *RESHAPES, "Cast") for n in results)
@@ -52,7 +51,7 @@ def growth_by(g: Rewriter, node: Node, result: Tensor) -> tuple[int, list[Node]]
 
 
 def _freed(g: Rewriter, nodes: list[Node], counts_shares: bool = True) -> int:
-    """The bytes of their inputs. Where others read those too, they may or may not fold."""
+    """The input bytes that folding frees. A shared input counts in part, or else not at all."""
     given = ((name, g.graph.constant(name)) for node in nodes for name in set(node.inputs))
     return sum(
         tensor.expected_length // readers
@@ -62,13 +61,13 @@ def _freed(g: Rewriter, nodes: list[Node], counts_shares: bool = True) -> int:
     )
 
 
-def _is_passing(graph: Editor, name: str, folded: dict[Node, Tensor]) -> bool:
+def _folds_away(graph: Editor, name: str, folded: dict[Node, Tensor]) -> bool:
     is_local = graph.use_count(name) <= MOST_FORESEEN and not graph.is_output(name)
     return is_local and all(reader in folded for reader in graph.consumers(name))
 
 
 def _foreseen(graph: Editor, node: Node, result: Tensor) -> dict[Node, Tensor]:
-    """The node and those that will fold after it, since a large value may soon shrink again."""
+    """The results of this fold and those after it, since a large value may soon shrink again."""
     results, pending = {node: result}, [node]
     while pending:
         name = pending.pop().outputs[0]

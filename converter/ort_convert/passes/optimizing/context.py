@@ -8,6 +8,7 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import Payload
 from ort_convert.passes.optimizing.backends import Backend
 from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
+from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.target import Target
 
@@ -21,9 +22,9 @@ class Policy(NamedTuple):
 
     level: str
     target: Target
-    releases: Releases  # All of these must run what a rule writes.
+    releases: Releases  # Each of these releases must run what a rule writes.
     skip_rules: frozenset[str] = frozenset()
-    providers: tuple[Backend, ...] = ()  # A rule may take no work from these.
+    providers: tuple[Backend, ...] = ()  # A rule may take no work from these providers.
     build: Backend | None = None
     heeds_build: bool = True  # Whether a rule may write only kernels that the build has.
     keeps_float16: bool = False  # Whether casts come after the rules, where a provider needs them.
@@ -31,7 +32,7 @@ class Policy(NamedTuple):
     will_shrink: bool = False  # Whether the weights get fewer bits afterwards.
     explains: bool = False  # Whether to find out why a pattern just failed to match.
     only_records: bool = False  # Whether rules are rehearsed, for saved fusions.
-    is_last: bool = False  # Whether no rule will come after, to fold what is written.
+    is_last: bool = False  # Whether no later rule will fold the nodes that are written.
 
 
 def origin(node: Node) -> Origin:
@@ -51,21 +52,26 @@ class Tags:
 
 
 class FoldingBudget:
-    def __init__(self, weight_bytes: int = 0) -> None:
-        self.weight_bytes = weight_bytes
+    def __init__(self) -> None:
+        self.weight_bytes = 0
         self.growth = 0  # The bytes by which folding has grown the constants.
         self.paid: set[Node] = set()  # Folds to come, whose growth is counted already.
         self.readings: Counter[Payload] = Counter()
 
 
 class Cache(dict[Hashable, Any]):
-    """Results on weights. Equal requests get one payload, so tied weights stay tied."""
+    """Results computed from weights. Equal requests get one payload, so tied weights stay tied."""
 
     def result(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self:
             self[key] = compute()
         found: T = self[key]
         return found
+
+    def derive(self, function: Callable[..., T], tensor: Tensor, *arguments: Hashable) -> T:
+        """Call `function(tensor, *arguments)` once for all tensors of this payload and type."""
+        key = (function, tensor.payload, tensor.type, *arguments)
+        return self.result(key, lambda: function(tensor, *arguments))
 
 
 class Context(NamedTuple):
@@ -77,5 +83,5 @@ class Context(NamedTuple):
     first_of: dict[Hashable, Node]  # The first node of this stage that computes each thing.
 
     @classmethod
-    def fresh(cls, policy: Policy, rounding: RoundingGuard) -> "Context":
-        return cls(policy, rounding, Tags(), FoldingBudget(), Cache(), {})
+    def fresh(cls, policy: Policy, root: Editor) -> "Context":
+        return cls(policy, RoundingGuard(root), Tags(), FoldingBudget(), Cache(), {})

@@ -14,7 +14,7 @@ from ort_convert.passes.optimizing.matching import MOST_VALUES
 from ort_convert.passes.optimizing.weights import array_of, is_plain
 from ort_convert.passes.rewriting.editor import Editor
 
-# The kernels of other operators, such as BeamSearch, go by the names and shapes in their graphs.
+# Only these operators' subgraphs may change. BeamSearch and others rely on names and shapes.
 CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
@@ -25,9 +25,9 @@ def editable(graph: Editor) -> list[Editor]:
 
 
 def failing_nodes(root: Editor) -> dict[int, Node]:
-    """Nodes in subgraphs that their inputs show to be unable to run.
+    """The nodes in subgraphs that cannot run on the inputs that they now have.
 
-    The key is the source's index of the node in the main graph that holds one.
+    Each key is the source index of the main graph's node that holds the failing one.
     """
     return {
         owner.index: node
@@ -43,7 +43,7 @@ def failing_nodes(root: Editor) -> dict[int, Node]:
 def values_to_freeze(graph: Graph, owners: Container[int]) -> Iterator[set[str]]:
     """Values to leave alone, so that the owners' subgraphs see no more than in the source.
 
-    First the sizes and constants upstream of them, and should that not do, all that is upstream.
+    The first set has the sizes and constants upstream. The second has all that is upstream.
     """
     held = [node for node in graph.nodes if node.index in owners and node.operation.subgraphs]
     results = {name for node in held for name in node.outputs}

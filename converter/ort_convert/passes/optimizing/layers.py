@@ -5,7 +5,7 @@ import numpy as np
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import CHUNK_SIZE
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import FLOATS, along, input_at, ints, values
+from ort_convert.passes.optimizing.matching import FLOATS, input_at, ints, values
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.optimizing.weights import HELD, checked, scaled, tiles
 from ort_convert.passes.rewriting.editor import Editor
@@ -16,16 +16,14 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 LAYERS = (*CONVOLUTIONS, "MatMul", "Gemm")
 # A shift that is much larger than the values that it leaves is a difference of large numbers.
 MOST_CANCELLED = 16
-MOST_CANCELLED_OF_NOISE = 4096  # A sum of trained weights is rounded at its own size anyway.
-MOST_CHANNELS = 1 << 20  # Of a bias, which is held in memory.
+MOST_CANCELLED_OF_NOISE = 4096  # A sum with trained weights is rounded at its own size anyway.
+MOST_CHANNELS = 1 << 20  # A new bias is held in memory, so its length is limited.
 
 
 def with_output_affine(g: Rewriter, layer: Node, scale: Array, shift: Array) -> str:
     """The layer's output times a scale plus a shift, each per channel."""
     weights, label = _weights(g, layer, scale), layer.operation.label
-    if cancels(shift, MOST_CANCELLED) and (
-        cancels(shift, MOST_CANCELLED_OF_NOISE) or not is_trained(weights)
-    ):
+    if cancels(shift) and (cancels(shift, MOST_CANCELLED_OF_NOISE) or not is_trained(weights)):
         raise NotExpressibleError("the shift would cancel most of the product", Cause.ROUNDING)
     dims, groups = weights.dims, layer.operation.get("group", 1)
     if label in CONVOLUTIONS:
@@ -48,9 +46,9 @@ def with_input_affine(g: Rewriter, layer: Node, x: str, scale: Array, shift: Arr
     """The layer on `x * scale + shift`. A shift must not reach the zeros of any padding."""
     weights, label = _weights(g, layer, scale), layer.operation.label
     dims, groups = weights.dims, layer.operation.get("group", 1)
-    is_by_row = label == "Conv" or bool(layer.operation.get("transB"))  # A row per output.
-    if layer.operation.get("transA") or (shift.any() and not takes_shift(layer)):
-        raise NotExpressibleError("the layer cannot take the shift")
+    is_by_row = label == "Conv" or bool(layer.operation.get("transB"))  # Each output has a row.
+    fits = not layer.operation.get("transA") and (takes_shift(layer) or not shift.any())
+    g.require(fits, "the layer cannot take the shift")
     axis, rank = (1, len(dims)) if label in CONVOLUTIONS else (-1, max(1, scale.ndim, shift.ndim))
     depth, count = (dims[1] * groups, dims[0]) if is_by_row else (dims[0], dims[1] * groups)
     scale, shift = (_per_channel(part, axis, rank, depth) for part in (scale, shift))
@@ -62,7 +60,7 @@ def with_input_affine(g: Rewriter, layer: Node, x: str, scale: Array, shift: Arr
 
     bias = _bias(g, layer, count)
     if shift.any():
-        shifts, added = np.broadcast_to(spread(shift), dims), np.zeros(_held(count))
+        shifts, added = np.broadcast_to(spread(shift), dims), np.zeros(_bias_length(g, count))
         kept = 0 if is_by_row else 1
         summed = tuple(axis for axis in range(len(dims)) if axis != kept)
         for region, tile in tiles(weights, CHUNK_SIZE // 4):
@@ -75,9 +73,8 @@ def cancels(shift: Array, most: float = MOST_CANCELLED) -> bool:
     return bool((abs(shift) > most).any())
 
 
-def _held(count: int) -> int:
-    if count > MOST_CHANNELS:
-        raise NotExpressibleError("the layer has too many channels for a bias")
+def _bias_length(g: Rewriter, count: int) -> int:
+    g.require(count <= MOST_CHANNELS, "the layer has too many channels for a bias")
     return count
 
 
@@ -96,18 +93,16 @@ def _weights(g: Rewriter, layer: Node, scale: Array) -> Tensor:
     rank = len(weights.dims)
     if (rank < 3 if layer.operation.label in CONVOLUTIONS else rank != 2) or groups < 1:
         raise NoMatchError("the weights have an unusual shape")
-    if weights.dims[0] % groups:
-        raise NotExpressibleError("the groups do not fit the weights")
+    g.require(weights.dims[0] % groups == 0, "the groups do not fit the weights")
     is_shared = _has_other_readers(graph, name) or weights.payload in g.tags.tied
     if is_shared and weights.expected_length > HELD and (scale != 1).any():
-        raise NotExpressibleError(
-            "other nodes share the weights, which would be stored twice", Cause.FILE_SIZE
-        )
+        reason = "other nodes share the weights, which would be stored twice"
+        raise NotExpressibleError(reason, Cause.FILE_SIZE)
     return weights
 
 
 def _has_other_readers(graph: Editor, name: str) -> bool:
-    """Here, or in any graph out to the one that holds the constant."""
+    """Whether a second node reads the constant, here or in any graph out to its own."""
     while graph.use_count(name) == 1:
         outer, owner = graph.outer, graph.owner
         if graph.defines(name) or outer is None or owner is None:
@@ -119,15 +114,15 @@ def _has_other_readers(graph: Editor, name: str) -> bool:
 
 
 def _per_channel(array: Array, axis: int, rank: int, count: int) -> Array:
-    """A vector, which stays one number where all channels share it."""
-    found = along(array, axis, rank, count if array.size > 1 else 1)
-    if found is None:
+    """The array as a vector with one number for each channel, or one for all."""
+    dims = (1,) * (rank - array.ndim) + array.shape
+    if len(dims) != rank or array.size != dims[axis] or array.size not in (1, count):
         raise NoMatchError("the constant varies along another axis than the channels")
-    return found
+    return array.reshape(-1)
 
 
 def _by_group(factors: Array, groups: int, dims: tuple[int, ...]) -> Array:
-    """For weights whose second axis counts the channels within the group of their first."""
+    """Shape factors by channel for weights whose second axis counts channels within a group."""
     groups = groups if factors.size > 1 else 1
     rows = factors.reshape(groups, -1)
     rows = rows if groups == 1 else rows.repeat(dims[0] // groups, 0)
@@ -151,9 +146,9 @@ def _rebuilt(
     label = layer.operation.label
     if label == "MatMul" and bias.any():
         raise NoMatchError("MatMul has no bias")
-    has_bias = bias.any() or input_at(layer, 2)
     new_bias = ""
-    if has_bias:
-        new_bias = g.like(np.broadcast_to(checked(bias, weights.element), _held(count)), x)
+    if bias.any() or input_at(layer, 2):
+        rounded = checked(bias, weights.element)
+        new_bias = g.like(np.broadcast_to(rounded, _bias_length(g, count)), x)
     name = layer.inputs[1] if (factors == 1).all() else g.tensor(scaled(weights, factors))
     return g.again(layer, x, name, new_bias, beta=1.0 if label == "Gemm" else None)

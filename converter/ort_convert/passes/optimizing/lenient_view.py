@@ -2,6 +2,7 @@
 
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.passes.rewriting.noise import home
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 
 
@@ -11,7 +12,7 @@ def other_readers(graph: Editor, name: str) -> NotExpressibleError:
 
 
 class LenientView(Editor):
-    """A view of a graph, for reading only, that overlooks those two and keeps the first it met."""
+    """A read-only view that overlooks second readers and overridable weights, and notes one."""
 
     def __init__(self, graph: Editor) -> None:
         vars(self).update(vars(graph))
@@ -20,10 +21,7 @@ class LenientView(Editor):
     def constant(self, name: str) -> Tensor | None:
         if tensor := super().constant(name):
             return tensor
-        graph: Editor = self
-        while graph.outer and not graph.defines(name):
-            graph = graph.outer
-        if tensor := graph.initializers.get(name):
+        if tensor := home(self, name)[0].initializers.get(name):
             self.obstacle = self.obstacle or NotExpressibleError(
                 f"the weight {name!r} is also an input of the graph, so an app may override it",
                 Cause.OVERRIDABLE,

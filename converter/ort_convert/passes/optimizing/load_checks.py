@@ -1,4 +1,4 @@
-"""Constants that must stay out of sight of the inference that the runtime does at load."""
+"""Find the constants that would make the runtime's checks fail when it loads the file."""
 
 from collections.abc import Sequence
 
@@ -15,8 +15,8 @@ from ort_convert.target.shapes.symbols import without_symbols
 def loads_with_constant(g: Rewriter, name: str, tensor: Tensor) -> bool:
     """Whether the file would still load with this constant in place of a computed value.
 
-    At load the runtime holds a constant to its declaration, and lets onnx infer sizes from it,
-    which are not always the kernel's.
+    At load the runtime checks a constant against its declaration, and lets onnx infer sizes from
+    it. Those sizes are not always the kernel's.
     """
     graph = g.graph
     declared = shape_of(graph.types.get(name)) if graph.is_output(name) else None
@@ -36,9 +36,8 @@ def _misleads(g: Rewriter, graph: Editor, name: str, tensor: Tensor) -> bool:
         inner = (editor for editor in graph.subgraphs(reader) if not editor.defines(name))
         if any(_misleads(g, editor, name, tensor) for editor in inner):
             return True
-        if reader.operation.label in READS_CONSTANTS and misleads_inference(
-            g, graph, reader, name, tensor
-        ):
+        is_read = reader.operation.label in READS_CONSTANTS
+        if is_read and misleads_inference(g, graph, reader, name, tensor):
             return True
     return False
 
@@ -46,7 +45,7 @@ def _misleads(g: Rewriter, graph: Editor, name: str, tensor: Tensor) -> bool:
 def misleads_inference(g: Rewriter, graph: Editor, reader: Node, name: str, tensor: Tensor) -> bool:
     operation, known = reader.operation, KnownContents({})
     if operation.label == "Squeeze" and name in reader.inputs[1:] and not tensor.element_count:
-        return True  # To the kernel this means all axes, and to onnx none.
+        return True  # Empty axes mean all axes to the kernel, and none to onnx.
     for x in reader.inputs:
         if found := tensor if x == name else graph.constant(x):
             is_bound = operation.label == "Range" and found.element_count == 1
@@ -57,9 +56,8 @@ def misleads_inference(g: Rewriter, graph: Editor, reader: Node, name: str, tens
     )
     types = [found and without_symbols(found) for found in given]
     schema = graph.draft.schema(operation.op_type)
-    if not (schema and known.small(name)) or list(map(bool, types)) != list(
-        map(bool, reader.inputs)
-    ):
+    is_typed = list(map(bool, types)) == list(map(bool, reader.inputs))
+    if not (schema and known.small(name) and is_typed):
         return False
 
     def disagree() -> bool:

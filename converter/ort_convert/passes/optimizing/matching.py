@@ -1,7 +1,7 @@
 """Small questions that many rules ask of a graph."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,15 +12,19 @@ from ort_convert.graph.streams.tiles import Array
 from ort_convert.graph.value_types import Shape
 from ort_convert.passes.optimizing.weights import array_of
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.target.operators.traits import Trait, labels_with, op_types_with
+from ort_convert.target.operators.traits import (
+    DEQUANTIZE,
+    QUANTIZE,
+    Trait,
+    labels_with,
+    op_types_with,
+)
 
 FLOATS = (FLOAT, FLOAT16)  # Attributes are float32, so they cannot hold the constants of float64.
-DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
-QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 RESHAPES = labels_with(Trait.RESHAPES)
 RANDOM = op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
 AFFINE = ("Mul", "Add", "Sub", "Div", "Neg")
-MOST_VALUES = 1 << 16  # Of a constant that a rule reads whole.
+MOST_VALUES = 1 << 16  # A rule reads a constant whole only up to so many elements.
 
 
 class Affine(NamedTuple):
@@ -39,6 +43,14 @@ class Line(NamedTuple):
     shift: float
 
 
+Scaling = TypeVar("Scaling", Affine, Line)
+
+
+def composed(first: Scaling, second: Scaling) -> Scaling:
+    shift = first.shift * second.scale + second.shift
+    return first._replace(scale=first.scale * second.scale, shift=shift)
+
+
 def input_at(node: Node, index: int) -> str:
     return node.inputs[index] if index < len(node.inputs) else ""
 
@@ -52,8 +64,7 @@ def ints(node: Node, name: str) -> tuple[int, ...]:
 
 
 def known_ints(graph: Editor, name: str) -> list[int] | None:
-    values = graph.integers(name)
-    return None if values is None else fixed(values)
+    return fixed(graph.integers(name))
 
 
 def fixed(shape: Shape) -> list[int] | None:
@@ -62,14 +73,14 @@ def fixed(shape: Shape) -> list[int] | None:
 
 
 def ints_given(graph: Editor, node: Node, name: str, index: int) -> list[int] | None:
-    """What was an attribute in old opsets and is an input now. Empty if absent."""
+    """Integers that are an attribute in old opsets and an input now: [] if absent, None if open."""
     if input_at(node, index):
         return known_ints(graph, node.inputs[index])
     return list(ints(node, name))
 
 
 def values(graph: Editor, name: str) -> Array | None:
-    """A modest float constant, in float64."""
+    """The numbers of a float constant in float64, unless it is too large to read whole."""
     tensor = graph.constant(name)
     if tensor is None or tensor.element not in FLOATS or tensor.element_count > MOST_VALUES:
         return None
@@ -104,12 +115,12 @@ def exponent(graph: Editor, power: Node) -> float | None:
 
 
 def is_close(value: float, wanted: float) -> bool:
-    """Equal but for a few roundings to float32."""
+    """Whether two numbers are equal but for a few roundings to float32."""
     return abs(value - wanted) <= 3e-7 * abs(wanted)
 
 
 def affine(graph: Editor, node: Node | None) -> Affine | None:
-    """What a node does to its one input that is not constant."""
+    """The scale and shift that a node applies to its one input that is not constant."""
     if node is None or graph.element(node.outputs[0]) not in FLOATS:
         return None
     label, one, zero = node.operation.label, np.ones(()), np.zeros(())
@@ -117,7 +128,7 @@ def affine(graph: Editor, node: Node | None) -> Affine | None:
         return Affine(node.inputs[0], -one, zero)
     if label == "BatchNormalization":
         return _batch_norm(graph, node)
-    if label not in AFFINE or node.operation.since_version < 7:  # Before, by `axis`.
+    if label not in AFFINE or node.operation.since_version < 7:  # Older ones broadcast by `axis`.
         return None
     is_first = graph.constant(node.inputs[1]) is None
     x, name = reversed(node.inputs) if is_first else node.inputs
@@ -133,6 +144,15 @@ def affine(graph: Editor, node: Node | None) -> Affine | None:
     else:
         found = Affine(x, constant if label == "Mul" else 1 / constant, zero)
     return found if _is_finite(found) and np.isfinite(constant).all() else None
+
+
+def affine_after(graph: Editor, node: Node, *labels: str) -> tuple[Node, Affine] | None:
+    """The operator whose result only this node reads, and the node's scale and shift."""
+    if not any(graph.producer(name, *labels) for name in node.inputs):
+        return None
+    step = affine(graph, node)
+    source = step and graph.sole_producer(step.x, *labels)
+    return (source, step) if step and source else None
 
 
 def _is_finite(found: Affine) -> bool:
@@ -160,12 +180,14 @@ def line(graph: Editor, node: Node | None) -> Line | None:
     return Line(found.x, found.scale.item(), found.shift.item())
 
 
-def along(array: Array, axis: int, rank: int, size: int) -> Array | None:
-    """One number for each position on an axis, if the array varies along no other."""
-    dims = (1,) * (rank - array.ndim) + array.shape
-    if len(dims) != rank or array.size != dims[axis] or array.size not in (1, size):
-        return None
-    return np.broadcast_to(array.reshape(-1), size)
+def pool_room(graph: Editor, pool: Node, pads: Sequence[int], x: str) -> Iterator[tuple[int, int]]:
+    """For each axis, how far padded x surely reaches beyond one window, and the stride."""
+    window = ints(pool, "kernel_shape")
+    strides = ints(pool, "strides") or [1] * len(window)
+    for axis, (width, stride) in enumerate(zip(window, strides, strict=False)):
+        size = graph.size(x, axis + 2)
+        least = size if isinstance(size, int) else 1
+        yield least + sum(pads[axis :: len(window)]) - width, stride
 
 
 def permutation(graph: Editor, transpose: Node) -> Sequence[int] | None:
@@ -174,8 +196,17 @@ def permutation(graph: Editor, transpose: Node) -> Sequence[int] | None:
     return order if order is not None and sorted(order) == list(range(len(order))) else None
 
 
+def to_last(rank: int) -> list[int]:
+    """The permutation that puts the channels last."""
+    return [0, *range(2, rank), 1]
+
+
+def to_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
 def swapped(graph: Editor, name: str) -> str:
-    """The input of a Transpose of the last two axes that makes this value for one reader."""
+    """If the value is x with its last two axes transposed, and has one reader: x. Else ''."""
     transpose = graph.sole_producer(name, "Transpose")
     order = list((transpose and permutation(graph, transpose)) or ())
     if transpose and len(order) > 1 and [*order[:-2], order[-1], order[-2]] == sorted(order):

@@ -8,7 +8,7 @@ from ort_convert.passes.rewriting.noise import Value, home, irregular_values, no
 
 
 class RoundingGuard:
-    """Of one state of a model. Most models have nothing that jumps, so it looks late."""
+    """Answers for one state of a model. It searches only when asked, since few models jump."""
 
     def __init__(self, root: Editor) -> None:
         self._root = root
@@ -27,6 +27,6 @@ class RoundingGuard:
         return home(graph, name) in self._delicate
 
     def follow(self, graph: Editor, old: list[str], new: list[str]) -> None:
-        """Values that come to make delicate ones are delicate."""
+        """Mark new values as delicate if they replace a delicate one."""
         if "_delicate" in vars(self) and any(self.is_delicate(graph, name) for name in old):
             self._delicate.update((graph, name) for name in new)

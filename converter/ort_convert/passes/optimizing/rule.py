@@ -4,40 +4,24 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.backends import (
-    check_exchange,
-    refusal,
-    removed_nodes,
-)
+from ort_convert.graph.model import Node, Tensor
+from ort_convert.graph.streams.tiles import Array
+from ort_convert.passes.optimizing.backends import check_exchange, refusal, removed_nodes
 from ort_convert.passes.optimizing.context import CPU, STANDARD, Context
 from ort_convert.passes.optimizing.lenient_view import LenientView, other_readers
+from ort_convert.passes.optimizing.weights import checked
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import OWN_BRANCH, Emitter
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.target.faults import faults_of
 from ort_convert.target.faults.fault import KernelFault
 from ort_convert.target.operators.catalogue import Schema
-from ort_convert.target.operators.releases import (
-    ALL_RELEASES,
-    NEWEST_RELEASE,
-    NO_RELEASES,
-)
+from ort_convert.target.operators.releases import ALL_RELEASES, NEWEST_RELEASE, NO_RELEASES
 from ort_convert.target.operators.signatures import Signature
 from ort_convert.target.operators.traits import Trait, has
 from ort_convert.target.operators.typed_node import TypedNode
 
-__all__ = [
-    "ANY_OPERATOR",
-    "CPU",
-    "RULES",
-    "Rehearsal",
-    "Rewriter",
-    "Rule",
-    "Setback",
-    "Stage",
-    "rule",
-]
+__all__ = ["CPU", "Rewriter", "Stage", "rule"]  # What a module of rules imports.
 
 ANY_OPERATOR = "*"
 T = TypeVar("T")
@@ -61,11 +45,11 @@ class Setback(NamedTuple):
 
     text: str
     cause: Cause
-    release: str | None = None  # The first release that lacks nothing of what the rule tried.
+    release: str | None = None  # The first release that has every kernel that the rule tried.
 
 
 class Rewriter(Emitter):
-    """Writes only what the level allows and every targeted release computes rightly."""
+    """An emitter limited to what the level allows and every targeted release computes rightly."""
 
     def __init__(self, graph: Editor, node: Node, context: Context) -> None:
         super().__init__(graph, node)
@@ -74,10 +58,10 @@ class Rewriter(Emitter):
         self.is_for_cpu = self.policy.level == CPU
         self.target = self.policy.target
         self.releases = self.policy.releases
-        self.reason: Setback | None = None  # Why the rule at work has given up, if it said.
+        self.reason: Setback | None = None  # Why the rule at work has given up, if known.
         self.is_exact = False  # Whether the rule at work changes no bit of a float.
         self.is_required = False  # Whether the file would not load without that rule.
-        self.later_releases = NO_RELEASES  # Those that have a kernel which it was refused.
+        self.later_releases = NO_RELEASES  # The releases that have the kernels that rule lacked.
         self._inherited: list[KernelFault] = []
 
     def admit(self, node: Node, schema: Schema, signature: Signature) -> None:
@@ -103,7 +87,7 @@ class Rewriter(Emitter):
             raise refusal(build, node)
 
     def unfolded(self, nodes: list[Node]) -> list[Node]:
-        """Not those that only move a constant, which will fold."""
+        """These nodes, less those that only move a constant and so will fold."""
 
         def folds(node: Node) -> bool:
             is_moving = node.operation.label in ("Reshape", "Slice", "Transpose")
@@ -112,8 +96,7 @@ class Rewriter(Emitter):
         return [node for node in nodes if self.policy.is_last or not folds(node)]
 
     def require(self, found: T | None, reason: str, cause: Cause = Cause.OTHER) -> T:
-        """Give up unless this is there, or true. The reason is for the user, so ask only once the
-        pattern is recognised."""
+        """Give up if `found` is None or False. Users see the reason, so match the pattern first."""
         if found is None or found is False:
             raise NotExpressibleError(reason, cause)
         return found
@@ -124,14 +107,14 @@ class Rewriter(Emitter):
         return self.graph.graph.name == OWN_BRANCH
 
     def require_readers(self, name: str, count: int = 1) -> None:
-        """Give up unless the pattern's own nodes, so many of them, are all that read the value."""
+        """Give up unless the value has only `count` readers, which are the pattern's own nodes."""
         if self.graph.use_count(name) != count:
             raise other_readers(self.graph, name)
 
     def require_depth(self, *axes: tuple[str, int]) -> None:
-        """Give up unless a product has something to sum, as one of these values' axes shows."""
+        """Give up unless one of these axes, which a product sums over, is surely not empty."""
         sizes = (self.graph.size(name, axis) for name, axis in axes)
-        has_depth = any(map(self.graph.draft.shapes.is_positive, sizes))
+        has_depth = any(map(self.graph.is_positive, sizes))
         self.require(has_depth, "the axis that is summed may be empty", Cause.OPEN_SIZE)
 
     def match(self, find: Callable[[Editor], T]) -> T:
@@ -145,13 +128,13 @@ class Rewriter(Emitter):
         return found
 
     def give_up(self, error: NotExpressibleError) -> bool:
-        """Keep the reason, if it is one for the user."""
+        """Keep the error's reason for the user, unless the pattern was simply absent."""
         if not isinstance(error, NoMatchError):
             self.reason = Setback(str(error), error.cause, self.later_releases.oldest)
         return False
 
     def either(self, first: Callable[[], str], second: Callable[[], str]) -> str:
-        """One of two ways that are equally fast, so that a later release gains nothing."""
+        """Draft `first`, or else `second`. Both are as fast, so no later release is advised."""
         later = self.later_releases
         try:
             return first()
@@ -160,16 +143,31 @@ class Rewriter(Emitter):
         self.later_releases = later
         return result
 
-    def again(self, node: Node, *inputs: str, label: str = "", **changes: Any) -> str:
-        """A node's operation on other inputs, as another operator or with other attributes."""
+    def emit_like(
+        self, node: Node, *inputs: str, label: str = "", count: int = 0, **changes: Any
+    ) -> list[str]:
+        """Draft a node with the operator, attributes and output count of `node`, unless given."""
         attributes = {a.name: a for a in node.operation.attributes} | changes
-        self._inherited = self._faults(node)  # The model has these with or without the rule.
+        label = label or node.operation.label
+        return self.emit(label, inputs, attributes, count or len(node.outputs))
+
+    def again(self, node: Node, *inputs: str, **changes: Any) -> str:
+        """Like `emit_like` for one output, but the new node may keep the old one's faults."""
+        self._inherited = self._faults(node)  # The model has these faults with or without the rule.
         try:
-            (result, *_) = self.emit(label or node.operation.label, inputs, attributes)
+            (result,) = self.emit_like(node, *inputs, count=1, **changes)
             self._nodes[-1].name = node.name * has(node.operation.label, Trait.WEIGHS)
             return result
         finally:
             self._inherited = []
+
+    def checked_like(self, exact: Array | float, other: str) -> str:
+        """Draft a constant in the type of `other`, and give up if that type cannot hold it."""
+        return self.like(checked(exact, self.element(other)), other)
+
+    def is_shared(self, name: str, weights: Tensor) -> bool:
+        """Whether another node of this graph, or another initializer, has these weights."""
+        return self.graph.use_count(name) > 1 or weights.payload in self.tags.tied
 
     def commit(self, results: Mapping[str, str]) -> bool:
         if not self.is_exact:
@@ -202,7 +200,7 @@ class Rewriter(Emitter):
 
 
 class Rehearsal(Rewriter):
-    """Keeps what a rule would write, and leaves the graph as it is."""
+    """A rewriter that notes what a rule would write, and leaves the graph as it is."""
 
     written: list[Node]
     replaced: list[str]
@@ -217,7 +215,7 @@ Apply = Callable[[Rewriter, Node], bool]
 
 class Rule(NamedTuple):
     name: str
-    labels: tuple[str, ...]  # The operators that it starts from.
+    labels: tuple[str, ...]  # The operators that the rule starts from.
     level: str
     stage: Stage
     function: Apply
@@ -250,16 +248,15 @@ def rule(
     required: bool = False,
     when: Callable[[Editor, Node], object] | None = None,
 ) -> Callable[[Apply], Apply]:
-    """List a function that returns whether it has rewritten the node, or raises if it cannot.
+    """Register a rule: a function that returns whether it has rewritten the node.
 
     Its docstring opens with the graph before and after, joined by an arrow. Where its pattern is
     absent it returns False or raises NoMatchError: any other error is a reason that users see.
 
     Args:
-        exact: It changes no bit of a float, or only the order of a layer's sum, which kernels are
-            free in; or it is a QDQ group's step to integers. Any other rule is kept from values
-            whose last bit matters.
-        required: The file would not load without it, so it cannot be skipped.
+        exact: The rule changes no bit of a float, only reorders a layer's sum as kernels may, or
+            turns a QDQ group to integers. Other rules are kept from values whose last bit matters.
+        required: The file would not load without the rule, so it cannot be skipped.
         when: A quick first test, for a rule that meets most nodes and fits few.
     """
 

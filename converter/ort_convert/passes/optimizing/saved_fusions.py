@@ -13,10 +13,9 @@ import numpy as np
 from ort_convert.graph.model import Node, OrtModel, OrtNode, SavedOptimization, Selection
 from ort_convert.graph.walk import all_graphs
 from ort_convert.passes.optimizing.context import CPU, Context, Policy
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
+from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.optimizing.quantized.pairs import returns_same
 from ort_convert.passes.optimizing.quantized.quantization import dequantized, quantized
-from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
 from ort_convert.passes.optimizing.rule import RULES, Rehearsal, Setback
 from ort_convert.passes.optimizing.unoptimized import LeftNode, on_integer_layers
 from ort_convert.passes.rewriting.draft import Draft
@@ -24,12 +23,13 @@ from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause
 from ort_convert.target.operators.saved_fusions import CONV_ACTIVATION, QDQ, replaying_releases
 from ort_convert.target.operators.signatures import resolver_entry
+from ort_convert.target.operators.traits import DEQUANTIZE, QUANTIZE
 
 ABSENT = 0xFFFFFFFF
 NEEDS_CONSTANTS = Setback(
     "a saved fusion cannot take its bias or zero points; try --optimize cpu", Cause.LEVEL
 )
-# Per rule, the runtime's action that does the same. That for Concat fails in a minimal build.
+# Per rule, the runtime's action that does the same. Concat's action fails in a minimal build.
 ACTIONS = {
     "fuse_quantized_conv": "Conv",
     "fuse_quantized_matmul": "MatMul",
@@ -49,7 +49,7 @@ def save_fusions(draft: Draft, policy: Policy) -> Counter[str]:
     model, root = draft.model, Editor(draft)
     assert isinstance(model, OrtModel)
     rehearsing = policy._replace(level=CPU, providers=(), heeds_build=True, only_records=True)
-    context = Context.fresh(rehearsing, RoundingGuard(root))
+    context = Context.fresh(rehearsing, root)
     rules = [RULES[name] for name in ACTIONS if name not in policy.skip_rules]
     counts, left = Counter[str](), []
     for graph, stored in zip(root.walk(), all_graphs(model.graph), strict=True):
@@ -100,7 +100,7 @@ def _record(g: Rehearsal, action: str) -> SavedOptimization | None:
             return None
     elif g.replaced == [node.outputs[0]]:
         after = None
-    # An action gives an absent zero point the wrong shape or sign. That of a bias is not read.
+    # An action gives an absent zero point the wrong shape or sign. A bias's is never read.
     pairs = [*(before[:2] if action in ("Conv", "Gemm") else before), *filter(None, [after])]
     if not all(before) or not all(pair and input_at(pair, 2) for pair in pairs):
         return None

@@ -9,17 +9,17 @@ from ort_convert.graph.streams.payloads import Payload, Stream, head_of, read_al
 from ort_convert.graph.walk import all_graphs
 from ort_convert.passes.rewriting.editor import Editor
 
-SMALL = 256
-HEAD = 256
+SMALL = 256  # A constant of up to so many bytes is read into memory.
+HEAD = 256  # So many first bytes tell most weights apart.
 
 
 def share_payloads(root: Graph) -> set[Payload]:
-    """Give equal bytes one payload, which the file holds once. Return those that are shared."""
+    """Give equal bytes one payload, which the file holds once. Return the shared payloads."""
     graphs = all_graphs(root)
     payloads = dict.fromkeys(tensor.payload for graph in graphs for tensor in graph.initializers)
     streams = [payload for payload in payloads if isinstance(payload, Stream)]
     groups = [[stream for stream in streams if stream.length > SMALL]]
-    for tell_apart in (lambda stream: stream.length, _head, _digest):
+    for tell_apart in (lambda stream: stream.length, lambda stream: head_of(stream, HEAD), _digest):
         groups = [part for group in groups for part in _split(group, tell_apart) if len(part) > 1]
     first: dict[Payload, Payload] = {other: group[0] for group in groups for other in group[1:]}
     # Rules read scales, axes and the like over and over.
@@ -59,11 +59,6 @@ def _split(streams: list[Stream], key: Callable[[Stream], Hashable]) -> Iterable
     for stream in streams:
         parts[key(stream)].append(stream)
     return parts.values()
-
-
-def _head(stream: Stream) -> bytes:
-    """Enough to tell most weights apart."""
-    return head_of(stream, HEAD)
 
 
 def _digest(stream: Stream) -> bytes:

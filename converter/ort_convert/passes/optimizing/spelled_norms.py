@@ -18,12 +18,12 @@ MEANS = ("ReduceMean", "GlobalAveragePool")
 
 
 class Norm(NamedTuple):
-    """`output = (x - mean) / sqrt(variance + epsilon) * gain + bias`. What is absent is ""."""
+    """`output = (x - mean) / sqrt(variance + epsilon) * gain + bias`. Absent parts are empty."""
 
     output: str
     x: str
     mean: str
-    axes: list[int]  # Counted from the end.
+    axes: list[int]  # The axes count from the end.
     epsilon: float
     gain: str
     bias: str
@@ -55,7 +55,7 @@ def spelled_norm(graph: Editor, mean_of_squares: Node) -> Norm | None:
 
 
 def _axes(graph: Editor, mean: Node) -> list[int] | None:
-    """Those that a mean spans and keeps, counted from the end."""
+    """The axes that a mean spans and keeps, counted from the end."""
     rank = graph.rank(mean.inputs[0])
     if not rank:
         return None
@@ -99,7 +99,7 @@ def _spread(graph: Editor, variance: str) -> Spread | None:
 
 
 def _ending(graph: Editor, x: str, mean: str, spread: Spread) -> tuple[str, str, str] | None:
-    """The output, the gain and the bias. Keras scales the inverse, and x and its mean apart."""
+    """The output, the gain and the bias. Keras scales x and its mean separately."""
 
     def is_deviation(name: str) -> bool:
         centring = graph.producer(name, "Sub")
@@ -126,7 +126,7 @@ def _ending(graph: Editor, x: str, mean: str, spread: Spread) -> tuple[str, str,
 
 
 def _bias(graph: Editor, name: str, mean: str, scale: str) -> str | None:
-    """Of a value that is `bias - mean * scale`."""
+    """The bias in a value of the form `bias - mean * scale`: empty if it has none."""
 
     def negated(value: str) -> str:
         node = graph.producer(value, "Neg")

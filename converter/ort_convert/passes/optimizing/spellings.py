@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.layers import cancels
@@ -24,10 +22,11 @@ from ort_convert.passes.optimizing.matching import (
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.optimizing.rules.activations import bounds
 from ort_convert.passes.optimizing.rules.layout import reshaped
-from ort_convert.passes.optimizing.weights import checked, transposed
+from ort_convert.passes.optimizing.weights import transposed
 from ort_convert.passes.rewriting.reasons import NoMatchError
 
-Write = Callable[..., str | Sequence[str]]  # Gets the rewriter, the node and its first input.
+# A spelling takes the rewriter, the node and its first input, and returns the results.
+Write = Callable[..., str | Sequence[str]]
 
 
 class Equivalent(NamedTuple):
@@ -60,7 +59,7 @@ def _sizes(g: Rewriter, name: str) -> list[int]:
 
 def _number(g: Rewriter, value: float, x: str) -> str:
     _given(g.element(x) in FLOATS)
-    return g.like(checked(np.asarray(value), g.element(x)), x)
+    return g.checked_like(value, x)
 
 
 def _times(g: Rewriter, x: str, factor: float) -> str:
@@ -94,10 +93,8 @@ def _by_slices(g: Rewriter, node: Node, x: str) -> list[str]:
 
 @spells("Gather")
 def _by_one_slice(g: Rewriter, node: Node, x: str) -> str:
-    axis, indices = (
-        node.operation.get("axis") % g.rank(x),
-        known_ints(g.graph, node.inputs[1]) or [],
-    )
+    axis = node.operation.get("axis") % g.rank(x)
+    indices = known_ints(g.graph, node.inputs[1]) or []
     size = _sizes(g, x)[axis]
     _given(len(indices) == 1 and -size <= indices[0] < size)
     part = g.slice(x, axis, indices[0] % size, indices[0] % size + 1)
@@ -135,12 +132,9 @@ def _as_image(g: Rewriter, node: Node, x: str) -> str:
 
     def flat(name: str) -> str:
         *front, width = _sizes(g, name)
-        tensor = g.graph.constant(name)
-        return (
-            g.tensor(tensor._replace(dims=(*front, 1, width)))
-            if tensor
-            else g.reshape(name, *front, 1, width)
-        )
+        if tensor := g.graph.constant(name):
+            return g.tensor(tensor._replace(dims=(*front, 1, width)))
+        return g.reshape(name, *front, 1, width)
 
     y = g.again(node, *map(flat, node.inputs[:2]), *node.inputs[2:], **changes)
     return g.reshape(y, *_sizes(g, node.outputs[0]))
@@ -220,8 +214,7 @@ def _by_moments(g: Rewriter, node: Node, x: str) -> str:
 
 
 def _lies_along(g: Rewriter, name: str, x: str, count: int) -> bool:
-    """Along the last axes of x. Older kernels read any shape of their size flat, where Mul and
-    Add broadcast."""
+    """Whether a gain or bias broadcasts along x's last axes. Old kernels take any shape, flat."""
     shape = g.shape(name)
     if shape is None or len(shape) > g.rank(x) or any(size != 1 for size in shape[:-count]):
         return False
@@ -233,7 +226,7 @@ def _by_scale_and_shift(g: Rewriter, node: Node, x: str) -> str:
     step = affine(g.graph, node)
     if step is None or cancels(step.shift):
         raise NoMatchError("its parameters are not constant, or cancel")
-    scale, shift = (g.like(checked(part, g.element(x)), x) for part in (step.scale, step.shift))
+    scale, shift = (g.checked_like(part, x) for part in (step.scale, step.shift))
     return g.Add(g.Mul(x, scale), shift)
 
 
@@ -297,7 +290,7 @@ def _by_inverse(g: Rewriter, node: Node, x: str) -> str:
     step = affine(g.graph, node)
     if step is None:
         raise NoMatchError("the divisor is not constant")
-    return g.Mul(x, g.like(checked(step.scale, g.element(x)), x))
+    return g.Mul(x, g.checked_like(step.scale, x))
 
 
 @spells("Reciprocal", exact=False)

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from ort_convert.errors import printable, quote
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, RANDOM
+from ort_convert.passes.optimizing.matching import RANDOM
 from ort_convert.passes.optimizing.rule import Setback
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.target.operators.traits import DEQUANTIZE
 
-MEANT = (*DEQUANTIZE, "Identity")  # They unpack a weight, or give a constant an output's name.
+KEPT_ON_PURPOSE = (*DEQUANTIZE, "Identity")  # These unpack a weight, or give a constant a name.
 NO_EVALUATOR = "the converter cannot compute this exactly as the runtime does"
 MOST_WARNINGS = 5
-# Per rule for quantised layers, what follows where it gives up.
+# What the user loses when each of these rules gives up on a quantised layer.
 INTEGER_LAYERS = dict.fromkeys(
     ("fuse_quantized_conv", "fuse_quantized_matmul", "fuse_quantized_gemm"),
     "runs in float on the CPU{}, which is slower",
@@ -34,8 +35,8 @@ def on_unfolded(nodes: Iterable[tuple[Node, Setback | None]]) -> Iterator[str]:
     groups: dict[tuple[str, str], list[Node]] = {}
     for node, reason in nodes:
         operation = node.operation
-        is_meant = operation.label in MEANT or (reason and reason.cause is Cause.STORAGE)
-        if not (is_meant or operation.op_type in RANDOM or operation.subgraphs):
+        is_kept = operation.label in KEPT_ON_PURPOSE or (reason and reason.cause is Cause.STORAGE)
+        if not (is_kept or operation.op_type in RANDOM or operation.subgraphs):
             key = (operation.op_type, reason.text if reason else NO_EVALUATOR)
             groups.setdefault(key, []).append(node)
     listed = list(groups.items())

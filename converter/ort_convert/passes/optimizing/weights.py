@@ -19,17 +19,13 @@ from ort_convert.graph.streams.origins import (
     Step,
     origins_of,
 )
-from ort_convert.graph.streams.payloads import (
-    CHUNK_SIZE,
-    Payload,
-    read_all,
-)
+from ort_convert.graph.streams.payloads import CHUNK_SIZE, read_all
 from ort_convert.graph.streams.tiles import Array, Region, as_chunks, permuted, tiles_of
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 
-HELD = 1 << 12  # Bytes up to which a derived constant is computed at once, and kept.
+HELD = 1 << 12  # A derived constant of up to so many bytes is computed at once, and kept.
 MODEST = 2.0**100  # A factor up to this is itself a normal float32.
-MOST_STEPS = 32  # Of derivation from the source's weights. Each reading repeats them all.
+MOST_STEPS = 32  # A weight is derived in at most so many steps, since each reading repeats them.
 
 
 def is_plain(element: int) -> bool:
@@ -43,6 +39,10 @@ def array_of(tensor: Tensor) -> Array:
 
 def tiles(tensor: Tensor, size: int = CHUNK_SIZE) -> Iterator[tuple[Region, Array]]:
     return tiles_of(tensor.payload, dtype_of(tensor.element), tensor.dims, size)
+
+
+def elements_of(*tensors: Tensor) -> Iterator[Array]:
+    return (tile for tensor in tensors for _, tile in tiles(tensor))
 
 
 def derived(
@@ -68,15 +68,11 @@ def derived(
     else:
         payload = Derived(tensor.expected_length, chunks)
         payload.sources = [source.payload for source in sources]
-        payload.depth = 1 + sum(map(_depth, payload.sources))
+        payload.depth = 1 + sum(x.depth for x in payload.sources if isinstance(x, Derived))
         if payload.depth > MOST_STEPS:
             raise NotExpressibleError("the weights would take too long to derive")
     payload.origins = origins
     return tensor._replace(payload=payload)
-
-
-def _depth(payload: Payload) -> int:
-    return payload.depth if isinstance(payload, Derived) else 0
 
 
 def cast(tensor: Tensor, element: int) -> Tensor:
@@ -86,11 +82,11 @@ def cast(tensor: Tensor, element: int) -> Tensor:
     back = Origin(tensor.payload, way, 0 if is_exact else before.itemsize)
     is_alike = before.kind == after.kind == "f" or {before.kind, after.kind} <= {"i", "u"}
     origins = [back] * is_alike
-    return derived(element, tensor.dims, [tensor], lambda: (t for _, t in tiles(tensor)), *origins)
+    return derived(element, tensor.dims, [tensor], partial(elements_of, tensor), *origins)
 
 
 def _has_half_nan(tensor: Tensor) -> bool:
-    """By the bits, which is many times faster than trying the way back."""
+    """Whether float16 weights hold a NaN. Testing bits is many times faster than casting back."""
     return any((tile.view("<u2") & 0x7FFF).max() > 0x7C00 for _, tile in tiles(tensor))
 
 
@@ -119,14 +115,10 @@ def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """One after another, along their first axis."""
+    """The tensors joined along their first axis."""
     if len(tensors) == 1:
         return tensors[0]
-    first = tensors[0]
-
-    def parts() -> Iterator[Array]:
-        return (tile for tensor in tensors for _, tile in tiles(tensor))
-
+    first, parts = tensors[0], partial(elements_of, *tensors)
     dims = (sum(tensor.dims[0] for tensor in tensors), *first.dims[1:])
     return derived(first.element, dims, tensors, parts, *unjoining(tensors, 1))
 
@@ -155,24 +147,24 @@ def unscaling(tensor: Tensor, factors: Array) -> tuple[Origin, ...]:
     return (Origin(tensor.payload, (step,), dtype_of(tensor.element).itemsize),)
 
 
-def checked(exact: Array, element: int) -> Array:
-    """Rounded to the element type, unless that overflows or makes a subnormal number."""
+def checked(exact: Array | float, element: int) -> Array:
+    """Round to the element type. Raises if that overflows or makes a subnormal number."""
     dtype = dtype_of(element)
-    rounded, sizes = np.asarray(exact).astype(dtype), np.abs(exact)
+    rounded, sizes = np.asarray(exact).astype(dtype), np.abs(np.asarray(exact))
     if not np.isfinite(rounded).all() or ((sizes < np.finfo(dtype).tiny) & (sizes > 0)).any():
         raise NotExpressibleError("a folded constant would leave the range of its type")
     check_float16(exact, element)
     return rounded
 
 
-def check_float16(exact: Array, element: int) -> None:
-    """Between float16 nodes a kernel may carry float32, so nothing is rounded to float16 anew."""
+def check_float16(exact: Array | float, element: int) -> None:
+    """Raise if float16 would round a number: between float16 nodes a kernel may keep float32."""
     if element == FLOAT16 and (np.asarray(exact).astype(np.float16) != exact).any():
         raise NotExpressibleError("a folded constant would be rounded to float16", Cause.ROUNDING)
 
 
 def scaled(tensor: Tensor, factors: Array) -> Tensor:
-    """Times factors that broadcast to it, unless that takes a weight out of its type's range."""
+    """The tensor times factors that broadcast to it. Raises if a weight leaves its type's range."""
     if (factors == 1).all():
         return tensor
     back, sizes = unscaling(tensor, factors), np.abs(np.asarray(factors, np.float64))
@@ -190,23 +182,23 @@ def scaled(tensor: Tensor, factors: Array) -> Tensor:
         _check_products(products(), tensor.element)
     if is_exact:
         back = tuple(origin._replace(inexact_width=0) for origin in back)
-    elif is_safe and back and (half := _widened_from(tensor)):  # Rounding to it hides a last bit.
+    elif is_safe and back and (half := _widened_from(tensor)):  # Float16 hides the last bit.
         back = (Origin(half.parent, (*back[0].steps, *half.steps)),)
     return derived(tensor.element, tensor.dims, [tensor], lambda: (p for _, p in products()), *back)
 
 
 def _widened_from(tensor: Tensor) -> Origin | None:
-    """The exact way back to float16 weights, if it has one."""
+    """The tensor's exact way back to float16 weights, if it has one."""
     narrowing = (Step(Action.CAST, (FLOAT, FLOAT16)),)
     ways = (origin for origin in origins_of(tensor.payload) if origin.steps == narrowing)
     return next((origin for origin in ways if not origin.inexact_width), None)
 
 
 def _stays_normal(tensor: Tensor, least: float, most: float) -> bool:
-    """Whether float32 weights surely do, under factors of such sizes. Their bits tell it fast."""
+    """Whether float32 weights surely stay normal numbers under factors from `least` to `most`."""
     top, tiny = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
     for _, tile in tiles(tensor, CHUNK_SIZE // 4):
-        bits = tile.view("<u4") << 1  # Without the sign.
+        bits = tile.view("<u4") << 1  # The shift drops the sign.
         largest = bits.max()
         bits -= 1  # Zeros wrap round, and are not the smallest.
         ends = (np.array([largest, min(int(bits.min()), 0xFEFFFFFD) + 1], "<u4") >> 1).view("<f4")

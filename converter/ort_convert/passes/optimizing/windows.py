@@ -9,7 +9,8 @@ from ort_convert.passes.optimizing.matching import fixed, input_at, ints
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.rewriting.reasons import NoMatchError
 
-CONVS = ("Conv", "com.microsoft.FusedConv")
+FUSED_CONV = "com.microsoft.FusedConv"
+CONVS = ("Conv", FUSED_CONV)
 PARAMETER_COUNTS = {"Clip": 2, "HardSigmoid": 2, "LeakyRelu": 1}
 PLAIN_ACTIVATIONS = ("", "HardSwish", "Relu", "Sigmoid", "Tanh")
 
@@ -45,9 +46,8 @@ def window_of(g: Rewriter, conv: Node) -> Window:
     rank, groups = len(before), operation.get("group")
     strides, pads = ints(conv, "strides") or (1,) * rank, ints(conv, "pads") or (0, 0) * rank
     is_plain = set(ints(conv, "dilations")) <= {1} and operation.get("auto_pad") == "NOTSET"
-    fits = (
-        len(weights.dims) == rank + 2 and graph.size(conv.inputs[0], 1) == weights.dims[1] * groups
-    )
+    channels = graph.size(conv.inputs[0], 1)
+    fits = len(weights.dims) == rank + 2 and channels == weights.dims[1] * groups
     if not (is_plain and fits) or 0 in (*before, *after, *weights.dims) or min(pads) < 0:
         raise NoMatchError("the window is unusual")
     window = Window(weights, groups, before, after, list(strides), list(pads))
@@ -65,7 +65,7 @@ def _adds_up(window: Window) -> bool:
 
 
 def activated(g: Rewriter, conv: Node, y: str) -> str:
-    """What a FusedConv does last, by nodes of their own."""
+    """Apply a FusedConv's activation to y, as separate nodes."""
     name = conv.operation.get("activation") or ""
     numbers = unpack_floats(conv.operation.get("activation_params", b""))
     if name not in PLAIN_ACTIVATIONS and PARAMETER_COUNTS.get(name) != len(numbers):
@@ -78,5 +78,5 @@ def activated(g: Rewriter, conv: Node, y: str) -> str:
 
 
 def finished(g: Rewriter, conv: Node, y: str) -> str:
-    """With the residual and the activation."""
+    """Add a FusedConv's residual to y, and apply its activation."""
     return activated(g, conv, g.plus(y, input_at(conv, 3)))

@@ -19,7 +19,7 @@ from ort_convert.target.shapes.nodes import READS_INTEGERS, Contents
 
 
 class Draft:
-    """What all editors of one model share."""
+    """The model, and the names, shapes and kernel look-ups that all its editors share."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Draft:
         self.fresh_name = fresh_name
         self.warnings: list[str] = []
         self.shapes_are_stale = False  # Whether inferring the shapes again would find more.
-        self.checked: dict[Hashable, tuple[Schema, Operation]] = {}  # What emitters have passed.
+        self.checked: dict[Hashable, tuple[Schema, Operation]] = {}  # Drafts that fit their schema.
         self._kernels: dict[tuple[Operation, Signature], Releases] = {}
         self._operations: dict[Hashable, Operation] = {}
 
@@ -47,7 +47,7 @@ class Draft:
         return copy
 
     def schema(self, op_type: str, domain: str = "") -> Schema | None:
-        """The runtime's own domains have one version, and wiring imports them."""
+        """A domain that the model does not import yet is the runtime's own, with one version."""
         return find_schema(domain, op_type, self.model.opsets.get(domain, 1), self.release)
 
     def kernel_releases(self, operation: Operation, signature: Signature) -> Releases:
@@ -62,7 +62,7 @@ class Draft:
         return bool(self.kernel_releases(operation, signature) & self.release)
 
     def complete(self, bare: Operation) -> Operation:
-        """With the version and the defaults that the opset gives it. Equal ones are one object."""
+        """Add the version and the defaults of the opset. Equal operations become one object."""
         key = operation_key(bare)
         if key not in self._operations:
             schema = self.schema(bare.op_type, bare.domain)
@@ -84,7 +84,7 @@ class Draft:
 
 
 def operation_key(operation: Operation) -> Hashable:
-    """Equal for operations that compute the same. `repr` tells 0.0 from -0.0."""
+    """A key that is equal for operations that compute the same. `repr` tells 0.0 from -0.0."""
     attributes = (
         (a.name, a.kind, repr(a.value) if isinstance(a.value, float | list) else a.value)
         for a in sorted(operation.attributes, key=lambda a: a.name)

@@ -34,12 +34,12 @@ class Editor(Links):
     # ---- Values ----
 
     def element(self, name: str) -> int:
-        """0 for what is no tensor."""
+        """The value's element type, or 0 if the value is no tensor."""
         found = self.types.get(name)
         return found.element if isinstance(found, TensorType) else 0
 
     def shape(self, name: str) -> Shape:
-        """Two symbols are equal only where the sizes are proved to be."""
+        """The value's shape, in which two symbols are equal only if the sizes surely are."""
         return shape_of(self.type(name))
 
     def rank(self, name: str) -> int | None:
@@ -49,6 +49,9 @@ class Editor(Links):
     def size(self, name: str, axis: int) -> Dimension:
         shape = self.shape(name)
         return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+
+    def is_positive(self, size: Dimension) -> bool:
+        return self.draft.shapes.is_positive(size)
 
     def constant(self, name: str) -> Tensor | None:
         """An initializer of this or an enclosing graph, unless the caller can override it."""
@@ -97,7 +100,8 @@ class Editor(Links):
     def splice(self, nodes: Iterable[Node], results: Mapping[str, str], at: Node) -> None:
         """Put new nodes in, and let their results stand for old values, whose producers go.
 
-        A result is any value: a new one has the old name already, and an empty one is not read.
+        `results` maps each old name to its new value: to itself if a new node has taken that
+        name, or to "" if nothing reads it.
         """
         replaced = dict.fromkeys(filter(None, map(self.producer, results)))
         for node in nodes:

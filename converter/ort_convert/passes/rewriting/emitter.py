@@ -35,7 +35,7 @@ OWN_BRANCH = "ort_convert.branch"  # The name of each subgraph that a rewrite ma
 
 
 class Emitter(StandardOperators):
-    """`g.Add(x, y)` and `g.ms.Gelu(x)` draft a node, hold it to its schema and name its output.
+    """`g.Add(x, y)` and `g.ms.Gelu(x)` draft a node, check it, and return its output's name.
 
     The graph changes only in `replace` or `commit`.
     """
@@ -84,25 +84,19 @@ class Emitter(StandardOperators):
         return outputs
 
     def branch(self, condition: str, first: Callable[[], str], second: Callable[[], str]) -> str:
-        """An If, whose branches hold the nodes that these functions draft for one result."""
+        """Draft an If. Each function drafts the nodes of one branch, and returns its result."""
         branches, result = [], ""
         for name, write in (("then_branch", first), ("else_branch", second)):
             start = len(self._nodes)
             result = write()
             nodes, self._nodes[start:] = self._nodes[start:], []
             types = {x: self._types[x] for node in nodes for x in node.outputs}
-            branches.append(
-                Attribute(name, Kind.GRAPH, Graph(nodes, (), [result], types, name=OWN_BRANCH))
-            )
-        draft = self.graph.draft
-        schema, output = draft.schema("If"), self.fresh_name(f"{self._stem}/If")
+            body = Graph(nodes, (), [result], types, name=OWN_BRANCH)
+            branches.append(Attribute(name, Kind.GRAPH, body))
+        schema, output = self.graph.draft.schema("If"), self.fresh_name(f"{self._stem}/If")
         assert schema
-        node = Node(
-            as_stored(Operation("If", branches), schema),
-            [condition],
-            [output],
-            index=self.node.index,
-        )
+        operation = as_stored(Operation("If", branches), schema)
+        node = Node(operation, [condition], [output], index=self.node.index)
         signature = Signature(*(type_names([self._type(name)]) for name in (condition, result)))
         self._types[output] = self._types[result]
         self.admit(node, schema, signature)
@@ -118,9 +112,8 @@ class Emitter(StandardOperators):
         if schema is None:
             raise NotExpressibleError(f"opset {self.opset} has no {op_type}", Cause.OPSET)
         if "broadcast" in schema.attributes:
-            raise NotExpressibleError(
-                f"{op_type} does not broadcast in opset {self.opset}", Cause.OPSET
-            )
+            reason = f"{op_type} does not broadcast in opset {self.opset}"
+            raise NotExpressibleError(reason, Cause.OPSET)
         # An attribute that the opset lacks, such as ceil_mode, is no loss at its default.
         newest = find_schema(domain, op_type, newest_opset(domain, NEWEST_RELEASE)) or schema
         kept = [
@@ -135,11 +128,11 @@ class Emitter(StandardOperators):
         """Raise for an operator that the user of this emitter may not write."""
 
     def replace(self, *results: str) -> bool:
-        """Let these values stand for the node's outputs. Those left out must be unread."""
+        """Let these values stand for the node's first outputs. Any others must be unread."""
         return self.commit(dict(zip(self.node.outputs, results, strict=False)))
 
     def commit(self, results: Mapping[str, str]) -> bool:
-        """Let each result stand for the old value of that name. What they do not need stays out."""
+        """Let each result stand for the old value of that name. Unneeded drafts are dropped."""
         graph = self.graph
         results = {old: new for old, new in results.items() if old and new}
         names: dict[str, str] = {}
@@ -152,7 +145,7 @@ class Emitter(StandardOperators):
         return True
 
     def feed(self, position: int, value: str) -> None:
-        """Let the node stay, and read a drafted value."""
+        """Keep the node, and give it a drafted value as its input at this position."""
         for node in self._adopt({value}, {}):
             self.graph.insert(node, self.node)
         inputs = list(self.node.inputs)
@@ -160,7 +153,7 @@ class Emitter(StandardOperators):
         self.graph.set_inputs(self.node, inputs)
 
     def drafted_for(self, read: set[str]) -> list[Node]:
-        """The nodes that make these values, in order. What those read joins the set."""
+        """The drafted nodes that make these values, in order. Their inputs are added to `read`."""
         needed = []
         for node in reversed(self._nodes):
             if not read.isdisjoint(node.outputs):
@@ -240,7 +233,7 @@ class Emitter(StandardOperators):
         return self.Reshape(x, self.ints(*shape))
 
     def with_axes(self, op_type: str, x: str, axes: Sequence[int], **attributes: int) -> str:
-        """A reduction, Squeeze or Unsqueeze: their axes moved from an attribute to an input."""
+        """Draft a reduction, Squeeze or Unsqueeze, whose axes old opsets take as an attribute."""
         if op_type.startswith("Reduce") and (shape := self.shape(x)):
             # On an empty input, many releases ignore an axis that counts from the back.
             axes = [axis % len(shape) for axis in axes]
@@ -253,12 +246,11 @@ class Emitter(StandardOperators):
         return self.Pad(x, pads=pads) if self.opset < 11 else self.Pad(x, self.ints(*pads))
 
     def gather_columns(self, matrix: str, indices: str) -> str:
-        """What Gather would give of the transposed matrix."""
+        """Draft a Gather of the matrix's columns, as if they were the rows of a table."""
         if (shape := self.shape(indices)) is not None:
             columns = self.Gather(matrix, indices, axis=1)
-            return (
-                self.Transpose(columns, perm=[*range(1, len(shape) + 1), 0]) if shape else columns
-            )
+            order = [*range(1, len(shape) + 1), 0]
+            return self.Transpose(columns, perm=order) if shape else columns
         # Reversing all axes needs no rank, and no `allowzero`, which old opsets lack.
         return self.Transpose(self.Gather(matrix, self.Transpose(indices), axis=1))
 

@@ -1,7 +1,7 @@
 """Which values reach an operator that jumps, such as Floor, a comparison or an index.
 
-There the last bit can decide the result. Every operator counts as one unless it is known to be
-smooth.
+At such an operator, the last bit of an input can decide the result. Every operator counts as
+jumping unless it is known to be smooth.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -15,15 +15,15 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.streams.payloads import read_all
 from ort_convert.graph.value_types import TensorType, innermost
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.passes.rewriting.noise import REALS, Value, home, is_round
+from ort_convert.passes.rewriting.noise import REALS, Value, branch_results, home, is_round
 from ort_convert.target.operators.traits import Trait, has
 
-MOST_FOLLOWED = 6
-MOST_READ = 1 << 16
+MOST_FOLLOWED = 6  # Nodes looked through to prove a sign.
+MOST_READ = 1 << 16  # Bytes of a constant that is read whole.
 
 
 def jumping_values(root: Editor) -> list[Value]:
-    """Those that an operator jumps on directly."""
+    """The floats that a jumping operator reads directly."""
     return [
         (graph, name)
         for graph in root.walk()
@@ -46,8 +46,7 @@ def upstream(values: Sequence[Value], stops: Container[Value] = ()) -> set[Value
         found.add(value)
         node = graph.producer(name)
         if node and node.operation.label == "If":
-            slot = list(node.outputs).index(name)
-            pending += [(branch, branch.graph.outputs[slot]) for branch in graph.subgraphs(node)]
+            pending += branch_results(graph, node, name)
             continue
         if graph.outer and name in graph.graph.inputs:
             graph, node = graph.outer, graph.owner
@@ -58,7 +57,7 @@ def upstream(values: Sequence[Value], stops: Container[Value] = ()) -> set[Value
 
 
 def _sources(graph: Editor, node: Node) -> Iterator[Value]:
-    """Any result of a loop's body may come round to any of its inputs."""
+    """A node's inputs and its subgraphs' results, since a loop may feed any result back."""
     yield from ((graph, name) for name in node.inputs)
     for body in graph.subgraphs(node):
         yield from ((body, name) for name in body.graph.outputs)
@@ -77,7 +76,7 @@ def _jumping_inputs(graph: Editor, node: Node) -> Sequence[str]:
     if label == "Cast":
         is_smooth = _is_real(graph, node.outputs[0])
     elif label == "MaxPool":
-        is_smooth = not any(node.outputs[1:])  # The indices.
+        is_smooth = not any(node.outputs[1:])  # The second output has indices.
     elif label in ("Sqrt", "Log"):  # A last bit below 0 makes NaN.
         is_smooth = _is_never_negative(graph, inputs[0])
     elif label == "Pow":
@@ -117,8 +116,5 @@ def _is_never_negative(graph: Editor, name: str, steps: int = MOST_FOLLOWED) -> 
         floors = inputs[1:2] if label == "Clip" else inputs[:2]
         return any(x and _is_never_negative(graph, x, steps - 1) for x in floors)
     data = [x for x in inputs if _is_real(graph, x)]
-    return (
-        has(label, Trait.KEEPS_SIGN)
-        and bool(data)
-        and all(_is_never_negative(graph, x, steps - 1) for x in data)
-    )
+    keeps_sign = has(label, Trait.KEEPS_SIGN) and bool(data)
+    return keeps_sign and all(_is_never_negative(graph, x, steps - 1) for x in data)

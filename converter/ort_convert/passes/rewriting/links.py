@@ -1,4 +1,4 @@
-"""Who makes and who reads each value of a graph, kept current while nodes come and go."""
+"""The producer and the consumers of each value, kept current while nodes come and go."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from ort_convert.graph.model import Graph, Node, Operation, Tensor
 from ort_convert.graph.value_types import ValueType
 
-FEW_INPUTS = 64
+FEW_INPUTS = 64  # A node with more inputs needs care, to avoid quadratic time.
 
 if TYPE_CHECKING:
     from typing import Self
 
 
 class Links:
-    """Changes a graph in place, whose lists are current again after `finish`.
+    """An index for changing a graph. The graph's own lists are current only after `finish`.
 
     A node counts as a consumer of the values that its subgraphs capture.
     """
@@ -27,15 +27,15 @@ class Links:
         self.owner = owner
         self.initializers = {tensor.name: tensor for tensor in graph.initializers}
         self.touched: list[Node] = []  # Nodes whose surroundings changed, for a worklist.
-        self.removed: list[int] = []  # The indices of the nodes that went, for whoever asks.
+        self.removed: list[int] = []  # The source indices of the nodes that were removed.
         self._given = {*graph.inputs, *(sparse.name for sparse in graph.sparse_initializers)}
         self._outputs = set(graph.outputs)
         self._producers = {name: node for node in graph.nodes for name in node.outputs if name}
         self._consumers: dict[str, dict[Node, int]] = {}
         self._captured: dict[str, None] = {}
         self._places: dict[Node, tuple[list[str], dict[str, list[int]]]] = {}
-        self._inner: dict[Node, list[Any]] = {}  # Editors of the same class.
-        self._head = Node(Operation(""), (), ())  # The nodes form a ring with it.
+        self._inner: dict[Node, list[Any]] = {}  # The editors of each node's subgraphs.
+        self._head = Node(Operation(""), (), ())  # A sentinel that closes the ring of nodes.
         ring = [self._head, *graph.nodes]
         self._next = dict(zip(ring, [*graph.nodes, self._head], strict=True))
         self._previous = {after: before for before, after in self._next.items()}
@@ -65,7 +65,7 @@ class Links:
                 yield from editor.walk()
 
     def type(self, name: str) -> ValueType | None:
-        """What inference has proved, where `types` has to hold what the model declares."""
+        """The value's inferred type, also where `types` has to keep the declared one."""
         found = self.graph.inner_types.get(name) or self.types.get(name)
         return found or (self.outer.type(name) if self.outer else None)
 
@@ -84,7 +84,7 @@ class Links:
         return name in self._outputs
 
     def use_count(self, name: str) -> int:
-        """The nodes that read the value, and one more if the graph returns it."""
+        """How many nodes read the value, plus one if the graph returns it."""
         return len(self._consumers.get(name, ())) + (name in self._outputs)
 
     def is_captured(self, name: str) -> bool:
@@ -101,11 +101,11 @@ class Links:
         self.touched.append(node)
 
     def following(self, node: Node) -> Node:
-        """The place behind a node, for `insert`."""
+        """The next node, which `insert` takes to put something behind this one."""
         return self._next[node]
 
     def remove(self, node: Node) -> None:
-        """Take a node out. Something else must come to define what is read of its outputs."""
+        """Take a node out. The caller must define anew any of its outputs that are still read."""
         previous, following = self._previous.pop(node), self._next.pop(node)
         self._next[previous], self._previous[following] = following, previous
         self.removed.append(node.index)
@@ -134,7 +134,7 @@ class Links:
             self.types[tensor.name] = tensor.type
 
     def can_redirect(self, old: str, new: str) -> bool:
-        """Not where a subgraph that reads the one name has a value of its own by the other."""
+        """Whether no subgraph that reads `old` has a value of its own named `new`."""
         inner = self._capturing(old)
         return all(not graph.defines(new) and graph.can_redirect(old, new) for graph in inner)
 
@@ -170,7 +170,7 @@ class Links:
             self._inner[node] = self._open(node)
 
     def _rename_input(self, node: Node, old: str, new: str) -> int:
-        """Return in how many places. The time does not grow with the inputs of a long Concat."""
+        """Return how many inputs changed. An index keeps this fast on a long Concat."""
         inputs, places = self._places.get(node, ([], {}))
         if inputs is not node.inputs:
             node.inputs = inputs = list(node.inputs)

@@ -22,12 +22,12 @@ from ort_convert.target.operators.traits import DEQUANTIZE, Trait, has
 
 Value = tuple[Editor, str]  # A name, with the graph that defines it.
 REALS = (FLOAT, FLOAT16, DOUBLE)
-SAMPLE = 1 << 14  # Bytes.
+SAMPLE = 1 << 14  # A tensor is judged by so many of its first bytes.
 LEAST_DISTINCT = 8
 LEAST_TERMS = 8
 LONGEST_RAMP = 1024
 ROUND_BITS = 9  # Numbers on a grid of so few bits add and multiply exactly.
-MOST_JOINS = 16  # Of nested Concat and If nodes that are looked through.
+MOST_JOINS = 16  # So many nested Concat and If nodes are looked through.
 ROW_SUMS = ("ReduceMean", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
 
@@ -35,6 +35,11 @@ def home(graph: Editor, name: str) -> Value:
     while graph.outer and not graph.defines(name):
         graph = graph.outer
     return graph, name
+
+
+def branch_results(graph: Editor, node: Node, name: str) -> list[Value]:
+    slot = list(node.outputs).index(name)
+    return [home(branch, branch.graph.outputs[slot]) for branch in graph.subgraphs(node)]
 
 
 def is_round(tensor: Tensor) -> bool:
@@ -103,8 +108,7 @@ class Descendants:
         if node.operation.label == "Concat":
             parts = [home(graph, x) for x in node.inputs]
         elif node.operation.label == "If":
-            slot = list(node.outputs).index(name)
-            parts = [home(branch, branch.graph.outputs[slot]) for branch in graph.subgraphs(node)]
+            parts = branch_results(graph, node, name)
         else:
             return self._begins(graph, node)
         return joins > 0 and all(self._search(part, joins - 1) for part in parts)
@@ -113,8 +117,8 @@ class Descendants:
 def irregular_values(counts_shifts: bool = False) -> Descendants:
     """Values that a trained layer or table has filled with arbitrary last bits.
 
-    An input that is only shifted by trained numbers may still be all zeros, so it is one of them
-    only with `counts_shifts`.
+    An input that is only shifted by trained numbers may still be all zeros, so it counts as
+    irregular only with `counts_shifts`.
     """
 
     def begins(graph: Editor, node: Node) -> bool:

@@ -1,21 +1,17 @@
 """The operators that a rewrite calls by name, so that the type check finds a misspelt one.
 
-A test holds these names against the catalogue.
+A test compares these names with the catalogue.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
 
-Emit = Callable[..., str]  # Inputs by position and attributes by keyword give the first output.
+Emit = Callable[..., str]  # From inputs by position and attributes by keyword to the first output.
 
 
 class Operators:
     domain: ClassVar[str]
-
-    def emit(
-        self, label: str, inputs: Sequence[str], attributes: dict[str, Any], count: int = 1
-    ) -> list[str]:
-        raise NotImplementedError
+    emit: Callable[..., list[str]]  # `Emitter.emit`, through which each name below drafts a node.
 
     if not TYPE_CHECKING:
 
@@ -33,7 +29,6 @@ class StandardOperators(Operators):
     Add: Emit
     And: Emit
     AveragePool: Emit
-    BatchNormalization: Emit
     Cast: Emit
     Clip: Emit
     Concat: Emit
@@ -53,9 +48,7 @@ class StandardOperators(Operators):
     GlobalAveragePool: Emit
     Greater: Emit
     HardSigmoid: Emit
-    HardSwish: Emit
     Identity: Emit
-    InstanceNormalization: Emit
     IsNaN: Emit
     LayerNormalization: Emit
     LeakyRelu: Emit
@@ -65,7 +58,6 @@ class StandardOperators(Operators):
     MaxPool: Emit
     Mod: Emit
     Mul: Emit
-    Neg: Emit
     NonZero: Emit
     Not: Emit
     Or: Emit
@@ -81,7 +73,6 @@ class StandardOperators(Operators):
     STFT: Emit
     Shape: Emit
     Sigmoid: Emit
-    Size: Emit
     Slice: Emit
     Softmax: Emit
     Softplus: Emit
@@ -108,9 +99,4 @@ class RuntimeOperators(Operators):
     QuickGelu: Emit
 
     def __init__(self, emitter: Operators) -> None:
-        self._emitter = emitter
-
-    def emit(
-        self, label: str, inputs: Sequence[str], attributes: dict[str, Any], count: int = 1
-    ) -> list[str]:
-        return self._emitter.emit(label, inputs, attributes, count)
+        self.emit = emitter.emit

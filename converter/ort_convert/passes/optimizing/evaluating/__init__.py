@@ -10,22 +10,21 @@ import numpy as np
 
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.evaluating.audio_windows import WINDOWS
-from ort_convert.passes.optimizing.evaluating.elementwise import CORRECTLY_ROUNDED, ELEMENTWISE
+from ort_convert.passes.optimizing.evaluating.elementwise import ELEMENTWISE
 from ort_convert.passes.optimizing.evaluating.forms import Dims, Evaluate
 from ort_convert.passes.optimizing.evaluating.movement import MOVEMENT
 from ort_convert.passes.optimizing.evaluating.resizing import resize
 from ort_convert.passes.optimizing.evaluating.sums import SUMS
 
 EVALUATORS: dict[str, Evaluate] = (
-    ELEMENTWISE | MOVEMENT | SUMS | WINDOWS | dict.fromkeys(("Resize", "Upsample"), resize)
+    ELEMENTWISE | MOVEMENT | SUMS | dict.fromkeys(("Resize", "Upsample"), resize)
 )
 EXACT_INTEGERS = 2**24
 SUMS_OF_PRODUCTS = ("CumSum", "MatMul", "ReduceProd", "ReduceSum", "Sum")
 
 
 def only_moves(node: Node) -> bool:
-    """Whether it computes no new float."""
+    """Whether the node computes no new float."""
     label = node.operation.label
     return label in MOVEMENT or label == "Where" or node.operation.get("mode") == "nearest"
 
@@ -33,9 +32,9 @@ def only_moves(node: Node) -> bool:
 def is_like_kernel(node: Node, dims: Dims, inputs: Sequence[Array | None]) -> bool:
     """Whether every kernel gives the very floats that `EVALUATORS` does."""
     label = node.operation.label
-    if label in CORRECTLY_ROUNDED or label in ("ReduceMax", "ReduceMin"):
+    if label in ("ReduceMax", "ReduceMin"):
         return True
-    if label == "Pow":  # It errs by under one step, so a result that float32 holds comes out.
+    if label == "Pow":  # Pow errs by under one step, so it finds any result that float32 holds.
         exact = np.asarray(EVALUATORS[label](node, dims, *inputs))
         return bool((exact == exact.astype(np.float32)).all())
     if label not in SUMS_OF_PRODUCTS:

@@ -25,7 +25,7 @@ def _divide(left: Array, right: Array) -> Any:
     expect(right.all())
     if left.dtype.kind == "f":
         return left / right
-    return (left - np.fmod(left, right)) // right  # Towards zero.
+    return (left - np.fmod(left, right)) // right  # The kernel rounds towards zero.
 
 
 def _modulo(node: Node, dims: Dims, left: Array, right: Array) -> Any:
@@ -47,7 +47,7 @@ def _power(node: Node, dims: Dims, base: Array, exponent: Array) -> Any:
 
 
 def _extreme(wins: Callable[[Array, Array], Any]) -> Callable[..., Any]:
-    """Of 0.0 and -0.0, numpy's maximum and minimum return one or the other, by the CPU."""
+    """Make a Max or Min. Between 0.0 and -0.0, numpy's own choose differently on each CPU."""
     return lambda *parts: reduce(lambda a, b: np.where(wins(a, b) | (a != a), a, b), parts)
 
 
@@ -79,14 +79,6 @@ def _sign(x: Array) -> Any:
     return np.sign(x)
 
 
-def _sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(-x))
-
-
-def _softplus(x: Array) -> Any:
-    return np.logaddexp(0, x)
-
-
 def _gelu(x: Array, approximate: str | None) -> Any:
     if approximate == "tanh":
         return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
@@ -94,7 +86,7 @@ def _gelu(x: Array, approximate: str | None) -> Any:
 
 
 def _celu(x: Array, alpha: float) -> Any:
-    expect(alpha)  # The kernel divides by it on both sides of zero.
+    expect(alpha)  # The kernel divides by alpha on both sides of zero.
     return _bent(x, alpha * np.expm1(x / alpha))
 
 
@@ -106,7 +98,7 @@ def _bent(x: Array, below: Array) -> Any:
     return np.where(x >= 0, x, below)
 
 
-# IEEE arithmetic has one answer for these.
+# IEEE arithmetic has one answer for these operators.
 CORRECTLY_ROUNDED: dict[str, Evaluate] = {
     "Abs": plain(np.abs),
     "Add": plain(np.add),
@@ -168,10 +160,10 @@ ELEMENTWISE: dict[str, Evaluate] = CORRECTLY_ROUNDED | {
     "Selu": widened(
         lambda x, alpha, gamma: gamma * _bent(x, alpha * np.expm1(x)), "alpha", "gamma"
     ),
-    "Sigmoid": widened(_sigmoid),
+    "Sigmoid": widened(lambda x: 1 / (1 + np.exp(-x))),
     "Sin": widened(np.sin),
     "Sinh": widened(np.sinh),
-    "Softplus": widened(_softplus),
+    "Softplus": widened(lambda x: np.logaddexp(0, x)),
     "Softsign": widened(lambda x: x / (1 + abs(x))),
     "Sum": widened(lambda *parts: reduce(np.add, parts)),
     "Tan": widened(np.tan),

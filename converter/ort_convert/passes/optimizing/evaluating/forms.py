@@ -8,7 +8,7 @@ import numpy as np
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
 
-# Gets the node, its output's shape and its inputs. Raises one of FAILURES to leave the node alone.
+# An evaluator takes the node, its output's shape and its inputs. It raises FAILURES to decline.
 Evaluate = Callable[..., Any]
 FAILURES = (ArithmeticError, IndexError, TypeError, ValueError)
 Dims = tuple[int, ...]
@@ -26,7 +26,7 @@ def wide(x: Array) -> Array:
 
 
 def widened(function: Callable[..., Any], *attributes: str) -> Evaluate:
-    """The function takes the inputs in float64, and then these attributes."""
+    """Make an evaluator of a function that takes the inputs in float64, then these attributes."""
 
     def evaluate(node: Node, dims: Dims, first: Array, *others: Array) -> Any:
         given = (x.astype(np.float64) for x in others)
@@ -36,6 +36,6 @@ def widened(function: Callable[..., Any], *attributes: str) -> Evaluate:
 
 
 def expect(holds: object) -> None:
-    """Leave to the kernel what it has rules of its own for."""
+    """Decline to fold unless this holds, since the kernel has rules of its own for other cases."""
     if not holds:
         raise ValueError

@@ -13,11 +13,9 @@ from ort_convert.passes.optimizing.weights import array_of
 
 def slices(node: Node, rank: int, *given: Array | None) -> tuple[slice, ...]:
     """What a Slice takes of each axis."""
-    listed = [ints(node, name) for name in ("starts", "ends", "axes")]
-    starts, ends, axes, steps = (
-        *([() if part is None else part.tolist() for part in given] or listed),
-        *((), ()),
-    )[:4]
+    attributes = [ints(node, name) for name in ("starts", "ends", "axes")]
+    inputs = [() if part is None else part.tolist() for part in given]
+    starts, ends, axes, steps = (*(inputs or attributes), (), ())[:4]
     index = [slice(None)] * rank
     for at, (start, end) in enumerate(zip(starts, ends, strict=True)):
         index[axes[at] if axes else at] = slice(start, end, steps[at] if steps else 1)
@@ -45,10 +43,6 @@ def _triangle(node: Node, dims: Dims, x: Array, diagonal: Array | None = None) -
     return keep(x, 0 if diagonal is None else max(-reach, min(diagonal.item(), reach)))
 
 
-def _gather(node: Node, dims: Dims, x: Array, indices: Array) -> Any:
-    return np.take(x, indices, node.operation.get("axis"))
-
-
 def _along(node: Node, indices: Array) -> tuple[Array, ...]:
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[node.operation.get("axis")] = indices
@@ -67,7 +61,7 @@ def _gather_nd(node: Node, dims: Dims, x: Array, indices: Array) -> Any:
 
 
 def _scattered(node: Node, x: Array, places: tuple[Array, ...], updates: Array) -> Any:
-    """Of two updates to one place, the kernel's threads decide which stays."""
+    """Scatter, unless two updates meet in one place: there the kernel's threads decide."""
     numbers = np.arange(x.size, dtype=np.int32).reshape(x.shape)[places]
     expect(numbers.shape == updates.shape and len(np.unique(numbers)) == numbers.size)
     expect(node.operation.get("reduction", "none") == "none")
@@ -138,7 +132,7 @@ MOVEMENT: dict[str, Evaluate] = {
     "DepthToSpace": _depth_to_space,
     "Expand": lambda node, dims, x, shape: np.broadcast_to(x, dims),
     "EyeLike": lambda node, dims, x: np.eye(dims[0], dims[1], node.operation.get("k"), bool),
-    "Gather": _gather,
+    "Gather": lambda node, dims, x, indices: np.take(x, indices, node.operation.get("axis")),
     "GatherElements": lambda node, dims, x, indices: x[_along(node, indices)],
     "GatherND": _gather_nd,
     "NonZero": plain(_non_zero),

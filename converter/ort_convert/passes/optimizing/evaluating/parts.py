@@ -14,10 +14,10 @@ from ort_convert.passes.optimizing.evaluating.elementwise import ELEMENTWISE
 from ort_convert.passes.optimizing.evaluating.forms import Dims, expect, wide
 from ort_convert.passes.optimizing.evaluating.movement import slices
 from ort_convert.passes.optimizing.evaluating.sums import REDUCTIONS, reduced_axes
-from ort_convert.passes.optimizing.weights import array_of, tiles
+from ort_convert.passes.optimizing.weights import array_of, elements_of, tiles
 
-MOST_IN_MEMORY = 1 << 24  # Bytes of the inputs and the result of one operator.
-PART = CHUNK_SIZE // 16  # Elements.
+MOST_IN_MEMORY = 1 << 24  # One operator's inputs and result may take so many bytes at once.
+PART = CHUNK_SIZE // 16  # A part has so many elements.
 Inputs = Sequence[Tensor | None]
 
 
@@ -92,10 +92,8 @@ def _gathered(node: Node, tensor: Tensor, indices: Array | None) -> Array:
     size, wanted = tensor.dims[axis], indices.reshape(-1).astype(np.int64)
     expect(((-size <= wanted) & (wanted < size)).all())
     dims = (prod(tensor.dims[:axis]), size, prod(tensor.dims[axis + 1 :]))
-    result, wanted = (
-        np.empty((dims[0], len(wanted), dims[2]), dtype_of(tensor.element)),
-        wanted % size,
-    )
+    result = np.empty((dims[0], len(wanted), dims[2]), dtype_of(tensor.element))
+    wanted = wanted % size
     for (outer, run, inner), tile in tiles(tensor._replace(dims=dims)):
         places = np.flatnonzero((run.start <= wanted) & (wanted < run.stop))
         result[outer, places, inner] = tile[:, wanted[places] - run.start]
@@ -105,7 +103,7 @@ def _gathered(node: Node, tensor: Tensor, indices: Array | None) -> Array:
 def _joined(tensors: list[Tensor], axis: int) -> Iterator[Array]:
     rows, dtype = prod(tensors[0].dims[:axis]), dtype_of(tensors[0].element)
     if rows == 1:
-        yield from (tile for tensor in tensors for _, tile in tiles(tensor))
+        yield from elements_of(*tensors)
         return
     lengths = [tensor.expected_length // rows for tensor in tensors]
     expect(sum(lengths) <= MOST_IN_MEMORY and len(tensors) <= MOST_IN_MEMORY // CHUNK_SIZE)

@@ -14,7 +14,7 @@ from ort_convert.passes.optimizing.evaluating.forms import Dims, expect, wide
 from ort_convert.passes.optimizing.matching import ints
 
 HALF = np.float32(0.5)
-MOST_TAPS = 1 << 22  # Of all outputs along one axis.
+MOST_TAPS = 1 << 22  # All outputs along one axis may together read so many inputs.
 
 
 def resize(node: Node, dims: Dims, x: Array, *given: Array | None) -> Any:
@@ -25,12 +25,12 @@ def resize(node: Node, dims: Dims, x: Array, *given: Array | None) -> Any:
     if not is_nearest:
         x = wide(x)
         expect(np.isfinite(x).all())
-    # Shrinking first keeps what lies between no larger than either end.
+    # Shrinking first keeps each intermediate array no larger than either end.
     for axis in sorted(range(x.ndim), key=lambda axis: dims[axis] / x.shape[axis]):
         before, after, scale = x.shape[axis], dims[axis], scales[axis]
         if scale == 1:
             continue
-        expect(before != after or not node.operation.get("antialias"))  # It skips some such axes.
+        expect(before != after or not node.operation.get("antialias"))  # The kernel may skip it.
         places = _places(node, before, after, scale)
         if is_nearest:
             x = np.take(x, _nearest(node, places, scale).astype(np.intp), axis, mode="clip")
@@ -77,7 +77,7 @@ def _nearest(node: Node, places: Array, scale: np.float32) -> Any:
 
 
 def _blended(node: Node, x: Array, places: Array, scale: np.float32) -> Array:
-    """Along the last axis."""
+    """Interpolate x at these places along its last axis."""
     get, size = node.operation.get, x.shape[-1]
     is_cubic = get("mode") == "cubic"
     stretch = min(float(scale), 1.0) if get("antialias") else 1.0
@@ -96,7 +96,7 @@ def _blended(node: Node, x: Array, places: Array, scale: np.float32) -> Array:
 
 
 def _cubic(apart: Array, a: float) -> Any:
-    """Keys' kernel."""
+    """The weights of Keys' cubic convolution at these distances."""
     near = (a + 2) * apart**3 - (a + 3) * apart**2 + 1
     far = a * (apart - 1) * (apart - 2) ** 2
     return np.where(apart < 1, near, far * (apart < 2))

@@ -1,4 +1,4 @@
-"""Operators that combine many elements: reductions, products and norms."""
+"""Operators that add up terms: reductions, products, norms and the window functions of audio."""
 
 from collections.abc import Callable
 from math import prod
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
 from ort_convert.passes.optimizing.evaluating.forms import Dims, Evaluate, expect, wide, widened
@@ -13,6 +14,11 @@ from ort_convert.passes.optimizing.matching import ints
 
 EXACT_SUMS = 2**31  # Kernels take some integers through floats.
 MOST_PRODUCTS = 1 << 30
+COSINE_TERMS = {
+    "BlackmanWindow": (0.42, -0.5, 0.08),
+    "HammingWindow": (25 / 46, -21 / 46),
+    "HannWindow": (0.5, -0.5),
+}
 
 
 class Reduction(NamedTuple):
@@ -91,16 +97,15 @@ def _einsum(node: Node, dims: Dims, *parts: Array) -> Any:
 
 def _log_softmax(node: Node, dims: Dims, x: Array) -> Any:
     axis = node.operation.get("axis")
-    if node.operation.since_version < 13:  # It spans all axes from that one.
+    if node.operation.since_version < 13:  # An old Softmax spans all axes from `axis` on.
         x, axis = x.reshape(prod(x.shape[:axis]), -1), 1
     shifted = wide(x) - x.max(axis, keepdims=True)
     return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))).reshape(dims)
 
 
 def _unit_length(x: Array, axis: int, p: int) -> Any:
-    return x / (
-        (x * x).sum(axis, keepdims=True) ** 0.5 if p == 2 else abs(x).sum(axis, keepdims=True)
-    )
+    total = (x * x if p == 2 else abs(x)).sum(axis, keepdims=True)
+    return x / (total**0.5 if p == 2 else total)
 
 
 def _layer_norm(node: Node, dims: Dims, x: Array, gain: Array, bias: Array | None = None) -> Any:
@@ -121,7 +126,7 @@ def _batch_norm(node: Node, dims: Dims, x: Array, *given: Array) -> Any:
         axes = (*[0] * len(moments[:1]), *range(2, x.ndim))  # An instance norm spans no batch.
         moments = [moment(wide(x), axes, keepdims=True) for moment in (np.mean, np.var)]
     else:
-        expect(len(node.outputs) == 1)  # In old opsets, more of them mean training.
+        expect(len(node.outputs) == 1)  # In old opsets, more outputs mean training.
     return (wide(x) - moments[0]) / np.sqrt(moments[1] + get("epsilon")) * gain + bias
 
 
@@ -142,7 +147,16 @@ def _convolve(node: Node, dims: Dims, x: Array, weights: Array, bias: Array | No
     return total.reshape(dims) + (0 if bias is None else wide(bias).reshape(-1, *[1] * rank))
 
 
-SUMS: dict[str, Evaluate] = dict.fromkeys(REDUCTIONS, _reduce) | {
+def _cosine_sum(node: Node, dims: Dims, size: Array) -> Any:
+    period = dims[0] - (not node.operation.get("periodic"))
+    expect(period > 0 and node.operation.get("output_datatype") == FLOAT)
+    angles = 2 * np.pi / period * np.arange(dims[0])
+    return sum(a * np.cos(k * angles) for k, a in enumerate(COSINE_TERMS[node.operation.label]))
+
+
+SUMS: dict[str, Evaluate] = {
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(COSINE_TERMS, _cosine_sum),
     "BatchNormalization": _batch_norm,
     "Conv": _convolve,
     "CumSum": _running_sum,

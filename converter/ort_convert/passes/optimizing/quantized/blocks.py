@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, FLOATS, input_at, permutation
+from ort_convert.passes.optimizing.matching import FLOATS, input_at, permutation
 from ort_convert.passes.optimizing.quantized.digits import gather_rows, product_by_digits
 from ort_convert.passes.optimizing.quantized.matrices import (
     Matrix,
@@ -19,11 +19,12 @@ from ort_convert.passes.optimizing.quantized.quantization import BYTES
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.rewriting.reasons import NotExpressibleError
 from ort_convert.target.operators.releases import NEWEST_RELEASE, NO_RELEASES
+from ort_convert.target.operators.traits import DEQUANTIZE
 
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
-FLOAT_PRODUCTS, INT8_PRODUCTS = 1, 4  # Accuracy levels.
-WIDE_MATRIX = 8
-LARGE_MATRIX = 1 << 14  # Below, a product of weights without blocks stays in float.
+FLOAT_PRODUCTS, INT8_PRODUCTS = 1, 4  # Values of the attribute `accuracy_level`.
+WIDE_MATRIX = 8  # With so many outputs for each input, a matrix counts as a vocabulary.
+LARGE_MATRIX = 1 << 14  # A smaller matrix without blocks is multiplied in float.
 
 
 @rule(*DEQUANTIZE, stage=Stage.SIMPLIFY, exact=True, required=True)
@@ -40,10 +41,9 @@ def widen_four_bit_weights(g: Rewriter, node: Node) -> bool:
 
 def _wide(g: Rewriter, name: str) -> str:
     transpose = g.graph.producer(name, "Transpose")
-    weights = g.graph.constant(transpose.inputs[0] if transpose else name)
-    if weights is None:
-        raise NotExpressibleError("the four-bit numbers are not constant")
-    wide = g.tensor(widened(g.cache, weights))
+    stored = g.graph.constant(transpose.inputs[0] if transpose else name)
+    weights = g.require(stored, "the four-bit numbers are not constant")
+    wide = g.tensor(g.cache.derive(widened, weights))
     return g.again(transpose, wide) if transpose else wide
 
 
@@ -72,7 +72,7 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
 def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     """MatMul(x, DQ(w))  →  MatMulNBits(x, w), for float x and constant w; likewise for Gemm.
 
-    That kernel rounds x to bytes, or is slow. So 8-bit weights may get x in digits instead.
+    MatMulNBits either rounds x to bytes or is slow, so 8-bit weights may use `digits.py` instead.
     """
     graph, operation, x = g.graph, node.operation, node.inputs[0]
     if graph.constant(node.inputs[1]) or graph.producer(x, *DEQUANTIZE):
@@ -159,8 +159,8 @@ def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
     axes = (operation.get("gather_axis") % 2, operation.get("quantize_axis") % 2)
     if len(rows.dims) != 2 or axes != (0, 1) or not rows.element_count:
         return False
-    wide_zeros = zeros and widened(g.cache, zeros)
-    matrix = Matrix(widened(g.cache, rows), scales, wide_zeros, operation.get("block_size"))
+    wide_zeros = zeros and g.cache.derive(widened, zeros)
+    matrix = Matrix(g.cache.derive(widened, rows), scales, wide_zeros, operation.get("block_size"))
     try:
         return _gather(g, matrix, node.inputs[1])
     except NotExpressibleError:

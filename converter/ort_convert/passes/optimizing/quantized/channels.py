@@ -7,15 +7,22 @@ follow, until it meets the one before the next convolution.
 from collections.abc import Sequence
 
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import QUANTIZE, input_at, ints, known_ints, permutation
+from ort_convert.passes.optimizing.matching import (
+    input_at,
+    ints,
+    known_ints,
+    permutation,
+    pool_room,
+    to_first,
+    to_last,
+)
 from ort_convert.passes.optimizing.quantized.pairs import moves_data
-from ort_convert.passes.optimizing.quantized.quantization import BYTES, dequantized, quantized
+from ort_convert.passes.optimizing.quantized.quantization import BYTES, MS, dequantized, quantized
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import array_of, transposed
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.passes.rewriting.reasons import NotExpressibleError
+from ort_convert.target.operators.traits import QUANTIZE
 
-MS = "com.microsoft."
 POOLS = (MS + "QLinearAveragePool", MS + "QLinearGlobalAveragePool")
 # Per operator that treats all axes alike, its inputs that hold data.
 DATA_INPUTS = {
@@ -27,20 +34,12 @@ DATA_INPUTS = {
 UNARY = ("Clip", "Elu", "HardSigmoid", "HardSwish", "Relu", "Tanh", MS + "Gelu", MS + "QuickGelu")
 
 
-def _to_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def _to_first(rank: int) -> list[int]:
-    return [0, rank - 1, *range(1, rank - 1)]
-
-
 def _untransposed(graph: Editor, name: str) -> str:
-    """The bytes with their channels last that a value was transposed from, or ""."""
+    """The channels-last bytes that this value was transposed from. Empty if there are none."""
     node, rank = graph.producer(name, "Transpose"), graph.rank(name) or 0
     if node is None or rank < 3 or graph.element(name) not in BYTES:
         return ""
-    return node.inputs[0] if list(permutation(graph, node) or ()) == _to_first(rank) else ""
+    return node.inputs[0] if list(permutation(graph, node) or ()) == to_first(rank) else ""
 
 
 def _last(g: Rewriter, name: str, rank: int) -> str:
@@ -50,26 +49,20 @@ def _last(g: Rewriter, name: str, rank: int) -> str:
         return name
     if tensor := g.graph.constant(name):
         dims = (1,) * (rank - len(tensor.dims)) + tensor.dims
-        return g.tensor(transposed(tensor._replace(dims=dims), _to_last(rank)))
-    if g.rank(name) != rank:
-        raise NotExpressibleError("an input has another rank")
-    return g.Transpose(name, perm=_to_last(rank))
+        return g.tensor(transposed(tensor._replace(dims=dims), to_last(rank)))
+    g.require(g.rank(name) == rank, "an input has another rank")
+    return g.Transpose(name, perm=to_last(rank))
 
 
 def _replace_with_first(g: Rewriter, results: Sequence[str], rank: int) -> bool:
-    return g.replace(*(g.Transpose(result, perm=_to_first(rank)) for result in results))
+    return g.replace(*(g.Transpose(result, perm=to_first(rank)) for result in results))
 
 
 def _may_be_empty(g: Rewriter, pool: Node) -> bool:
-    """With its channels last, the kernel divides by the size of its result."""
-    window, pads = ints(pool, "kernel_shape"), ints(pool, "pads")
-    strides = ints(pool, "strides") or [1] * len(window)
-    sizes = (g.graph.size(pool.inputs[0], axis + 2) for axis in range(len(window)))
-    least = (size if isinstance(size, int) else 1 for size in sizes)
-    return pool.operation.get("auto_pad") in ("NOTSET", "VALID") and any(
-        size + sum(pads[axis :: len(window)]) + strides[axis] <= window[axis]
-        for axis, size in enumerate(least)
-    )
+    """Whether the pool's result may be empty. The channels-last kernel divides by its size."""
+    axes = pool_room(g.graph, pool, ints(pool, "pads"), pool.inputs[0])
+    has_own_pads = pool.operation.get("auto_pad") in ("NOTSET", "VALID")
+    return has_own_pads and any(room + stride <= 0 for room, stride in axes)
 
 
 @rule("QLinearConv", *POOLS, "MaxPool", stage=Stage.LAY_OUT, level=CPU, exact=True)
@@ -104,19 +97,14 @@ def sink_channel_transpose(g: Rewriter, node: Node) -> bool:
     if any(g.rank(name) != rank for name in turned) or (others and rank == 3):
         return False
     inputs[data] = [_last(g, name, rank) for name in inputs[data]]
-    attributes: dict[str, object] = {a.name: a for a in node.operation.attributes}
-    if "axis" in attributes:
-        attributes["axis"] = _to_first(rank)[node.operation.get("axis")]
-    results = g.emit(node.operation.label, inputs, attributes, len(node.outputs))
+    axis = node.operation.get("axis")
+    results = g.emit_like(node, *inputs, axis=None if axis is None else to_first(rank)[axis])
     return _replace_with_first(g, results, rank)
 
 
 @rule(*QUANTIZE, stage=Stage.LAY_OUT, level=CPU, exact=True)
 def sink_transpose_through_float(g: Rewriter, node: Node) -> bool:
-    """Q(f(DQ(Transpose(x))))  →  Transpose(Q(f(DQ(x)))), where f is an activation or absent.
-
-    Through a change of scale, or an activation that has no integer kernel.
-    """
+    """Q(f(DQ(Transpose(x))))  →  Transpose(Q(f(DQ(x)))), where f is an activation or absent."""
     graph, name = g.graph, node.inputs[0]
     activation = graph.sole_producer(name, *UNARY)
     found = dequantized(graph, activation.inputs[0] if activation else name)
@@ -136,7 +124,7 @@ def pad_channels_last(g: Rewriter, node: Node) -> bool:
     if not (source and pads) or input_at(node, 3) or len(pads) != 2 * g.rank(source):
         return False
     rank = g.rank(source)
-    turned = g.ints(*(pads[side + axis] for side in (0, rank) for axis in _to_last(rank)))
+    turned = g.ints(*(pads[side + axis] for side in (0, rank) for axis in to_last(rank)))
     return _replace_with_first(g, [g.again(node, source, turned, input_at(node, 2))], rank)
 
 
@@ -151,5 +139,5 @@ def resize_channels_last(g: Rewriter, node: Node) -> bool:
     rank, inputs = g.rank(x), [source, *node.inputs[1:]]
     if per_axis.dims != (rank,):
         return False
-    inputs[index] = g.constant(array_of(per_axis)[_to_last(rank)], per_axis.element)
+    inputs[index] = g.constant(array_of(per_axis)[to_last(rank)], per_axis.element)
     return _replace_with_first(g, [g.again(node, *inputs)], rank)

@@ -1,6 +1,6 @@
 """Multiply floats by a matrix of bytes without rounding them, and without widening the matrix.
 
-Each row is cut into digits. For signed weights they have seven bits, lest x86 saturate.
+Each input row is cut into digits. For signed weights a digit has seven bits, or x86 would saturate.
 """
 
 from math import prod
@@ -9,20 +9,21 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT8, UINT8
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, fixed
+from ort_convert.passes.optimizing.matching import fixed
 from ort_convert.passes.optimizing.quantized.matrices import Matrix, turned
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import array_of, cast, tiles
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.target.operators.traits import DEQUANTIZE
 
-# By the weights' type: the digits, and the largest. They have the 24 bits of float32, or more.
+# Per weight type: the count of digits, and the largest digit. Together they hold 24 bits or more.
 DIGITS = {UINT8: (3, 127), INT8: (4, 63)}
-FEW_ROWS = 8  # For more, widening the matrix once is faster than a product for each digit.
+FEW_ROWS = 8  # For more rows, widening the matrix once is faster than a product for each digit.
 # The digits count from a row's largest value. They serve a row only if most of its values lie
 # within this factor of that one. Any other row is multiplied in float.
 MOST_SPREAD, RESOLVED_SHARE = 2.0**10, 0.75
-LEAST_RANGE = 1e-28  # Keeps the step of a row of tiny values positive.
-MOST_DEPTH = 1 << 15  # Of sums that fit 32 bits.
+LEAST_RANGE = 1e-28  # This keeps the step of a row of tiny values positive.
+MOST_DEPTH = 1 << 15  # A sum of up to so many products fits 32 bits.
 PASSING = (*DEQUANTIZE, "Cast", "Transpose")
 
 
@@ -30,10 +31,9 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
     count, depth = matrix.rows.dims
     if depth > MOST_DEPTH or _has_many_rows(g, x):
         raise NotExpressibleError("for so many rows, the product in float is faster")
-    if not _are_mostly_nonzero(matrix):
-        raise NotExpressibleError("an output may read only the small inputs", Cause.ROUNDING)
-    if _stays_by_rows(g, matrix):
-        raise NotExpressibleError("the weights would be stored twice", Cause.FILE_SIZE)
+    is_dense = _are_mostly_nonzero(matrix)
+    g.require(is_dense, "an output may read only the small inputs", Cause.ROUNDING)
+    g.require(not _stays_by_rows(g, matrix), "the weights would be stored twice", Cause.FILE_SIZE)
     by_columns = turned(g, matrix.rows)
     scales = matrix.scales if matrix.scales.element == FLOAT else cast(matrix.scales, FLOAT)
     dims = () if scales.element_count == 1 else (count,)
@@ -52,10 +52,9 @@ def product_by_digits(g: Rewriter, x: str, matrix: Matrix) -> str:
         return g.MatMul(x, g.DequantizeLinear(weights, scale, zero, axis=1))
 
     sizes, last = g.Abs(x), [g.rank(x) - 1]
-    # The difference is 0 or NaN, which bytes cannot hold.
-    largest = g.Add(
-        g.with_axes("ReduceMax", sizes, last), g.with_axes("ReduceSum", g.Sub(x, x), last)
-    )
+    # x - x carries a NaN or an infinity into the row's range, since bytes cannot hold one.
+    largest = g.with_axes("ReduceMax", sizes, last)
+    largest = g.Add(largest, g.with_axes("ReduceSum", g.Sub(x, x), last))
     ranges = g.Add(largest, g.constant(LEAST_RANGE))
     is_resolved = g.cast(g.Greater(g.times(sizes, MOST_SPREAD), ranges), FLOAT)
     is_lossy = g.Less(g.with_axes("ReduceMean", is_resolved, last), g.constant(RESOLVED_SHARE))
@@ -110,7 +109,7 @@ def _can_follow(g: Rewriter, reader: Node, name: str) -> bool:
     if operation.label in ("MatMul", "Gemm"):
         return reader.inputs[0] != name and not _has_many_rows(g, reader.inputs[0])
     is_lookup = operation.label == "Gather" and operation.get("axis") in (0, -2)
-    return is_lookup or bool(operation.subgraphs)  # Merged decoders repeat both in each branch.
+    return is_lookup or bool(operation.subgraphs)  # A merged decoder has both uses in each branch.
 
 
 def _digits(g: Rewriter, x: str, largest: str, places: int, top: int) -> tuple[str, str]:
@@ -126,7 +125,7 @@ def _digits(g: Rewriter, x: str, largest: str, places: int, top: int) -> tuple[s
 
 
 def gather_rows(g: Rewriter, matrix: Matrix, indices: str) -> str:
-    """Rows of a table with a scale for each or for all, in float32."""
+    """Look up rows in float32, from a table with one scale for each row or one for all."""
 
     def beside(tensor: Tensor) -> str:
         if tensor.element_count == 1:

@@ -1,20 +1,14 @@
 """Turn an operator between DequantizeLinear and QuantizeLinear nodes into its integer kernel."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from ort_convert.graph.elements import INT8, INT32, UINT8
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import (
-    DEQUANTIZE,
-    QUANTIZE,
-    fixed,
-    input_at,
-    ints,
-    values,
-)
+from ort_convert.passes.optimizing.matching import fixed, input_at, ints, values
 from ort_convert.passes.optimizing.quantized.quantization import (
     Quantized,
     dequantized,
@@ -27,6 +21,7 @@ from ort_convert.passes.optimizing.quantized.saturation import may_saturate
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import array_of, tiles, with_other_sign
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
+from ort_convert.target.operators.traits import DEQUANTIZE, QUANTIZE
 
 LARGEST_SUM = 2**31 - 1
 # The kernels round a sum or a product to 32 bits before they saturate it.
@@ -47,7 +42,7 @@ def _inputs(g: Rewriter, *names: str) -> list[Quantized]:
 
 
 def _bytes(g: Rewriter, name: str, axis: int | None = None) -> Quantized:
-    """With one scale, or one per position on that axis."""
+    """The bytes behind a dequantised input, with one scale or one per position on `axis`."""
     if not g.graph.producer(name, *DEQUANTIZE):
         raise NoMatchError("an input is not dequantised")
     found = g.match(lambda graph: dequantized(graph, name, axis))
@@ -64,7 +59,7 @@ def _output(g: Rewriter, node: Node) -> Quantized:
 
 
 def _like(g: Rewriter, found: Quantized, result: Quantized) -> tuple[str, str, str]:
-    """The operands with the result's sign, which a constant can be given."""
+    """The bytes, scale and zero point of an input. A constant gets the result's signedness."""
     constant = g.graph.constant(found.value)
     if found.element == result.element or constant is None:
         return operands(g, found)
@@ -75,7 +70,7 @@ def _like(g: Rewriter, found: Quantized, result: Quantized) -> tuple[str, str, s
 
 
 def _bias(g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_row: bool) -> str:
-    """In steps of the two scales' product. It may move by a fraction of a step of the result."""
+    """The bias as int32, in steps of the scales' product. It may move by part of a result step."""
     graph, name, unit = g.graph, g.node.inputs[2], x.scale * w.scales.astype(np.float64)
     if g.rank(name) != 1 or (len(unit) > 1 and graph.size(name, 0) != len(unit)):
         raise NotExpressibleError("the bias is no vector")
@@ -92,7 +87,7 @@ def _bias(g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_ro
     is_harmless = steps == exact
     if y:
         is_harmless |= abs(steps - exact) * unit <= y.scale / 16
-        is_harmless |= (abs(steps) - sums) * unit > 256 * y.scale  # Either way it saturates.
+        is_harmless |= (abs(steps) - sums) * unit > 256 * y.scale  # The result saturates anyway.
     g.require(bool(is_harmless.all()), "the bias does not fit 32 bits at the product's scale")
     if found and stored and found.element == INT32 and (steps == array_of(stored)).all():
         return found.value
@@ -102,15 +97,12 @@ def _bias(g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_ro
 def _check_product(
     g: Rewriter, x: Quantized, w: Quantized, y: Quantized | None, is_by_row: bool
 ) -> None:
-    """`is_by_row` if the first axis of the weights is that of the result's channels."""
-    if (
-        g.policy.only_records
-        and x.element == INT8
-        and not g.target.platform.multiplies_signed_bytes
-    ):
-        raise NotExpressibleError("x86 has no fast kernel for signed activations" + FOR_ARM)
-    if g.policy.only_records and may_saturate(g, g.node, x.value, w.value):
-        raise NotExpressibleError("x86 without VNNI could saturate its kernel" + FOR_ARM)
+    """Give up if the kernel is unfit. `is_by_row` means that the weights have a row per output."""
+    if g.policy.only_records:
+        is_fast = x.element != INT8 or g.target.platform.multiplies_signed_bytes
+        g.require(is_fast, "x86 has no fast kernel for signed activations" + FOR_ARM)
+        is_safe = not may_saturate(g, g.node, x.value, w.value)
+        g.require(is_safe, "x86 without VNNI could saturate its kernel" + FOR_ARM)
     if y and x.scale * w.scales.max() / y.scale > 256:
         raise NotExpressibleError("the result's steps are too fine for the kernel")
     largest = _largest_sums(g, x, w, is_by_row, enough=LARGEST_SUM).max(initial=0)
@@ -120,7 +112,7 @@ def _check_product(
 
 
 def _largest_sums(g: Rewriter, x: Quantized, w: Quantized, is_by_row: bool, enough: float) -> Array:
-    """A bound on each channel's sum. The weights are read only if their count is not `enough`."""
+    """A bound on each channel's sum. The weights are read only if a rough one is over `enough`."""
     shape, weights = g.shape(w.value) or (), g.graph.constant(w.value)
     sizes = fixed(shape[1:] if is_by_row else shape[-2:][:1]) if shape else None
     if sizes is None and g.node.operation.label == "MatMul":
@@ -163,9 +155,8 @@ def fuse_quantized_matmul(g: Rewriter, node: Node) -> bool:
     y = y if y and y.element == a.element else None
     _check_product(g, a, b, y, is_by_row=False)
     if y:
-        return g.commit(
-            {y.value: g.QLinearMatMul(*operands(g, a), *operands(g, b), *parameters(g, y))}
-        )
+        result = g.QLinearMatMul(*operands(g, a), *operands(g, b), *parameters(g, y))
+        return g.commit({y.value: result})
     (a_scale, a_zero), (b_scale, b_zero) = parameters(g, a), parameters(g, b)
     return g.replace(g.ms.MatMulIntegerToFloat(a.value, b.value, a_scale, b_scale, a_zero, b_zero))
 
@@ -205,8 +196,7 @@ def fuse_quantized_concat(g: Rewriter, node: Node) -> bool:
     """Q(Concat(DQ(a), DQ(b), ...))  →  QLinearConcat(a, b, ...)."""
     parts, y = _inputs(g, *node.inputs), _output(g, node)
     inputs = [name for part in parts for name in _like(g, part, y)]
-    if any(g.element(name) != y.element for name in inputs[::3]):
-        raise NotExpressibleError(MIXED_SIGNS)
+    g.require(all(g.element(name) == y.element for name in inputs[::3]), MIXED_SIGNS)
     result = g.again(node, *parameters(g, y), *inputs, label="com.microsoft.QLinearConcat")
     return g.commit({y.value: result})
 
@@ -219,13 +209,12 @@ def fuse_quantized_where(g: Rewriter, node: Node) -> bool:
     return g.commit({y.value: g.again(node, *inputs, label="com.microsoft.QLinearWhere")})
 
 
-def _fuse_unary(g: Rewriter, node: Node, **changes: int | None) -> bool:
+def _fuse_unary(g: Rewriter, node: Node, **changes: Any) -> bool:
     (x,), y = _inputs(g, node.inputs[0]), _output(g, node)
     label = f"com.microsoft.QLinear{node.operation.op_type}"
     inputs = (*operands(g, x), *parameters(g, y))
-    attributes = {a.name: a for a in node.operation.attributes} | changes
     g.require(x.element == y.element, MIXED_SIGNS)
-    return g.commit({y.value: g.emit(label, inputs, attributes)[0]})
+    return g.commit({y.value: g.emit_like(node, *inputs, label=label, **changes)[0]})
 
 
 @rule("Sigmoid", "LeakyRelu", stage=Stage.QUANTIZE, level=CPU, exact=True)
@@ -238,7 +227,8 @@ def fuse_quantized_activation(g: Rewriter, node: Node) -> bool:
 def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     """Q(AveragePool(DQ(x)))  →  QLinearAveragePool(x), and likewise QLinearGlobalAveragePool."""
     (x,), y, operation = _inputs(g, node.inputs[0]), _output(g, node), node.operation
-    window = ints(node, "kernel_shape") or (g.shape(x.value) or ())[2:]
+    image, taps = (g.shape(x.value) or ())[2:], ints(node, "kernel_shape")
+    window = taps or image
     # The kernel raises an error beyond these ratios of scales.
     if not 2**-8 < x.scale / y.scale < 255 or not 3 <= g.rank(x.value) <= 5:
         raise NotExpressibleError("the kernel does not take this rank, or scales so far apart")
@@ -249,24 +239,18 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
         return _fuse_unary(g, node)
     # On a window larger than its image the kernel miscounts, or divides by zero.
     pads = ints(node, "pads") or (0,) * 2 * len(window)
-    sides = zip(
-        (g.shape(x.value) or ())[2:],
-        ints(node, "kernel_shape"),
-        pads,
-        pads[len(window) :],
-        strict=False,
-    )
+    sides = zip(image, taps, pads, pads[len(window) :], strict=False)
     lowest = g.graph.draft.shapes.sizes.lowest
     if operation.get("auto_pad") in ("NOTSET", "VALID") and any(
         before + max(1, lowest(size)) + after < span for size, span, before, after in sides
     ):
-        cause = Cause.OTHER if fixed((g.shape(x.value) or ())[2:]) else Cause.OPEN_SIZE
+        cause = Cause.OTHER if fixed(image) else Cause.OPEN_SIZE
         raise NotExpressibleError("the window may be larger than the image", cause)
     # The kernel counts a last window's overhang, and has no dilations.
     if operation.get("ceil_mode") and operation.get("count_include_pad"):
         raise NotExpressibleError("the kernel miscounts with ceil_mode and count_include_pad")
     dilations = ints(node, "dilations")
-    if dilations and (max(dilations) > 1 or g.policy.only_records):  # An action copies attributes.
+    if dilations and (max(dilations) > 1 or g.policy.only_records):  # A replay keeps attributes.
         raise NotExpressibleError("the kernel has no dilations")
     return _fuse_unary(g, node, dilations=None)
 
@@ -277,10 +261,10 @@ def fuse_quantized_softmax(g: Rewriter, node: Node) -> bool:
     (x,), y = _inputs(g, node.inputs[0]), _output(g, node)
     shape, axis = g.shape(x.value) or (), node.operation.get("axis")
     g.require(bool(shape), "the rank of the input is not known", Cause.OPEN_SIZE)
-    if prod(size for size in shape if isinstance(size, int)) >= LARGE_SOFTMAX:
-        raise NotExpressibleError("at this size the float kernel is faster")
-    if not all(map(g.graph.draft.shapes.is_positive, shape)):  # It gives no empty output.
-        raise NotExpressibleError("an axis may be empty", Cause.OPEN_SIZE)
+    count = prod(size for size in shape if isinstance(size, int))
+    g.require(count < LARGE_SOFTMAX, "at this size the float kernel is faster")
+    # QLinearSoftmax gives no empty output.
+    g.require(all(map(g.graph.is_positive, shape)), "an axis may be empty", Cause.OPEN_SIZE)
     spanned = shape[axis:] if node.operation.since_version < 13 else [shape[axis]]
     length = prod(size for size in spanned if isinstance(size, int))
     steps = np.floor(np.float32(1) / np.float32(y.scale))

@@ -6,20 +6,21 @@ what a user of the `.onnx` file has had all along.
 
 from ort_convert.graph.elements import FLOAT, INT4, UINT4
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import QUANTIZE, fixed, input_at
+from ort_convert.passes.optimizing.matching import fixed, input_at
+from ort_convert.passes.optimizing.quantized.matrices import BLOCK_SIZES
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.checks.support import releases_to_keep
 from ort_convert.target.operators.releases import NO_RELEASES, Releases, releases_from
+from ort_convert.target.operators.traits import QUANTIZE
 from ort_convert.target.target import Target
 
-FIRST_ROUNDING = "1.19"  # Of four-bit blocks in a MatMul of float32.
-FIRST_ROUNDING_MORE = "1.25"
-BLOCK_SIZES = (16, 32, 64, 128, 256)
+FIRST_ROUNDING = "1.19"  # From this release, a float32 MatMul with four-bit blocks is rounded.
+FIRST_ROUNDING_MORE = "1.25"  # From this release, the other quantised products are too.
 
 
 def rounded_products(draft: Draft, target: Target) -> set[Node]:
-    """Those that every targeted release rounds. It goes by the graph as exported."""
+    """The products of the exported graph whose input every targeted release rounds."""
     nodes = draft.model.graph.nodes
     if not any(node.operation.label == "DequantizeLinear" for node in nodes):
         return set()
@@ -59,7 +60,7 @@ def _is_plain(graph: Editor, product: Node) -> bool:
     )
     if is_passed_on or readers.intersection((*QUANTIZE, "Relu", "Clip", "Identity", "Dropout")):
         return False
-    if operation.label == "MatMul":  # The runtime makes some a Gemm first, and then leaves them.
+    if operation.label == "MatMul":  # The runtime makes MatMul and Add a Gemm, and leaves that.
         return "Add" not in readers or (graph.rank(y) != 2 and fixed(graph.shape(y)) is None)
     bias = input_at(product, 2)
     is_vector = not bias or (graph.rank(bias) == 1 and graph.constant(bias) is not None)

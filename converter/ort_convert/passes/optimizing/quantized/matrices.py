@@ -8,7 +8,7 @@ import numpy as np
 from ort_convert.graph.elements import FLOAT, FLOAT16, INT8
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, FLOATS, input_at, permutation
+from ort_convert.passes.optimizing.matching import FLOATS, input_at, permutation
 from ort_convert.passes.optimizing.quantized.packing import (
     Packed,
     needed_bits,
@@ -19,10 +19,12 @@ from ort_convert.passes.optimizing.quantized.packing import (
 from ort_convert.passes.optimizing.quantized.quantization import BYTES
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.optimizing.weights import array_of, cast, tiles, transposed
+from ort_convert.passes.rewriting.noise import home
 from ort_convert.passes.rewriting.reasons import NoMatchError, NotExpressibleError
+from ort_convert.target.operators.traits import DEQUANTIZE
 
 BLOCK_SIZES = (256, 128, 64, 32, 16)
-ROW_BLOCK = 32  # The kernel rounds its input per block too, and an outlier coarsens all of one.
+ROW_BLOCK = 32  # The kernel rounds its input by blocks too, and an outlier coarsens its block.
 
 
 class Matrix(NamedTuple):
@@ -31,12 +33,11 @@ class Matrix(NamedTuple):
     rows: Tensor
     scales: Tensor
     zeros: Tensor | None
-    block: int  # 0 where a row has one scale.
+    block: int  # The block size, or 0 where a row has one scale.
 
 
 def turned(g: Rewriter, tensor: Tensor, order: Sequence[int] = (1, 0)) -> Tensor:
-    key = ("transposed", tensor.payload, tensor.type, *order)
-    return g.cache.result(key, lambda: transposed(tensor, order))
+    return g.cache.derive(transposed, tensor, tuple(order))
 
 
 def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
@@ -45,16 +46,12 @@ def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
     for _ in range(3):
         node = graph.producer(name, "Transpose", "Cast")
         if node and node.operation.label == "Transpose" and graph.rank(name) == 2:
-            name, is_by_column = (
-                node.inputs[0],
-                is_by_column == (permutation(graph, node) == (0, 1)),
-            )
+            name = node.inputs[0]
+            is_by_column ^= permutation(graph, node) != (0, 1)
         elif node and (graph.element(node.inputs[0]), graph.element(name)) == (FLOAT16, FLOAT):
             name = node.inputs[0]
-    node, owner = graph.producer(name, *DEQUANTIZE), graph
-    while node is None and owner.outer and not owner.defines(name):
-        owner = owner.outer
-        node = owner.producer(name, *DEQUANTIZE)
+    owner = home(graph, name)[0]
+    node = owner.producer(name, *DEQUANTIZE)
     if node is None:
         raise NoMatchError("the weights are not quantised")
     rows, scales, zeros = (owner.constant(input_at(node, index)) for index in range(3))
@@ -67,9 +64,8 @@ def quantized_matrix(g: Rewriter, name: str, is_by_column: bool) -> Matrix:
     axis, count = (node.operation.get("axis", 1) or 0) % 2, rows.dims[1 - along]
     if block:
         blocks = -(-rows.dims[along] // block)
-        fits = axis == along and scales.dims == (
-            (blocks, count) if is_by_column else (count, blocks)
-        )
+        dims = (blocks, count) if is_by_column else (count, blocks)
+        fits = axis == along and scales.dims == dims
     else:
         fits = scales.element_count == 1 or (axis != along and scales.dims == (count,))
     if not fits or (zeros and zeros.element_count != scales.element_count):
@@ -111,21 +107,16 @@ def packed_matrix(
         raise NotExpressibleError("no kernel has blocks of this size")
     blocks = -(-length // size)
     repeats = block // size or blocks
-    bits = bits_of(g, matrix)
+    bits, derive = bits_of(g, matrix), g.cache.derive
     if scales.element != element:
-        if element != FLOAT:
-            raise NotExpressibleError("float16 may not hold the scales")
-        narrow = scales
-        scales = g.cache.result(
-            ("cast", narrow.payload, narrow.type, element),
-            lambda: cast(narrow, element),
-        )
+        g.require(element == FLOAT, "float16 may not hold the scales")
+        scales = derive(cast, scales, element)
     zeros = zeros or Tensor("", rows.element, (1, 1), bytes(1))
     middle = 0 if rows.element == INT8 else 1 << bits - 1
     packed_zeros = None
     if states_zeros or (array_of(zeros) != middle).any():
-        each = per_block(g.cache, zeros, count, repeats if zeros.dims[1] > 1 else blocks, blocks)
-        packed_zeros = packed_rows(g.cache, each, bits, 8 // bits)
-    codes = stored_once(g.tags, packed_rows(g.cache, rows, bits, size), is_table)
-    scales = stored_once(g.tags, per_block(g.cache, scales, count, repeats, blocks), is_table)
+        each = derive(per_block, zeros, count, repeats if zeros.dims[1] > 1 else blocks, blocks)
+        packed_zeros = derive(packed_rows, each, bits, -blocks % (8 // bits))
+    codes = stored_once(g.tags, derive(packed_rows, rows, bits, -length % size), is_table)
+    scales = stored_once(g.tags, derive(per_block, scales, count, repeats, blocks), is_table)
     return Packed(codes, scales, packed_zeros, bits, size)

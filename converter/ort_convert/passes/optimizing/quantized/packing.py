@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.graph.elements import INT4, INT8, UINT4, UINT8
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams.origins import Action, Origin, Step, origins_of
@@ -20,42 +21,38 @@ from ort_convert.graph.streams.payloads import (
     same_bytes,
 )
 from ort_convert.graph.streams.tiles import Array, tiling
-from ort_convert.passes.optimizing.context import Cache, Tags
+from ort_convert.passes.optimizing.context import Tags
 from ort_convert.passes.optimizing.weights import array_of, derived, tiles
 
 WIDER = {INT4: INT8, UINT4: UINT8}
 
 
 class Packed(NamedTuple):
-    codes: Tensor  # Flat, like the other two.
+    codes: Tensor  # All three tensors are flat.
     scales: Tensor
-    zeros: Tensor | None  # None where each is half the range.
+    zeros: Tensor | None  # None where every zero point is the middle of the range.
     bits: int
     block: int
 
 
-def widened(cache: Cache, tensor: Tensor) -> Tensor:
-    """Four-bit numbers with a byte each."""
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor with a byte for each four-bit number."""
     if tensor.element not in WIDER:
         return tensor
+    element = WIDER[tensor.element]
 
     def numbers() -> Iterator[Array]:
         left = tensor.element_count
         for chunk in even_chunks(chunks_of(tensor.payload), CHUNK_SIZE // 2):
             pairs = np.frombuffer(chunk, np.uint8).astype("<u2")
             # Each half goes to the top of a byte, and the shift down extends its sign.
-            tops = ((pairs << 4 | pairs << 8) & 0xF0F0).view(
-                np.int8 if tensor.element == INT4 else np.uint8
-            )
+            tops = ((pairs << 4 | pairs << 8) & 0xF0F0).view(dtype_of(element))
             yield tops[:left] >> 4
             left -= len(tops)
 
-    key = ("widened", tensor.payload, tensor.type)
     # An odd count leaves half a byte, which may hold anything.
     back = Origin(tensor.payload, (Step(Action.PACK),), inexact_width=tensor.element_count % 2)
-    return cache.result(
-        key, lambda: derived(WIDER[tensor.element], tensor.dims, [tensor], numbers, back)
-    )
+    return derived(element, tensor.dims, [tensor], numbers, back)
 
 
 def needed_bits(*tensors: Tensor) -> int:
@@ -65,19 +62,18 @@ def needed_bits(*tensors: Tensor) -> int:
 
 
 def _had_four_bits(payload: Payload) -> bool:
-    """Whether it was only widened, and perhaps transposed."""
-    for origin in origins_of(payload):
-        actions = [step.action for step in origin.steps]
-        return actions == [Action.PACK] or (
-            actions == [Action.PERMUTE] and _had_four_bits(origin.parent)
-        )
-    return False
+    """Whether the payload was only widened from four bits, and perhaps transposed."""
+    origins = origins_of(payload)
+    actions = [step.action for step in origins[0].steps] if origins else []
+    if actions == [Action.PERMUTE]:
+        return _had_four_bits(origins[0].parent)
+    return actions == [Action.PACK]
 
 
-def packed_rows(cache: Cache, rows: Tensor, bits: int, multiple: int) -> Tensor:
-    """A matrix of bytes as unsigned codes, each row padded to a multiple of so many."""
+def packed_rows(rows: Tensor, bits: int, padding: int) -> Tensor:
+    """Store a matrix of bytes as unsigned codes, with `padding` more at the end of each row."""
     count, length = rows.dims
-    padding, offset = -length % multiple, 1 << bits - 1 if rows.element == INT8 else 0
+    offset = 1 << bits - 1 if rows.element == INT8 else 0
     size = count * (length + padding) * bits // 8
     if (bits, padding, offset) == (8, 0, 0):
         return rows._replace(dims=(size,))
@@ -89,18 +85,16 @@ def packed_rows(cache: Cache, rows: Tensor, bits: int, multiple: int) -> Tensor:
                 unsigned = np.pad(unsigned, ((0, 0), (0, padding)))
             yield unsigned if bits == 8 else paired(unsigned)
 
-    key = ("packed", rows.payload, rows.type, bits, padding)
     steps = (
         *[Step(Action.UNPACK)] * (bits == 4),
         *[Step(Action.SLICE, (length + padding, 0, length))] * bool(padding),
         *[Step(Action.OFFSET, (256 - offset,))] * bool(offset),
     )
-    back = Origin(rows.payload, steps)
-    return cache.result(key, lambda: derived(UINT8, (size,), [rows], codes, back))
+    return derived(UINT8, (size,), [rows], codes, Origin(rows.payload, steps))
 
 
-def per_block(cache: Cache, tensor: Tensor, count: int, repeats: int, blocks: int) -> Tensor:
-    """A matrix with one number per row and block, from one for more rows or for larger blocks."""
+def per_block(tensor: Tensor, count: int, repeats: int, blocks: int) -> Tensor:
+    """Repeat scales or zero points, so that each block of each row has its own."""
     if tensor.dims == (count, blocks):
         return tensor
 
@@ -109,12 +103,11 @@ def per_block(cache: Cache, tensor: Tensor, count: int, repeats: int, blocks: in
         for rows, columns in tiling((count, blocks), CHUNK_SIZE // 8):
             yield given[rows, np.arange(columns.start, columns.stop) // repeats]
 
-    key = ("per block", tensor.payload, tensor.type, count, repeats, blocks)
-    return cache.result(key, lambda: derived(tensor.element, (count, blocks), [tensor], spread))
+    return derived(tensor.element, (count, blocks), [tensor], spread)
 
 
 def stored_once(tags: Tags, tensor: Tensor, is_table: bool) -> Tensor:
-    """An exporter may write an embedding table again, transposed, for the last product."""
+    """Share a payload between a table and a product: exporters may write tied weights twice."""
     key = (tensor.element, tensor.element_count)
     for other in tags.packed.get((*key, not is_table), [])[:2]:
         if other is tensor.payload or same_bytes(chunks_of(other), chunks_of(tensor.payload)):

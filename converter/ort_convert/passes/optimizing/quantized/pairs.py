@@ -8,14 +8,7 @@ import numpy as np
 from ort_convert.graph.elements import FLOAT, INT8, UINT8
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import (
-    DEQUANTIZE,
-    QUANTIZE,
-    input_at,
-    ints,
-    line,
-    scalar,
-)
+from ort_convert.passes.optimizing.matching import input_at, ints, line, scalar, to_first, to_last
 from ort_convert.passes.optimizing.quantized.quantization import (
     BYTES,
     SCALE_RANGE,
@@ -29,12 +22,12 @@ from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.rules.activations import CLIPS, bounds
 from ort_convert.passes.optimizing.weights import HELD, derived, tiles
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
-from ort_convert.target.operators.traits import Trait, has, labels_with
+from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.target.operators.traits import DEQUANTIZE, QUANTIZE, Trait, has, labels_with
 
 REORDERS = labels_with(Trait.REORDERS)
 MOVES = labels_with(Trait.REORDERS | Trait.SELECTS | Trait.REPEATS)
-COARSEST = 1.5  # The steps of a pair that is skipped, in those of the next.
+COARSEST = 1.5  # A skipped pair's scale may be so many times that of the next.
 MOST_FOLLOWED = 16
 
 
@@ -61,16 +54,12 @@ def quantize_weights(g: Rewriter, node: Node) -> bool:
         for at, tile in tiles(weights):
             yield np.clip(np.rint(tile / scales[at]) + zeros[at], *found.limits)
 
-    result = derived(found.element, weights.dims, [weights], steps)
-    return g.replace(g.tensor(result))
+    return g.replace(g.tensor(derived(found.element, weights.dims, [weights], steps)))
 
 
 @rule(*QUANTIZE, stage=Stage.SIMPLIFY, exact=True)
 def merge_quantization_pairs(g: Rewriter, node: Node) -> bool:
-    """Q(DQ(x))  →  x, where both have the same scale and zero point.
-
-    Quantising gives back the integers that were just dequantised.
-    """
+    """Q(DQ(x))  →  x, where both have the same scale and zero point."""
     graph = g.graph
     before = described(graph, graph.producer(node.inputs[0], *DEQUANTIZE))
     after = before and described(graph, node)
@@ -102,19 +91,17 @@ def fold_clip_into_range(g: Rewriter, node: Node) -> bool:
     if (low, high) == found.limits:
         return g.replace(y)
     source = graph.producer(x)
-    follows_group = source and (
-        source.operation.label in DEQUANTIZE or dequantized(graph, input_at(source, 0))
-    )
-    return (
-        g.is_for_cpu and bool(follows_group) and g.opset >= 12 and g.replace(g.clip(y, low, high))
-    )
+    if not (source and g.is_for_cpu and g.opset >= 12):
+        return False
+    follows_group = source.operation.label in DEQUANTIZE or dequantized(graph, input_at(source, 0))
+    return bool(follows_group) and g.replace(g.clip(y, low, high))
 
 
 @rule(*QUANTIZE, stage=Stage.RECOGNIZE, level=CPU, exact=True)
 def skip_wider_quantization(g: Rewriter, node: Node) -> bool:
     """Q(DQ(Q(x)))  →  the last Q(x), where that moves the result by one step at most.
 
-    A pair before it that clips no more, and rounds by under a step, changes one at most.
+    The earlier pair must clip no more than the last Q, and round by less than its step.
     """
     graph, last = g.graph, quantized(g.graph, node.inputs[0])
     middle = last and dequantized(graph, node.inputs[0])
@@ -126,8 +113,8 @@ def skip_wider_quantization(g: Rewriter, node: Node) -> bool:
     ends = (np.array(first.limits) - first.zero) * first.scale
     if tuple(last.steps(ends)) != last.limits:
         return False
-    if _is_chained(graph, first, last):
-        raise NotExpressibleError("along a chain of pairs the steps would add up", Cause.ROUNDING)
+    is_alone = not _is_chained(graph, first, last)
+    g.require(is_alone, "along a chain of pairs the steps would add up", Cause.ROUNDING)
     return g.replace(g.again(node, first.node.inputs[0], *node.inputs[1:]))
 
 
@@ -150,7 +137,7 @@ def _is_chained(graph: Editor, first: Quantized, last: Quantized) -> bool:
 def make_activations_unsigned(g: Rewriter, node: Node) -> bool:
     """DQ(Q(x)) in int8  →  DQ(Q(x)) in uint8, at `cpu` unless for ARM alone, and for NNAPI.
 
-    x86 multiplies unsigned by signed bytes, and ARM is as fast with either. NNAPI takes no other.
+    x86 multiplies unsigned by signed bytes, ARM is as fast with either, and NNAPI takes only uint8.
     """
     graph, found = g.graph, described(g.graph, node)
     is_wanted = g.is_for_cpu and not g.target.platform.multiplies_signed_bytes
@@ -196,9 +183,8 @@ def fold_scale_into_dequantize(g: Rewriter, node: Node) -> bool:
 def quantize_constant_factor(g: Rewriter, node: Node) -> bool:
     """Q(DQ(x) * s)  →  Q(DQ(x) * DQ(s in 8 bits)), at `standard` only.
 
-    Make a whole group of a factor that only changes the scale, and so rounds no value anew.
-
-    The node cannot go, as it does at `cpu`: accelerators give each tensor a single scale.
+    The factor only changes the scale, so the new group rounds no value anew.
+    The Mul cannot go, as it does at `cpu`: accelerators give each tensor a single scale.
     """
     graph = g.graph
     step = None if g.is_for_cpu else line(graph, node)
@@ -215,7 +201,7 @@ def quantize_constant_factor(g: Rewriter, node: Node) -> bool:
 
 
 def moves_data(node: Node) -> bool:
-    """Whether each output is one of the first input's values, whatever rising scale those have."""
+    """Whether each output is one of the first input's values, so that it works on bytes too."""
     operation = node.operation
     if operation.label == "Resize":
         is_cropping = operation.get("coordinate_transformation_mode") == "tf_crop_and_resize"
@@ -227,7 +213,7 @@ def moves_data(node: Node) -> bool:
 def move_integers(g: Rewriter, node: Node) -> bool:
     """Reshape(DQ(x))  →  DQ(Reshape(x)), and likewise for Gather, MaxPool, Slice and others.
 
-    Move the bytes, and dequantise afterwards, where a QuantizeLinear may then cancel it.
+    A QuantizeLinear that follows may then cancel the DequantizeLinear.
     """
     graph, label = g.graph, node.operation.label
     found = dequantized(graph, node.inputs[0])
@@ -241,23 +227,19 @@ def move_integers(g: Rewriter, node: Node) -> bool:
         lowest = (found.limits[0] - found.zero) * found.scale
         if not after or after.steps(lowest) != after.limits[0]:
             return False
-    attributes = {a.name: a for a in node.operation.attributes}
     if label == "MaxPool" and g.opset < 12:  # Only the runtime's own form takes bytes.
         rank = g.rank(found.value)
-        last = g.Transpose(found.value, perm=[0, *range(2, rank), 1])
+        last = g.Transpose(found.value, perm=to_last(rank))
         pooled = g.again(node, last, label="com.microsoft.NhwcMaxPool", storage_order=None)
-        moved = [g.Transpose(pooled, perm=[0, rank - 1, *range(1, rank - 1)])]
+        moved = [g.Transpose(pooled, perm=to_first(rank))]
     else:
-        moved = g.emit(label, [found.value, *node.inputs[1:]], attributes, len(node.outputs))
+        moved = g.emit_like(node, found.value, *node.inputs[1:])
     return g.replace(*(g.again(found.node, x, *found.node.inputs[1:]) for x in moved))
 
 
 @rule("Pad", stage=Stage.QUANTIZE, level=CPU, exact=True)
 def pad_integers(g: Rewriter, node: Node) -> bool:
-    """Pad(DQ(x), 0)  →  DQ(Pad(x, the zero point)).
-
-    The zero point stands for exactly zero.
-    """
+    """Pad(DQ(x), 0)  →  DQ(Pad(x, the zero point))."""
     graph, filler = g.graph, input_at(node, 2)
     found = dequantized(graph, node.inputs[0])
     if not found or len(node.inputs) < 2 or (filler and scalar(graph, filler) != 0):

@@ -1,4 +1,4 @@
-"""What the QuantizeLinear and DequantizeLinear nodes around an operator say."""
+"""Read the scales and zero points of QuantizeLinear and DequantizeLinear nodes."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,11 +9,13 @@ from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.graph.elements import FLOAT, INT8, INT16, INT32, UINT8, UINT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, QUANTIZE, input_at
+from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.optimizing.weights import array_of
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.target.operators.traits import DEQUANTIZE, QUANTIZE
 
+MS = "com.microsoft."
 BYTES = (INT8, UINT8)
 INTEGERS = (*BYTES, INT16, UINT16, INT32)
 SCALE_RANGE = (2.0**-60, 2.0**60)  # Products of two scales stay normal numbers.
@@ -43,7 +45,7 @@ class Quantized(NamedTuple):
         return int(found.min), int(found.max)
 
     def steps(self, real: Array | float) -> Array:
-        """As QuantizeLinear rounds, for a single scale."""
+        """Round real numbers as QuantizeLinear does, with a single scale."""
         rounded = np.rint(np.asarray(real, np.float32) / np.float32(self.scale)) + self.zero
         return np.asarray(np.clip(rounded, *self.limits))
 

@@ -15,12 +15,12 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.origins import Action, Origin, Step
 from ort_convert.graph.streams.payloads import CHUNK_SIZE
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, input_at
-from ort_convert.passes.optimizing.quantized.quantization import dequantized, described
+from ort_convert.passes.optimizing.matching import input_at
+from ort_convert.passes.optimizing.quantized.quantization import MS, dequantized, described
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import derived, tiles, with_other_sign
+from ort_convert.target.operators.traits import DEQUANTIZE
 
-MS = "com.microsoft."
 # Per integer kernel: the positions of its weights, each with that of their zero point.
 KERNELS = {
     "QLinearConv": {3: 5},
@@ -34,16 +34,16 @@ KERNELS = {
     MS + "DynamicQuantizeLSTM": {1: 9, 2: 11},
 }
 LARGEST_PAIR = 128
-LEAST_SPILLING = 1 << 15  # Weights. With fewer, copying the input costs more than unsigned ones.
-MOST_SPILLED = 1 << 12  # Weights.
+LEAST_SPILLING = 1 << 15  # With fewer weights, copying inputs costs more than uint8 weights do.
+MOST_SPILLED = 1 << 12  # At most so many weights move their excess to a copied input.
 SPILL_SHARE = 8  # The weights may grow by one part in so many.
 LANES = 4  # The fast kernels want a multiple of so many inputs.
 
 
 class PairExcess(NamedTuple):
-    """What must leave the second weights of some pairs, in weights of three axes."""
+    """The amounts by which pairs of weights are too large. Each leaves the pair's second weight."""
 
-    places: Array  # For each, its index before, on and behind the axis that is summed.
+    places: Array  # Each weight's index before, on and behind the axis that is summed.
     amounts: Array
 
 
@@ -57,7 +57,7 @@ def _around(dims: tuple[int, ...], axis: int) -> tuple[int, int, int]:
 
 
 def _excesses(weights: Tensor, axis: int) -> Iterator[PairExcess]:
-    """A part at a time, where there is any. The axis has an even size."""
+    """The excess in each part of the weights that has any. The axis must have an even size."""
     outer, depth, inner = _around(weights.dims, axis)
     pairs = weights._replace(dims=(outer * depth // 2, 2, inner))
     for (rows, _, _), tile in tiles(pairs, max(CHUNK_SIZE // 4, 2 * inner)):
@@ -66,13 +66,12 @@ def _excesses(weights: Tensor, axis: int) -> Iterator[PairExcess]:
             pair, behind = np.nonzero(abs(sums) > LARGEST_PAIR)
             before, at = np.divmod(2 * (pair + rows.start) + 1, depth)
             found = sums[pair, behind]
-            yield PairExcess(
-                np.stack([before, at, behind], 1), found - LARGEST_PAIR * np.sign(found)
-            )
+            amounts = found - LARGEST_PAIR * np.sign(found)
+            yield PairExcess(np.stack([before, at, behind], 1), amounts)
 
 
 def may_saturate(g: Rewriter, layer: Node, x: str, weights: str) -> bool:
-    """Of a layer on these bytes, or on floats that its kernel rounds to unsigned bytes."""
+    """Whether x86 could saturate the layer. x is bytes, or floats that the kernel makes uint8."""
     if not g.target.platform.may_saturate or g.element(x) == INT8 or g.element(weights) != INT8:
         return False
     if (g.shape(weights) or ())[:2] == (layer.operation.get("group", 0), 1):
@@ -105,10 +104,9 @@ def keep_product_from_saturating(g: Rewriter, node: Node) -> bool:
         for at, zero_at in positions.items():
             inputs += [""] * (zero_at + 1 - len(inputs))
             inputs[at], inputs[zero_at] = _unsigned(g, inputs[at]), _unsigned(g, inputs[zero_at])
-    attributes = {attribute.name: attribute for attribute in node.operation.attributes}
     if len(node.outputs) == 1:
         return g.replace(g.again(node, *inputs))
-    return g.replace(*g.emit(node.operation.label, inputs, attributes, len(node.outputs)))
+    return g.replace(*g.emit_like(node, *inputs))
 
 
 @rule("Conv", "MatMul", "Gemm", stage=Stage.RECOGNIZE, exact=True)
@@ -136,8 +134,7 @@ def _unsigned(g: Rewriter, name: str) -> str:
         return g.constant(128, UINT8)
     if (tensor := g.constant_of(name)) is None:
         return g.cast(g.Add(g.cast(name, INT32), g.constant(128, INT32)), UINT8)
-    key = ("unsigned", tensor.payload, tensor.type)
-    return g.tensor(g.cache.result(key, lambda: with_other_sign(tensor, UINT8)))
+    return g.tensor(g.cache.derive(with_other_sign, tensor, UINT8))
 
 
 def _spill(g: Rewriter, node: Node, inputs: list[str]) -> bool:
@@ -151,8 +148,7 @@ def _spill(g: Rewriter, node: Node, inputs: list[str]) -> bool:
     if input_at(node, zero_at) and (not zeros or any(t.any() for _, t in tiles(zeros))):
         return False
     is_conv, axis = node.operation.op_type.endswith("Conv"), _summed_axis(node, len(weights.dims))
-    key = ("spilled", weights.payload, weights.dims, axis)  # Tied weights stay tied.
-    if not (found := g.cache.result(key, lambda: _spilled(weights, axis))):
+    if not (found := g.cache.derive(_spilled, weights, axis)):
         return False
     extended, copied = found
     inputs[at] = g.tensor(extended)

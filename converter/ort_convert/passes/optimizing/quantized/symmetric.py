@@ -1,7 +1,7 @@
 """Four-bit products without zero points of their own, in a file for both ARM and the web.
 
 Stating zero points of 8 keeps ARM from a kernel that rounds each row of the input as a whole, but
-slows the web by a fifth. A last block that is one weight short does the one without the other.
+slows the web by a fifth. A last block that is one weight short also avoids that kernel.
 """
 
 from collections import deque
@@ -20,7 +20,7 @@ from ort_convert.passes.optimizing.quantized.blocks import INT8_PRODUCTS, MATMUL
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import array_of, derived, stacked, tiles
 
-LEAST_WEIGHTS = 1 << 18  # For fewer, the added nodes cost x86 more than they gain the web.
+LEAST_WEIGHTS = 1 << 18  # For fewer weights, the added nodes cost x86 more than they gain the web.
 MOST_SIBLINGS = 8
 
 
@@ -42,7 +42,6 @@ def cut_last_block_short(g: Rewriter, node: Node) -> bool:
         return False
     codes, scales, bias = (_joined(g, group, index) for index in (1, 2, 5))
     assert codes and scales
-
     codes, row = _with_last_row(codes, scales)
     most, last = g.emit("Split", [x, g.ints(depth - 1, 1)], {"axis": -1}, 2)
     inputs = g.tensor(codes), g.tensor(scales), "", "", g.tensor(bias) if bias else ""
@@ -53,7 +52,7 @@ def cut_last_block_short(g: Rewriter, node: Node) -> bool:
 
 
 def _plus_outer_product(g: Rewriter, y: str, column: str, row: str) -> str:
-    """Gemm adds as it multiplies. Before opset 14, Reshape cannot be given a size of 0."""
+    """Draft y + column * row. One Gemm does both, but its Reshape needs `allowzero` of opset 14."""
     if g.opset < 14:
         return g.Add(y, g.MatMul(column, row))
     total = g.Gemm(g.Flatten(column, axis=-1), row, g.Flatten(y, axis=-1))
@@ -83,7 +82,7 @@ def _with_last_row(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _is_symmetric(g: Rewriter, node: Node) -> bool:
-    """Of a product that a rule has written: one from the source stays as it is."""
+    """Whether a rule has written this four-bit product, and all its zero points are 8."""
     get = node.operation.get
     if node.operation.label != MATMUL or origin(node) in g.tags.exported:
         return False

@@ -14,6 +14,7 @@ from ort_convert.passes.optimizing.matching import (
     FLOATS,
     Line,
     broadcasts_into,
+    composed,
     exponent,
     input_at,
     is_close,
@@ -25,9 +26,9 @@ from ort_convert.passes.optimizing.matching import (
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import checked
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.passes.rewriting.reasons import Cause
 
-MOST_STEPS = 6
+MOST_STEPS = 6  # A pattern is followed through at most so many nodes.
 TANH_GELU = (math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715)
 CLIPS = ("Relu", "Clip", "Min", "Max")
 
@@ -50,14 +51,12 @@ def _downstream(graph: Editor, name: str, only_scales: bool = False) -> Line:
         step = line(graph, node)
         if not (node and step) or (only_scales and step.shift) or is_in_group(graph, node):
             break
-        found = Line(
-            node.outputs[0], found.scale * step.scale, found.shift * step.scale + step.shift
-        )
+        found = composed(found, step)._replace(x=node.outputs[0])
     return found
 
 
 def _multiples(graph: Editor, name: str) -> Iterator[tuple[str, float]]:
-    """The value itself, then each that it is a multiple of, with the factor."""
+    """The value itself, then each earlier value that it is a multiple of, with the factor."""
     factor = 1.0
     for _ in range(MOST_STEPS):
         yield name, factor
@@ -74,7 +73,7 @@ def _polynomial(graph: Editor, name: str, x: str, depth: int = MOST_STEPS) -> Ar
     if node is None or not depth:
         return None
     label, step = node.operation.label, line(graph, node)
-    from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub  # Slow to load.
+    from numpy.polynomial.polynomial import polyadd, polymul, polypow, polysub  # A slow import.
 
     first = _polynomial(graph, step.x if step else node.inputs[0], x, depth - 1)
     if first is None or len(first) > 4:
@@ -105,13 +104,11 @@ def _gating(graph: Editor, gate: Node, argument: str) -> Gating | None:
 
 
 def _times(g: Rewriter, x: str, factor: float) -> str:
-    return (
-        x if is_close(factor, 1) else g.Mul(x, g.like(checked(np.array(factor), g.element(x)), x))
-    )
+    return x if is_close(factor, 1) else g.Mul(x, g.checked_like(factor, x))
 
 
 def _attribute(value: float) -> float:
-    return float(checked(np.array(value), FLOAT))
+    return float(checked(value, FLOAT))
 
 
 @rule("Erf", stage=Stage.RECOGNIZE)
@@ -127,7 +124,7 @@ def fuse_gelu(g: Rewriter, node: Node) -> bool:
 
 
 def _gelu(graph: Editor, erf: Node) -> tuple[Gating, float, float] | None:
-    """With the factors before and behind it."""
+    """The Gelu around this Erf, with the factors on its input and its output."""
     found = _gating(graph, erf, erf.inputs[0])
     if not found or len(found.coefficients) != 2 or found.coefficients[0]:
         return None
@@ -184,10 +181,9 @@ def bounds(graph: Editor, node: Node | None) -> tuple[str, float, float] | None:
     low: float | None = 0 if label == "Relu" else -math.inf
     high: float | None = math.inf
     if label == "Clip":
-        low = scalar(graph, node.inputs[1]) if input_at(node, 1) else node.operation.get("min", low)
-        high = (
-            scalar(graph, node.inputs[2]) if input_at(node, 2) else node.operation.get("max", high)
-        )
+        get = node.operation.get
+        low = scalar(graph, node.inputs[1]) if input_at(node, 1) else get("min", low)
+        high = scalar(graph, node.inputs[2]) if input_at(node, 2) else get("max", high)
     elif label != "Relu":
         if len(node.inputs) != 2:
             return None
@@ -225,7 +221,7 @@ def merge_clips(g: Rewriter, node: Node) -> bool:
 def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
     """Clip(a * x + b, 0, c) / c  →  HardSigmoid(x).
 
-    Also as the gate of hard-swish: `x * clip(x + 3, 0, 6) / 6`.
+    The Clip may also be the gate of hard-swish: `x * clip(x + 3, 0, 6) / 6`.
     """
     graph, found = g.graph, bounds(g.graph, node)
     if found is None or found[1] != 0 or not 2**-8 <= found[2] <= 2**8:
@@ -233,10 +229,8 @@ def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
     argument, _, top = found
 
     def gate(x: str, scale: float, shift: float) -> str:
-        if abs(shift) > MOST_CANCELLED * top:
-            raise NotExpressibleError(
-                "the rounding of the shift would move the ramp", Cause.ROUNDING
-            )
+        is_far = abs(shift) > MOST_CANCELLED * top
+        g.require(not is_far, "the rounding of the shift would move the ramp", Cause.ROUNDING)
         return g.HardSigmoid(x, alpha=_attribute(scale / top), beta=_attribute(shift / top))
 
     gating = _gating(graph, node, argument)
@@ -247,9 +241,7 @@ def fuse_hard_sigmoid(g: Rewriter, node: Node) -> bool:
     before = Line(argument, 1, 0)
     for _ in range(2):
         if step := line(graph, graph.sole_producer(before.x)):
-            before = Line(
-                step.x, step.scale * before.scale, step.shift * before.scale + before.shift
-            )
+            before = composed(step, before)
     after = _downstream(graph, node.outputs[0], only_scales=True)
     is_shorter = after.x != node.outputs[0] or top == 1
     if before.x == argument or not is_shorter:
@@ -271,7 +263,7 @@ def hard_swish_of(graph: Editor, product: Node) -> str:
 def fuse_bias_into_gelu(g: Rewriter, node: Node) -> bool:
     """Gelu(x + bias)  →  FastGelu(x, bias), for the tanh form of Gelu.
 
-    For the tanh form only: BiasGelu is slower than the Add and the Gelu that it replaces.
+    The other form has BiasGelu, which is slower than the Add and the Gelu that it replaces.
     """
     graph = g.graph
     add = graph.sole_producer(node.inputs[0], "Add")

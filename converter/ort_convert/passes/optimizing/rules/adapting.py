@@ -31,7 +31,7 @@ def spell_layer_for_the_provider(g: Rewriter, node: Node) -> bool:
 def spell_for_the_provider(g: Rewriter, node: Node) -> bool:
     """Another node that `--provider` refuses, beside one that it takes  →  an equivalent.
 
-    Away from any, the equivalent would be a partition of its own.
+    With no such neighbour, the equivalent would be a partition of its own.
     """
     graph, backends = g.graph, _refusing(g, node)
     if not backends or node.operation.label in COUNTED:
@@ -45,14 +45,11 @@ def spell_for_the_provider(g: Rewriter, node: Node) -> bool:
 
 
 def _refusing(g: Rewriter, node: Node) -> list[Backend]:
-    """The provider and the build, if the first refuses the node. A QDQ group stays whole."""
-    if (
-        not g.target.provider
-        or is_in_group(g.graph, node)
-        or g.policy.providers[0].takes(g, [node])
-    ):
+    """The provider and the build, if the provider refuses the node. A QDQ group stays whole."""
+    if not g.target.provider or is_in_group(g.graph, node):
         return []
-    return [g.policy.providers[0], *filter(None, [g.policy.build])]
+    provider = g.policy.providers[0]
+    return [] if provider.takes(g, [node]) else [provider, *filter(None, [g.policy.build])]
 
 
 def _respell(g: Rewriter, node: Node, backends: list[Backend]) -> bool:
@@ -62,6 +59,6 @@ def _respell(g: Rewriter, node: Node, backends: list[Backend]) -> bool:
             results = [written] if isinstance(written, str) else written
             added = g.unfolded(g.drafted_for(set(results)))
             if all(len(backend.takes(g, added)) == len(added) for backend in backends):
-                g.is_exact, g.is_required = is_exact, True  # Those that matter have been asked.
+                g.is_exact, g.is_required = is_exact, True  # The backends have agreed already.
                 return g.replace(*results)
     return False

@@ -24,7 +24,7 @@ def inline_constant_branch(g: Rewriter, node: Node) -> bool:
     editor.finish()
     names = {name: graph.draft.fresh_name(name) for name in sorted(defined_names(chosen) - {""})}
     if any(not names.keys().isdisjoint(inner.inputs) for inner in all_graphs(chosen)):
-        return False  # A kernel may go by that name.
+        return False  # A kernel may rely on the name of a subgraph's input.
     chosen.nodes = sorted_nodes(chosen, editor.captures(), "", raise_error)
     branch = renamed(chosen, lambda name: names.get(name, name))
     graph.types |= {name: branch.types[name] for name in names.values() if name in branch.types}

@@ -4,20 +4,21 @@ from typing import Any
 
 from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import (
-    DEQUANTIZE,
     input_at,
     ints,
     ints_given,
     other_input,
+    pool_room,
     same_shape,
     scalar,
 )
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.rules.activations import bounds, hard_swish_of
+from ort_convert.passes.optimizing.windows import CONVS, FUSED_CONV
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.target.operators.traits import DEQUANTIZE
 
-FUSED_CONV = "com.microsoft.FusedConv"
 # The attributes of each activation, in the order of `activation_params`.
 PARAMETERS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "HardSwish"), ()),
@@ -42,8 +43,8 @@ def fold_pad_into_window(g: Rewriter, node: Node) -> bool:
     g.require(is_filled, "a padded axis may be empty, which only Pad accepts", Cause.OPEN_SIZE)
     pads = [new + old for new, old in zip(added, own or [0] * len(added), strict=True)]
     changes: dict[str, Any] = {"pads": pads, "auto_pad": "NOTSET"}
-    if operation.label != "Conv" and not _pool_takes(graph, node, pad.inputs[0], pads):
-        raise NotExpressibleError("the pool's own padding would not act like these zeros")
+    fits = operation.label == "Conv" or _pool_takes(graph, node, pad.inputs[0], pads)
+    g.require(fits, "the pool's own padding would not act like these zeros")
     if operation.label == "AveragePool":
         if any(own) and not operation.get("count_include_pad"):
             raise NotExpressibleError("the pool counts these zeros, but not its own padding")
@@ -58,29 +59,19 @@ def _pool_takes(graph: Editor, pool: Node, x: str, pads: list[int]) -> bool:
     if len(window) != len(pads) or any(n >= size for n, size in zip(pads, window, strict=True)):
         return False
     if operation.label == "AveragePool":
-        return _holds_window(graph, pool, x, pads)
-    clipped = bounds(graph, graph.producer(x))  # Its own padding never wins, and zeros may.
+        # With a stride, the kernel also averages a window that overhangs the padded axis.
+        return all(room >= 0 or stride <= 1 for room, stride in pool_room(graph, pool, pads, x))
+    clipped = bounds(graph, graph.producer(x))  # MaxPool ignores its own padding, but not zeros.
     return clipped is not None and clipped[1] >= 0
 
 
-def _holds_window(graph: Editor, pool: Node, x: str, pads: list[int]) -> bool:
-    """With a stride, the kernel averages a window that overhangs the padded axis, too."""
-    window = ints(pool, "kernel_shape")
-    for axis, (width, stride) in enumerate(zip(window, ints(pool, "strides"), strict=False)):
-        size = graph.size(x, axis + 2)
-        least = size if isinstance(size, int) else 1
-        if stride > 1 and least + sum(pads[axis :: len(window)]) < width:
-            return False
-    return True
-
-
 def _is_never_empty(g: Rewriter, x: str, added: list[int]) -> bool:
-    """Pad gives an empty axis a size, and these kernels refuse one."""
-    sizes, is_positive = (g.shape(x) or ())[2:], g.graph.draft.shapes.is_positive
+    """Whether each padded axis has a size. Pad accepts an empty axis, and these kernels do not."""
+    sizes = (g.shape(x) or ())[2:]
     if 2 * len(sizes) != len(added):
         return False
     grown = [before + after for before, after in zip(added, added[len(sizes) :], strict=False)]
-    return all(is_positive(size) or not by for size, by in zip(sizes, grown, strict=True))
+    return all(g.graph.is_positive(size) or not by for size, by in zip(sizes, grown, strict=True))
 
 
 def _zeros_added(graph: Editor, pad: Node) -> list[int] | None:
@@ -96,8 +87,8 @@ def _zeros_added(graph: Editor, pad: Node) -> list[int] | None:
 
 
 def _open_conv(graph: Editor, name: str) -> Node | None:
-    """A convolution that has no activation yet, and that is no quantised group in float."""
-    conv = graph.producer(name, "Conv", FUSED_CONV)
+    """The Conv that makes this value, if it has no activation yet and is in no QDQ group."""
+    conv = graph.producer(name, *CONVS)
     if conv is None or conv.operation.get("activation"):
         return None
     return None if all(graph.producer(x, *DEQUANTIZE) for x in conv.inputs[:2]) else conv
@@ -139,7 +130,7 @@ def fuse_activation_into_conv(g: Rewriter, node: Node) -> bool:
         return False
     product = graph.sole_consumer(node.outputs[0], "Mul") if name == "HardSigmoid" else None
     if product and hard_swish_of(graph, product):
-        return False  # The Mul is tried for both.
+        return False  # The whole hard-swish is fused when the rule reaches the Mul.
     g.require_readers(x, readers)
     if name == "Clip":
         clipped = g.match(lambda view: bounds(view, node))

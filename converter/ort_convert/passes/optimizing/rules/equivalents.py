@@ -1,4 +1,4 @@
-"""Say the same with an operator, or an operand, that the kernels are faster at."""
+"""Replace an operator or an operand by an equivalent that the kernels run faster."""
 
 from math import prod
 
@@ -13,7 +13,7 @@ from ort_convert.passes.optimizing.matching import (
 )
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 
-WIDE = 256  # Elements behind the axis of a Softmax, which pay for five nodes.
+WIDE = 256  # With so many elements behind its axis, a Softmax is faster as five nodes.
 MOST_CLASSES = 256
 
 
@@ -51,7 +51,7 @@ def make_operand_scalar(g: Rewriter, node: Node) -> bool:
 def remove_flattening_around_softmax(g: Rewriter, node: Node) -> bool:
     """Reshape(Softmax(Flatten(x)))  →  Softmax(x), over the last axis; also LogSoftmax.
 
-    onnx's version converter leaves these, also where the last axis alone is meant.
+    onnx's version converter adds these two nodes, even where the last axis alone is meant.
     """
     graph = g.graph
     flatten = graph.sole_producer(node.inputs[0], "Flatten")
@@ -96,8 +96,7 @@ def pool_for_the_web(g: Rewriter, node: Node) -> bool:
         return False
     if any(reader.operation.label == "Sub" for reader in g.graph.consumers(node.outputs[0])):
         return False  # A norm magnifies the last bit of a constant channel's mean.
-    is_filled = all(map(g.graph.draft.shapes.is_positive, g.shape(x) or ()))
-    is_spatial = sorted(axis % 4 for axis in axes or ()) == [2, 3] and node.operation.get(
-        "keepdims"
-    )
-    return is_filled and is_spatial and g.element(x) == FLOAT and g.replace(g.GlobalAveragePool(x))
+    is_filled = all(map(g.graph.is_positive, g.shape(x) or ()))
+    is_spatial = sorted(axis % 4 for axis in axes or ()) == [2, 3]
+    is_pool = is_filled and is_spatial and bool(node.operation.get("keepdims"))
+    return is_pool and g.element(x) == FLOAT and g.replace(g.GlobalAveragePool(x))

@@ -1,4 +1,4 @@
-"""Convolutions whose kernels spend their time on something else than multiplying."""
+"""Rewrite convolutions whose kernels spend more time on copying than on multiplying."""
 
 from math import prod
 
@@ -12,10 +12,10 @@ from ort_convert.passes.optimizing.windows import CONVS, window_of
 
 PHASES = 8
 FEW_CHANNELS = 8
-LONG_FILTER = 32  # In strides. The phases then add less than a quarter to the multiplications.
-LONG_SIGNAL = 1 << 10  # The outputs per channel that pay for the nodes around the convolution.
+LONG_FILTER = 32  # On a filter of so many strides, the phases add under 25% multiplications.
+LONG_SIGNAL = 1 << 10  # So many outputs per channel pay for the nodes around the convolution.
 WIDE_FILTER, LEAST_SIDE = 5, 14
-ROWS_AT_ONCE = (7, 4, 6, 5, 3, 2)  # The fastest first.
+ROWS_AT_ONCE = (7, 4, 6, 5, 3, 2)  # The fastest count comes first.
 
 
 @rule(*CONVS, stage=Stage.LAY_OUT, level=CPU, exact=True)
@@ -23,7 +23,6 @@ def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
     """Conv(x, a long filter)  →  Conv(x, 8 shifted copies of it) at 8 times the stride.
 
     The kernel copies a window for each output, which few output channels do not repay.
-
     With shifted copies of the filter as channels, one window serves eight neighbouring outputs.
     """
     graph, operation, (x, name) = g.graph, node.operation, node.inputs[:2]
@@ -31,16 +30,11 @@ def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
     if not (weights and sizes) or weights.element != FLOAT or input_at(node, 3):
         return False
     rank = len(weights.dims) - 2
-    strides, pads = (
-        list(ints(node, "strides") or [1] * rank),
-        list(ints(node, "pads") or [0, 0] * rank),
-    )
+    strides = list(ints(node, "strides") or [1] * rank)
+    pads = list(ints(node, "pads") or [0, 0] * rank)
     is_plain = operation.get("group") == 1 and set(ints(node, "dilations")) <= {1}
-    if (
-        not is_plain
-        or operation.get("auto_pad") not in ("NOTSET", "VALID")
-        or len(sizes) != rank + 1
-    ):
+    is_plain = is_plain and operation.get("auto_pad") in ("NOTSET", "VALID")
+    if not is_plain or len(sizes) != rank + 1:
         return False
     channels, *rows, width = sizes
     stride = strides[-1]
@@ -53,25 +47,20 @@ def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
     pads[-1] += (steps * PHASES - width) * stride
     strides[-1] *= PHASES
     bias = bias and g.Concat(*[bias] * PHASES, axis=0)
-    changes = {"strides": strides, "pads": pads, "auto_pad": "NOTSET", "kernel_shape": None}
-    y = g.emit(
-        operation.label,
-        [x, _shifted_copies(g, name, stride), bias],
-        {a.name: a for a in operation.attributes} | changes,
-    )[0]
-    y = g.Transpose(g.reshape(y, 0, PHASES, channels * prod(rows) * steps), perm=[0, 2, 1])
+    inputs = x, _shifted_copies(g, name, stride), bias
+    (phases,) = g.emit_like(
+        node, *inputs, strides=strides, pads=pads, auto_pad="NOTSET", kernel_shape=None
+    )
+    y = g.Transpose(g.reshape(phases, 0, PHASES, channels * prod(rows) * steps), perm=[0, 2, 1])
     y = g.reshape(y, 0, channels, *rows, steps * PHASES)
     return g.replace(y if width % PHASES == 0 else g.slice(y, rank + 1, 0, width))
 
 
 def _shifted_copies(g: Rewriter, weights: str, stride: int) -> str:
-    """They are made at each run, in no time, where storing them would bloat the file."""
+    """Make the filter's copies at each run: that is fast, and storing them would bloat the file."""
     spare, others = (PHASES - 1) * stride, [0] * (g.rank(weights) - 1)
-    copies = []
-    for before in range(0, spare + 1, stride):
-        pads = [*others, before, *others, spare - before]
-        copies.append(g.pad(weights, pads))
-    return g.Concat(*copies, axis=0)
+    pads = ([*others, before, *others, spare - before] for before in range(0, spare + 1, stride))
+    return g.Concat(*(g.pad(weights, each) for each in pads), axis=0)
 
 
 @rule(*CONVS, stage=Stage.LAY_OUT, level=CPU, exact=True)
@@ -90,7 +79,7 @@ def compute_depthwise_rows_together(g: Rewriter, node: Node) -> bool:
     count = next((n for n in (ROWS_AT_ONCE if stride == 1 else (2,)) if rows % n == 0), 0)
     if not count:
         return False
-    # Repeated with a period that is one stride longer than a copy, each lies one stride lower.
+    # The filter repeats with a period one stride longer than a copy, so each copy lies lower.
     height = down + (count - 1) * stride
     period = g.reshape(g.pad(node.inputs[1], [0] * 6 + [count * stride, 0]), planes, 1, -1)
     repeated = g.reshape(g.Tile(period, g.ints(1, count, 1)), planes, -1)
@@ -98,8 +87,7 @@ def compute_depthwise_rows_together(g: Rewriter, node: Node) -> bool:
     copies = g.reshape(copies, planes * count, 1, height, across)
     owners = g.constant(np.arange(planes).repeat(count), INT32)
     bias = input_at(node, 2) and g.Gather(node.inputs[2], owners)
-    changes = {"strides": [count * stride, stride], "kernel_shape": [height, across]}
-    attributes = {a.name: a for a in node.operation.attributes} | changes
-    (y,) = g.emit(node.operation.label, [node.inputs[0], copies, bias], attributes)
+    strides, taps = [count * stride, stride], [height, across]
+    (y,) = g.emit_like(node, node.inputs[0], copies, bias, strides=strides, kernel_shape=taps)
     y = g.reshape(y, 0, planes, count, rows // count, columns)
     return g.replace(g.reshape(g.Transpose(y, perm=[0, 1, 3, 2, 4]), 0, planes, rows, columns))

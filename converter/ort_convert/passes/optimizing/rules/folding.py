@@ -41,7 +41,7 @@ from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.target.operators.inference import READS_CONSTANTS
 
-MOST_READINGS = 64  # Of one large constant, since each takes time in proportion to all of it.
+MOST_READINGS = 64  # Folds may read one large constant so often, since each reads all of it.
 
 
 def _is_dead(graph: Editor, node: Node) -> bool:
@@ -53,7 +53,7 @@ def _computes_sizes(graph: Editor, node: Node) -> bool:
 
 
 def _reads_no_result(graph: Editor, node: Node) -> bool:
-    # From the back, since the inputs of a long Concat become constants from the front.
+    # Search from the back, since the inputs of a long Concat become constants from the front.
     return not any(map(graph.producer, reversed(node.inputs)))
 
 
@@ -103,11 +103,11 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
         result = _evaluated(g, node, inputs, Tensor("", element, dims))
     if label in ("Transpose", "Cast") and given[0].payload in g.tags.tied:
         g.tags.tied.add(result.payload)
-    is_folded = _replace(g, node, result)
-    if is_folded:
-        g.budget.growth += growth
-        g.budget.paid.update(covered)
-    return is_folded
+    if not _replace(g, node, result):
+        return False
+    g.budget.growth += growth
+    g.budget.paid.update(covered)
+    return True
 
 
 @rule("Split", stage=Stage.SIMPLIFY, exact=True)
@@ -141,14 +141,14 @@ def make_range_bounds_scalar(g: Rewriter, node: Node) -> bool:
 def hide_disputed_operand(g: Rewriter, node: Node) -> bool:
     """Resize or Slice(x, c)  →  the same on Identity(c), where onnx would infer a wrong size.
 
-    Folding can reveal an input's size, from which onnx then infers another than the kernel's.
+    Folding can reveal an input's size, from which onnx infers a result that is not the kernel's.
     """
-    position = min(2, len(node.inputs) - 1)  # The scales, or the ends.
+    position = min(2, len(node.inputs) - 1)  # Resize has its scales here, and Slice its ends.
     if node.operation.label == "Slice":
         if min(known_ints(g.graph, input_at(node, 4)) or [1]) > 0:
             return False
     elif len(node.inputs) > 3 and node.inputs[3]:
-        position = 3  # The sizes.
+        position = 3  # This Resize is given sizes.
     name = node.inputs[position]
     tensor = g.graph.constant(name)
     if not (position and tensor and misleads_inference(g, g.graph, node, name, tensor)):
@@ -169,8 +169,8 @@ def _replace(g: Rewriter, node: Node, result: Tensor) -> bool:
 def _count_reading(g: Rewriter, tensor: Tensor) -> None:
     if tensor.expected_length > HELD:
         g.budget.readings[tensor.payload] += 1
-        if g.budget.readings[tensor.payload] > MOST_READINGS:
-            raise NotExpressibleError("the constant has been read too often")
+        readings = g.budget.readings[tensor.payload]
+        g.require(readings <= MOST_READINGS, "the constant has been read too often")
 
 
 def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tuple[int, ...]:
@@ -184,7 +184,7 @@ def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tu
         try:
             found, *_ = g.graph.draft.infer(node.operation, types, inputs, (), node.outputs).types
         except InvalidModelError:
-            found = None  # In a branch that never runs, perhaps.
+            found = None  # The node may lie in a branch that never runs.
         dims = fixed(shape_of(found))
     if dims is None or min(dims, default=0) < 0:
         raise NotExpressibleError("the size of the result is not known")
@@ -195,10 +195,11 @@ def _transpose(g: Rewriter, node: Node, tensor: Tensor) -> Tensor:
     order = permutation(g.graph, node)
     if order is None or len(order) != len(tensor.dims):
         raise NotExpressibleError("the permutation does not fit")
-    key = ("transposed", tensor.payload, tensor.type, *order)
-    if key in g.cache:
-        g.tags.tied.add(g.cache[key].payload)
-    return g.cache.result(key, lambda: transposed(tensor, order))
+    known = len(g.cache)
+    result = g.cache.derive(transposed, tensor, tuple(order))
+    if len(g.cache) == known:  # Another node has the same result already.
+        g.tags.tied.add(result.payload)
+    return result
 
 
 def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
@@ -214,9 +215,11 @@ def _cast(g: Rewriter, tensor: Tensor, element: int) -> Tensor:
             if not (is_inside | (np.isinf(wide) & (after.kind == "f"))).all():
                 raise NotExpressibleError("a value lies outside the new type")
     if element == FLOAT16 and tensor.expected_length <= HELD:
-        _check_underflow(array_of(tensor))
-    key = ("cast", tensor.payload, tensor.type, element)
-    return g.cache.result(key, lambda: cast(tensor, element))
+        # Between float16 nodes the CPU keeps float32, in which an epsilon survives.
+        exact = array_of(tensor)
+        if exact.any() and not exact.astype(np.float16).any():
+            raise NotExpressibleError("the constant would vanish in float16", Cause.ROUNDING)
+    return g.cache.derive(cast, tensor, element)
 
 
 def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result: Tensor) -> Tensor:
@@ -224,10 +227,8 @@ def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result:
     # An empty tensor counts by its other axes, for which numpy may allocate.
     size = sum(prod(filter(None, t.dims)) * dtype_of(t.element).itemsize for t in (*given, result))
     is_large = size > MOST_IN_MEMORY
-    if is_large and not works_in_parts(label):
-        raise NotExpressibleError("the constants are too large")
-    if node.operation.get("broadcast"):
-        raise NotExpressibleError("it broadcasts by an axis")
+    g.require(not is_large or works_in_parts(label), "the constants are too large")
+    g.require(not node.operation.get("broadcast"), "it broadcasts by an axis")
     for tensor in given:
         _count_reading(g, tensor)
     dtype = dtype_of(result.element)
@@ -245,9 +246,8 @@ def _evaluated(g: Rewriter, node: Node, inputs: Sequence[Tensor | None], result:
             if is_arithmetic:
                 _check_range(part.astype(dtype, copy=False))
         if is_arithmetic and result.element == FLOAT16:
-            for part in compute(
-                [cast(t, FLOAT) if t and t.element == FLOAT16 else t for t in inputs]
-            ):
+            widened = [cast(t, FLOAT) if t and t.element == FLOAT16 else t for t in inputs]
+            for part in compute(widened):
                 check_float16(part, FLOAT16)
     except FAILURES:
         raise NotExpressibleError("it fails, or its kernel has rules of its own") from None
@@ -267,9 +267,3 @@ def _check_range(array: Array) -> None:
     has_subnormals = sizes.min(initial=1) < limits.tiny and (sizes[sizes < limits.tiny] > 0).any()
     if has_subnormals or not sizes.max(initial=0) <= limits.max:
         raise NotExpressibleError("the result leaves the range of its type")
-
-
-def _check_underflow(exact: Array) -> None:
-    """Between float16 nodes the CPU keeps float32, in which an epsilon survives."""
-    if exact.any() and not exact.astype(np.float16).any():
-        raise NotExpressibleError("the constant would vanish in float16", Cause.ROUNDING)

@@ -24,20 +24,19 @@ MOST_SLICES = 64
 
 
 def reshaped(g: Rewriter, x: str, shape: Shape) -> str:
-    """Reshape with a constant target that is right for every input, empty ones too."""
+    """Draft a Reshape with a constant target that is right for every input, empty ones too."""
     before = g.shape(x)
     if shape is None or None in shape:
         raise NotExpressibleError("the shape of the result is not known", Cause.OPEN_SIZE)
     g.require(0 not in shape, "the result is empty")
     if shape == before:
         return x
-    is_positive = g.graph.draft.shapes.is_positive
     target = [
         size if isinstance(size, int) else 0 if (before or ())[axis : axis + 1] == (size,) else -1
         for axis, size in enumerate(shape)
     ]
     others = [size for size, entry in zip(shape, target, strict=True) if entry != -1]
-    if -1 in target and (target.count(-1) > 1 or not all(map(is_positive, others))):
+    if -1 in target and (target.count(-1) > 1 or not all(map(g.graph.is_positive, others))):
         raise NotExpressibleError("no constant shape can stand for the open sizes", Cause.OPEN_SIZE)
     return g.reshape(x, *target)
 
@@ -57,8 +56,8 @@ def merge_reshapes(g: Rewriter, node: Node) -> bool:
     if first is None:
         return False
     target = g.graph.integers(input_at(node, 1)) if node.operation.label == "Reshape" else None
-    is_positive = g.graph.draft.shapes.is_positive
-    if target and all(size == -1 or is_positive(size) for size in target):  # It copies no size.
+    # A target with no 0 copies no size from its input, so it suits the earlier value too.
+    if target and all(size == -1 or g.graph.is_positive(size) for size in target):
         return g.replace(g.again(node, first.inputs[0], node.inputs[1]))
     return g.replace(reshaped(g, first.inputs[0], g.shape(node.outputs[0])))
 
@@ -97,9 +96,8 @@ def cancel_transposes(g: Rewriter, node: Node) -> bool:
     crossed: dict[Node, str] = {}
     result = _turned(g, node.inputs[0], order, crossed)
     readers = {reader for inner in crossed for reader in graph.consumers(inner.outputs[0])}
-    is_private = readers <= {node, *crossed} and not any(
-        graph.is_output(n.outputs[0]) for n in crossed
-    )
+    has_output = any(graph.is_output(inner.outputs[0]) for inner in crossed)
+    is_private = readers <= {node, *crossed} and not has_output
     g.require(is_private, "a value between the Transposes is also used elsewhere", Cause.READERS)
     return g.replace(result)
 
@@ -111,8 +109,7 @@ def _turned(g: Rewriter, name: str, order: Sequence[int], crossed: dict[Node, st
         return name
     if tensor := graph.constant(name):
         dims = (1,) * (len(order) - len(tensor.dims)) + tensor.dims
-        is_shared = graph.use_count(name) > 1 or name not in graph.initializers
-        is_shared = is_shared or tensor.payload in g.tags.tied
+        is_shared = g.is_shared(name, tensor) or name not in graph.initializers
         if not is_plain(tensor.element) or (is_shared and tensor.element_count > max(dims)):
             raise NoMatchError("the constant would be stored twice")
         return g.tensor(transposed(tensor._replace(dims=dims), order))

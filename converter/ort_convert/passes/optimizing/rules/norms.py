@@ -1,6 +1,7 @@
 """Recognise normalisations that exporters spell out, and give them their neighbours."""
 
 from contextlib import suppress
+from math import prod
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ort_convert.passes.optimizing.matching import (
     AFFINE,
     MOST_VALUES,
     Affine,
-    affine,
+    affine_after,
     broadcasts_into,
     fixed,
     input_at,
@@ -18,7 +19,6 @@ from ort_convert.passes.optimizing.matching import (
 )
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.spelled_norms import MEANS, Norm, spelled_norm
-from ort_convert.passes.optimizing.weights import checked
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.target.faults.runtime_operators import STABLE_VARIANCE
@@ -52,15 +52,14 @@ def fuse_norm(g: Rewriter, node: Node) -> bool:
 
 
 def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
-    """Over the last `count` axes."""
+    """Draft the norm of x over its last `count` axes."""
     shape = g.shape(x) or ()
     sizes = g.require(fixed(shape[-count:]), "a normalised size is open", Cause.OPEN_SIZE)
-    if not 1 < np.prod(sizes, dtype=float) <= MOST_VALUES:
-        raise NotExpressibleError("the norm spans too many values, or only one")
+    g.require(1 < prod(sizes) <= MOST_VALUES, "the norm spans too many values, or only one")
     ones, attributes = g.like(np.ones(sizes), x), {"axis": -count, "epsilon": norm.epsilon}
     if norm.mean:
         # Old kernels take E[x²] - E[x]², which a large mean ruins, and new ones round the mean in
-        # another way. For those, for an exact input and for an image, the centring stays outside.
+        # another way. So an old release, an exact input or an image gets a separate centring.
         with suppress(NotExpressibleError):
             if count == 1 and g.rounding.is_irregular(g.graph, norm.x):
                 return g.LayerNormalization(x, ones, **attributes, **{STABLE_VARIANCE: 1})
@@ -96,29 +95,25 @@ def fold_affine_into_norm(g: Rewriter, node: Node) -> bool:
     if bias.shape not in ((), gain.shape) or g.element(norm.inputs[1]) != g.element(x):
         return False
     shifted = np.broadcast_to(bias, gain.shape).reshape(padded) * step.scale + step.shift
-    new_gain, new_bias = (
-        g.like(checked(part.reshape(gain.shape), g.element(x)), x)
-        for part in (gain.reshape(padded) * step.scale, shifted)
-    )
+    new_gain = g.checked_like((gain.reshape(padded) * step.scale).reshape(gain.shape), x)
+    new_bias = g.checked_like(shifted.reshape(gain.shape), x)
     has_bias = input_at(norm, 2) or step.shift.any()
     return g.replace(g.again(norm, x, new_gain, new_bias if has_bias else ""))
 
 
 def _norm_before(graph: Editor, node: Node) -> tuple[Node, Affine] | None:
-    if not any(graph.producer(name, *NORMS) for name in node.inputs):
+    if not (found := affine_after(graph, node, *NORMS)):
         return None
-    step = affine(graph, node)
-    norm = step and graph.sole_producer(step.x, *NORMS)
-    if not (step and norm) or norm.outputs[0] != step.x:
-        return None
-    return (norm, step) if all(graph.constant(name) for name in norm.inputs[1:] if name) else None
+    norm, step = found
+    is_constant = all(graph.constant(name) for name in norm.inputs[1:] if name)
+    return found if norm.outputs[0] == step.x and is_constant else None
 
 
 @rule("LayerNormalization", stage=Stage.LAY_OUT, level=CPU)
 def centre_outside_for_the_web(g: Rewriter, node: Node) -> bool:
     """LayerNormalization(x)  →  an RMS norm of x - ReduceMean(x), with `--target-platform web`.
 
-    Without vectors of its own, the kernel divides once for each element.
+    The web's kernel is not vectorised, and divides once for each element.
     """
     x, gain = node.inputs[:2]
     if not g.target.platform.has_plain_kernels or any(node.outputs[1:]) or g.element(x) != FLOAT:
@@ -132,6 +127,5 @@ def centre_outside_for_the_web(g: Rewriter, node: Node) -> bool:
     shifted = g.Sub(x, first)  # A constant row becomes exact zeros, as it does in the kernel.
     centred = g.Sub(shifted, g.with_axes("ReduceMean", shifted, axes))
     attributes = {"axis": -len(sizes), "epsilon": node.operation.get("epsilon")}
-    return g.replace(
-        g.plus(g.emit(RMS_NORMS[0], [centred, gain], attributes)[0], input_at(node, 2))
-    )
+    (y,) = g.emit(RMS_NORMS[0], [centred, gain], attributes)
+    return g.replace(g.plus(y, input_at(node, 2)))

@@ -3,7 +3,6 @@
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import (
-    DEQUANTIZE,
     FLOATS,
     broadcasts_into,
     fixed,
@@ -16,6 +15,7 @@ from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.rules.scales import MOST_MOVED
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
+from ort_convert.target.operators.traits import DEQUANTIZE
 
 FUSED_MATMUL = "com.microsoft.FusedMatMul"
 TO_FLOAT = "com.microsoft.MatMulIntegerToFloat"
@@ -29,7 +29,7 @@ def _is_quantized(graph: Editor, product: Node) -> bool:
 
 
 def _is_matrix(graph: Editor, name: str) -> bool:
-    """Of known sizes, and not empty: the integer kernels skip their scales and bias on that."""
+    """Whether the value is a matrix of known sizes. On an empty one, kernels skip the bias."""
     sizes = fixed(graph.shape(name)) or []
     return len(sizes) == 2 and all(sizes)
 
@@ -57,9 +57,8 @@ def _check_gemm(g: Rewriter, product: Node, bias: str) -> None:
     g.require_readers(name)
     g.require(ranks == {2}, "the rank of a factor is not known", Cause.OPEN_SIZE)
     shapes = graph.shape(bias), graph.shape(name)
-    if not broadcasts_into(*shapes):
-        cause = Cause.OPEN_SIZE if None in map(fixed, shapes) else Cause.OTHER
-        raise NotExpressibleError("the bias may have a larger shape than the product", cause)
+    cause = Cause.OPEN_SIZE if None in map(fixed, shapes) else Cause.OTHER
+    g.require(broadcasts_into(*shapes), "the bias may have a larger shape than the product", cause)
     # Old kernels leave the bias out where there is nothing to sum.
     g.require_depth((product.inputs[1], 0))
 
@@ -129,19 +128,14 @@ def fuse_scales_into_integer_matmul(g: Rewriter, node: Node) -> bool:
     cast = graph.sole_consumer(node.outputs[0], "Cast")
     scaling = cast and graph.sole_consumer(cast.outputs[0], "Mul")
     both = cast and scaling and graph.producer(other_input(scaling, cast.outputs[0]), "Mul")
-    if (
-        not (scaling and both)
-        or graph.element(scaling.outputs[0]) != FLOAT
-        or not _is_matrix(graph, b)
-    ):
+    if not (scaling and both and _is_matrix(graph, b)) or graph.element(both.outputs[0]) != FLOAT:
         return False
     a_zero, b_zero = input_at(node, 2), input_at(node, 3)
     per_column = (*SINGLE, (graph.size(b, 1),))
     if (a_zero and g.shape(a_zero) not in SINGLE) or (b_zero and g.shape(b_zero) not in per_column):
         return False
-    for a_scale, b_scale in sorted(
-        (both.inputs, both.inputs[::-1]), key=lambda s: not graph.constant(s[1])
-    ):
+    orders = both.inputs, both.inputs[::-1]
+    for a_scale, b_scale in sorted(orders, key=lambda scales: not graph.constant(scales[1])):
         if g.shape(a_scale) in SINGLE and g.shape(b_scale) in per_column:
             y = g.ms.MatMulIntegerToFloat(a, b, a_scale, b_scale, a_zero, b_zero)
             return g.commit({scaling.outputs[0]: y})
@@ -170,16 +164,12 @@ def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
 def fuse_dynamic_quantization(g: Rewriter, node: Node) -> bool:
     """MatMulIntegerToFloat(DynamicQuantizeLinear(x), w)  →  DynamicQuantizeMatMul(x, w).
 
-    Only for its sole reader: products that share an input share its quantisation too.
+    The product must be the only reader, since products of one input share its quantisation.
     """
     graph = g.graph
     a, b, a_scale, b_scale, a_zero, b_zero, bias = (input_at(node, n) for n in range(7))
     quantize = graph.producer(a, "DynamicQuantizeLinear")
-    if (
-        quantize is None
-        or list(quantize.outputs) != [a, a_scale, a_zero]
-        or not _is_matrix(graph, b)
-    ):
+    if not (quantize and _is_matrix(graph, b)) or list(quantize.outputs) != [a, a_scale, a_zero]:
         return False
     if any(graph.sole_consumer(name) is not node for name in quantize.outputs):
         return False

@@ -10,7 +10,6 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import head_of
 from ort_convert.passes.optimizing.load_checks import loads_with_constant
 from ort_convert.passes.optimizing.matching import (
-    DEQUANTIZE,
     RANDOM,
     RESHAPES,
     broadcasts_into,
@@ -27,10 +26,11 @@ from ort_convert.passes.optimizing.sharing import identity
 from ort_convert.passes.optimizing.weights import is_plain, tiles
 from ort_convert.passes.rewriting.draft import operation_key
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.passes.rewriting.emitter import INT64_MAX
+from ort_convert.target.operators.traits import DEQUANTIZE
 
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 WIDER = {(FLOAT16, FLOAT), (INT32, INT64), (BOOL, INT32), (BOOL, INT64), (BOOL, FLOAT)}
-WHOLE_AXIS = 2**63 - 1
 
 
 def _keeps_shape(graph: Editor, node: Node) -> bool:
@@ -43,17 +43,13 @@ def _slices_all(graph: Editor, node: Node) -> bool:
     if input_at(node, 4) and known_ints(graph, node.inputs[4]) is None:
         return False
     starts, ends = ints_given(graph, node, "starts", 1), ints_given(graph, node, "ends", 2)
-    is_open = set(starts or [1]) == {0} and set(ends or [0]) == {WHOLE_AXIS}
+    is_open = set(starts or [1]) == {0} and set(ends or [0]) == {INT64_MAX}
     return is_open or _keeps_shape(graph, node)
 
 
 def _is_inference(graph: Editor, node: Node) -> bool:
     is_off = not input_at(node, 2) or scalar(graph, node.inputs[2]) == 0
     return is_off and node.operation.since_version >= 7
-
-
-def _pads_nothing(graph: Editor, node: Node) -> bool:
-    return set(ints_given(graph, node, "pads", 1) or [1]) == {0}
 
 
 def _keeps_order(graph: Editor, node: Node) -> bool:
@@ -67,7 +63,7 @@ RETURNS_FIRST_INPUT: dict[str, Callable[[Editor, Node], bool]] = {
     "Cast": lambda graph, node: graph.element(node.inputs[0]) == graph.element(node.outputs[0]),
     "Dropout": _is_inference,
     "Identity": lambda graph, node: graph.can_merge(node.outputs[0], node.inputs[0]),
-    "Pad": _pads_nothing,
+    "Pad": lambda graph, node: set(ints_given(graph, node, "pads", 1) or [1]) == {0},
     "Slice": _slices_all,
     "Split": lambda _, node: len(node.outputs) == 1,
     "Transpose": _keeps_order,
@@ -97,14 +93,15 @@ def remove_neutral_operand(g: Rewriter, node: Node) -> bool:
     graph, label = g.graph, node.operation.label
     orders = [node.inputs, node.inputs[::-1]] if label in ("Add", "Mul") else [node.inputs]
     for x, operand in orders:
-        fits = graph.constant(operand) and broadcasts_into(graph.shape(operand), graph.shape(x))
-        if fits and _is_all(graph.constant(operand), NEUTRAL[label]):
+        tensor = graph.constant(operand)
+        fits = tensor and broadcasts_into(graph.shape(operand), graph.shape(x))
+        if tensor and fits and _is_all(tensor, NEUTRAL[label]):
             return _pass_on(g, node, x)
     return False
 
 
-def _is_all(tensor: Tensor | None, number: int) -> bool:
-    if tensor is None or not is_plain(tensor.element) or not tensor.element_count:
+def _is_all(tensor: Tensor, number: int) -> bool:
+    if not is_plain(tensor.element) or not tensor.element_count:
         return False
     dtype = dtype_of(tensor.element)
     # A first look spares reading the whole of a weight.
@@ -115,10 +112,7 @@ def _is_all(tensor: Tensor | None, number: int) -> bool:
 
 @rule("Cast", stage=Stage.SIMPLIFY, exact=True)
 def skip_lossless_cast(g: Rewriter, node: Node) -> bool:
-    """Cast(Cast(x, a wider type), t)  →  Cast(x, t).
-
-    Cast straight from the narrower type, which the one between holds exactly.
-    """
+    """Cast(Cast(x, a wider type), t)  →  Cast(x, t)."""
     first = g.graph.producer(node.inputs[0], "Cast")
     if first is None:
         return False
@@ -129,10 +123,7 @@ def skip_lossless_cast(g: Rewriter, node: Node) -> bool:
 
 @rule(ANY_OPERATOR, stage=Stage.SHARE, exact=True)
 def share_equal_sizes(g: Rewriter, node: Node) -> bool:
-    """Two computations of the same size  →  the first of them.
-
-    Take a size from the first node that computes it, by whatever way.
-    """
+    """Two computations of the same size  →  the first of them."""
     graph = g.graph
     known = graph.graph.integers.get(node.outputs[0]) if len(node.outputs) == 1 else None
     if known is None or None in known:

@@ -17,13 +17,14 @@ from ort_convert.passes.optimizing.matching import (
     RESHAPES,
     Affine,
     affine,
+    affine_after,
+    composed,
     input_at,
     is_in_group,
     line,
     values,
 )
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
-from ort_convert.passes.optimizing.weights import checked
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 
@@ -42,7 +43,7 @@ LEAST_MOVED_IN_FLOAT16 = 2.0**-4
 def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
     """Conv(x, w, b) * s + t  →  Conv(x, w * s, b * s + t), as for a BatchNormalization.
 
-    Also for ConvTranspose, Gemm and MatMul, with constants that vary by channel at most.
+    The layer may also be ConvTranspose, Gemm or MatMul. The constants vary by channel at most.
     """
     graph, found = g.graph, g.match(lambda view: _layer_before(view, node))
     if found is None:
@@ -50,7 +51,7 @@ def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
     layer, step = found
     if layer.operation.label == "MatMul" and node.operation.label == "BatchNormalization":
         product = with_output_affine(g, layer, step.scale, np.zeros(()))
-        return g.replace(g.Add(product, _constant(g, step.shift, step.x)))
+        return g.replace(g.Add(product, g.checked_like(step.shift, step.x)))
     # Take the whole run at once, so that the weights are rounded, and read, only once.
     last = node
     while layer.operation.label != "MatMul" and (after := graph.sole_consumer(last.outputs[0])):
@@ -59,30 +60,25 @@ def fold_affine_after_layer(g: Rewriter, node: Node) -> bool:
             break
         if cancels(further.shift) or cancels(step.shift):  # The source may round by adding.
             break
-        last, step = after, _composed(step, further)
+        last, step = after, composed(step, further)
     return g.commit({last.outputs[0]: with_output_affine(g, layer, step.scale, step.shift)})
 
 
 def _layer_before(graph: Editor, node: Node) -> tuple[Node, Affine] | None:
-    if not any(graph.producer(name, *LAYERS) for name in node.inputs):
+    if not (found := affine_after(graph, node, *LAYERS)):
         return None
-    step = affine(graph, node)
-    layer = step and graph.sole_producer(step.x, *LAYERS)
-    if not (step and layer and graph.constant(layer.inputs[1])):
+    layer, step = found
+    if not graph.constant(layer.inputs[1]):
         return None
     needs_bias = node.operation.label != "BatchNormalization" and step.shift.any()
     return None if needs_bias and layer.operation.label == "MatMul" else (layer, step)
-
-
-def _composed(first: Affine, second: Affine) -> Affine:
-    return Affine(first.x, first.scale * second.scale, first.shift * second.scale + second.shift)
 
 
 @rule("Mul", "Div", "Neg", stage=Stage.FOLD)
 def fold_scale_upstream(g: Rewriter, node: Node) -> bool:
     """Reshape(MatMul(x, w) + b) * s  →  Reshape(MatMul(x, w * s) + b * s), for one number s.
 
-    Take one number back through Reshapes, biases and products, as in attention.
+    The scale may move back through several Reshapes, biases and products, as in attention.
     """
     step = line(g.graph, node)
     if step is None or not 1 / MOST_MOVED <= abs(step.scale) <= MOST_MOVED:
@@ -102,11 +98,11 @@ def fold_scale_past_bias(g: Rewriter, node: Node) -> bool:
     if not (step and biased and layer) or step.scale.size == 1 or cancels(biased.shift):
         return False
     product = with_output_affine(g, layer, step.scale, np.zeros(()))
-    return g.replace(g.Add(product, _constant(g, biased.shift * step.scale, step.x)))
+    return g.replace(g.Add(product, g.checked_like(biased.shift * step.scale, step.x)))
 
 
 def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
-    """The value times the factor, by no more nodes than make it now."""
+    """Draft the value times the factor, with no more nodes than make the value now."""
     graph = g.graph
     node = graph.sole_producer(name)
     if node is None or not steps or any(node.inputs.count(x) > 1 for x in node.inputs if x):
@@ -117,13 +113,13 @@ def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
     if label in MOVES or (label == "Relu" and factor > 0):
         return g.again(node, _absorbing(g, inputs[0], factor, steps - 1), *inputs[1:])
     if step and label in ("Mul", "Div"):
-        return g.Mul(step.x, _constant(g, step.scale * factor, name))
+        return g.Mul(step.x, g.checked_like(step.scale * factor, name))
     if step and label == "Add" and not cancels(step.shift):
         inner = _absorbing(g, step.x, factor, steps - 1)
-        return g.Add(inner, _constant(g, step.shift * factor, name))
+        return g.Add(inner, g.checked_like(step.shift * factor, name))
     for index, operand in enumerate(inputs) if label == "Mul" else ():
         if (found := values(graph, operand)) is not None:
-            return g.Mul(inputs[1 - index], _constant(g, found * factor, name))
+            return g.Mul(inputs[1 - index], g.checked_like(found * factor, name))
     if label in ("MatMul", "Mul"):
         try:
             return g.again(node, _absorbing(g, inputs[0], factor, steps - 1), inputs[1])
@@ -133,15 +129,9 @@ def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
         raise NoMatchError("nothing takes the scale")
     for index in SCALED_INPUTS[label]:
         if input_at(node, index):
-            found = values(graph, inputs[index])
-            if found is None:
-                raise NotExpressibleError("the scale or the bias is not constant")
-            inputs[index] = _constant(g, found * factor, name)
+            found = g.require(values(graph, inputs[index]), "the scale or the bias is not constant")
+            inputs[index] = g.checked_like(found * factor, name)
     return g.again(node, *inputs)
-
-
-def _constant(g: Rewriter, exact: Array, like: str) -> str:
-    return g.like(checked(exact, g.element(like)), like)
 
 
 @rule(*LAYERS, stage=Stage.FOLD)
@@ -152,11 +142,9 @@ def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
     if step is None or not g.match(lambda view: view.constant(node.inputs[1])):
         return False
     if earlier := affine(graph, graph.sole_producer(step.x, "Mul", "Div")):
-        step = _composed(earlier, step)
-    if step.shift.any() and (cancels(step.shift) or not _is_rounded(g, step)):
-        raise NotExpressibleError(
-            "the layer would subtract large numbers, and lose precision", Cause.ROUNDING
-        )
+        step = composed(earlier, step)
+    is_safe = not step.shift.any() or (not cancels(step.shift) and _is_rounded(g, step))
+    g.require(is_safe, "the layer would subtract large numbers, and lose precision", Cause.ROUNDING)
     if not 1 / MOST_MOVED <= abs(step.scale).max(initial=0) <= MOST_MOVED:
         return False
     if takes_shift(node) or not step.shift.any():
@@ -164,7 +152,7 @@ def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
     # The shift stays outside, where it does not meet the padding. The scale goes in.
     if earlier is None:
         return False
-    shifted = g.Add(step.x, _constant(g, step.shift / step.scale, step.x))
+    shifted = g.Add(step.x, g.checked_like(step.shift / step.scale, step.x))
     return g.replace(with_input_affine(g, node, shifted, step.scale, np.zeros(())))
 
 
@@ -194,4 +182,4 @@ def divide_by_multiplying(g: Rewriter, node: Node) -> bool:
         return False
     if not _are_powers_of_two(step.scale).all():
         return False
-    return g.replace(g.Mul(step.x, _constant(g, step.scale, step.x)))
+    return g.replace(g.Mul(step.x, g.checked_like(step.scale, step.x)))

@@ -1,4 +1,4 @@
-"""Convolutions over so few pixels that a matrix product does them faster."""
+"""Rewrite convolutions over so few pixels that a matrix product does them faster."""
 
 from math import prod
 
@@ -7,16 +7,16 @@ import numpy as np
 from ort_convert.graph.elements import INT64
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import input_at
+from ort_convert.passes.optimizing.matching import input_at, to_last
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import transposed
 from ort_convert.passes.optimizing.windows import CONVS, Window, activated, finished, window_of
 
-LANES = 16  # The kernel rounds its pixels up to so many.
+LANES = 16  # The kernel rounds its count of pixels up to a multiple of this.
 FEW_PIXELS, LEAST_WASTE = 64, 1.25
-LEAST_WEIGHTS = 1 << 12  # Fewer do not pay for the nodes around the product.
+LEAST_WEIGHTS = 1 << 12  # Fewer weights do not pay for the nodes around the product.
 LEAST_TRANSPOSED = 1 << 15
-MOST_SKIPPED = 8  # Input pixels for each one that is read.
+MOST_SKIPPED = 8  # The input may have so many pixels for each one that is read.
 INDEX_SHARE = 8  # The indices may add one part in so many to the weights.
 SMALL_PLANE, WIDE_FILTER, MANY_PLANES = 8, 5, 64
 
@@ -41,7 +41,7 @@ def multiply_for_few_pixels(g: Rewriter, node: Node) -> bool:
         return g.replace(g.reshape(activated(g, node, y), 0, filters, *window.after))
     # Transposing a result that is larger than the input costs x86 what the product saves.
     is_widening = filters > channels * prod(window.taps) and not g.target.platform.has_plain_kernels
-    is_shared = g.graph.use_count(name) > 1 or window.weights.payload in g.tags.tied
+    is_shared = g.is_shared(name, window.weights)
     is_large = filters >= 2 * LANES and window.weights.element_count >= LEAST_TRANSPOSED
     if is_widening or is_shared or not is_large:
         return False
@@ -51,10 +51,8 @@ def multiply_for_few_pixels(g: Rewriter, node: Node) -> bool:
         return False
     if 2 * reads * INDEX_SHARE > window.weights.element_count:
         return False
-    rank = len(window.before)
-    weights = (
-        window.weights if is_pointwise else transposed(window.weights, [0, *range(2, rank + 2), 1])
-    )
+    order = to_last(len(window.weights.dims))
+    weights = window.weights if is_pointwise else transposed(window.weights, order)
     matrix = g.tensor(weights._replace(dims=(filters, channels * prod(window.taps))))
     y = g.plus(g.ms.FusedMatMul(_rows(g, x, window, is_pointwise), matrix, transB=1), bias)
     y = g.reshape(g.Transpose(y, perm=[0, 2, 1]), 0, filters, *window.after)
@@ -71,9 +69,8 @@ def _rows(g: Rewriter, x: str, window: Window, is_pointwise: bool) -> str:
     if is_pointwise:
         return rows
     corners = np.indices(window.after).reshape(rank, -1, 1) * np.reshape(window.strides, (-1, 1, 1))
-    places = np.ravel_multi_index(
-        tuple(corners + np.indices(window.taps).reshape(rank, 1, -1)), sizes
-    )
+    taps = np.indices(window.taps).reshape(rank, 1, -1)
+    places = np.ravel_multi_index(tuple(corners + taps), sizes)
     seen = g.Gather(rows, g.constant(places, INT64), axis=1)
     return g.reshape(seen, 0, 0, channels * prod(window.taps))
 

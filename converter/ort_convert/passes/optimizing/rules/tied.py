@@ -1,18 +1,17 @@
 """Let a product read tied weights as they lie, so that the file holds them once."""
 
-from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.origins import Action, Origin, Step
 from ort_convert.graph.streams.payloads import chunks_of, head_of, same_bytes
-from ort_convert.graph.streams.tiles import Array
 from ort_convert.passes.optimizing.failing_branches import CONTROL_FLOW
-from ort_convert.passes.optimizing.matching import DEQUANTIZE, FLOATS, fixed, permutation
+from ort_convert.passes.optimizing.matching import FLOATS, fixed, permutation
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
-from ort_convert.passes.optimizing.weights import HELD, derived, tiles, transposed
+from ort_convert.passes.optimizing.weights import HELD, derived, elements_of, transposed
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.target.operators.traits import DEQUANTIZE
 
 MOST_TABLES = 16
 
@@ -26,8 +25,8 @@ def read_tied_weights_transposed(g: Rewriter, node: Node) -> bool:
         return _transpose_in_subgraphs(graph, node)
     if weights is None or weights.element not in FLOATS or weights.expected_length <= HELD:
         return False
-    is_tied = graph.use_count(name) > 1 or name not in graph.initializers
-    if not (is_tied or weights.payload in g.tags.tied) or graph.is_output(turned):
+    is_tied = g.is_shared(name, weights) or name not in graph.initializers
+    if not is_tied or graph.is_output(turned):
         return False
     if list(permutation(graph, node) or ()) != [1, 0]:
         return False
@@ -85,7 +84,7 @@ def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
     shape = g.Concat(g.slice(g.Shape(x), 0, 0, -1), g.ints(columns), axis=0)
     if g.opset >= 14 or g.rank(x) == 1:
         return g.Reshape(product, shape, allowzero=int(g.opset >= 14))
-    # Here a size of 0 copies the input's. So the product gets axes that are empty if it is.
+    # In old opsets a size of 0 copies the input's, so an empty product gets more empty axes.
     axes = range(1, g.rank(x) - 1)
     ends = g.Gather(g.Shape(product), g.ints(*[0] * len(axes)))
     spread = g.with_axes("Unsqueeze", product, axes)
@@ -99,22 +98,22 @@ def share_transposed_table(g: Rewriter, node: Node) -> bool:
     copy = graph.constant(name)
     if copy is None or copy.element not in FLOATS or len(copy.dims) != 2 or x == name:
         return False
-    if copy.expected_length <= HELD or graph.use_count(name) > 1 or copy.payload in g.tags.tied:
+    if copy.expected_length <= HELD or g.is_shared(name, copy):
         return False
     for owner, table in _tables(g, copy.element, copy.dims[::-1]):
         if _is_transposed(table, copy):
             rotation = (dtype_of(table.element).itemsize, *table.dims, 1, 0)
             ways = Origin(table.payload), Origin(copy.payload, (Step(Action.PERMUTE, rotation),))
-            shared = _with_origins(table, ways)
+            shared = derived(table.element, table.dims, [table], partial(elements_of, table), *ways)
             g.replace(_product(g, node, g.tensor(shared), table.dims[0]))
-            owner.add_initializer(shared)
+            owner.add_initializer(shared._replace(name=table.name))
             g.tags.tied.add(shared.payload)
             return True
     return False
 
 
 def _tables(g: Rewriter, element: int, dims: tuple[int, ...]) -> list[tuple[Editor, Tensor]]:
-    """Constants that a Gather reads, here or further out."""
+    """The constants of this type and shape that a Gather reads, in this or an outer graph."""
     found: list[tuple[Editor, Tensor]] = []
     graph: Editor | None = g.graph
     while graph:
@@ -136,10 +135,3 @@ def _is_transposed(table: Tensor, copy: Tensor) -> bool:
     if head_of(table.payload, width) != head_of(copy.payload, width):
         return False
     return same_bytes(chunks_of(table.payload), chunks_of(transposed(copy, (1, 0)).payload))
-
-
-def _with_origins(table: Tensor, origins: Sequence[Origin]) -> Tensor:
-    def parts() -> Iterator[Array]:
-        return (tile for _, tile in tiles(table))
-
-    return derived(table.element, table.dims, [table], parts, *origins)._replace(name=table.name)
