@@ -12,15 +12,10 @@ import pytest
 import ort_convert
 from ort_convert import UnsupportedModelError
 from ort_convert.cli import main
-from ort_convert.graph.elements import FLOAT
-from ort_convert.graph.model import Tensor
-from ort_convert.passes.compressing.rounding import to_bytes
-from ort_convert.passes.optimizing.weights import array_of
+from tests.passes.compressing.support import LAYER, W, error, shrunk
 from tests.support import RELEASE, floats, model, needs, op_types, run, save, tables
 
 FORMS = {"int8": 0.03, "int4": 0.25, "float16": 0.002}  # With the error that each may cause.
-W = floats(256, 512) / 16
-LAYER = "g (float[N, 256] x) => (float[] y) { [fc] y = MatMul(x, w) }"
 X = {"x": floats(3, 256)}
 IDS = {"i": np.int64([[1, -1, 70]])}
 KINDS = {
@@ -62,16 +57,6 @@ KINDS = {
         X | {"c": np.array(False)},
     ),
 }
-
-
-def shrunk(proto, form="int8", **options):
-    return ort_convert.to_ort(proto, "small.ort", weights=form, runtime_version=RELEASE, **options)
-
-
-def error(proto, feeds, file="small.ort"):
-    (expected,), (actual,) = run(proto, **feeds), run(file, **feeds)
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(np.float64(expected))
 
 
 @pytest.mark.parametrize("opset", [9, 17])
@@ -127,14 +112,6 @@ def test_no_two_neighbours_can_saturate_x86():
     shrunk(model(LAYER, w=abs(W)))
     (codes,) = (w for w in ort_convert.weights("small.ort").values() if w.dtype == np.int8)
     assert 120 < abs(codes[::2].astype(int) + codes[1::2]).max() <= 128
-
-
-def test_the_errors_of_a_filter_cancel():
-    filters = floats(8, 4096)
-    rounded = to_bytes(Tensor("", FLOAT, filters.shape, filters.tobytes()), balances=True)
-    errors = array_of(rounded.codes) - filters / array_of(rounded.scales)[:, None]
-    assert abs(errors.sum(1)).max() < 0.6
-    assert abs(errors).max() < 0.6
 
 
 def with_first_row(value):
