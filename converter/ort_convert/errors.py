@@ -1,6 +1,6 @@
 """The errors of the public interface, and how text from a model enters a message."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -60,6 +60,12 @@ def printable(text: str) -> str:
 def quote(name: str) -> str:
     shown = name if len(name) <= 200 else name[:200] + "..."
     return '"' + printable(shown.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def listed(names: Iterable[str], spell: Callable[[str], str] = quote, most: int = 12) -> str:
+    spelled = list(map(spell, names))
+    more = len(spelled) - most
+    return ", ".join(spelled[:most]) + f" and {more:,} more" * (more > 0)
 
 
 def join_places(*places: str) -> str:

@@ -13,13 +13,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 import numpy as np
-import onnxruntime
+
+from ort_convert.running.session import Session, require
 
 INFERENCE_SECONDS = 20
 RACE_SECONDS, RACE_SESSIONS = 6, 3
+IN_PLACE = {
+    "session.use_memory_mapped_ort_model": "1",
+    "session.use_ort_model_bytes_for_initializers": "1",
+}
 
 
 def private_megabytes() -> float:
@@ -39,17 +42,14 @@ def feeds(name: str) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
-def open_session(path: str, mode: str = "copy") -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    if mode == "map":
-        options.add_session_config_entry("session.use_memory_mapped_ort_model", "1")
-        options.add_session_config_entry("session.use_ort_model_bytes_for_initializers", "1")
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+def open_session(path: str, mode: str = "copy") -> Session:
+    """As an app on this machine would, so an ONNX file gets this CPU's own layouts."""
+    entries = IN_PLACE if mode == "map" else {}
+    return Session(Path(path), optimizes=True, is_portable=False, is_timed=True, entries=entries)
 
 
 def start(path: str, mode: str) -> None:
+    require()  # Importing the runtime is no part of a session's start.
     before, began = private_megabytes(), time.perf_counter()
     _session = open_session(path, mode)  # It has to live until its memory is read.
     print(time.perf_counter() - began, private_megabytes() - before)
@@ -62,9 +62,7 @@ def inference(name: str, *paths: str) -> None:
     deadline = time.perf_counter() + INFERENCE_SECONDS
     while time.perf_counter() < deadline:
         for session, seconds in durations.items():
-            began = time.perf_counter()
-            session.run(None, inputs)
-            seconds.append(time.perf_counter() - began)
+            seconds.append(session.time(inputs))
     print(*map(statistics.median, durations.values()))
 
 
@@ -75,14 +73,12 @@ def race(saved_inputs: str, ours: str, theirs: str) -> None:
     for _ in range(RACE_SESSIONS):  # Where a session's memory lies changes its speed by a little.
         sessions = {path: open_session(path) for path in (ours, theirs)}
         for session in sessions.values():
-            session.run(None, inputs)
+            session.time(inputs)
         deadline = time.thread_time() + RACE_SECONDS / RACE_SESSIONS
         while time.thread_time() < deadline:
             seconds = {}
             for path in (ours, theirs)[:: (-1) ** len(pairs)]:
-                began = time.thread_time()
-                sessions[path].run(None, inputs)
-                seconds[path] = time.thread_time() - began
+                seconds[path] = sessions[path].time(inputs, time.thread_time)
             pairs.append((seconds[theirs], seconds[ours] / seconds[theirs]))
     print(*map(statistics.median, zip(*pairs, strict=True)))
 

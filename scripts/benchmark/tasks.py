@@ -23,6 +23,7 @@ import ort_convert
 from scripts.benchmark import smollm
 from scripts.benchmark.measuring import MODELS
 from scripts.benchmark.session import open_session
+from scripts.common.cases import outputs_of
 
 SENTENCES, PASSAGES, TOKENS = 300, 8, 128
 Row = list[str]
@@ -72,7 +73,7 @@ def similarity() -> Iterator[Row]:
         fed = (
             {"input_ids": x, "attention_mask": x * 0 + 1, "token_type_ids": x * 0} for x in texts
         )
-        vectors = np.array([session.run(None, feeds)[0][0].mean(0) for feeds in fed])
+        vectors = np.array([outputs_of(session, feeds)[0][0].mean(0) for feeds in fed])
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         cosines = vectors @ vectors.T - 2 * np.eye(len(vectors))
         exact = cosines if exact is None else exact
@@ -89,7 +90,7 @@ def next_token() -> Iterator[Row]:
     for name, file in variants(source):
         session, choices, surprise = open_session(str(file)), [], []
         for passage in passages:
-            logits = session.run(None, smollm.feeds(passage.tolist()))[0][0, :-1]
+            logits = outputs_of(session, smollm.feeds(passage.tolist()))[0][0, :-1]
             logits -= logits.max(1, keepdims=True)
             choices.append(logits.argmax(1))
             surprise.append(np.log(np.exp(logits).sum(1)) - logits[range(TOKENS - 1), passage[1:]])

@@ -25,8 +25,8 @@ from typing import Any
 import numpy as np
 
 import ort_convert
+from ort_convert.running.session import Session
 from scripts.check.runtimes import WEB_VERSION, web_modules
-from scripts.common.cases import session
 from scripts.common.wheels import from_conda_forge
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -176,7 +176,7 @@ def main() -> None:
         site = Path(scratch)
         subprocess.run([sys.executable, ROOT / "examples/make_model.py"], cwd=site, check=True)
         source = site / "tiny.onnx"
-        expected = session(source.read_bytes()).run(None, {"image": IMAGE})[0][0]
+        expected = Session(source).run({"image": IMAGE})["logits"][0]
         cases = {"given": (given.read_bytes(), None)} if given else make_cases(source)
         for name, (model, _) in cases.items():
             (site / name).mkdir()

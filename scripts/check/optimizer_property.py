@@ -9,30 +9,27 @@ compared.
 """
 
 import argparse
-import os
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
-
-from ort_convert.target.operators.releases import RELEASES
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+from typing import NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 
+from ort_convert import ConvertError
 from ort_convert.graph.streams.payloads import joined
 from ort_convert.graph.streams.source import Source
 from ort_convert.passes.optimizing import RULES
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_ort import encode
-from ort_convert.running.session import installed_release
+from ort_convert.running.session import Session, installed_release
+from ort_convert.target.operators.releases import RELEASES
 from scripts.check.drawing import Drawn, draw
 from scripts.check.drawing.builder import FLOAT, FLOAT16, Array
+from scripts.common.cases import outputs_of
 
 TOLERANCES: dict[int, float] = {FLOAT: 1e-5, FLOAT16: 4e-3}
 NOISY_RUNS, MARGIN = 8, 2
@@ -48,8 +45,8 @@ class Outcome(NamedTuple):
 def check(seed: int) -> Outcome:
     drawn, counts = draw(seed), Counter[str]()
     try:
-        reference = _session(drawn.model.SerializeToString())
-    except Exception:
+        reference = Session(drawn.model.SerializeToString())
+    except ConvertError:
         return Outcome(Counter([INVALID]))
     try:
         is_named = drawn.names_release or installed_release() != RELEASES[-1]
@@ -58,7 +55,7 @@ def check(seed: int) -> Outcome:
         source = Source.of_bytes(drawn.model.SerializeToString())
         with encode(source, options) as encoded:
             counts.update(encoded.lowered.optimizations)
-            ours = _session(joined(encoded.pieces))
+            ours = Session(joined(encoded.pieces))
         if not is_named:
             with encode(source, options._replace(optimize=None)) as plain:
                 if lost := plain.lowered.releases - encoded.lowered.releases:
@@ -68,7 +65,7 @@ def check(seed: int) -> Outcome:
         for feed in drawn.feeds:
             wanted = _results(reference, feed)
             counts[COMPARED if wanted else REFUSED] += 1
-            if wanted and not _is_close(seed, drawn, feed, ours.run(None, feed), wanted):
+            if wanted and not _is_close(seed, drawn, feed, outputs_of(ours, feed), wanted):
                 counts[EXCUSED] = 1
     except Exception as error:
         return Outcome(counts, f"{drawn.level}: {type(error).__name__}: {error}")
@@ -88,7 +85,7 @@ def _is_close(
         allowed = is_float * TOLERANCES[drawn.element] * _distance(0, expected)
         if error > allowed and is_float:
             noisy = noisy or [
-                _session(draw(seed, noise + 1).model.SerializeToString()).run(None, feed)
+                outputs_of(Session(draw(seed, noise + 1).model.SerializeToString()), feed)
                 for noise in range(NOISY_RUNS)
             ]
             allowed += MARGIN * max(_distance(other[at], expected, 0) for other in noisy)
@@ -103,31 +100,22 @@ def _distance(actual: Array | int, expected: Array, if_not_finite: float = np.in
     return float(np.where(np.isfinite(errors), errors, if_not_finite).max(initial=0))
 
 
-def _results(session: Any, feed: dict[str, Array]) -> list[Array]:
+def _results(session: Session, feed: dict[str, Array]) -> list[Array]:
     try:
-        return list(session.run(None, feed))
-    except Exception:
+        return outputs_of(session, feed)
+    except ConvertError:
         return []
 
 
-def _interface(session: Any) -> list[list[tuple[str, str]]]:
-    parts = (session.get_inputs(), session.get_overridable_initializers(), session.get_outputs())
+def _interface(session: Session) -> list[list[tuple[str, str]]]:
+    native = session.native
+    parts = (native.get_inputs(), native.get_overridable_initializers(), native.get_outputs())
     return [[(value.name, value.type) for value in part] for part in parts]
-
-
-def _session(data: bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(
-        data, options, ["CPUExecutionProvider"], enable_fallback=False
-    )
 
 
 def _run_source(seed: int) -> None:
     drawn = draw(seed)
-    reference = _session(drawn.model.SerializeToString())
+    reference = Session(drawn.model.SerializeToString())
     for feed in drawn.feeds:
         _results(reference, feed)
 

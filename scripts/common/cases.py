@@ -1,24 +1,21 @@
 """Models with inputs to run them on, and the installed runtime as their judge."""
 
-import os
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 import numpy as np
 import onnx
-import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 from ort_convert import ConvertError
-from ort_convert.examining.verifying.feeds import make_feeds
-from ort_convert.examining.verifying.running import flatten, forms, gap, least_allowance
-from ort_convert.examining.verifying.steering import RANDOM_OPERATORS
 from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.graph.streams.source import open_source
+from ort_convert.running import measures
+from ort_convert.running.dataflow import RANDOM_OPERATORS
+from ort_convert.running.made_up import completed
+from ort_convert.running.session import Session
 
 Outputs = list[Any]
 
@@ -53,32 +50,29 @@ def folder_cases(folders: list[Path]) -> list[Case]:
     cases = []
     for path in sorted(path for folder in folders for path in folder.rglob("*.onnx")):
         with suppress(ConvertError, onnx.checker.ValidationError), open_source(path) as source:
-            feeds = make_feeds(read_onnx(source).model.graph, {}, {})
+            feeds = completed(read_onnx(source).model.graph, {})
             cases.append(Case(str(path), onnx.load(path), feeds))
     return cases
-
-
-def session(model: bytes, save_to: Path | None = None) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.optimized_model_filepath = str(save_to or "")
-    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
 
 
 def load_error(model: bytes, save_to: Path | None = None) -> str:
     """Empty if the runtime loads the model."""
     try:
-        session(model, save_to)
-    except Exception as error:  # Its errors have no base class of their own.
+        Session(model, save_to=save_to)
+    except ConvertError as error:
         return str(error)
     return ""
 
 
+def outputs_of(session: Session, feeds: dict[str, Any]) -> Outputs:
+    """The outputs by position. A model may list one twice."""
+    found = session.run(feeds)
+    return [found[output.name] for output in session.native.get_outputs()]
+
+
 def run(model: bytes, feeds: dict[str, Any]) -> Outputs | None:
-    with suppress(Exception):
-        return list(session(model).run(None, feeds))
+    with suppress(ConvertError):
+        return outputs_of(Session(model), feeds)
     return None
 
 
@@ -88,11 +82,11 @@ def computes_alike(case: Case, expected: Outputs | None, actual: Outputs | None)
         return False
     text = case.model.SerializeToString()
     is_random = any(name.encode() in text for name in (*RANDOM_OPERATORS, "Dropout"))
-    left, right = flatten(expected), flatten(actual)
-    return forms(left) == forms(right) and (
-        is_random
-        or all(
-            gap([a], [b]) <= least_allowance([a], half_tolerance=1e-2)
-            for a, b in zip(left, right, strict=True)
-        )
+    pairs = zip(measures.flatten(expected), measures.flatten(actual), strict=True)
+    return measures.same_shapes(expected, actual) and (
+        is_random or all(measures.largest_difference(a, b) <= _limit(a) for a, b in pairs)
     )
+
+
+def _limit(array: Any) -> float:
+    return measures.rounding_limit(array, 1e-2 if array.itemsize <= 2 else measures.TOLERANCE)

@@ -5,16 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from ort_convert.examining.inspecting.dot import to_dot
-from ort_convert.examining.inspecting.summary import Summary, as_written, refuse_sizes, summarize
-from ort_convert.examining.inspecting.validation import validate_source
+from ort_convert.examining.inspecting.summary import Summary, as_written, read_either, summarize
+from ort_convert.examining.inspecting.validation import refuse_sizes, validate_source
 from ort_convert.examining.inspecting.weights import Weights, mapped
 from ort_convert.formats.onnx.arrays import Array
-from ort_convert.formats.storage.formats import identify
 from ort_convert.formats.storage.inputs import ModelInput, open_input
-from ort_convert.formats.storage.onnx_file import read_onnx
-from ort_convert.formats.storage.ort_file import read_ort
-from ort_convert.graph.model import Model, OrtModel
-from ort_convert.graph.streams.source import Source, StrPath, open_source
+from ort_convert.graph.model import OrtModel
+from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
 from ort_convert.results import Validation
 from ort_convert.target.providers.estimate import partition_numbers
@@ -68,7 +65,3 @@ def draw(path: StrPath, **options: Any) -> str:
             model = as_written(model, checked)
         numbers = partition_numbers(model, provider, checked.target().release) if provider else None
         return to_dot(model.graph, numbers)
-
-
-def read_either(source: Source) -> Model:
-    return read_ort(source).model if identify(source) == "ort" else read_onnx(source).model

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ort_convert.examining.profiling.measuring import Plan, measure
+from ort_convert.examining.profiling.measuring import measure
+from ort_convert.graph.streams.progress import listening
 from ort_convert.graph.streams.source import StrPath
 from ort_convert.pipeline.options import Options
 from ort_convert.results import Profile, Progress
@@ -35,12 +36,6 @@ def profile(
     if not 0 <= seconds < math.inf or threads < 1:
         raise ValueError("seconds is a finite number, 0 or more, and threads is 1 or more")
     paths = [Path(path) for path in (model, other) if path is not None]
-    plan = Plan(
-        inputs,
-        Options.of({"dims": dims, "shapes": shapes}).sizing,
-        seconds,
-        threads,
-        custom_op_library,
-        on_progress,
-    )
-    return measure(paths, plan)
+    options = Options.of({"dims": dims, "shapes": shapes, "custom_op_library": custom_op_library})
+    with listening(on_progress):
+        return measure(paths, inputs, options, seconds, threads)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ort_convert.api.convert import to_onnx
 from ort_convert.api.verify_folders import verify_folders
 from ort_convert.errors import ChangedTensorError, ConvertError, InvalidModelError, naming, quote
-from ort_convert.examining.verifying.verdicts import concluded
+from ort_convert.examining.verifying.verdicts import concluded, has_wrong_output
 from ort_convert.formats.storage.external import SideFiles, holds_ranges
 from ort_convert.formats.storage.formats import identify, require_ort
 from ort_convert.formats.storage.ort_file import check_not_cut_off, read_ort
@@ -26,6 +26,7 @@ from ort_convert.results import Difference, Progress, Verification
 from ort_convert.running.session import installed_release
 from ort_convert.target.operators.releases import RELEASES
 
+RUN_OPTIONS = ("custom_op_library", "dims", "shapes")  # These also apply to a converted file.
 ONLY_OUTPUTS = "The .ort file has no supplement, so only the outputs were compared."
 NO_SUPPLEMENT = Difference(
     "model",
@@ -110,23 +111,16 @@ def verify(
         restoring = _check_restoring(original, converted, run)
         if not run:
             return restoring
-        from ort_convert.examining.verifying.accuracy import Gates
-        from ort_convert.examining.verifying.run_both import Request, run_both
+        from ort_convert.examining.verifying.comparing import compare_runs
+        from ort_convert.examining.verifying.judging import AccuracyLimits
+        from ort_convert.examining.verifying.pair import ModelPair
 
-        shared = Options.of(
-            {"dims": dims, "shapes": shapes, "custom_op_library": custom_op_library}
-        )
-        settings = used or shared
-        gates = Gates(min_cosine, min_agreement)
-        request = Request(inputs, tolerance, gates, locate, settings, used is not None)
-        running = run_both(original, Path(converted), request)
+        with open_source(converted) as file:
+            settings = used or Options.of({name: options.get(name) for name in RUN_OPTIONS})
+            pair = ModelPair(original, file, settings, options_made_file=used is not None)
+            running = compare_runs(pair, inputs, AccuracyLimits(**limits), locate)
     notes = (*restoring.notes, *running.notes)
-    is_placed = running.location or running.by_accuracy
-    if (
-        fired
-        and not is_placed
-        and any(output.judged and not output.matches for output in running.outputs)
-    ):
+    if fired and has_wrong_output(running) and not (running.location or running.by_accuracy):
         rules = ", ".join(fired)
         notes += (
             f"These rules fired: {rules}. To find one at fault, try --locate, or --skip-rule NAME.",
@@ -139,8 +133,7 @@ def verify(
 
 def conversion_only(options: dict[str, Any]) -> list[str]:
     """The options that mean nothing for a file that is converted already."""
-    shared = ("custom_op_library", "dims", "shapes")
-    return [name for name, value in options.items() if value and name not in shared]
+    return [name for name, value in options.items() if value and name not in RUN_OPTIONS]
 
 
 def _convert(
@@ -166,7 +159,7 @@ def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Ve
 
     with naming(converted), open_source(converted) as result:
         require_ort(result)
-        if (footer := read_footer(result)) is None:  # It must be sound, if not fit for ONNX.
+        if (footer := read_footer(result)) is None:
             check_not_cut_off(result, read_ort(result))
             if will_run:
                 return Verification(True, False, (), (), (ONLY_OUTPUTS,))
@@ -222,14 +215,14 @@ def diff(a: StrPath, b: StrPath) -> tuple[Difference, ...]:
         return (Difference(error.place, error.cause),)
 
 
-class _Side(NamedTuple):
+class _DiffSide(NamedTuple):
     source: Source
     is_external: bool  # Whether it has external data.
     lacks_traces: bool
 
 
 @contextmanager
-def _as_onnx(path: StrPath) -> Iterator[_Side]:
+def _as_onnx(path: StrPath) -> Iterator[_DiffSide]:
     """The model as an ONNX file that has been read once."""
     from ort_convert.formats.storage.onnx_file import read_onnx
 
@@ -244,4 +237,4 @@ def _as_onnx(path: StrPath) -> Iterator[_Side]:
                 traces = restored.traces_left_out
             source_map = read_onnx(source).source_map
             source_map.check_external_data()
-        yield _Side(source, bool(source_map.external), traces > 0)
+        yield _DiffSide(source, bool(source_map.external), traces > 0)

@@ -1,1 +1,1 @@
-"""Run a model in ONNX Runtime. Nothing else imports onnxruntime."""
+"""Feed a model, run it in ONNX Runtime, and measure its errors."""

@@ -1,25 +1,30 @@
-"""All that needs ONNX Runtime itself: running a model, and asking a custom operator's types."""
+"""Load and run a model. This is the only module that imports onnxruntime."""
 
-import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ort_convert.errors import ConvertError, UnsupportedModelError, one_line
 from ort_convert.formats.onnx.write_model import write_model
-from ort_convert.graph.model import Model
+from ort_convert.formats.ort.models import build_file
+from ort_convert.formats.storage.formats import sniff
+from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Model, OrtModel
 from ort_convert.graph.streams.payloads import joined
+from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.streams.source import StrPath
 from ort_convert.graph.value_types import ValueType, parse_type
 from ort_convert.target.operators.releases import RELEASES
 
-FATAL_ONLY = 4  # Errors come back as exceptions; the log would only repeat them.
-SECONDS_PER_LOOK = 0.1  # How often a waiting thread attends to signals, time limits and progress.
+Values = dict[str, Any]  # A run's inputs, outputs or inner values, by name.
+FATAL_ONLY = 4  # Errors come back as exceptions, which the runtime's log would only repeat.
+POLL_SECONDS = 0.1  # How often a waiting thread attends to signals, time limits and progress.
 WORKER = "ort-convert runtime"
+_stage = ContextVar("stage", default=("loading", 0.0))
 
 
 def require() -> Any:
@@ -36,21 +41,99 @@ def require() -> Any:
 
 
 def installed_release() -> str | None:
-    """As `runtime_version` takes it. None for a release that the catalogue does not describe."""
+    """The runtime's release, as `runtime_version` takes it. None if the catalogue lacks it."""
     release = ".".join(require().__version__.split(".")[:2])
     return release if release in RELEASES else None
 
 
-@contextmanager
-def _refusing(action: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConvertError, OSError):
-        raise
-    except Exception as error:  # The runtime's errors have no base class of their own.
-        raise UnsupportedModelError(
-            f"ONNX Runtime cannot {action}: {one_line(error)}. {remedy}".rstrip()
-        ) from None
+def report_stage(stage: str, share: float) -> None:
+    """Report progress, and repeat it while the runtime works, so that a bar stays alive."""
+    _stage.set((stage, share))
+    report_progress(stage, share)
+
+
+class Session:
+    """A model loaded on the CPU. In memory, a wired model runs as ORT, and any other as ONNX."""
+
+    def __init__(
+        self,
+        model: Path | bytes | Model,
+        name: str = "the model",
+        *,
+        library: StrPath | None = None,
+        optimizes: bool = False,  # An app's session optimises, and replays saved fusions.
+        is_portable: bool = True,  # A portable session uses no layout of this one kind of CPU.
+        is_timed: bool = False,
+        threads: int = 1,
+        save_to: Path | None = None,  # The runtime writes there the graph that it will run.
+        profile_to: Path | None = None,
+        entries: Mapping[str, str] = {},
+        remedy: str = "Run `validate` on it to see what else is known.",
+    ) -> None:
+        runtime, self.name = require(), model.name if isinstance(model, Path) else name
+        source, kind = _loadable(model)
+        options = runtime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, threads
+        # Apps have an arena, but it would never give back the memory of a run's inner values.
+        options.enable_cpu_mem_arena = is_timed
+        options.optimized_model_filepath = _utf8(save_to) if save_to else ""
+        if profile_to:
+            options.enable_profiling, options.profile_file_prefix = True, _utf8(profile_to)
+        if optimizes:
+            options.add_session_config_entry("session.enable_saved_runtime_optimizations", "1")
+        else:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for entry in {"session.load_model_format": kind, **entries}.items():
+            options.add_session_config_entry(*entry)
+
+        @_refusing(f"load {self.name}", remedy)
+        def load() -> Any:
+            if library is not None:
+                options.register_custom_ops_library(_utf8(Path(library).resolve(True)))
+            return runtime.InferenceSession(
+                source,
+                options,
+                ["CPUExecutionProvider"],
+                disabled_optimizers=["NchwcTransformer"] * is_portable,
+                enable_fallback=False,
+            )
+
+        self.native = load() if is_timed else _interruptibly(load)
+        self.native._model_bytes = None  # The runtime keeps this copy only to change providers.
+
+    def run(self, feeds: Values, must_stop: Callable[[], bool] = lambda: False) -> Values:
+        """The outputs. The run fails as soon as `must_stop` says so."""
+        options = require().RunOptions()
+        options.log_severity_level = FATAL_ONLY
+
+        @_refusing(f"run {self.name}")
+        def compute() -> Values:
+            names = [output.name for output in self.native.get_outputs()]
+            return dict(zip(names, self.native.run(None, feeds, options), strict=True))
+
+        return dict(_interruptibly(compute, must_stop, lambda: setattr(options, "terminate", True)))
+
+    def time(self, feeds: Values, clock: Callable[[], float] = time.perf_counter) -> float:
+        """The seconds of one run, in the caller's thread."""
+        with _refusing(f"run {self.name}"):
+            start = clock()
+            self.native.run(None, feeds)
+            return clock() - start
+
+
+def _loadable(model: Path | bytes | Model) -> tuple[str | bytes, str]:
+    """What the runtime takes for a model, and its format, which a file's suffix may belie."""
+    if isinstance(model, OrtModel):
+        file = build_file(model)
+        return joined([file.tables, *file.weights]), "ORT"
+    if isinstance(model, Model):
+        model = model.with_graph(model.graph, model.opsets)
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_FREE_INITIALIZERS)
+        return joined(write_model(model)), "ONNX"
+    if isinstance(model, bytes):
+        return model, (sniff(model) or "onnx").upper()
+    with open(model, "rb") as stream:
+        return _utf8(model), (sniff(stream.read(8)) or "onnx").upper()
 
 
 def _utf8(path: Path) -> str:
@@ -58,129 +141,33 @@ def _utf8(path: Path) -> str:
     return os.fsencode(path).decode()
 
 
-class Setup(NamedTuple):
-    """A model, and how to load it."""
-
-    path: Path
-    kind: str  # "ONNX" or "ORT".
-    library: StrPath | None = None
-    optimizes: bool = False  # As an app's session does, and with the saved fusions too.
-    threads: int = 1
-
-
-def _session(setup: Setup, data: bytes | None = None, **settings: object) -> Any:
-    """`data` stands in for the file."""
-    onnxruntime = require()
-    options = onnxruntime.SessionOptions()
-    usual = {"log_severity_level": FATAL_ONLY, "intra_op_num_threads": setup.threads}
-    for name, setting in (usual | settings).items():
-        setattr(options, name, setting)
-    options.add_session_config_entry("session.load_model_format", setup.kind)
-    if setup.optimizes:
-        options.add_session_config_entry("session.enable_saved_runtime_optimizations", "1")
-    else:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if setup.library is not None:
-        options.register_custom_ops_library(_utf8(Path(setup.library).resolve(True)))
-    return onnxruntime.InferenceSession(
-        data or _utf8(setup.path),
-        options,
-        ["CPUExecutionProvider"],
-        disabled_optimizers=["NchwcTransformer"],  # Its layouts suit only this machine's CPU.
-        enable_fallback=False,
-    )
-
-
-def _loaded(setup: Setup, data: bytes | None = None, **settings: object) -> Any:
-    with _refusing(f"load {setup.path.name}", "Run `validate` on it to see what else is known."):
-        return _session(setup, data, **settings)
-
-
-def runner(
-    setup: Setup, data: bytes | None, save_to: Path | None, on_wait: Callable[[], None]
-) -> Callable[[dict[str, Any], float | None], dict[str, Any]]:
-    """Load a model, or `data` in its place. The result maps inputs and a time limit to outputs.
-
-    With `save_to`, the runtime also writes the graph that it will run.
-    """
-    # An arena would keep the memory of all outputs, which may be every inner value, for good.
-    settings: dict[str, object] = {"enable_cpu_mem_arena": False}
-    if save_to:
-        settings["optimized_model_filepath"] = _utf8(save_to)
-    session = _interruptibly(lambda: _loaded(setup, data, **settings), on_wait)
-
-    def run(feeds: dict[str, Any], seconds: float | None) -> dict[str, Any]:
-        deadline = time.monotonic() + (seconds or math.inf)
-
-        def is_over() -> bool:
-            on_wait()
-            return time.monotonic() > deadline
-
-        return _run(session, setup.path, feeds, is_over)
-
-    return run
-
-
-def _run(
-    session: Any, path: Path, feeds: dict[str, Any], is_over: Callable[[], bool]
-) -> dict[str, Any]:
-    """It fails as soon as `is_over` says so."""
-    options = require().RunOptions()
-    options.log_severity_level = FATAL_ONLY
-
-    @_refusing(f"run {path.name}", "")
-    def compute() -> dict[str, Any]:
-        names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(None, feeds, options), strict=True))
-
-    outputs: dict[str, Any] = _interruptibly(
-        compute,
-        on_wait=lambda: setattr(options, "terminate", is_over()),
-        stop=lambda: setattr(options, "terminate", True),
-    )
-    return outputs
-
-
-class Timed:
-    """A session whose runs are timed. With `profile_to`, the runtime also times each node."""
-
-    def __init__(self, setup: Setup, profile_to: Path | None = None) -> None:
-        prefix = _utf8(profile_to or Path())
-        self.path = setup.path
-        self.session = _loaded(setup, enable_profiling=bool(profile_to), profile_file_prefix=prefix)
-
-    def time(self, feeds: dict[str, Any]) -> float:
-        with _refusing(f"run {self.path.name}", ""):
-            start = time.perf_counter()
-            self.session.run(None, feeds)
-            return time.perf_counter() - start
-
-    def run_unless(self, feeds: dict[str, Any], must_stop: Callable[[], bool]) -> bool:
-        """Whether the run has reached its end."""
-        try:
-            if not must_stop():
-                _run(self.session, self.path, feeds, must_stop)
-                return True
-        except UnsupportedModelError:
-            if not must_stop():
-                raise
-        return False
-
-    def end_profile(self) -> Path:
-        return Path(self.session.end_profiling())
+@contextmanager
+def _refusing(action: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # The runtime's errors have no base class of their own.
+        raise UnsupportedModelError(
+            f"ONNX Runtime cannot {action}: {one_line(error)}. {remedy}".rstrip()
+        ) from None
 
 
 def _interruptibly(
-    work: Callable[[], Any], on_wait: Callable[[], None], stop: Callable[[], None] = lambda: None
+    work: Callable[[], Any],
+    must_stop: Callable[[], bool] = lambda: False,
+    stop: Callable[[], None] = lambda: None,
 ) -> Any:
-    """Work in another thread, since Python handles no signal while this one is in the runtime."""
+    """Work in another thread, since Python handles no signal while its own is in the runtime."""
     from concurrent.futures import ThreadPoolExecutor, wait
 
     pool = ThreadPoolExecutor(1, WORKER)
     try:
         outcome = pool.submit(work)
-        while wait([outcome], SECONDS_PER_LOOK).not_done:
-            on_wait()
+        while wait([outcome], POLL_SECONDS).not_done:
+            report_progress(*_stage.get())
+            if must_stop():
+                stop()
     except BaseException:
         stop()
         pool.shutdown(wait=False)
@@ -195,12 +182,13 @@ def is_busy() -> bool:
 
 
 def custom_type_probe(library: StrPath) -> Callable[[Model], list[ValueType]]:
+    """A function that asks the runtime for the output types of a model of one custom operator."""
     require()
     Path(library).stat()
 
     def output_types(model: Model) -> list[ValueType]:
-        with _refusing("load this custom operator", "Check the library and the node's inputs."):
-            session = _session(Setup(Path(), "ONNX", library), joined(write_model(model)))
-            return [parse_type(output.type) for output in session.get_outputs()]
+        remedy = "Check the library and the node's inputs."
+        session = Session(model, "this custom operator", library=library, remedy=remedy)
+        return [parse_type(output.type) for output in session.native.get_outputs()]
 
     return output_types

@@ -7,7 +7,7 @@ import pytest
 
 import ort_convert
 from ort_convert.cli import main
-from tests.support import branching, floats, model, posix, python, save
+from tests.support import branching, floats, has, model, posix, python, save
 
 HEAVY = "g (float[N, 256] x) => (float[N, 256] y) { [mm] h = MatMul(x, w) [act] y = Sin(h) }"
 ODD_NAME = 'a"b\\c}, {\n[red]\x1b'
@@ -38,8 +38,11 @@ def test_names_stay_text(capsys):
     proto = model(HEAVY, w=floats(256, 256))
     proto.graph.node[0].name = ODD_NAME
     assert main(["profile", str(save(proto)), "--seconds", "0", "--json"]) == 0
-    (timing,) = json.loads(capsys.readouterr().out)["models"]
-    assert {node["name"] for node in timing["nodes"]} == {ODD_NAME, "act"}
+    result = json.loads(capsys.readouterr().out)
+    if names := {node["name"] for node in result["models"][0]["nodes"]}:
+        assert names == {ODD_NAME, "act"}
+    else:  # Older releases do not escape the name, so their record is not JSON.
+        assert not has(onnxruntime="1.32") and "upgrade onnxruntime" in result["notes"][-2]
     assert main(["profile", "model.onnx", "--seconds", "0"]) == 0
     printed = capsys.readouterr()
     assert "\x1b" not in printed.out

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import ort_convert
-from ort_convert.examining.verifying import trials
-from ort_convert.examining.verifying.steering import dividing_values, steering_values
 from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.graph.streams.source import Source
+from ort_convert.running import input_sets
+from ort_convert.running.dataflow import dividing_values, steering_values
 from tests.examining.verifying.support import against, unary
 from tests.support import floats, model, needs, save, written_by_runtime
 
@@ -315,8 +315,8 @@ def test_a_length_stays_small():
 
 
 def test_a_loop_that_never_ends_is_given_up(monkeypatch):
-    monkeypatch.setattr(trials, "LEAST_SECONDS", 0.2)
-    monkeypatch.setattr(trials, "BOLD", trials.BOLD[:1])
+    monkeypatch.setattr(input_sets, "LEAST_SECONDS", 0.2)
+    monkeypatch.setattr(input_sets, "BOLD", input_sets.BOLD[:1])
     source = unary(
         """y = Loop("", yes, x) <body = b (int64 n, bool c, bool v) => (bool k, bool u) {
             k = Not(v) u = Identity(v) }>""",

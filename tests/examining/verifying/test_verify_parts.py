@@ -5,7 +5,7 @@ import pytest
 
 import ort_convert
 from ort_convert.errors import UnsupportedModelError
-from ort_convert.examining.verifying.pair import Pair
+from ort_convert.examining.verifying.pair import ModelPair
 from ort_convert.formats.onnx.dtypes import dtype_of
 from ort_convert.graph.elements import INT4
 from tests.examining.verifying.support import against, unary, verdict
@@ -231,16 +231,16 @@ def test_without_the_inner_values_a_difference_is_not_judged(monkeypatch):
     def fail(*_):
         raise UnsupportedModelError("no room.")
 
-    monkeypatch.setattr(Pair, "twins", fail)
+    monkeypatch.setattr(ModelPair, "twins", fail)
     result = against(unary("y = Neg(x)"), unary("y = Abs(x)"))
     assert "could not be compared (no room)" in result.unjudged[0]
 
 
 def test_a_source_that_we_misread_excuses_nothing(monkeypatch):
     wrong = save(unary("y = Abs(x)"), "wrong.onnx").read_bytes()
-    opened = Pair._opened
+    opened = ModelPair._with_casts
     misread = lambda self, file, path: opened(self, file.of_bytes(wrong), path)  # noqa: E731
-    monkeypatch.setattr(Pair, "_opened", misread)
+    monkeypatch.setattr(ModelPair, "_with_casts", misread)
     assert verdict(against(unary("y = Neg(x)"), unary("y = Abs(x)"))) == "different"
 
 

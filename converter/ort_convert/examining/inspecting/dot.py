@@ -35,16 +35,16 @@ class _Drawing:
     def __init__(self, partitions: Mapping[Node, int]) -> None:
         self._partitions = partitions
         self.lines: list[str] = []
-        self.edges: list[str] = []  # Kept for last: an edge inside a cluster pulls its ends in.
+        self.edges: list[str] = []  # Edges come last: one inside a cluster pulls its ends in.
         self._numbers = count()
 
     def add(self, graph: Graph, outer: ChainMap[str, str], indent: str) -> list[str]:
         """Draw a graph, and return the identifiers of its outputs."""
         constants = set(graph.constant_names)
-        makers = outer.new_child(dict.fromkeys(constants, ""))
+        producers = outer.new_child(dict.fromkeys(constants, ""))
         for name in graph.inputs:
             if name not in constants:
-                makers[name] = self._end(indent, "input", name, graph.types.get(name))
+                producers[name] = self._add_port(indent, "input", name, graph.types.get(name))
         ordered = sorted_nodes(graph, outer_names(graph), "", lambda problem: None)
         on_cycle = set(graph.nodes).difference(ordered)
         drawn = []
@@ -55,28 +55,28 @@ class _Drawing:
                 self.lines.append(
                     f"{indent}  {_label(node.name or node.operation.label, attribute.name)};"
                 )
-                results += self.add(attribute.value, makers, indent + "  ")
+                results += self.add(attribute.value, producers, indent + "  ")
                 self.lines.append(f"{indent}}}")
             identifier = f"node_{next(self._numbers)}"
-            self.lines.append(f"{indent}{identifier} [{self._look(node)}];")
+            self.lines.append(f"{indent}{identifier} [{self._attributes(node)}];")
             self.edges += [f"  {result} -> {identifier} [style=dashed];" for result in results]
-            makers.update(dict.fromkeys(filter(None, node.outputs), identifier))
+            producers.update(dict.fromkeys(filter(None, node.outputs), identifier))
             drawn += [(name, identifier) for name in dict.fromkeys(node.inputs)]
         outputs = [
-            self._end(indent, "output", name, graph.types.get(name)) for name in graph.outputs
+            self._add_port(indent, "output", name, graph.types.get(name)) for name in graph.outputs
         ]
         for name, reader in [*drawn, *zip(graph.outputs, outputs, strict=True)]:
-            if makers.get(name):
-                self.edges.append(f"  {makers[name]} -> {reader} [{_label(name)}];")
+            if producers.get(name):
+                self.edges.append(f"  {producers[name]} -> {reader} [{_label(name)}];")
         return outputs
 
-    def _look(self, node: Node) -> str:
+    def _attributes(self, node: Node) -> str:
         if (number := self._partitions.get(node)) is None:
             return _label(node.operation.label, node.name)
         label = _label(node.operation.label, node.name, f"partition {number}")
         return f"{label}, style=filled, fillcolor={COLOURS[(number - 1) % len(COLOURS)]}"
 
-    def _end(self, indent: str, role: str, name: str, value_type: ValueType | None) -> str:
+    def _add_port(self, indent: str, role: str, name: str, value_type: ValueType | None) -> str:
         identifier = f"{role}_{next(self._numbers)}"
         label = _label(name, describe_type(value_type) if value_type else "")
         self.lines.append(f"{indent}{identifier} [shape=ellipse, {label}];")

@@ -1,6 +1,7 @@
 """The tensors that take room in a file, and the operator that each of them serves."""
 
-from typing import NamedTuple
+from collections import ChainMap
+from collections.abc import Mapping
 
 from ort_convert.formats.onnx.numbers import Varints
 from ort_convert.graph.elements import STRING
@@ -9,35 +10,28 @@ from ort_convert.graph.streams.payloads import FileRange, length_of
 from ort_convert.graph.walk import attribute_tensors
 from ort_convert.target.operators.traits import Trait, op_types_with
 
-UNREAD = "(no reader)"
 PREPARING = op_types_with(Trait.PREPARES_WEIGHTS)
-MOST_PREPARING = 4
+MOST_PREPARING = 4  # A weight is followed through so many nodes such as DequantizeLinear.
 
 
-class Stored(NamedTuple):
-    tensor: Tensor
-    op_type: str
-
-
-def stored_weights(graphs: list[Graph]) -> list[Stored]:
-    """Tensors that share their bytes count once, and a tensor counts for its first reader."""
+def stored_weights(graphs: list[Graph]) -> list[tuple[Tensor, str]]:
+    """Each tensor with the operator of its first reader. Tensors that share bytes count once."""
     anywhere = _first_readers([node for graph in graphs for node in graph.nodes])
-    found: list[Stored] = []
+    found = []
     for graph in graphs:
-        readers = _Readers(graph, anywhere)
-        found += [Stored(tensor, readers.served(tensor.name)) for tensor in graph.initializers]
+        readers = ChainMap(_first_readers(graph.nodes), anywhere)  # Subgraphs may share names.
+        found += [(tensor, _served(tensor.name, readers)) for tensor in graph.initializers]
         for sparse in graph.sparse_initializers:
-            served = readers.served(sparse.name)
-            found += [Stored(sparse.values, served), Stored(sparse.indices, served)]
+            found += [(t, _served(sparse.name, readers)) for t in (sparse.values, sparse.indices)]
         for node in graph.nodes:
             name, op_type = node.outputs[0] if node.outputs else "", node.operation.op_type
             for tensor in attribute_tensors(node.operation):
-                served = readers.served(name) if op_type == "Constant" else op_type
-                found.append(Stored(tensor._replace(name=tensor.name or name), served))
-    shared: dict[object, Stored] = {
-        s.tensor.payload: s for s in reversed(found) if isinstance(s.tensor.payload, FileRange)
-    }
-    return [s for s in found if shared.get(s.tensor.payload, s) is s]
+                served = _served(name, readers) if op_type == "Constant" else op_type
+                found.append((tensor._replace(name=tensor.name or name), served))
+    first: dict[object, tuple[Tensor, str]] = {}
+    for at, each in enumerate(found):
+        first.setdefault(each[0].payload if isinstance(each[0].payload, FileRange) else at, each)
+    return list(first.values())
 
 
 def stored_size(tensor: Tensor) -> int:
@@ -51,19 +45,9 @@ def _first_readers(nodes: list[Node]) -> dict[str, Node]:
     return {name: node for node in reversed(nodes) for name in node.inputs}
 
 
-class _Readers:
-    def __init__(self, graph: Graph, anywhere: dict[str, Node]) -> None:
-        self._own = _first_readers(graph.nodes)  # Sibling subgraphs may use one name.
-        self._anywhere = anywhere
-
-    def served(self, name: str) -> str:
-        op_type = UNREAD
-        for _ in range(MOST_PREPARING + 1):
-            reader = self._own.get(name) or self._anywhere.get(name)
-            if reader is None:
-                break
-            op_type = reader.operation.op_type
-            if op_type not in PREPARING or not reader.outputs:
-                break
-            name = reader.outputs[0]
-        return op_type
+def _served(name: str, readers: Mapping[str, Node]) -> str:
+    reader = readers.get(name)
+    for _ in range(MOST_PREPARING):
+        if reader and reader.operation.op_type in PREPARING and reader.outputs:
+            reader = readers.get(reader.outputs[0], reader)
+    return reader.operation.op_type if reader else "(no reader)"

@@ -4,8 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
-from ort_convert.examining.inspecting.stored_weights import Stored, stored_size, stored_weights
-from ort_convert.examining.inspecting.validation import Findings, check_draft, check_ort
+from ort_convert.examining.inspecting.stored_weights import stored_size, stored_weights
+from ort_convert.examining.inspecting.validation import (
+    Diagnosis,
+    check_draft,
+    check_ort,
+    refuse_sizes,
+)
 from ort_convert.formats.ort.builder import LARGE_ALIGNMENT, LARGE_PAYLOAD
 from ort_convert.formats.storage.formats import identify
 from ort_convert.formats.storage.onnx_file import read_onnx
@@ -112,7 +117,7 @@ class Summary:
 
 def summarize(source: Source, options: Options) -> Summary:
     sizing, provider = options.sizing, options.target().provider
-    findings, kind = Findings(), None
+    diagnosis, kind = Diagnosis(), None
     model: OnnxModel | OrtModel
     try:
         kind = identify(source)
@@ -121,27 +126,27 @@ def summarize(source: Source, options: Options) -> Summary:
             file = read_ort(source)
             model = file.model
             summary, stored = _describe(model, source.size, source.size - file.bare_length)
-            check_ort(source, file, Target(), findings, reads_weights=False)
+            check_ort(source, file, Target(), diagnosis, reads_weights=False)
             work = count_work(model.graph)
         else:
             model, source_map = read_onnx(source)
             summary, stored = _describe(model, source.size, 0)
-            work = _lower(model, findings, sizing)
-            findings.errors += source_map.external_errors
+            work = _check_and_count(model, diagnosis, sizing)
+            diagnosis.errors += source_map.external_errors
     except ConvertError as error:
-        _raise_for_sizes([error], sizing)
+        if sizing and type(error) is ConvertError:  # A fault of the model has a subclass.
+            raise
         return Summary(byte_count=source.size, format=kind, proto_parse_error=str(error))
-    _raise_for_sizes(findings.errors, sizing)
-    # What we cannot convert may still be sound.
-    unsound = next(
-        (error for error in findings.errors if isinstance(error, InvalidModelError)), None
-    )
+    if sizing and (wrong_sizes := [e for e in diagnosis.errors if type(e) is ConvertError]):
+        raise wrong_sizes[0]
+    # A model that we cannot convert may still be sound.
+    unsound = next((e for e in diagnosis.errors if isinstance(e, InvalidModelError)), None)
     summary = replace(
         summary,
         format=kind,
         parse_ok=unsound is None,
         parse_error=str(unsound) if unsound else None,
-        oldest_runtime=findings.oldest_runtime,
+        oldest_runtime=diagnosis.oldest_runtime,
         multiply_adds=sum(work.by_node.values()),
         multiply_adds_exact=work.is_exact and unsound is None,
         operator_costs=_costs(stored, work),
@@ -150,35 +155,27 @@ def summarize(source: Source, options: Options) -> Summary:
         return summary
     if unsound:
         return replace(summary, provider_error=str(unsound))
-    try:  # The names in the sizing are gone from the model by now.
+    try:  # The model's sizes are fixed by now, so the names in `dims` need not match again.
         written = as_written(model, options._replace(shares_sizes=True))
         return replace(summary, provider=estimate(written, provider, options.target().release))
     except ConvertError as error:
         return replace(summary, provider_error=str(error))
 
 
-def refuse_sizes(sizing: Sizing) -> None:
-    if sizing:
-        raise ConvertError("the sizes of an ORT file are set. Give them for its source.")
+def read_either(source: Source) -> Model:
+    return read_ort(source).model if identify(source) == "ort" else read_onnx(source).model
 
 
-def _raise_for_sizes(errors: list[ConvertError], sizing: Sizing) -> None:
-    """A fault of the model has a subclass. The rest is the caller's."""
-    for error in errors:
-        if sizing and type(error) is ConvertError:
-            raise error
-
-
-def _lower(model: OnnxModel, findings: Findings, sizing: Sizing) -> MultiplyAdds:
-    """Go the way of `to-ort`, and count on the graph as soon as it is typed."""
-    draft = resolve(model, Target(), findings.errors.append, sizing)
+def _check_and_count(model: OnnxModel, diagnosis: Diagnosis, sizing: Sizing) -> MultiplyAdds:
+    """Run the checks of `to-ort`, and count the work as soon as the graph is typed."""
+    draft = resolve(model, Target(), diagnosis.errors.append, sizing)
     work = count_work(draft.model.graph)
-    is_whole = not findings.errors  # A node that cannot be typed is left out.
-    check_draft(draft, Target(), findings, Options(optimize=None))
+    is_whole = not diagnosis.errors  # A node that cannot be typed is left out.
+    check_draft(draft, Target(), diagnosis, Options(optimize=None))
     return MultiplyAdds(work.by_node, work.is_exact and is_whole)
 
 
-def _costs(stored: list[Stored], work: MultiplyAdds) -> tuple[OperatorCost, ...]:
+def _costs(stored: list[tuple[Tensor, str]], work: MultiplyAdds) -> tuple[OperatorCost, ...]:
     weights: Counter[str] = Counter()
     products: Counter[str] = Counter()
     for tensor, op_type in stored:
@@ -191,7 +188,7 @@ def _costs(stored: list[Stored], work: MultiplyAdds) -> tuple[OperatorCost, ...]
 
 def _describe(
     model: OnnxModel | OrtModel, size: int, supplement_size: int
-) -> tuple[Summary, list[Stored]]:
+) -> tuple[Summary, list[tuple[Tensor, str]]]:
     graph = model.graph
     graphs = all_graphs(graph)
     functions = model.functions if isinstance(model, OnnxModel) else {}
@@ -270,6 +267,7 @@ def _alignment(tensors: list[Tensor]) -> int:
 
 
 def as_written(model: Model, options: Options) -> Model:
+    """The model as `to-ort` would write it with these options."""
     if not isinstance(model, OnnxModel):
         return model
     try:

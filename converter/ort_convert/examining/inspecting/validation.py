@@ -5,18 +5,17 @@ from collections.abc import Iterator
 
 from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
 from ort_convert.formats.onnx.protos import declared_types
-from ort_convert.formats.onnx.source_map import SourceMap
 from ort_convert.formats.ort.models import OLDEST_MOBILE_VERSION
 from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify
 from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.formats.storage.ort_file import OrtFile, check_not_cut_off, read_ort
 from ort_convert.formats.supplement.footer import read_footer
 from ort_convert.formats.supplement.restore import Supplement
-from ort_convert.graph.model import Model, OnnxModel
+from ort_convert.graph.model import Model
 from ort_convert.graph.streams.payloads import SIZE_LIMIT
-from ort_convert.graph.streams.progress import listener
+from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.streams.source import Source
-from ort_convert.graph.value_types import types_agree
+from ort_convert.graph.value_types import Sizing, types_agree
 from ort_convert.graph.walk import all_graphs, all_operations
 from ort_convert.passes.lowering import needs_casts
 from ort_convert.passes.rewriting.draft import Draft
@@ -34,7 +33,9 @@ from ort_convert.target.operators.releases import NO_RELEASES
 from ort_convert.target.target import Target
 
 
-class Findings:
+class Diagnosis:
+    """What the checks have found so far."""
+
     def __init__(self) -> None:
         self.errors: list[ConvertError] = []
         self.warnings: list[str] = []
@@ -46,33 +47,32 @@ class Findings:
 
 
 def validate_source(source: Source, options: Options) -> Validation:
-    target, findings = options.target(), Findings()
+    target, diagnosis = options.target(), Diagnosis()
     try:
         kind = identify(source)
-        findings.errors += _name_faults(source, kind)
+        diagnosis.errors += _name_faults(source, kind)
         if kind == "ort":
-            if options.sizing:
-                raise ConvertError("the sizes of an ORT file are set. Give them for its source.")
-            check_ort(source, read_ort(source), target, findings)
+            refuse_sizes(options.sizing)
+            check_ort(source, read_ort(source), target, diagnosis)
         else:
-            check_onnx(*read_onnx(source), target, findings, options)
+            _check_onnx(source, target, diagnosis, options)
     except ConvertError as error:
-        findings.errors.append(error)
+        diagnosis.errors.append(error)
     problems = dict.fromkeys(
-        Problem(error.place, printable(error.cause)) for error in findings.errors
+        Problem(error.place, printable(error.cause)) for error in diagnosis.errors
     )
     return Validation(
-        not problems, tuple(problems), tuple(findings.warnings), findings.oldest_runtime
+        not problems, tuple(problems), tuple(diagnosis.warnings), diagnosis.oldest_runtime
     )
 
 
-def _reached(share: float) -> None:
-    if on_progress := listener.get():
-        on_progress("checking", share)
+def refuse_sizes(sizing: Sizing) -> None:
+    if sizing:
+        raise ConvertError("the sizes of an ORT file are set. Give them for its source.")
 
 
 def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
-    """Given a path, the runtime goes by its suffix."""
+    """The runtime tells the format of a file by its suffix."""
     suffix = source.path.suffix.lower() if source.path else ""
     if suffix in MODEL_SUFFIXES and suffix != f".{kind}":
         remedy = "Rename it to .onnx, and run `to-ort`" if kind == "onnx" else "Rename it to .ort"
@@ -82,40 +82,33 @@ def _name_faults(source: Source, kind: str) -> Iterator[ConvertError]:
         )
 
 
-def check_onnx(
-    model: OnnxModel,
-    source_map: SourceMap,
-    target: Target,
-    findings: Findings,
-    options: Options,
-) -> None:
-    _reached(1 / 3)
-    draft = drafted(model, target, options, findings.errors.append)
-    _reached(2 / 3)
-    findings.warnings += _tolerated(model, draft.model)
-    if source_map.external_errors:  # The rules read the weights.
+def _check_onnx(source: Source, target: Target, diagnosis: Diagnosis, options: Options) -> None:
+    model, source_map = read_onnx(source)
+    report_progress("checking", 1 / 3)
+    draft = drafted(model, target, options, diagnosis.errors.append)
+    report_progress("checking", 2 / 3)
+    diagnosis.warnings += _harmless_faults(model, draft.model)
+    if source_map.external_errors:  # The rules would need the missing weights.
         target, options = target._replace(repacks=False), options._replace(optimize=None)
-    lowered = check_draft(draft, target, findings, options)
-    reported = {error.cause for error in findings.errors}
-    findings.errors += [
-        error for error in source_map.external_errors if error.cause not in reported
-    ]
-    findings.warnings += lowered.warnings
+    lowered = check_draft(draft, target, diagnosis, options)
+    reported = {error.cause for error in diagnosis.errors}
+    diagnosis.errors += [e for e in source_map.external_errors if e.cause not in reported]
+    diagnosis.warnings += lowered.warnings
 
 
-def check_draft(draft: Draft, target: Target, findings: Findings, options: Options) -> Lowered:
-    """Go the rest of the way of `to-ort`."""
-    is_unsound = any(isinstance(error, InvalidModelError) for error in findings.errors)
+def check_draft(draft: Draft, target: Target, diagnosis: Diagnosis, options: Options) -> Lowered:
+    """Run the remaining stages of `to-ort`, and collect their errors."""
+    is_unsound = any(isinstance(error, InvalidModelError) for error in diagnosis.errors)
     if is_unsound and needs_casts(draft, target):
         target = target._replace(allow_unsupported=True)  # Casts need a sound graph.
-    if findings.errors:  # So do the rules.
+    if diagnosis.errors:  # The rules need a sound graph too.
         target, options = target._replace(repacks=False), options._replace(optimize=None)
-    lowered = lower_draft(draft, target, options, findings.errors.append)
-    findings.releases = lowered.releases
+    lowered = lower_draft(draft, target, options, diagnosis.errors.append)
+    diagnosis.releases = lowered.releases
     return lowered
 
 
-def _tolerated(source: Model, lowered: Model) -> Iterator[str]:
+def _harmless_faults(source: Model, lowered: Model) -> Iterator[str]:
     """What is wrong with a model, but does no harm to its conversion."""
     for name, declared in declared_types(source.graph).items():
         inferred = lowered.graph.types.get(name)
@@ -128,31 +121,31 @@ def _tolerated(source: Model, lowered: Model) -> Iterator[str]:
 
 
 def check_ort(
-    source: Source, file: OrtFile, target: Target, findings: Findings, reads_weights: bool = True
+    source: Source, file: OrtFile, target: Target, diagnosis: Diagnosis, reads_weights: bool = True
 ) -> None:
     """A file may be meant for another provider, so a missing kernel is a problem only if asked."""
-    model, report = file.model, findings.errors.append
-    _reached(0)
+    model, report = file.model, diagnosis.errors.append
+    report_progress("checking", 0)
     check_graph(model, report)
-    _reached(1 / 3)
-    findings.errors += wiring_faults(model)
-    _reached(2 / 3)
-    findings.errors += verifier_errors(file.table_count, file.table_depth)
+    report_progress("checking", 1 / 3)
+    diagnosis.errors += wiring_faults(model)
+    report_progress("checking", 2 / 3)
+    diagnosis.errors += verifier_errors(file.table_count, file.table_depth)
     if source.size >= SIZE_LIMIT:
         report(too_large(source.size))
     lacking: list[ConvertError] = []
-    findings.releases, doubts = check_support(model, target, lacking.append)
-    findings.warnings += doubts
+    diagnosis.releases, doubts = check_support(model, target, lacking.append)
+    diagnosis.warnings += doubts
     for lack in lacking:
         if target.is_named or isinstance(lack, KernelFaultError):
             report(lack)
         else:
-            findings.warnings.append(str(lack))
+            diagnosis.warnings.append(str(lack))
     for label in sorted({op.label for op in all_operations(model.graph) if not schema_of(op)}):
-        findings.warnings.append(f"The app must register the custom operator {printable(label)}.")
-    findings.warnings += portability_warnings(model)
+        diagnosis.warnings.append(f"The app must register the custom operator {printable(label)}.")
+    diagnosis.warnings += portability_warnings(model)
     if model.format_version < OLDEST_MOBILE_VERSION:
-        findings.warnings.append(
+        diagnosis.warnings.append(
             f"Minimal builds do not load format version {model.format_version}. Run `to-ort` on "
             "the file, with -o, to renew it."
         )

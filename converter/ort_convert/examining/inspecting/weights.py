@@ -87,7 +87,7 @@ class Weights(Mapping[str, Array]):
 
 
 def _constant_nodes(graph: Graph) -> dict[str, Tensor | SparseTensor]:
-    """They are initializers in an ORT file, and both formats should show the same weights."""
+    """Constant nodes are initializers in an ORT file, and both formats should show the same."""
     found = {}
     for node in graph.nodes:
         if node.operation.label == "Constant" and len(node.outputs) == 1:

@@ -1,80 +1,66 @@
 """Time by operator and by node, from the runtime's own profiler."""
 
 import json
-import re
 import statistics
 from collections import Counter, defaultdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from tempfile import TemporaryDirectory, gettempdir
 
-from ort_convert.examining.profiling.memory import own_peak
-from ort_convert.examining.verifying.feeds import Feeds
+from ort_convert.errors import UnsupportedModelError
+from ort_convert.examining.profiling.memory import Loader, own_peak
 from ort_convert.results import Time
-from ort_convert.running.session import Setup, Timed
+from ort_convert.running.session import Values
 
-RUNS = 4  # The first does not count.
-MOST_RECORDED = (
-    50_000_000  # Bytes. The profiler keeps a record of each node on each trip of a Loop.
-)
+Times = tuple[Time, ...]
+RUNS = 4  # The first run does not count, since it also allocates.
+MOST_RECORDED = 50_000_000  # The profiler's record of each trip of a Loop may take so many bytes.
 STOPPED = "A run has too many steps to record, so the times by node cover only its start."
-UNWRITTEN = "There are no times by node, since {} is full. Make room there, or set TMPDIR."
-HOLDERS = ("If", "Loop", "Scan")  # The profiler counts their nodes too.
-# Not read as JSON, since older releases write a node's name without escaping it.
-EVENT = re.compile(
-    r'"dur" *: *(\d+),[^{}]*?"name" *: *"(.*?)","args" *: *\{(?:[^\n]*?"op_name" *: *"([^"]*)")?',
-    re.DOTALL,
+UNREADABLE = (
+    "There are no times by node, since the runtime's record cannot be read. If {} is full, make "
+    "room or set TMPDIR. If a node's name has a quote or a backslash, upgrade onnxruntime."
 )
+CONTAINERS = ("If", "Loop", "Scan")  # The profiler also counts the nodes inside these.
+KEYS = ("name", "dur", "args", "op_name")  # The rest of an event would only take memory.
 
 
-class NodeTimes(NamedTuple):
-    operators: tuple[Time, ...]
-    nodes: tuple[Time, ...]
-    caveat: str = ""
-
-
-def times_of(app: Setup, feeds: Feeds, run_bytes: int) -> NodeTimes:
-    """`run_bytes` is the memory that a run takes without the profiler."""
+def node_times(load: Loader, feeds: Values, run_bytes: int) -> tuple[Times, Times, str]:
+    """The times by operator and by node, and a caveat. A run alone takes `run_bytes` of memory."""
     with TemporaryDirectory() as scratch:
-        session = Timed(app, profile_to=Path(scratch, "profile"))
+        session = load(profile_to=Path(scratch, "profile"))
         most, whole_runs = own_peak() + run_bytes + MOST_RECORDED, 0
-        while whole_runs < RUNS and session.run_unless(feeds, lambda: own_peak() > most):
-            whole_runs += 1
-        text = session.end_profile().read_text("utf-8", "backslashreplace")
-    if not text.endswith("\n]\n"):  # The runtime does not report a failed write.
-        return NodeTimes((), (), UNWRITTEN.format(Path(scratch).parent))
+        try:
+            while whole_runs < RUNS and own_peak() <= most:
+                session.run(feeds, must_stop=lambda: own_peak() > most)
+                whole_runs += 1
+        except UnsupportedModelError:
+            if own_peak() <= most:
+                raise
+        text = Path(session.native.end_profiling()).read_text("utf-8", "replace")
+    try:
+        events = json.loads(text, object_hook=lambda each: {k: each[k] for k in KEYS if k in each})
+    except ValueError:
+        return (), (), UNREADABLE.format(gettempdir())
     runs: list[Counter[tuple[str, str]]] = [Counter()]
-    for microseconds, name, op_type in EVENT.findall(text):
+    for event in events:
+        name, op_type = event["name"], event["args"].get("op_name")
         if name == "model_run":
             runs.append(Counter())
-        elif name.endswith("_kernel_time") and op_type not in HOLDERS:
-            runs[-1][_unescaped(name.removesuffix("_kernel_time")), op_type] += int(microseconds)
+        elif name.endswith("_kernel_time") and op_type not in CONTAINERS:
+            runs[-1][name.removesuffix("_kernel_time"), op_type] += event["dur"]
     counted = runs[1:whole_runs] or runs[:1]
-    seconds = {key: statistics.median(run[key] for run in counted) / 1e6 for key in runs[0]}
-    total, by_operator = sum(seconds.values()) or 1, defaultdict(list)
-    for (_, op_type), spent in seconds.items():
-        by_operator[op_type].append(spent)
-
-    def ranked(parts: dict[tuple[str, str], list[float]]) -> tuple[Time, ...]:
-        times = (
-            Time(
-                name=name,
-                op_type=op_type,
-                nodes=len(each),
-                seconds=sum(each),
-                share=sum(each) / total,
-            )
-            for (name, op_type), each in parts.items()
-        )
-        return tuple(sorted(times, key=lambda time: -time.seconds))
-
-    operators = ranked({(op_type, op_type): each for op_type, each in by_operator.items()})
-    nodes = ranked({key: [spent] for key, spent in seconds.items()})
-    return NodeTimes(operators, nodes, "" if whole_runs else STOPPED)
+    nodes = [(*key, statistics.median(run[key] for run in counted) / 1e6) for key in runs[0]]
+    operators = [(op_type, op_type, seconds) for _, op_type, seconds in nodes]
+    return _ranked(operators), _ranked(nodes), "" if whole_runs else STOPPED
 
 
-def _unescaped(name: str) -> str:
-    try:
-        return str(json.loads(f'"{name}"'))
-    except ValueError:
-        return name
+def _ranked(timed: list[tuple[str, str, float]]) -> Times:
+    """Add up the seconds of each name and operator, the largest first."""
+    spent: dict[tuple[str, str], float] = defaultdict(float)
+    counts = Counter((name, op_type) for name, op_type, _ in timed)
+    for name, op_type, seconds in timed:
+        spent[name, op_type] += seconds
+    total = sum(spent.values()) or 1
+    return tuple(
+        Time(name=key[0], op_type=key[1], nodes=counts[key], seconds=seconds, share=seconds / total)
+        for key, seconds in sorted(spent.items(), key=lambda item: -item[1])
+    )

@@ -1,1 +1,1 @@
-"""Compare two models: field by field, and by running both."""
+"""Compare two models: field by field in difference.py, and by running both in comparing.py."""

@@ -3,33 +3,35 @@
 import math
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import onnx
 
-from ort_convert.errors import attribute_place, item_place, join_places, quote
-from ort_convert.examining.verifying.tensor_difference import DATA_FIELDS, tensor_differences
-from ort_convert.formats.onnx.fields import (
-    MAX_DEPTH,
-    Span,
-    malformed,
-)
+from ort_convert.errors import InvalidModelError, attribute_place, item_place, join_places, quote
+from ort_convert.formats.onnx.arrays import elements_of, largest_error
+from ort_convert.formats.onnx.fields import MAX_DEPTH, Span, malformed
 from ort_convert.formats.onnx.raw_message import UNKNOWN, RawMessage, is_repeated
-from ort_convert.formats.onnx.read_tensors import TensorReader
+from ort_convert.formats.onnx.read_tensors import TYPED_FIELDS, TensorReader
 from ort_convert.formats.storage.external import SideFiles
-from ort_convert.graph.streams.payloads import (
-    checksum,
-    same_bytes,
-)
+from ort_convert.graph.elements import ELEMENTS, STRING
+from ort_convert.graph.model import Tensor
+from ort_convert.graph.streams import payloads
+from ort_convert.graph.streams.payloads import checksum, chunks_of, even_chunks, same_bytes
 from ort_convert.graph.streams.source import Source
 from ort_convert.results import Difference
+from ort_convert.target.checks.tensors import check_payload
+
+DATA_FIELDS = {"raw_data", "string_data", *TYPED_FIELDS}
+CHUNK_BYTES = 3 << 17  # A chunk holds whole elements of every type, six-bit ones too.
 
 
 def compare(left: Source, right: Source, has_external_data: bool) -> list[Difference]:
     """Both files must have passed `read_onnx`, which refuses what is malformed."""
-    return list(_Comparison(has_external_data).messages(_root(left), _root(right), "", "", 0))
+    return list(_FieldComparer(has_external_data).messages(_root(left), _root(right), "", "", 0))
 
 
 def _root(source: Source) -> RawMessage:
@@ -37,9 +39,9 @@ def _root(source: Source) -> RawMessage:
     return RawMessage(tensors, [Span(0, source.size)], onnx.ModelProto.DESCRIPTOR)
 
 
-class _Comparison:
+class _FieldComparer:
     def __init__(self, has_external_data: bool) -> None:
-        self._has_external_data = has_external_data  # Then equal bytes may still hide a change.
+        self._has_external_data = has_external_data  # With it, equal bytes may hide a change.
 
     def messages(
         self, left: RawMessage, right: RawMessage, place: str, prefix: str, depth: int
@@ -54,7 +56,7 @@ class _Comparison:
         here = join_places(place, prefix.rstrip(".")) or "model"
         is_tensor = left.descriptor.name == "TensorProto"
         if is_tensor:
-            yield from tensor_differences(left, right, here)
+            yield from _tensor_differences(left, right, here)
         for number in sorted(ours.keys() | theirs.keys()):
             first, second = ours[number], theirs[number]
             if number == UNKNOWN:
@@ -71,17 +73,11 @@ class _Comparison:
                 is_value = left.descriptor.name == "AttributeProto" and 2 <= number <= 9
                 yield from _scalars(*values, field, here if is_value else join_places(place, name))
             elif is_repeated(field):
-                lists = (
-                    [m.child([s], field) for s in spans]
-                    for m, spans in ((left, first), (right, second))
-                )
-                yield from self._lists(next(lists), next(lists), place, name, depth)
+                items = [left.child([span], field) for span in first]
+                others = [right.child([span], field) for span in second]
+                yield from self._lists(items, others, place, name, depth)
             elif first and second:
-                inner = (
-                    "graph."
-                    if field.message_type.name == "GraphProto" and name == "g"
-                    else name + "."
-                )
+                inner = "graph." if name == "g" else f"{name}."
                 children = (left.child(first, field), right.child(second, field))
                 yield from self.messages(*children, place, inner, depth + 1)
             elif first or second:
@@ -90,32 +86,21 @@ class _Comparison:
     def _lists(
         self, left: list[RawMessage], right: list[RawMessage], place: str, field: str, depth: int
     ) -> Iterator[Difference]:
-        for first, second in _pairs(left, right):
-            index, item = (
-                (first, left[first]) if first is not None else (second or 0, right[second or 0])
-            )
-            is_pair = first is not None and second is not None
-            inner = (
-                list(self.messages(item, right[second or 0], "", "", depth + 1)) if is_pair else []
-            )
-            if is_pair and not inner:
-                continue
-            name = item.name()
+        for first, second in _aligned(left, right):
+            index, item = (first, left[first]) if first >= 0 else (second, right[second])
+            if first >= 0 and second >= 0:
+                differences = list(self.messages(item, right[second], "", "", depth + 1))
+            else:
+                differences = [_only_in(first >= 0, "")]
+            name = item.name() if differences else ""
             step = attribute_place(name) if field == "attribute" else item_place(field, index, name)
-            here = join_places(place, step)
-            if not is_pair:
-                yield _only_in(first is not None, here)
-            for found in inner:
-                path = join_places(here, "" if found.path == "model" else found.path)
-                yield Difference(
-                    path, found.description, found.differing_elements, found.largest_error
-                )
+            for found in differences:
+                inner = "" if found.path == "model" else found.path
+                yield replace(found, path=join_places(place, step, inner))
 
 
-def _pairs(
-    left: list[RawMessage], right: list[RawMessage]
-) -> Iterator[tuple[int | None, int | None]]:
-    """Pair by position. In lists of different length, line the equal items up first."""
+def _aligned(left: list[RawMessage], right: list[RawMessage]) -> Iterator[tuple[int, int]]:
+    """Pairs of positions, with -1 for none. Lists of different lengths line up by equal items."""
     if len(left) == len(right):
         yield from ((index, index) for index in range(len(left)))
         return
@@ -124,7 +109,7 @@ def _pairs(
         for side in (left, right)
     ]
     for _, a, a_end, b, b_end in SequenceMatcher(None, left_keys, right_keys).get_opcodes():
-        yield from zip_longest(range(a, a_end), range(b, b_end))
+        yield from zip_longest(range(a, a_end), range(b, b_end), fillvalue=-1)
 
 
 def _only_in(is_first: bool, path: str) -> Difference:
@@ -132,12 +117,10 @@ def _only_in(is_first: bool, path: str) -> Difference:
 
 
 def _scalars(left: list[Any], right: list[Any], field: Any, path: str) -> Iterator[Difference]:
-    if not is_repeated(field):
-        left, right = left[-1:], right[-1:]
-    if left == right:
+    if left == right or (not is_repeated(field) and left[-1:] == right[-1:]):  # The last counts.
         return
     if not is_repeated(field):
-        ours, theirs = [_show(side[0]) if side else "absent" for side in (left, right)]
+        ours, theirs = [_show(side[-1]) if side else "absent" for side in (left, right)]
         yield Difference(path, f"{ours} against {theirs}")
     elif max(len(left), len(right)) <= 8:
         ours, theirs = [", ".join(map(_show, side)) for side in (left, right)]
@@ -155,3 +138,56 @@ def _show(value: str | int | bytes) -> str:
         return quote(value) if isinstance(value, str) else str(value)
     (number,) = struct.unpack("<f" if len(value) == 4 else "<d", value)
     return f"nan(0x{value[::-1].hex()})" if math.isnan(number) else f"{number:.9g}"
+
+
+def _tensor_differences(left: RawMessage, right: RawMessage, path: str) -> Iterator[Difference]:
+    first, second = (side.tensors.tensor(side.spans) for side in (left, right))
+    is_alike = first.type == second.type and _is_whole(first) and _is_whole(second)
+    if is_alike:
+        count, error = _differing_elements(first, second)
+        if count:
+            largest = "" if first.element == STRING else f", by at most {error:.6g}"
+            description = f"{count:,} of {first.element_count:,} elements differ{largest}"
+            is_number = first.element != STRING and math.isfinite(error)
+            yield Difference(path, description, count, error if is_number else None)
+            return
+    ours, theirs = left.by_number(), right.by_number()
+    for name in sorted(DATA_FIELDS):
+        field = left.descriptor.fields_by_name[name]
+        a, b = ours[field.number], theirs[field.number]
+        if name == "string_data":
+            is_same = left.scalars(a, field) == right.scalars(b, field)
+        elif name == "raw_data":
+            is_same = bool(a) == bool(b) and same_bytes(left.chunks(a[-1:]), right.chunks(b[-1:]))
+        else:
+            is_same = same_bytes(left.chunks(a), right.chunks(b))
+        if not is_same:
+            cause = "the same elements, stored differently" if is_alike else "the data differs"
+            yield Difference(path, cause)
+            return
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    if isinstance(tensor.payload, payloads.Unavailable):
+        raise tensor.payload.error
+    try:
+        check_payload(tensor)
+    except InvalidModelError:
+        return False
+    return True
+
+
+def _differing_elements(left: Tensor, right: Tensor) -> tuple[int, float]:
+    if left.element == STRING:
+        return sum(a != b for a, b in zip(left.strings, right.strings, strict=True)), 0.0
+    count, largest, remaining = 0, 0.0, left.element_count
+    sides = (even_chunks(chunks_of(side.payload), CHUNK_BYTES) for side in (left, right))
+    for ours, theirs in zip(*sides, strict=True):
+        size = min(remaining, len(ours) * 8 // ELEMENTS[left.element].bits)
+        remaining -= size
+        if ours != theirs:
+            a, b = (elements_of(chunk, left.element, size) for chunk in (ours, theirs))
+            unequal = (a.view(np.uint8) != b.view(np.uint8)).reshape(size, -1).any(axis=1)
+            count += int(unequal.sum())
+            largest = max(largest, largest_error(a[unequal], b[unequal]))
+    return count, largest

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from ort_convert.results import Verification
 
-MOST_NAMED = 12
-
 
 class Verdict(IntEnum):
     SAME = 0
@@ -16,7 +14,7 @@ class Verdict(IntEnum):
 
 
 class Finding(NamedTuple):
-    """The graver one is the greater."""
+    """A verdict with its cause. Of two findings, `max` gives the graver one."""
 
     verdict: Verdict
     cause: str = ""
@@ -29,14 +27,13 @@ def unsure(cause: str) -> Finding:
     return Finding(Verdict.UNSURE, cause)
 
 
-def listed(items: list[str]) -> str:
-    more = len(items) - MOST_NAMED
-    return ", ".join(items[:MOST_NAMED]) + f" and {more:,} more" * (more > 0)
+def has_wrong_output(found: Verification) -> bool:
+    return any(output.judged and not output.matches for output in found.outputs)
 
 
 def concluded(found: Verification) -> Verification:
     """Set `ok`. One difference is a verdict, and what could not be judged is then only a note."""
-    if found.differences or any(output.judged and not output.matches for output in found.outputs):
+    if found.differences or has_wrong_output(found):
         notes = (*found.notes, *found.unjudged)
         return replace(found, ok=False, notes=notes, unjudged=(), needed_inputs=())
     return replace(found, ok=not found.unjudged)

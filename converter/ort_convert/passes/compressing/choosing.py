@@ -28,12 +28,12 @@ from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.jumps import jumping_values, upstream
 from ort_convert.passes.rewriting.noise import Value, home, is_trained
 from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.running.measures import LEAST_MASK
 from ort_convert.target.operators.releases import releases_from
 from ort_convert.target.operators.traits import Trait, has
 
 # The mean error that a form may leave, over the mean weight: some four times the usual.
 MOST_LOST = {"int4": 0.25, "int8": 0.05, "float16": 0.002}
-LEAST_MASK = 9e3  # A mask is -10000, perhaps with a bias. No trained table comes near that.
 WAVES = ("Sin", "Cos", "Tan")
 JUMPS = "the result reaches an operator that jumps, such as Floor, ArgMax or a comparison"
 BLOCK, FAST_BLOCK = 32, 128

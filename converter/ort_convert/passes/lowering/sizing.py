@@ -1,10 +1,10 @@
 """Fix what a model's inputs leave open: their sizes, and weights that an app may override."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from math import prod
 
-from ort_convert.errors import ConvertError, Reporter, item_place, quote
+from ort_convert.errors import ConvertError, Reporter, item_place, listed, quote
 from ort_convert.graph.model import Graph
 from ort_convert.graph.value_types import Shape, Sizing, TensorType, describe_shape, shape_of
 from ort_convert.graph.walk import all_graphs, node_place
@@ -23,14 +23,9 @@ def check_names(
     kinds = (("dimension", sizing.dims, dimensions), ("input", sizing.shapes, inputs))
     for kind, given, known in kinds:
         for name in sorted(set(given) - set(known)):
-            listing = f"There are {_listed(known)}" if known else "None has a name: use --shape"
+            names = listed(known, most=MOST_LISTED)
+            listing = f"There are {names}" if known else "None has a name: use --shape"
             raise ConvertError(f"{owner} no {kind} {quote(name)}. {listing}.")
-
-
-def _listed(names: Iterable[str]) -> str:
-    quoted = list(map(quote, names))
-    more = len(quoted) - MOST_LISTED
-    return ", ".join(quoted[:MOST_LISTED]) + f" and {more:,} more" * (more > 0)
 
 
 def fix_sizes(graph: Graph, sizing: Sizing) -> dict[str, int]:

@@ -8,8 +8,9 @@ import pytest
 
 import ort_convert
 from ort_convert import ConvertError
+from ort_convert.running.samples import Samples
 from tests.examining.verifying.support import against, unary
-from tests.support import floats, model, posix, save
+from tests.support import floats, model, posix, save, tables
 
 TEXT = """g (float[N, 3] x, int64[N, T] ids) => (float[N, 3] y, int64[N, T] z) {{
     y = {}(x) z = Neg(ids) }}"""
@@ -113,3 +114,25 @@ def test_one_array_without_a_name_is_the_only_input():
 def test_sizes_for_made_up_inputs_do_not_bind_given_ones():
     source = unary("y = Neg(x)")
     assert against(source, source, inputs={"x": floats(2, 6)}, dims={"N": 5}).ok
+
+
+def samples_of(given):
+    return Samples(given, tables(ort_convert.dumps(model(TEXT.format("Relu")))).graph)
+
+
+def test_a_generator_can_be_read_again_in_any_order():
+    samples = samples_of({"x": np.float64(X[0] * n), "ids": IDS} for n in range(3))
+    assert [sample.label for sample in samples.all] == ["sample 0", "sample 1", "sample 2"]
+    for n in (2, 0, 1, 2):
+        np.testing.assert_equal(samples.all[n].read(), {"x": X * n, "ids": IDS})
+    assert samples.all[0].read()["x"].dtype == np.float32
+    assert 'Input "x" was given its batch axis.' in samples.notes
+
+
+@pytest.mark.parametrize(
+    ("sample", "cause"),
+    [((X, IDS), "give a mapping"), ({}, "give a mapping"), ({"x": floats(1, 4)}, "has the shape")],
+)
+def test_a_wrong_item_of_an_iterable_is_named_at_once(sample, cause):
+    with pytest.raises(ConvertError, match=f"^sample 1: .*{cause}"):
+        samples_of([{"x": X, "ids": IDS}, sample])

@@ -1,11 +1,12 @@
-"""What a graph tells of its runs: the roles of values, and whether chance enters."""
+"""What a graph computes from what, and so which roles its inputs play."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import product
 
 from ort_convert.graph.elements import ELEMENTS
 from ort_convert.graph.model import Function, FunctionKey, Graph, Model, Node, OnnxModel
+from ort_convert.graph.walk import all_graphs, names_read, sorted_nodes
 from ort_convert.target.operators.traits import Trait, op_types_with
 
 # Per operator, the operands whose values set the size of its output or the number of its rounds.
@@ -20,6 +21,7 @@ WORK_OPERANDS = {
     "Resize": (1, 2, 3),
 }
 DIVISORS = {"Div": (1,), "Mod": (1,)}
+# These operands tell a recurrent layer how much to read, and fused attention how full its cache is.
 LENGTH_OPERANDS = {**dict.fromkeys(("GRU", "LSTM", "RNN"), (4,)), "ReverseSequence": (1,)}
 CACHE_LENGTH_OPERANDS = {"GroupQueryAttention": (5, 6)}
 # Per operator, how many leading operands lend their values to the output. The rest shape it.
@@ -32,13 +34,50 @@ SHAPERS = {
 RANDOM_OPERATORS = op_types_with(Trait.RANDOM)
 
 
-def draws(node: Node) -> bool:
-    is_training = node.operation.label == "Dropout" and any(node.inputs[2:])  # Or it may be.
-    return is_training or node.operation.op_type in RANDOM_OPERATORS
+def draws_random(node: Node) -> bool:
+    may_train = node.operation.label == "Dropout" and any(node.inputs[2:])
+    return may_train or node.operation.op_type in RANDOM_OPERATORS
 
 
 def is_random(model: Model) -> bool:
-    return any(map(draws, _all_nodes(model)))
+    return any(map(draws_random, _all_nodes(model)))
+
+
+def with_inner(node: Node) -> list[Node]:
+    """A node, and the nodes of its subgraphs at any depth."""
+    graphs = (graph for body in node.operation.subgraphs for graph in all_graphs(body.value))
+    return [node, *(inner for graph in graphs for inner in graph.nodes)]
+
+
+class DataFlow:
+    """The nodes of a main graph that depend on the inputs or on chance, in running order."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = sorted_nodes(graph, (), "", lambda problem: None)
+        self.varying = self.values_after(draws_random, {*graph.inputs} - {*graph.constant_names})
+        self.nodes = [node for node in self.nodes if not self.varying.isdisjoint(node.outputs)]
+        self.producers = {name: node for node in self.nodes for name in node.outputs if name}
+        self._places = {node: place for place, node in enumerate(self.nodes)}
+
+    def nodes_before(self, name: str, starts: Collection[str] = ()) -> list[Node]:
+        """The nodes that compute a value, from the nearest values among `starts`."""
+        found: set[Node] = set()
+        pending = [name]
+        while pending:
+            node = self.producers.get(pending.pop())
+            if node and node not in found:
+                found.add(node)
+                if node.operation.label not in SHAPE_READERS:
+                    pending += (read for read in names_read(node) if read not in starts)
+        return sorted(found, key=self._places.__getitem__)
+
+    def values_after(self, is_start: Callable[[Node], bool], also: Iterable[str] = ()) -> set[str]:
+        """The values that such nodes make, those in `also`, and all that is computed from them."""
+        found = set(also)
+        for node in self.nodes:
+            if any(map(is_start, with_inner(node))) or not found.isdisjoint(names_read(node)):
+                found.update(filter(None, node.outputs))
+        return found
 
 
 def _functions(model: Model) -> dict[FunctionKey, Function]:
@@ -47,7 +86,7 @@ def _functions(model: Model) -> dict[FunctionKey, Function]:
 
 def _all_nodes(model: Model, flags: Mapping[str, bool] = {}) -> list[Node]:
     graphs = [model.graph, *(function.body for function in _functions(model).values())]
-    for graph in graphs:  # It grows.
+    for graph in graphs:  # The list grows on the way.
         graphs += [body for node in graph.nodes for body in _bodies(node, flags)]
     return [node for graph in graphs for node in graph.nodes]
 
@@ -57,53 +96,35 @@ def _is_decided(node: Node, flags: Mapping[str, bool]) -> bool:
 
 
 def _bodies(node: Node, flags: Mapping[str, bool]) -> list[Graph]:
-    """Without the branch that a flag rules out."""
-    unused = ""
+    """A node's subgraphs, without the branch that a known condition in `flags` rules out."""
     if _is_decided(node, flags):
-        unused = "else_branch" if flags[node.inputs[0]] else "then_branch"
-    return [attribute.value for attribute in node.operation.subgraphs if attribute.name != unused]
+        return [node.operation.get("then_branch" if flags[node.inputs[0]] else "else_branch")]
+    return [attribute.value for attribute in node.operation.subgraphs]
 
 
 def steering_values(model: Model) -> set[str]:
-    """Those that decide how much time or memory a run takes, as a speed or a trip count does."""
-    bodies = (
-        body
-        for node in _all_nodes(model)
-        if node.operation.label == "Loop"
-        for body in _bodies(node, {})
-    )
-    conditions = [name for body in bodies for name in body.outputs[:1]]
-    return _upstream(
-        [*_operands(model, WORK_OPERANDS), *conditions], _origins(model, SHAPE_READERS)
-    )
+    """The values that decide how much time or memory a run takes, as a trip count does."""
+    loops = (node for node in _all_nodes(model) if node.operation.label == "Loop")
+    conditions = [name for loop in loops for body in _bodies(loop, {}) for name in body.outputs[:1]]
+    names = [*_operands(model, WORK_OPERANDS), *conditions]
+    return upstream(names, origins_of(model, SHAPE_READERS))
 
 
-def length_values(model: Model) -> set[str]:
-    """Those that tell a recurrent layer how much of each sequence to read."""
-    return _upstream(_operands(model, LENGTH_OPERANDS), _origins(model, SHAPE_READERS))
-
-
-def cache_length_values(model: Model) -> set[str]:
-    """Those that tell fused attention how full its cache is. The kernel indexes by them."""
-    return _upstream(_operands(model, CACHE_LENGTH_OPERANDS), _origins(model, SHAPE_READERS))
+def values_reaching(model: Model, slots: Mapping[str, tuple[int, ...]]) -> set[str]:
+    """The values that flow into those operands, such as `LENGTH_OPERANDS`."""
+    return upstream(_operands(model, slots), origins_of(model, SHAPE_READERS))
 
 
 def dividing_values(model: Model) -> set[str]:
-    """Those that may end up as an integer divisor. Older releases crash on a zero there."""
+    """The values that may end up as an integer divisor. Older releases crash on a zero there."""
 
     def is_float(node: Node) -> bool:
         target = ELEMENTS.get(node.operation.get("to")) if node.operation.label == "Cast" else None
         return target is not None and "int" not in target.name
 
     gathers = dict.fromkeys(("Gather", "GatherBlockQuantized", "GatherElements", "GatherND"), 1)
-    origins = _origins(model, SHAPE_READERS | gathers, ignored=is_float)
-    return _upstream(_operands(model, DIVISORS), origins)
-
-
-def tracer(model: Model, flags: Mapping[str, bool], values_only: bool) -> Callable[[str], set[str]]:
-    """Maps a value to all that it is computed from, given the conditions in `flags`."""
-    origins = _origins(model, SHAPERS if values_only else {}, flags)
-    return lambda name: _upstream([name], origins)
+    origins = origins_of(model, SHAPE_READERS | gathers, ignored=is_float)
+    return upstream(_operands(model, DIVISORS), origins)
 
 
 def _operands(model: Model, slots: Mapping[str, tuple[int, ...]]) -> list[str]:
@@ -115,8 +136,8 @@ def _operands(model: Model, slots: Mapping[str, tuple[int, ...]]) -> list[str]:
     ]
 
 
-def _upstream(names: Iterable[str], origins: Mapping[str, list[str]]) -> set[str]:
-    """All that flows into those values. Names that scopes share only make the set too large."""
+def upstream(names: Iterable[str], origins: Mapping[str, list[str]]) -> set[str]:
+    """All that flows into those values. A name that two scopes share can only enlarge the set."""
     found, pending = {""}, list(names)
     while pending:
         if (name := pending.pop()) not in found:
@@ -125,13 +146,13 @@ def _upstream(names: Iterable[str], origins: Mapping[str, list[str]]) -> set[str
     return found
 
 
-def _origins(
+def origins_of(
     model: Model,
     followed: Mapping[str, int],
     flags: Mapping[str, bool] = {},
     ignored: Callable[[Node], bool] = lambda node: False,
 ) -> dict[str, list[str]]:
-    """What each value is computed from. Of the operators in `followed`, so many operands count."""
+    """What each value is computed from. `followed` says how many of a node's operands count."""
     origins = defaultdict(list)
     for node in _all_nodes(model, flags):
         count = 0 if ignored(node) or _is_decided(node, flags) else None

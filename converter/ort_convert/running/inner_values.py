@@ -1,30 +1,30 @@
 """Run a model for its inner values, and with other values in their place."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
-from ort_convert.examining.verifying.exact import made_exact
-from ort_convert.examining.verifying.feeds import Feeds
-from ort_convert.examining.verifying.flow import Flow
-from ort_convert.examining.verifying.running import Run
 from ort_convert.graph.elements import BFLOAT16, STRING
-from ort_convert.graph.model import Graph, Model, Node, Operation
+from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel
+from ort_convert.graph.streams.source import StrPath
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, defined_names, make_node_names_unique, renamed
+from ort_convert.running.dataflow import DataFlow
+from ort_convert.running.session import Session, Values
+from ort_convert.target.checks.wiring import wire
 from ort_convert.target.operators.catalogue import find_schema
 
-FED = "ort_convert/fed/"
+FED = "ort_convert/fed/"  # The prefix of an input that stands in for an inner value.
 
 
-class Inner:
-    """A model whose values all have types. Its latest sessions are kept for the next sample."""
+class InnerValues:
+    """The values of a draft's model or a wired one. The latest sessions serve the next sample."""
 
-    def __init__(self, model: Model, load: Callable[[Model], Run]) -> None:
-        self.model, self._load = model, load
-        self.graph, self.flow = model.graph, Flow(model.graph)
-        kinds = ((name, self.graph.types.get(name)) for name in self.flow.makers)
+    def __init__(self, model: Model, name: str = "the model", library: StrPath | None = None):
+        self.model, self._name, self._library = model, name, library
+        self.graph, self.flow = model.graph, DataFlow(model.graph)
+        kinds = ((name, self.graph.types.get(name)) for name in self.flow.producers)
         # The element types of the computed values that the runtime can hand over as numbers.
         self.tensors = {
             name: kind.element
@@ -33,47 +33,42 @@ class Inner:
             if kind.element != STRING
         }
         self._session = lru_cache(2)(self._new_session)
-        self._taking = lru_cache(1)(self._with_branches)
+        self._inlined = lru_cache(1)(self._inline_branches)
 
-    def values(
-        self, feeds: Feeds, names: Iterable[str], fed: Mapping[str, Any] = {}
-    ) -> dict[str, Any]:
+    def run(self, feeds: Values, names: Iterable[str], fed: Mapping[str, Any] = {}) -> Values:
         """These values and the outputs. A node that reads a value in `fed` gets it from there."""
-        run = self._session(tuple(dict.fromkeys([*self.graph.outputs, *names])), tuple(fed))
-        return run(feeds | {FED + name: value for name, value in fed.items()}, None)
+        session = self._session(tuple(dict.fromkeys([*self.graph.outputs, *names])), tuple(fed))
+        return session.run(feeds | {FED + name: value for name, value in fed.items()})
 
-    def along(self, feeds: Feeds) -> "Inner":
+    def without_ifs(self, feeds: Values) -> "InnerValues":
         """The model with each If replaced by the branch that these inputs take."""
         conditions = [node.inputs[0] for node in self.flow.nodes if node.operation.label == "If"]
         if not conditions:
             return self
-        found = feeds if feeds.keys() >= set(conditions) else self.values(feeds, conditions)
-        return self._taking(frozenset(name for name in conditions if found[name])).along(feeds)
+        found = feeds if feeds.keys() >= set(conditions) else self.run(feeds, conditions)
+        return self._inlined(frozenset(n for n in conditions if found[n])).without_ifs(feeds)
 
-    @cached_property
-    def exact(self) -> "Inner":
-        return Inner(self._model_of(made_exact(self.graph)), self._load)
-
-    def _model_of(self, graph: Graph) -> Model:
+    def with_graph(self, graph: Graph) -> "InnerValues":
         model = copy(self.model)
         model.graph = graph
-        return model
+        return InnerValues(model, self._name, self._library)
 
-    def _new_session(self, outputs: tuple[str, ...], fed: tuple[str, ...]) -> Run:
-        cuts = {name: FED + name for name in fed}
-        graph = renamed(self.graph, lambda name: cuts.get(name, name))
+    def _new_session(self, outputs: tuple[str, ...], fed: tuple[str, ...]) -> Session:
+        model, inputs = copy(self.model), {name: FED + name for name in fed}
+        model.graph = graph = renamed(self.graph, lambda name: inputs.get(name, name))
         for node, original in zip(graph.nodes, self.graph.nodes, strict=True):
             node.outputs = original.outputs
-        graph.inputs += cuts.values()
+        graph.inputs += inputs.values()
         graph.outputs = list(outputs)
         graph.types |= self.graph.types
-        graph.types |= {cuts[name]: TensorType(self.tensors[name], None) for name in fed}
+        graph.types |= {inputs[name]: TensorType(self.tensors[name], None) for name in fed}
         make_node_names_unique(graph.nodes)
         for each in all_graphs(graph):
             each.name = each.name or "graph"  # ONNX demands a name.
-        return self._load(self._model_of(graph))
+        runnable = wire(model) if isinstance(model, OrtModel) else model
+        return Session(runnable, self._name, library=self._library)
 
-    def _with_branches(self, true_conditions: frozenset[str]) -> "Inner":
+    def _inline_branches(self, true_conditions: frozenset[str]) -> "InnerValues":
         graph = renamed(self.graph, str)
         schema = find_schema("", "Identity", self.model.opsets[""])
         assert schema
@@ -82,7 +77,7 @@ class Inner:
             if self.flow.varying.isdisjoint(node.outputs):
                 continue
             name = "then_branch" if node.inputs[0] in true_conditions else "else_branch"
-            branch = _apart(node.operation.get(name), defined_names(graph), node.outputs[0])
+            branch = _without_clashes(node.operation.get(name), graph, node.outputs[0])
             ends = zip(branch.outputs, node.outputs, strict=True)
             nodes = branch.nodes + [Node(identity, [x], [y], node.name) for x, y in ends if y]
             for each in nodes:
@@ -92,10 +87,10 @@ class Inner:
             graph.initializers += branch.initializers
             graph.sparse_initializers += branch.sparse_initializers
             graph.types = branch.types | graph.types
-        return Inner(self._model_of(graph), self._load)
+        return self.with_graph(graph)
 
 
-def _apart(branch: Graph, taken: set[str], suffix: str) -> Graph:
+def _without_clashes(branch: Graph, outer: Graph, suffix: str) -> Graph:
     """The branches of different If nodes may use the same names."""
-    clashing = defined_names(branch) & taken - {""}
+    clashing = defined_names(branch) & defined_names(outer) - {""}
     return renamed(branch, lambda name: f"{name}/{suffix}" if name in clashing else name)
