@@ -11,6 +11,7 @@ from ort_convert.formats.ort.reader import Reader
 from ort_convert.formats.supplement.footer import damaged_supplement
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams.payloads import (
+    COPY_SIZE,
     Computed,
     FileRange,
     Payload,
@@ -44,8 +45,9 @@ def check_tensors(source: Source, rows: bytes) -> None:
         if position < reached or position + length > source.size:
             raise damaged_supplement("its checksums overlap, or lie outside the file")
         reached = position + length
+        data = FileRange(source, position, length)
         is_as_long = source.read(position - 4, 4) == length.to_bytes(4, "little")
-        if not is_as_long or checksum(FileRange(source, position, length).chunks()) != expected:
+        if not is_as_long or checksum(data.chunks(COPY_SIZE)) != expected:
             changed.append(position)
     if changed:
         raise _changed(source, changed)

@@ -9,6 +9,7 @@ from ort_convert.graph.streams.progress import ONE_WEIGHT, with_progress
 from ort_convert.graph.streams.source import SideFile, Source
 
 CHUNK_SIZE = 1 << 20
+COPY_SIZE = 1 << 18  # So many bytes are still in the cache when they are summed and written.
 SIZE_LIMIT = 2**31 - 1  # Protobuf and FlatBuffers both stop short of 2 GiB.
 
 
@@ -128,7 +129,7 @@ def chunks_of(payload: Payload) -> Iterable[bytes]:
 
 def all_chunks(pieces: Iterable[Payload]) -> Iterator[bytes]:
     for piece in pieces:
-        yield from chunks_of(piece)
+        yield from piece.chunks(COPY_SIZE) if isinstance(piece, FileRange) else chunks_of(piece)
 
 
 def joined(pieces: Iterable[Payload]) -> bytes:
