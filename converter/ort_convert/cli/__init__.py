@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import sys
 from collections.abc import Sequence
 
 from ort_convert import __version__
@@ -25,6 +26,7 @@ GC_THRESHOLD = 4_000_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="ort-convert",
         description="Convert between ONNX and ORT, the format of ONNX Runtime's mobile builds.",
@@ -37,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         name = command.__name__.rpartition(".")[2].replace("_", "-")
         subparser = subparsers.add_parser(name, help=command.HELP, description=command.HELP)
         subparser.set_defaults(command=command, usage_error=subparser.error)
-        command.add_arguments(subparser)
+        if name in argv:  # Setting up the flags of all commands would slow every start.
+            command.add_arguments(subparser)
     arguments = parser.parse_args(argv)
     return run_command(lambda: arguments.command.run(arguments))
 

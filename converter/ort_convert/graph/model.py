@@ -105,8 +105,6 @@ class Attribute:
 class Operation:
     """What a node computes. Nodes that compute the same share one, and the work done on it."""
 
-    __slots__ = ("attributes", "domain", "op_type", "overload", "since_version", "subgraphs")
-
     def __init__(
         self,
         op_type: str,
@@ -120,11 +118,8 @@ class Operation:
         self.domain = domain
         self.since_version = since_version  # 0 until the schema is looked up.
         self.overload = overload
+        self.label = f"{domain}.{op_type}" if domain else op_type
         self.subgraphs = [a for a in attributes if a.kind == Kind.GRAPH and a.value is not None]
-
-    @property
-    def label(self) -> str:
-        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
     @property
     def identifier(self) -> str:

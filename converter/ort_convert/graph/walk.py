@@ -57,7 +57,7 @@ def placed_graphs(graph: G, place: str = "", depth: int = 0) -> Iterator[tuple[G
 def all_graphs(graph: G) -> list[G]:
     """As `placed_graphs`, without the cost of encoding out each place."""
     graphs = [graph]
-    for node in graph.nodes:
+    for node in [node for node in graph.nodes if node.operation.subgraphs]:
         for attribute in node.operation.subgraphs:
             graphs += all_graphs(attribute.value)
     return graphs

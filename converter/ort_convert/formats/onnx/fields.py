@@ -34,13 +34,15 @@ def malformed(offset: int, fault: str) -> InvalidModelError:
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
     """Return the value and the position behind it. Raises IndexError where it does not end."""
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = data[at]
+    value = data[at]
+    if value < 128:
+        return value, at + 1
+    value &= 127
+    for shift in (7, 14, 21, 28, 35, 42, 49, 56, 63):
         at += 1
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value, at
+        value |= (data[at] & 127) << shift
+        if data[at] < 128:
+            return value, at + 1
     raise IndexError("a varint has at most ten bytes")
 
 
@@ -65,11 +67,7 @@ def _field(source: Source, start: int, end: int) -> tuple[int, int, int]:
             tag, at = read_varint(header, 0)
         wire_type = tag & 7
         if wire_type == DELIMITED:
-            length = header[at]
-            if length < 128:
-                at += 1
-            else:
-                length, at = read_varint(header, at)
+            length, at = read_varint(header, at)
         elif wire_type == VARINT:
             _, stop = read_varint(header, at)
             length = stop - at
@@ -110,6 +108,8 @@ def _skip_group(source: Source, start: int, end: int) -> int:
 
 
 def varint(value: int) -> bytes:
+    if 0 <= value < 128:
+        return value.to_bytes(1, "little")
     value &= 2**64 - 1
     encoded = bytearray()
     while value > 127:

@@ -16,7 +16,7 @@ TRACE_KEY = re.compile(r"pkg\..*\.(?:stack_?trace|\w*traceback|callsite)")  # Py
 # tf2onnx's doc string. It becomes one line of a longer one where onnx.compose merges graphs.
 CONVERTED_FROM = re.compile(rf"^converted from {ABSOLUTE}.*", re.MULTILINE)
 # Every trace below the model's own metadata has one of these, which are quick to search for.
-HINTS = (b'", line ', b"): ", b".py:", b"trace", b"callsite", b"converted from ")
+HINTS = (b'", line ', b"): ", b".py:", b"pkg.", b"converted from ")
 
 # An exporter is known by an entry of the model's metadata: its key, and how its value starts.
 ULTRALYTICS, OLIVE = ("description", "Ultralytics "), ("olive_version", "")

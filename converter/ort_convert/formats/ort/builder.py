@@ -25,6 +25,7 @@ TERMINATORS = (b"\0\0\0\0", b"\0\0\0", b"\0\0", b"\0")  # By a string's length m
 
 pack_word = struct.Struct("<I").pack
 pack_two_words = struct.Struct("<II").pack
+pack_three_words = struct.Struct("<III").pack
 
 
 def alignment_for(length: int) -> int:
@@ -97,10 +98,7 @@ class Builder:
     def shared(self, save: Callable[["Builder", K], Ref], items: Sequence[K]) -> list[Ref]:
         """Save each distinct item once, however often and wherever it occurs."""
         saved = self._shared.setdefault(save, {})
-        for item in dict.fromkeys(items):
-            if item not in saved:
-                saved[item] = save(self, item)
-        return list(map(saved.__getitem__, items))
+        return [saved.get(item) or saved.setdefault(item, save(self, item)) for item in items]
 
     def string(self, text: str) -> Ref:
         return self._strings.get(text) or self.strings((text,))[0]
@@ -133,7 +131,7 @@ class Builder:
         return self._append(struct.pack(f"<{count + 1}I", count, *offsets))
 
     def string_vectors(self, lists: Iterable[Sequence[str]]) -> list[Ref]:
-        """One vector per list. Most have a single string that is saved already."""
+        """One vector per list. Most have one or two strings that are saved already."""
         known, append = self._strings, self._chunks.append
         refs = []
         for texts in lists:
@@ -142,6 +140,10 @@ class Builder:
             elif len(texts) == 1 and (ref := known.get(texts[0])):
                 self._size = size = self._size + 8
                 append(pack_two_words(1, size - 4 - ref))
+                refs.append(size)
+            elif len(texts) == 2 and (ref := known.get(texts[0])) and (last := known.get(texts[1])):
+                self._size = size = self._size + 12
+                append(pack_three_words(2, size - 4 - ref, size - 8 - last))
                 refs.append(size)
             else:
                 refs.append(self.vector(self.strings(texts)))

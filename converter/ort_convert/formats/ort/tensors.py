@@ -23,7 +23,7 @@ def load_dims(table: Table, owner: str) -> tuple[int, ...]:
 def save_tensors(builder: Builder, tensors: Sequence[Tensor]) -> list[Ref]:
     numeric = [tensor for tensor in tensors if tensor.element != STRING]
     textual = [tensor for tensor in tensors if tensor.element == STRING]
-    raw_data = [builder.payload(tensor.payload) for tensor in numeric]
+    raw_data = builder.shared(Builder.payload, [tensor.payload for tensor in numeric])
     string_data = builder.string_vectors([tensor.strings for tensor in textual])
     saved = (
         iter(_save_alike(builder, numeric, raw_data=raw_data)),

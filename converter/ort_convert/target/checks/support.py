@@ -7,7 +7,7 @@ from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.formats.ort.models import FLOAT8_VERSION
 from ort_convert.graph.elements import FIRST_FLOAT8, element_name
 from ort_convert.graph.model import Graph, Model, Node, OrtModel, Tensor
-from ort_convert.graph.value_types import TensorType, innermost
+from ort_convert.graph.value_types import TensorType, innermost, type_name
 from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.target.checks.wiring import schema_of
 from ort_convert.target.faults import FAULTS_BY_LABEL, faults_of
@@ -113,12 +113,12 @@ def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
         yield ReleaseNeed(
             releases, f"lacks format version {model.format_version}", "Convert it again"
         )
-    elements, runnable = set(), set[object]()
+    elements, runnable, lacking = set(), set[object](), set[Node]()
     constants: dict[str, Tensor] = {}
     for graph, place, _ in placed_graphs(model.graph):
         constants |= {tensor.name: tensor for tensor in graph.initializers}
-        yield from _kernel_needs(graph, place, model, target, runnable)
-        yield from _fault_needs(graph, place, target, constants, runnable)
+        yield from _kernel_needs(graph, place, model, target, runnable, lacking)
+        yield from _fault_needs(graph, place, target, constants, lacking)
         for record in saved_fusions(graph):
             lack = f"cannot replay the saved fusion {quote(record.action)}"
             remedy = "Run `strip`, then `to-ort` with -o, to drop it"
@@ -131,19 +131,25 @@ def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
 
 
 def _kernel_needs(
-    graph: Graph, place: str, model: Model, target: Target, runnable: set[object]
+    graph: Graph,
+    place: str,
+    model: Model,
+    target: Target,
+    runnable: set[object],
+    lacking: set[Node],
 ) -> Iterator[ReleaseNeed]:
-    """Nodes that run are given once for each kind, and the others each with its place."""
+    """Nodes that run are given once for each kind. The others are each given, and `lacking`."""
+    name_of = {name: type_name(found) for name, found in graph.types.items()}.get
     for node in graph.nodes:
-        if (key := _key(node, graph)) in runnable:
+        kind = (node.operation, *map(name_of, node.inputs), "->", *map(name_of, node.outputs))
+        if kind in runnable:
             continue
         signature = signature_of(node, graph.types)
-        if (node.operation, signature) in runnable:
-            runnable.add(key)
-        elif (releases := _releases(node, signature, model, target)) & target.release:
-            runnable.update((key, (node.operation, signature)))
+        if (releases := _releases(node, signature, model, target)) & target.release:
+            runnable.add(kind)
             yield ReleaseNeed(releases)
         else:
+            lacking.add(node)
             lack, remedy = _missing_kernel(node, signature, model, target)
             widened = _releases(node, signature.widened(), model, target) & target.release
             lacks_casts = bool(widened) and not place
@@ -152,12 +158,8 @@ def _kernel_needs(
             )
 
 
-def _key(node: Node, graph: Graph) -> object:
-    return (node.operation, len(node.inputs), *map(graph.types.get, (*node.inputs, *node.outputs)))
-
-
 def _fault_needs(
-    graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor], runnable: set[object]
+    graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor], lacking: set[Node]
 ) -> Iterator[ReleaseNeed]:
     """Only of nodes that have a kernel: the attributes of others may be of any kind."""
     suspects = (node for node in graph.nodes if node.operation.label in FAULTS_BY_LABEL)
@@ -165,7 +167,7 @@ def _fault_needs(
     replayed = ((conv, fused) for _, conv, fused in replayed_convolutions(graph))
     types = known_types(graph)
     for node, operation in (*written, *replayed):
-        if _key(node, graph) not in runnable:
+        if node in lacking:
             continue
         use = TypedNode(operation, node.inputs, types.get, constants.get, node.outputs)
         for fault in faults_of(use, target.platform):
