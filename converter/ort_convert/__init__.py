@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from ort_convert.api.verify import diff, verify
     from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
     from ort_convert.examining.inspecting.summary import Summary
-    from ort_convert.results import (
+    from ort_convert.findings import (
         Difference,
         Profile,
-        Report,
         RequiredOperators,
         Validation,
         Verification,
     )
+    from ort_convert.results import Report
 
 __version__ = "0.3.0"
 __all__ = [
@@ -55,14 +55,8 @@ __all__ = [
 _HOMES = {
     "examining.inspecting.summary": ("Summary",),
     "errors": ("ConvertError", "InvalidModelError", "UnsupportedModelError"),
-    "results": (
-        "Difference",
-        "Profile",
-        "Report",
-        "RequiredOperators",
-        "Validation",
-        "Verification",
-    ),
+    "findings": ("Difference", "Profile", "RequiredOperators", "Validation", "Verification"),
+    "results": ("Report",),
     "api.batch.converting": ("convert_all",),
     "api.configs": ("required_operators",),
     "api.convert": ("dumps", "load", "loads", "strip", "to_onnx", "to_ort"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from ort_convert.api.batch.shared_sizes import with_shared_sizes
 from ort_convert.errors import InvalidModelError, join_places, naming
+from ort_convert.findings import RequiredOperators
 from ort_convert.formats.storage.folders import find_models
 from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify, is_model
 from ort_convert.formats.storage.onnx_file import read_onnx
@@ -15,7 +16,6 @@ from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.encoding import side_paths
 from ort_convert.pipeline.options import Options, taking_options
 from ort_convert.pipeline.stages import lower
-from ort_convert.results import RequiredOperators
 from ort_convert.target.builds.build import ReducedBuild
 from ort_convert.target.builds.build_reading import read_as_build
 from ort_convert.target.builds.operator_config import OperatorConfig, parse_config

@@ -8,12 +8,12 @@ from ort_convert.examining.inspecting.dot import to_dot
 from ort_convert.examining.inspecting.summary import Summary, as_written, read_either, summarize
 from ort_convert.examining.inspecting.validation import refuse_sizes, validate_source
 from ort_convert.examining.inspecting.weights import Weights, mapped
+from ort_convert.findings import Validation
 from ort_convert.formats.onnx.arrays import Array
 from ort_convert.formats.storage.inputs import ModelInput, open_input
 from ort_convert.graph.model import OrtModel
 from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
-from ort_convert.results import Validation
 from ort_convert.target.providers.estimate import partition_numbers
 
 

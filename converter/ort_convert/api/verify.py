@@ -13,6 +13,7 @@ from ort_convert.api.convert import to_onnx
 from ort_convert.api.verify_folders import verify_folders
 from ort_convert.errors import ChangedTensorError, ConvertError, InvalidModelError, naming, quote
 from ort_convert.examining.verifying.verdicts import concluded, has_wrong_output
+from ort_convert.findings import Difference, Verification
 from ort_convert.formats.storage.external import SideFiles, holds_ranges
 from ort_convert.formats.storage.formats import identify, require_ort
 from ort_convert.formats.storage.ort_file import check_not_cut_off, read_ort
@@ -22,7 +23,7 @@ from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.graph.streams.progress import listening
 from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
-from ort_convert.results import Difference, Progress, Verification
+from ort_convert.results import Progress
 from ort_convert.running.session import installed_release
 from ort_convert.target.operators.releases import RELEASES
 

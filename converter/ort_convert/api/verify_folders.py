@@ -7,7 +7,7 @@ from pathlib import Path
 from ort_convert.api.batch.jobs import plan_jobs
 from ort_convert.errors import ConvertError, describe_error, join_places
 from ort_convert.examining.verifying.verdicts import concluded
-from ort_convert.results import Difference, Verification
+from ort_convert.findings import Difference, Verification
 
 
 def verify_folders(

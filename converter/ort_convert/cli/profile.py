@@ -11,7 +11,7 @@ from ort_convert.cli.tables import Section, print_sections
 from ort_convert.cli.verify import leaving_at_once
 
 if TYPE_CHECKING:
-    from ort_convert.results import Profile
+    from ort_convert.findings import Profile
 
 HELP = "time a model on this machine, or two side by side (needs onnxruntime)"
 MOST_ROWS = 8

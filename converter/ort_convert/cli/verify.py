@@ -13,7 +13,7 @@ from ort_convert.cli.tables import LONGEST_FLAGS, Section, print_sections
 from ort_convert.errors import quote
 
 if TYPE_CHECKING:
-    from ort_convert.results import Location, OutputComparison, Verification
+    from ort_convert.findings import Location, OutputComparison, Verification
 
 HELP = "check that an .ort file restores to its source, and with --run, computes the same"
 CANNOT_JUDGE = 3

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ort_convert.errors import ConvertError, InvalidModelError, printable, quote
+from ort_convert.findings import Problem, Validation
 from ort_convert.formats.onnx.protos import declared_types
 from ort_convert.formats.ort.models import OLDEST_MOBILE_VERSION
 from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify
@@ -22,7 +23,6 @@ from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.pipeline.finishing import Lowered
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import drafted, lower_draft
-from ort_convert.results import Problem, Validation
 from ort_convert.target.checks.limits import too_large, verifier_errors
 from ort_convert.target.checks.portability import portability_warnings
 from ort_convert.target.checks.stored import check_graph

@@ -12,12 +12,12 @@ from ort_convert.errors import ConvertError, naming
 from ort_convert.examining.inspecting.summary import read_either
 from ort_convert.examining.profiling.memory import Loader, peak_bytes
 from ort_convert.examining.profiling.nodes import node_times
+from ort_convert.findings import Profile, Timing
 from ort_convert.graph.model import Model
 from ort_convert.graph.streams.source import open_source
 from ort_convert.graph.value_types import shape_of
 from ort_convert.passes.lowering.sizing import fix_sizes
 from ort_convert.pipeline.options import Options
-from ort_convert.results import Profile, Timing
 from ort_convert.running.input_sets import InputSets, narrow_inputs
 from ort_convert.running.samples import GivenInputs, Samples
 from ort_convert.running.session import Session, Values, report_stage, require

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory, gettempdir
 
 from ort_convert.errors import UnsupportedModelError
 from ort_convert.examining.profiling.memory import Loader, own_peak
-from ort_convert.results import Time
+from ort_convert.findings import Time
 from ort_convert.running.session import Values
 
 Times = tuple[Time, ...]

@@ -7,9 +7,9 @@ from ort_convert.examining.verifying.doubts import Doubts
 from ort_convert.examining.verifying.judging import AccuracyJudge, AccuracyLimits, RoundingJudge
 from ort_convert.examining.verifying.locating import located
 from ort_convert.examining.verifying.pair import REPLAYED, ModelPair
+from ort_convert.findings import Difference, Verification
 from ort_convert.graph.model import Graph
 from ort_convert.passes.lowering.sizing import fix_sizes
-from ort_convert.results import Difference, Verification
 from ort_convert.running.input_sets import InputSets, narrow_inputs, run_within
 from ort_convert.running.made_up import missing_inputs
 from ort_convert.running.samples import GivenInputs, Samples

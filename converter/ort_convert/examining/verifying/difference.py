@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from ort_convert.errors import InvalidModelError, attribute_place, item_place, join_places, quote
+from ort_convert.findings import Difference
 from ort_convert.formats.onnx.arrays import elements_of, largest_error
 from ort_convert.formats.onnx.fields import MAX_DEPTH, Span, malformed
 from ort_convert.formats.onnx.raw_message import UNKNOWN, RawMessage, is_repeated
@@ -22,7 +23,6 @@ from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams import payloads
 from ort_convert.graph.streams.payloads import checksum, chunks_of, even_chunks, same_bytes
 from ort_convert.graph.streams.source import Source
-from ort_convert.results import Difference
 from ort_convert.target.checks.tensors import check_payload
 
 DATA_FIELDS = {"raw_data", "string_data", *TYPED_FIELDS}

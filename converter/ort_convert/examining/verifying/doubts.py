@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ort_convert.errors import listed, quote
+from ort_convert.findings import OutputComparison
 from ort_convert.formats.onnx.arrays import Array
 from ort_convert.graph.model import Model
 from ort_convert.graph.value_types import describe_type, shape_of
-from ort_convert.results import OutputComparison
 from ort_convert.running.dataflow import SHAPERS, origins_of, upstream
 from ort_convert.running.input_sets import InputSets
 from ort_convert.running.measures import flatten

@@ -10,8 +10,8 @@ from ort_convert.errors import ConvertError, quote
 from ort_convert.examining.verifying.pair import ModelPair
 from ort_convert.examining.verifying.parts import PartJudge
 from ort_convert.examining.verifying.verdicts import DIFFERENT, SAME, Finding, Verdict, unsure
+from ort_convert.findings import OutputComparison
 from ort_convert.graph.model import SHRUNK_TO
-from ort_convert.results import OutputComparison
 from ort_convert.running import measures
 from ort_convert.running.dataflow import is_random
 from ort_convert.running.input_sets import InputSet

@@ -14,6 +14,7 @@ from ort_convert.errors import ConvertError
 from ort_convert.examining.verifying.pair import ModelPair
 from ort_convert.examining.verifying.twins import WIDENED, Twins, name_of
 from ort_convert.examining.verifying.verdicts import has_wrong_output
+from ort_convert.findings import Location, Verification
 from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.graph.model import Graph, Node
 from ort_convert.graph.value_types import shape_of
@@ -21,7 +22,6 @@ from ort_convert.graph.walk import names_read
 from ort_convert.passes.optimizing import RULES
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import lower
-from ort_convert.results import Location, Verification
 from ort_convert.running.measures import HALF_TOLERANCE, KEEPING_VALUES, dot_products, finite
 from ort_convert.running.session import Values, report_stage
 from ort_convert.target.operators.releases import RELEASES

@@ -4,7 +4,7 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
-from ort_convert.results import Verification
+from ort_convert.findings import Verification
 
 
 class Verdict(IntEnum):

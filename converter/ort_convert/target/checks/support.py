@@ -138,7 +138,7 @@ def _kernel_needs(
     runnable: set[object],
     lacking: set[Node],
 ) -> Iterator[ReleaseNeed]:
-    """Nodes that run are given once for each kind. The others are each given, and `lacking`."""
+    """Nodes that run are given once for each kind. Each other is given, and put in `lacking`."""
     name_of = {name: type_name(found) for name, found in graph.types.items()}.get
     for node in graph.nodes:
         kind = (node.operation, *map(name_of, node.inputs), "->", *map(name_of, node.outputs))
