@@ -87,7 +87,7 @@ def test_float16_that_would_not_fit_as_float32_stays(monkeypatch):
 
 
 def test_a_file_that_only_its_supplement_takes_over_the_limit_says_so(monkeypatch):
-    for module in ("pipeline.encoding", "target.checks.limits"):
+    for module in ("pipeline.to_ort", "target.checks.limits"):
         monkeypatch.setattr(f"ort_convert.{module}.SIZE_LIMIT", 24_000)
     text = "g (float[1, 64] x) => (float[] y) { t = Sin(w) y = MatMul(x, t) }"
     source = model(text, w=floats(64, 64))
