@@ -28,9 +28,9 @@ PLATFORMS = {
 class Provider(NamedTuple):
     name: str
     conditions: str  # The function in `providers/` that says which nodes it takes in a release.
-    shapes_standard: bool = False  # The level `standard` makes no rewrite that costs it a node.
+    shapes_standard: bool = False  # Whether the level `standard` must cost it no node.
     needs_unsigned_activations: bool = False
-    # If it keeps the float16 nodes that it takes, the warning that the CPU cannot run those.
+    # Only a provider that runs float16 nodes without casts has this warning about the CPU.
     float16_warning: str = ""
 
 

@@ -15,16 +15,17 @@ class Build(Protocol):
     warnings: list[str]
 
     def has(self, node: Node, graph: Graph) -> bool:
-        """Whether it runs a node, whose values the graph gives types."""
+        """Whether the build runs a node. The graph gives the types of its values."""
 
-    def lacks(self, model: Model) -> list[str]: ...
+    def lacks(self, model: Model) -> list[str]:
+        """Name each operator or type that the model needs and the build lacks."""
 
 
 class Target(NamedTuple):
     release: Releases = NEWEST_RELEASE
     allow_unsupported: bool = False
-    repacks: bool = False  # Whether the optimiser will get to four-bit weights before the format.
-    # Loads a model of one custom operator with its library, and tells the output types.
+    repacks: bool = False  # Whether the optimiser will run, and can repack four-bit weights.
+    # This loads a model of one custom operator with its library, and returns the output types.
     custom_output_types: Callable[[Model], list[ValueType]] | None = None
     is_named: bool = False  # Whether the user gave the release.
     platform: Platform = ANY_PLATFORM

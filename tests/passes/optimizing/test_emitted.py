@@ -12,14 +12,28 @@ from ort_convert.passes.rewriting import emitter
 from ort_convert.passes.rewriting.operators import RuntimeOperators, StandardOperators
 from ort_convert.target.operators import multiply_adds
 from ort_convert.target.operators.catalogue import find_schema, newest_opset, operator_version
+from ort_convert.target.operators.labels import labels_in
 from ort_convert.target.operators.releases import NEWEST_RELEASE
-from ort_convert.target.operators.traits import Trait, has
 from ort_convert.target.shapes.nodes import RULES as SHAPE_RULES
 from ort_convert.target.shapes.trusted import TRUSTED
 from scripts.check.runtimes_models import fusion_cases
 from tests.support import NEWEST, needs, tables
 
 MS = "com.microsoft."
+WITHOUT_COST = labels_in("""
+Abs Add And AveragePool BatchNormalization Cast Ceil Clip Concat ConstantOfShape Cos
+DepthToSpace DequantizeLinear Div Dropout DynamicQuantizeLinear Elu Equal Erf Exp Expand Flatten
+Floor Gather GatherElements Gelu GlobalAveragePool Greater GreaterOrEqual HardSigmoid HardSwish
+Identity If InstanceNormalization IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log
+LogSoftmax Loop Max MaxPool Min Mod Mul Neg NonZero Not Or PRelu Pad Pow QuantizeLinear
+RMSNormalization Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceProd ReduceSum Relu
+Reshape Resize Round Scan Shape Sigmoid SimplifiedLayerNormalization Sin Size Slice Softmax
+Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqueeze Upsample
+Where ms.DequantizeLinear ms.FastGelu ms.GatherBlockQuantized ms.Gelu ms.NhwcMaxPool
+ms.QLinearAdd ms.QLinearAveragePool ms.QLinearConcat ms.QLinearGlobalAveragePool
+ms.QLinearLeakyRelu ms.QLinearMul ms.QLinearSigmoid ms.QLinearSoftmax ms.QLinearWhere
+ms.QuantizeLinear ms.QuickGelu
+""")
 
 
 def schema(label):
@@ -84,7 +98,7 @@ def test_each_that_is_not_standard_has_an_inverse():
 
 
 def test_each_has_a_cost_or_is_said_to_have_none():
-    wrong = [x for x in emitted() if (x in multiply_adds.RULES) == has(x, Trait.NO_MULTIPLY_ADDS)]
+    wrong = [x for x in emitted() if (x in multiply_adds.RULES) == (x in WITHOUT_COST)]
     assert wrong == []
 
 

@@ -12,7 +12,7 @@ from ort_convert.target.operators.releases import (
 
 def test_set_operations():
     two = parse_release("1.20.1") | parse_release("1.17")
-    assert [RELEASES[n] for n in two.positions] == ["1.17", "1.20"]
+    assert [name for name in RELEASES if two & parse_release(name)] == ["1.17", "1.20"]
     assert two & releases_from("1.18") == parse_release("1.20")
     assert two - releases_from("1.18") == parse_release("1.17")
     assert two

@@ -33,7 +33,7 @@ def test_a_computed_reshape_keeps_its_symbols():
     )
     assert claims.graph.integers["split"] == ("B", "S", 2, -1)
     assert (claims["heads"], claims["y"]) == (("B", "S", 2, 3), ("B", "S", 6))
-    assert claims["flat"] == (claims.shapes.product(["S", "B"]), 6)
+    assert claims["flat"] == (claims.shapes.sizes.product(["S", "B"]), 6)
     assert claims.shapes.is_positive("S")
     claims.assert_hold(x=floats(2, 5, 6))
 

@@ -13,16 +13,15 @@ from ort_convert.graph.model import (
     OnnxModel,
     OrtModel,
 )
-from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import FreshNames, all_graphs, all_operations
 from ort_convert.passes.lifting.casts import settle_casts
-from ort_convert.passes.lifting.graphs import GraphLifter, in_number_order
-from ort_convert.passes.lifting.outputs import infer_missing_shapes
+from ort_convert.passes.lifting.graphs import lift_graph
+from ort_convert.passes.lifting.outputs import infer_missing_shapes, lacks_rank
 from ort_convert.passes.lifting.rewrite import needs_rewrite, rewrite_nodes
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.target.operators.catalogue import STANDARD_DOMAINS, check_onnx_knows
 from ort_convert.target.operators.releases import NEWEST_RELEASE
-from ort_convert.target.shapes import ShapeInference
+from ort_convert.target.shapes.engine import ShapeInference
 
 OLDEST_IR = 3
 
@@ -33,17 +32,21 @@ class LiftedModel(NamedTuple):
 
 
 def lift(source: OrtModel, portable: bool) -> LiftedModel:
+    """The source's nodes are sorted in place."""
     opsets = {"": FALLBACK_OPSET} | source.opsets
     for domain in {operation.domain for operation in all_operations(source.graph)} & opsets.keys():
         check_onnx_knows(domain, opsets[domain])
     fresh_name = FreshNames(source.graph)
-    graph = GraphLifter(opsets[""], fresh_name).lift(in_number_order(source.graph), "main")
+    for stored in all_graphs(source.graph):
+        # The runtime's numbers are all that is left of the order of the source's nodes.
+        stored.nodes.sort(key=lambda node: node.number)
+    graph = lift_graph(source.graph, "main", opsets[""], fresh_name)
     shapes = ShapeInference(opsets, NEWEST_RELEASE)
     draft = Draft(source.with_graph(graph, opsets), NEWEST_RELEASE, shapes, fresh_name)
     rewrite_nodes(draft, portable)
     settle_casts(graph)
     operations = all_operations(graph)
-    # The runtime lists every domain that it knows.
+    # The runtime lists every domain that it knows, so only the used ones are kept.
     used = {operation.domain: operation.since_version for operation in operations} | {"": 0}
     model = source.with_graph(graph, {d: opsets.get(d, max(1, used[d])) for d in sorted(used)})
     _settle_ir_version(model)
@@ -61,8 +64,7 @@ def lift(source: OrtModel, portable: bool) -> LiftedModel:
             "the runtime's own."
         )
     for name in dict.fromkeys(graph.inputs + graph.outputs):
-        found = graph.types.get(name)
-        if isinstance(found, TensorType) and found.shape is None:
+        if lacks_rank(graph.types.get(name)):
             warnings.append(f"The rank of {quote(name)} is not known; onnx.checker asks for it.")
     return LiftedModel(model, warnings)
 

@@ -1,6 +1,6 @@
 """Put the casts around float16 nodes in a form that the runtime can optimise once more.
 
-A file holds them as they are after the runtime's last pass, which is not made to meet them again.
+A file holds the casts as the runtime's last pass left them, and its optimiser mishandles those.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def settle_casts(root: Graph) -> None:
 
 
 def _rename(graph: Graph, names: dict[str, str]) -> None:
-    """In this graph only, and in place."""
+    """Rename values in place, in this graph but not in its subgraphs."""
     holders: list[Graph | Node] = [graph, *graph.nodes]
     for holder in holders:
         holder.inputs = [names.get(name, name) for name in holder.inputs]

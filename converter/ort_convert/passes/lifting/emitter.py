@@ -11,6 +11,7 @@ from ort_convert.graph.streams.payloads import read_all
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import Emitter, NotExpressibleError
 from ort_convert.target.operators.catalogue import Schema
+from ort_convert.target.operators.misfits import sizes_differ
 from ort_convert.target.operators.signatures import Signature
 
 
@@ -20,9 +21,12 @@ class Lifter(Emitter):
         self.considered: set[str] = set()  # The node's attributes that the rule has looked at.
 
     def admit(self, node: Node, schema: Schema, signature: Signature) -> None:
-        operation = node.operation
-        if schema.standard is None:
-            raise NotExpressibleError(f"opset {self.opset} has no {operation.op_type}")
+        self.require(schema.standard, f"opset {self.opset} has no {node.operation.op_type}")
+
+    def require(self, condition: object, reason: str) -> None:
+        """Give up unless the condition holds. The reason ends up in the user's message."""
+        if not condition:
+            raise NotExpressibleError(reason)
 
     # ---- The node that is being rewritten ----
 
@@ -31,7 +35,7 @@ class Lifter(Emitter):
         return self.node.operation.get(name, default)
 
     def attributes(self, *names: str) -> dict[str, Attribute]:
-        """Those of the named attributes that the node has, to hand on."""
+        """Return those of the named attributes that the node has, to pass to a new node."""
         self.considered.update(names)
         return {a.name: a for a in self.node.operation.attributes if a.name in names}
 
@@ -52,17 +56,15 @@ class Lifter(Emitter):
         return x and self.cast(x, DOUBLE if self.element(x) == DOUBLE else FLOAT)
 
     def within(self, operand: str, x: str) -> str:
-        """An operand that must not broadcast `x` to a larger shape, since no kernel does that."""
+        """Keep an operand from broadcasting `x` to a larger shape, since no kernel does that."""
         inner, outer = self.shape(operand) if operand else None, self.shape(x)
         if inner is None or outer is None:
             return operand
         surplus = max(0, len(inner) - len(outer))
         room = [*[1] * surplus, *outer][len(outer) + surplus - len(inner) :]
-        if any(
-            limit == 1 and isinstance(n, int) and n != 1
-            for n, limit in zip(inner, room, strict=True)
-        ):
-            raise NotExpressibleError("one of its inputs is larger than its result")
+        pairs = zip(inner, room, strict=True)
+        fits = not any(limit == 1 and sizes_differ(size, 1) for size, limit in pairs)
+        self.require(fits, "one of its inputs is larger than its result")
         return self.with_axes("Squeeze", operand, range(surplus)) if surplus else operand
 
     def choose(self, condition: str, value: float, otherwise: str) -> str:
@@ -73,13 +75,13 @@ class Lifter(Emitter):
         return self.slice(self.Shape(x), 0, axis, axis + 1)
 
     def joined(self, *sizes: str) -> str:
-        """One vector of sizes: a constant if all are, so that inference can read it."""
+        """Join sizes into one vector: a constant if they all are, so that inference reads it."""
         if not all(name in self.constants for name in sizes):
             return self.Concat(*sizes, axis=0)
         return self.ints(*unpack_ints(b"".join(read_all(self.constants[n].payload) for n in sizes)))
 
     def count_up(self, size: str) -> str:
-        """0, 1, 2 and so on, for a size from `size`."""
+        """Count 0, 1, 2 and so on, up to a size that `Lifter.size` gave."""
         if self.opset < 11:
             one = Tensor("", FLOAT, (1,), np.ones(1, "<f4").tobytes())
             return self.reshape(self.NonZero(self.ConstantOfShape(size, value=one)), -1)

@@ -8,13 +8,13 @@ from ort_convert.graph.walk import map_subgraphs
 from ort_convert.target.operators.catalogue import find_schema
 from ort_convert.target.operators.releases import NEWEST_RELEASE
 from ort_convert.target.operators.signatures import UNTYPED, Signature, schema_faults, with_defaults
-from ort_convert.target.shapes import ShapeInference
+from ort_convert.target.shapes.engine import ShapeInference
 from ort_convert.target.shapes.symbols import declared_symbols, with_symbols
 
 
 def infer_missing_shapes(model: Model) -> None:
     graph = model.graph
-    missing = [name for name in graph.outputs if _lacks_rank(graph.types[name])]
+    missing = [name for name in graph.outputs if lacks_rank(graph.types[name])]
     if not missing:
         return
     shapes = ShapeInference(model.opsets, NEWEST_RELEASE, model.ir_version)
@@ -26,27 +26,21 @@ def infer_missing_shapes(model: Model) -> None:
         graph.types[name] = refined(graph.types[name], found)
 
 
-def _lacks_rank(value_type: ValueType) -> bool:
+def lacks_rank(value_type: ValueType | None) -> bool:
     return isinstance(value_type, TensorType) and value_type.shape is None
 
 
 def _completed(graph: Graph, opsets: Mapping[str, int]) -> Graph:
-    """A copy as inference needs it: with defaults, and without nodes that break their schema."""
-    nodes = []
+    """Copy a graph for inference: with defaults, and without nodes that break their schema."""
+    copy = Graph((), graph.inputs, graph.outputs, dict(graph.types), graph.initializers)
+    copy.sparse_initializers, nodes = graph.sparse_initializers, copy.nodes
     for node in graph.nodes:
         operation = node.operation
         schema = find_schema(operation.domain, operation.op_type, opsets[operation.domain])
         sides = (tuple(name and UNTYPED for name in side) for side in (node.inputs, node.outputs))
         if schema is None:
-            nodes.append(Node(Operation(""), node.inputs, node.outputs))  # Keeps its stored types.
+            nodes.append(Node(Operation(""), node.inputs, node.outputs))  # Its stored types stay.
         elif not any(schema_faults(schema, operation, Signature(*sides))):
             operation = map_subgraphs(operation, lambda inner: _completed(inner.value, opsets))
             nodes.append(Node(with_defaults(operation, schema), node.inputs, node.outputs))
-    return Graph(
-        nodes,
-        graph.inputs,
-        graph.outputs,
-        dict(graph.types),
-        graph.initializers,
-        graph.sparse_initializers,
-    )
+    return copy

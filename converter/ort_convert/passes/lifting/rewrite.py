@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import cache
 
 from ort_convert.errors import UnsupportedModelError, printable, quote
 from ort_convert.graph.model import Node, Operation
@@ -15,9 +14,10 @@ from ort_convert.passes.rewriting.emitter import NotExpressibleError, is_default
 from ort_convert.target.operators.catalogue import STANDARD_DOMAINS, Schema, find_schema
 from ort_convert.target.operators.inference import is_stft_of_rank_two
 from ort_convert.target.operators.signatures import schema_faults, signature_of, with_defaults
+from ort_convert.target.operators.typed_node import TypedNode
 from ort_convert.target.shapes.symbols import without_symbols
 
-# Dropped from the standard with no equivalent in their opsets, but onnx.checker lets them pass.
+# The standard dropped these operators without an equivalent, but onnx.checker lets them pass.
 TOLERATED = {"DynamicSlice", "GRUUnit", "GivenTensorFill"}
 
 
@@ -52,7 +52,7 @@ def _rewrite_graph(graph: Editor, portable: bool, place: str) -> None:
         operation = node.operation
         for attribute, inner in zip(operation.subgraphs, graph.subgraphs(node), strict=True):
             _rewrite_graph(inner, portable, subgraph_place(place, node, attribute))
-        is_lax = is_stft_of_rank_two(operation, graph.type(node.inputs[0]) if node.inputs else None)
+        is_lax = is_stft_of_rank_two(TypedNode.of(operation, node.inputs[:1], graph.type))
         if not (is_lax or needs_rewrite(operation, opset, portable)):
             continue
         try:
@@ -90,17 +90,11 @@ def _apply_rule(graph: Editor, node: Node) -> None:
 
 
 def _arguments(rule: Rule, inputs: Sequence[str], schema: Schema) -> list[str]:
-    """One input for each parameter of the rule. Those behind must be omitted."""
+    """Return one input for each parameter of the rule. Any further inputs must be omitted."""
     padded = [*inputs, *[""] * (len(schema.inputs) - len(inputs))]
-    count = _input_count(rule) or len(padded)
+    code = rule.__code__
+    count = len(padded) if code.co_flags & inspect.CO_VARARGS else code.co_argcount - 1
     for name, parameter in zip(padded[count:], schema.inputs[count:], strict=False):
         if name:
             raise NotExpressibleError(f"there is no rule for its input {quote(parameter.name)}")
     return padded[:count]
-
-
-@cache
-def _input_count(rule: Rule) -> int | None:
-    """None for a rule that takes any number."""
-    found = inspect.getfullargspec(rule)
-    return None if found.varargs else len(found.args) - 1

@@ -10,7 +10,7 @@ from ort_convert.graph.elements import ELEMENTS, INT64
 from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation, SparseTensor, Tensor
 from ort_convert.graph.streams.payloads import CHUNK_SIZE, Computed, read_all
 from ort_convert.target.checks.tensors import check_sparse_indices
-from ort_convert.target.operators.inference import SMALL_CONSTANT
+from ort_convert.target.operators.contents import SMALL_CONSTANT
 
 FIRST_OPSET_WITH_SPARSE_CONSTANTS = 11
 MAX_DENSE_LENGTH = 1 << 28
@@ -35,22 +35,17 @@ def lift_sparse(sparse: SparseTensor, graph: Graph, opset: int) -> None:
     width = ELEMENTS[values.element].bits // 8
     # ONNX has no sparse form for a scalar or an empty tensor, and inference reads no sparse sizes.
     is_small = bool(width) and dense.expected_length <= SMALL_CONSTANT
-    if (
-        opset >= FIRST_OPSET_WITH_SPARSE_CONSTANTS
-        and sparse.name not in graph.inputs
-        and not is_small
-    ):
+    can_be_node = opset >= FIRST_OPSET_WITH_SPARSE_CONSTANTS and sparse.name not in graph.inputs
+    if can_be_node and not is_small:
         wide = _canonical(sparse, positions)
         constant = Operation("Constant", [Attribute("sparse_value", Kind.SPARSE_TENSOR, wide)])
         graph.nodes.append(Node(constant, [], [sparse.name]))
     elif width and dense.expected_length <= MAX_DENSE_LENGTH:
         rows = np.frombuffer(read_all(values.payload), np.uint8).reshape(-1, width)
-        payload = Computed(
-            dense.expected_length, partial(_dense, rows, positions, dense.element_count)
-        )
-        graph.initializers.append(
-            dense._replace(payload=read_all(payload) if is_small else payload)
-        )
+        chunks = partial(_dense, rows, positions, dense.element_count)
+        payload = Computed(dense.expected_length, chunks)
+        stored = read_all(payload) if is_small else payload
+        graph.initializers.append(dense._replace(payload=stored))
     else:
         graph.sparse_initializers.append(_canonical(sparse, positions))
 
@@ -73,6 +68,5 @@ def _canonical(sparse: SparseTensor, positions: np.ndarray) -> SparseTensor:
         rows = np.frombuffer(read_all(values.payload), np.uint8).reshape(len(positions), -1)
         positions, last = np.unique(positions[::-1], return_index=True)
         values = values._replace(dims=positions.shape, payload=rows[::-1][last].tobytes())
-    return SparseTensor(
-        values, Tensor("", INT64, positions.shape, positions.tobytes()), sparse.dims
-    )
+    indices = Tensor("", INT64, positions.shape, positions.tobytes())
+    return SparseTensor(values, indices, sparse.dims)

@@ -6,10 +6,10 @@ from functools import partial
 from ort_convert.errors import Reporter, UnsupportedModelError, join_places, quote, raise_error
 from ort_convert.graph.elements import FLOAT16, INT4, UINT4, element_name
 from ort_convert.graph.model import Node, OnnxModel
-from ort_convert.graph.value_types import NO_SIZING, Sizing, TensorType
+from ort_convert.graph.value_types import NO_SIZING, Sizing
 from ort_convert.graph.walk import all_graphs, all_operations, placed_graphs
 from ort_convert.passes.lowering.casts import insert_float16_casts
-from ort_convert.passes.lowering.dequantize import DEQUANTIZE, unshare_dequantize_nodes
+from ort_convert.passes.lowering.dequantize import unshare_dequantize_nodes
 from ort_convert.passes.lowering.expansion import check_expansion
 from ort_convert.passes.lowering.plans import NodePlanner
 from ort_convert.passes.lowering.resolve import resolve_graph
@@ -20,6 +20,8 @@ from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.jumps import jumping_values, upstream
 from ort_convert.passes.rewriting.noise import irregular_values, noisy_values
+from ort_convert.target.operators.traits import DEQUANTIZE
+from ort_convert.target.operators.typed_node import element_of
 from ort_convert.target.target import Target
 
 Pass = Callable[[Editor], None]
@@ -28,7 +30,7 @@ Pass = Callable[[Editor], None]
 def resolve(
     source: OnnxModel, target: Target, report: Reporter = raise_error, sizing: Sizing = NO_SIZING
 ) -> Draft:
-    """Inline functions, lift constants, sort and type a copy. If `report` returns, so does this."""
+    """Inline functions, lift constants, sort and type a copy. Errors go to `report`."""
     if sizing:
         fix_sizes(source.graph, sizing)
     check_expansion(source)
@@ -57,13 +59,13 @@ def widen(draft: Draft, target: Target) -> None:
 
 
 def widen_plainly(draft: Draft, target: Target) -> None:
-    """With the casts of the plain file, which leave more nodes to float16 kernels."""
+    """Insert the casts of the plain file, which leave more nodes to float16 kernels."""
     if needs_casts(draft, target):
         _run(draft, [insert_float16_casts])
 
 
 def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
-    """Do what the runtime does to every ONNX model, and to no ORT file. The order is its own."""
+    """Do what the runtime does at load to every ONNX model, but to no ORT file, in its order."""
     if target.repacks:
         _refuse_four_bits(draft)
     passes: list[Pass] = []
@@ -100,8 +102,7 @@ def _refuse_four_bits(draft: Draft) -> None:
 
 def needs_casts(draft: Draft, target: Target) -> bool:
     types = {found for graph in all_graphs(draft.model.graph) for found in graph.types.values()}
-    has_float16 = any(isinstance(t, TensorType) and t.element == FLOAT16 for t in types)
-    return has_float16 and not target.allow_unsupported
+    return FLOAT16 in map(element_of, types) and not target.allow_unsupported
 
 
 def _run(draft: Draft, passes: list[Pass]) -> None:

@@ -1,26 +1,11 @@
 """Cancel casts between float types where the runtime would, after it has inserted its own."""
 
-from ort_convert.graph.elements import (
-    BFLOAT16,
-    BOOL,
-    DOUBLE,
-    ELEMENTS,
-    FLOAT,
-    FLOAT16,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    UINT8,
-    UINT16,
-    UINT32,
-    UINT64,
-)
+from ort_convert.graph.elements import BFLOAT16, BOOL, DOUBLE, ELEMENTS, FLOAT, FLOAT16
 from ort_convert.graph.model import Node
 from ort_convert.passes.rewriting.editor import Editor
 
 FLOATS = {FLOAT16, FLOAT, DOUBLE}
-INTEGERS = {BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64}
+INTEGERS = {BOOL, *(n for n, e in ELEMENTS.items() if "int" in e.name and e.bits >= 8)}
 
 
 def cancel_casts(graph: Editor, inserted: list[Node]) -> None:

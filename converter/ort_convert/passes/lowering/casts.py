@@ -18,10 +18,10 @@ StaysWide = Callable[[Editor, str], bool]
 def insert_float16_casts(
     graph: Editor, stays_wide: StaysWide | None = None, spared: Container[Node] = ()
 ) -> None:
-    """With `stays_wide`, a value that is float32 once is not narrowed for a float16 kernel.
+    """Cast around the float16 nodes that have no kernel. A provider runs the `spared` ones.
 
-    It is asked of each value, since the rounding that it spares must not matter. The nodes that
-    are `spared` go to a provider.
+    Where `stays_wide` says that a value's rounding does not matter, a value that is in float32
+    already is not narrowed again for a float16 kernel.
     """
     if halves := {name for name in graph.types if graph.element(name) == FLOAT16}:
         plain = _nodes_to_widen(graph, halves, lambda *_: False, spared)
@@ -65,7 +65,7 @@ def _nodes_to_widen(
 
 
 def _can_stay_wide(graph: Editor, node: Node) -> bool:
-    """Not where the node depends on the bits or the limits of float16, or must give that type."""
+    """A node cannot if it depends on the bits or the limits of float16, or must give that type."""
     operation = node.operation
     if operation.label == "BitCast" or operation.get("output_dtype") == FLOAT16:
         return False

@@ -14,17 +14,15 @@ from ort_convert.graph.model import (
 )
 from ort_convert.graph.value_types import TensorType, types_agree
 from ort_convert.graph.walk import defined_names, initializer_place, needed_names, renamed_sparse
-from ort_convert.target.checks.tensors import check_any_tensor, check_payload, constant_tensor
-from ort_convert.target.shapes.contents import KnownContents
+from ort_convert.target.checks.tensors import check_payload, check_tensor, constant_tensor
+from ort_convert.target.operators.contents import KnownContents
 
 
 class ConstantCollector:
     """Adds the constants of `source` to `result`, and keeps their values for inference."""
 
-    def __init__(
-        self, source: Graph, result: Graph, known: KnownContents, keeps_four_bits: bool
-    ) -> None:
-        self._keeps_four_bits = keeps_four_bits
+    def __init__(self, source: Graph, result: Graph, known: KnownContents, repacks: bool) -> None:
+        self._repacks = repacks
         self._source = source
         self._result = result
         self._values = known.constants
@@ -32,13 +30,13 @@ class ConstantCollector:
 
     @cached_property
     def _unused(self) -> set[str]:
-        """One of these that the format cannot hold may stay behind."""
+        """An unused constant that the format cannot hold is left out, not refused."""
         return defined_names(self._source) - needed_names(self._source)
 
     def add_initializers(self, ir_version: int, place: str, report: Reporter) -> None:
         source = self._source
         tensors: list[Tensor | SparseTensor] = [*source.initializers, *source.sparse_initializers]
-        # Of several with one name, the runtime takes the last.
+        # Of several tensors with one name, the runtime takes the last.
         for name, index in {tensor.name: index for index, tensor in enumerate(tensors)}.items():
             try:
                 self._add_initializer(tensors[index], ir_version)
@@ -68,16 +66,11 @@ class ConstantCollector:
             self._values[name] = tensor
 
     def _check(self, tensor: Tensor | SparseTensor, name: str) -> None:
-        is_four_bit = isinstance(tensor, Tensor) and tensor.element in (INT4, UINT4)
-        if (
-            isinstance(tensor, Tensor)
-            and is_four_bit
-            and self._keeps_four_bits
-            and name not in self._unused
-        ):
+        is_repacked = self._repacks and tensor.type.element in (INT4, UINT4)
+        if is_repacked and isinstance(tensor, Tensor) and name not in self._unused:
             check_payload(tensor)
         else:
-            check_any_tensor(tensor)
+            check_tensor(tensor)
 
     def add_node(self, node: Node) -> None:
         if len(node.outputs) != 1 or node.inputs or not node.outputs[0]:

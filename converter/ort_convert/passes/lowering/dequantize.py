@@ -5,8 +5,7 @@ Accelerators run a node quantised only when it forms a group with DequantizeLine
 
 from ort_convert.graph.model import Node
 from ort_convert.passes.rewriting.editor import Editor
-
-DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+from ort_convert.target.operators.traits import DEQUANTIZE
 
 
 def unshare_dequantize_nodes(graph: Editor) -> None:

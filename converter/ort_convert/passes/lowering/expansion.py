@@ -1,7 +1,6 @@
 """Count what a model's functions expand to, before any is expanded."""
 
 from collections import Counter
-from typing import NamedTuple
 
 from ort_convert.errors import LimitError
 from ort_convert.graph.model import FunctionKey, Graph, OnnxModel
@@ -12,26 +11,22 @@ MAX_CALL_DEPTH = 64
 MAX_CALLS = 4 * MAX_NODES
 
 
-class Expansion(NamedTuple):
-    nodes: int
-    calls: int
-
-
 def check_expansion(model: OnnxModel) -> None:
-    known: dict[FunctionKey, Expansion] = {}
+    known: dict[FunctionKey, tuple[int, int]] = {}
 
-    def expanded(body: Graph, depth: int) -> Expansion:
+    def expanded(body: Graph, depth: int) -> tuple[int, int]:
+        """Count the nodes that a body becomes, and the calls on the way."""
         operations = Counter(n.operation for graph in all_graphs(body) for n in graph.nodes)
         nodes = calls = 0
         for operation, uses in operations.items():
             key = (operation.domain, operation.op_type, operation.overload)
             if key in model.functions and key not in known and depth <= MAX_CALL_DEPTH:
-                known[key] = Expansion(0, 0)  # Inlining refuses a function that calls itself.
+                known[key] = (0, 0)  # Inlining refuses a function that calls itself.
                 known[key] = expanded(model.functions[key].body, depth + 1)
-            inner = known.get(key)
-            nodes += uses * (inner.nodes if inner else 1)
-            calls += uses * (inner.calls + 1 if inner else 0)
-        return Expansion(nodes, calls)
+            inner_nodes, inner_calls = known.get(key, (1, 0))
+            nodes += uses * inner_nodes
+            calls += uses * (inner_calls + (key in known))
+        return nodes, calls
 
     if model.functions:
         check_counts(*expanded(model.graph, 0))

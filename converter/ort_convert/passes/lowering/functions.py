@@ -1,12 +1,10 @@
 """Inline functions: the model's own, and the bodies of operators that have no kernel."""
 
-from collections.abc import Callable, Mapping, Sequence
-
-from onnx import NodeProto, TypeProto
+from collections.abc import Callable, Mapping
 
 from ort_convert.errors import InvalidModelError, one_line, quote, raise_error
 from ort_convert.formats.onnx.read_model import read_function
-from ort_convert.formats.onnx.write_model import write_node
+from ort_convert.formats.onnx.write_model import write_node, write_type
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import (
     FALLBACK_OPSET,
@@ -18,21 +16,18 @@ from ort_convert.graph.model import (
     Operation,
 )
 from ort_convert.graph.streams.payloads import joined
-from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_operations, captured_names, renamed, sorted_nodes
 from ort_convert.target.operators.catalogue import Schema, find_schema
-from ort_convert.target.operators.inference import Types, stand_in_node, type_proto
+from ort_convert.target.operators.inference import stand_in_node
+from ort_convert.target.operators.typed_node import TypedNode
 
 IDENTITY = Operation("Identity")
 
 
-def operator_body(
-    schema: Schema, operation: Operation, inputs: Types, outputs: Sequence[str], opset: int
-) -> Function | None:
+def operator_body(schema: Schema, node: TypedNode, opset: int) -> Function | None:
     standard = schema.standard
     if standard is None:
-        is_layer_norm = operation.label == "LayerNormalization"
-        return _mixed_layer_norm(operation, inputs, outputs) if is_layer_norm else None
+        return _mixed_layer_norm(node) if node.operation.label == "LayerNormalization" else None
     depends_on_node = standard.has_context_dependent_function
     versions = (
         standard.context_dependent_function_opset_versions
@@ -42,30 +37,26 @@ def operator_body(
     version = max((version for version in versions if version <= opset), default=min(versions))
     try:
         if depends_on_node:
-            node = NodeProto.FromString(
-                joined(write_node(stand_in_node(operation, inputs, outputs)))
-            )
-            types = [(type_proto(t) if t else TypeProto()).SerializeToString() for t in inputs]
-            body = standard.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), types
-            )
+            call = joined(write_node(stand_in_node(node)))
+            types = [write_type(found) if found else b"" for found in node.inputs]
+            body = standard.get_context_dependent_function_with_opset_version(version, call, types)
         else:
             body = standard.get_function_with_opset_version(version)
     except Exception as error:  # onnx's C++ raises several types for a node that is wrong.
         raise InvalidModelError(
-            f"{operation.label} cannot be expanded: {one_line(error)}. Fix the node."
+            f"{node.operation.label} cannot be expanded: {one_line(error)}. Fix the node."
         ) from None
     function = read_function(body)
     return function if function.body.nodes else None
 
 
-def is_sayable(function: Function, opsets: Mapping[str, int]) -> bool:
+def fits_opsets(function: Function, opsets: Mapping[str, int]) -> bool:
     """Whether the model's default domain has each operator, whichever domain the body is from."""
     return all(_versions(function, {**function.opsets, **opsets}.get("", FALLBACK_OPSET)))
 
 
 def runtime_inlines(schema: Schema, function: Function, opset: int) -> bool:
-    """It takes a fixed body from that body's opset on, until an operator in it changes."""
+    """The runtime inlines a fixed body from its opset on, until an operator in it changes."""
     standard = schema.standard
     if standard is None or standard.has_context_dependent_function:
         return True
@@ -74,30 +65,28 @@ def runtime_inlines(schema: Schema, function: Function, opset: int) -> bool:
 
 
 def _versions(function: Function, opset: int) -> list[int | None]:
-    """Of each standard operator in the body; None where the opset lacks it."""
+    """The version of each standard operator in the body, or None where the opset lacks it."""
     operations = [op for op in all_operations(function.body) if not op.domain]
     schemas = [find_schema("", operation.op_type, opset) for operation in operations]
     return [schema.since_version if schema else None for schema in schemas]
 
 
-def _mixed_layer_norm(
-    operation: Operation, inputs: Types, outputs: Sequence[str]
-) -> Function | None:
+def _mixed_layer_norm(node: TypedNode) -> Function | None:
     """The runtime's own LayerNormalization, with an input and a scale of different types.
 
     The runtime inlines it, and its body sees a float16 input rounded. Identity keeps that so.
     """
-    x, scale = (found.element for found in inputs[:2] if isinstance(found, TensorType))
-    if x == scale:
+    operation, scale = node.operation, node.element(1)
+    if node.element(0) == scale:
         return None
-    call = stand_in_node(operation, inputs, outputs)
+    call = stand_in_node(node)
     wide, narrow = (Operation("Cast", [Attribute("to", Kind.INT, to)]) for to in (FLOAT, scale))
     nodes = []
     for name in filter(None, call.inputs):
         nodes += [Node(IDENTITY, [name], [f"{name}r"]), Node(wide, [f"{name}r"], [f"{name}w"])]
     widened = [name and f"{name}w" for name in call.inputs]
     nodes += [Node(operation, widened, ["y", *call.outputs[1:]]), Node(narrow, ["y"], ["y0"])]
-    formal = [f"x{index}" for index in range(len(inputs))]
+    formal = [f"x{index}" for index in range(len(node.inputs))]
     return Function(operation.op_type, Graph(nodes, formal, call.outputs), (), {})
 
 
@@ -109,7 +98,7 @@ def inline(call: Node, function: Function, fresh_name: Callable[[str], str]) -> 
             f"the function {quote(function.label)} has {len(body.inputs)} inputs and "
             f"{len(body.outputs)} outputs, fewer than this call. Export the model again."
         )
-    # A graph that the caller hands in reads the caller's values, also from inside a body.
+    # A subgraph that the call passes as an attribute still reads the caller's values.
     outer = captured_names(call.operation)
     names = {"": ""} | {name: name for name in outer} | dict.fromkeys(body.inputs, "")
     names.update(zip(body.inputs, call.inputs, strict=False))

@@ -11,18 +11,10 @@ from ort_convert.errors import (
     quote,
 )
 from ort_convert.formats.ort.graphs import payload_field
-from ort_convert.graph.model import (
-    FALLBACK_OPSET,
-    Function,
-    Graph,
-    Model,
-    OnnxModel,
-    Operation,
-    Tensor,
-)
-from ort_convert.graph.value_types import ValueType
+from ort_convert.graph.model import FALLBACK_OPSET, Function, Graph, Model, OnnxModel, Operation
+from ort_convert.graph.value_types import ValueType, shape_of
 from ort_convert.graph.walk import FreshNames, attribute_tensors
-from ort_convert.passes.lowering.functions import is_sayable, operator_body, runtime_inlines
+from ort_convert.passes.lowering.functions import fits_opsets, operator_body, runtime_inlines
 from ort_convert.target.checks.tensors import check_tensor
 from ort_convert.target.faults.standard_operators import broadcasts
 from ort_convert.target.operators.catalogue import (
@@ -33,7 +25,8 @@ from ort_convert.target.operators.catalogue import (
     newest_opset,
     operator_version,
 )
-from ort_convert.target.operators.inference import Types, stand_in_node
+from ort_convert.target.operators.contents import Integers
+from ort_convert.target.operators.inference import stand_in_node
 from ort_convert.target.operators.signatures import (
     HALF,
     UNTYPED,
@@ -45,9 +38,7 @@ from ort_convert.target.operators.signatures import (
     type_names,
 )
 from ort_convert.target.operators.typed_node import TypedNode
-from ort_convert.target.shapes import ShapeInference
-from ort_convert.target.shapes.contents import Integers
-from ort_convert.target.shapes.nodes import has_gaps
+from ort_convert.target.shapes.engine import ShapeInference
 from ort_convert.target.shapes.symbols import without_symbols
 from ort_convert.target.target import Target
 
@@ -58,7 +49,7 @@ class NodePlan(NamedTuple):
     operation: Operation
     outputs: Sequence[ValueType | None] = ()
     body: Function | None = None
-    integers: Integers | None = None  # Of the first output.
+    integers: Integers | None = None  # The contents of the first output.
     has_gaps: bool = False  # Whether each node needs symbols of its own for some sizes.
 
 
@@ -76,15 +67,14 @@ class NodePlanner:
         self._opsets = dict(model.opsets)
         self._used_domains = {""}
         self._completed: dict[Operation, Operation] = {}
-        self._signatures: dict[tuple[Operation, tuple[str, ...], tuple[bool, ...]], Operation] = {}
+        self._signatures: dict[tuple[Operation, Signature], Operation] = {}
 
     def opset(self, domain: str) -> int:
         if domain not in self._opsets:
-            # The runtime does the same, so such models are about.
-            known = domain in RUNTIME_DOMAINS
-            version = self._opsets[domain] = (
-                newest_opset(domain, self.target.release) if known else 1
-            )
+            # The runtime assumes the same version, so such models exist.
+            is_known = domain in RUNTIME_DOMAINS
+            version = newest_opset(domain, self.target.release) if is_known else 1
+            self._opsets[domain] = version
             self.warnings.append(
                 f"The model imports no opset for {quote(domain or 'ai.onnx')}: {version} is used."
             )
@@ -109,14 +99,6 @@ class NodePlanner:
             return None
         return find_schema(domain, operation.op_type, self.opset(domain), self.target.release)
 
-    def standard(self, operation: Operation) -> Operation:
-        """Complete an operation that lowering itself adds."""
-        self._opsets.setdefault("", FALLBACK_OPSET)
-        schema = self.schema(operation)
-        if schema is None:
-            raise unknown_operator(operation, self.opset(""))
-        return as_stored(operation, schema)
-
     def has_kernel(self, operation: Operation, signature: Signature) -> bool:
         schema = self.schema(operation)
         if schema is None:
@@ -124,43 +106,38 @@ class NodePlanner:
         releases = kernel_releases(operation, signature, resolver_entry(schema))
         return bool(releases & self.target.release)
 
-    def plan(
-        self,
-        operation: Operation,
-        inputs: Types,
-        constants: Sequence[Tensor | None],
-        integers: Sequence[Integers | None],
-        outputs: Sequence[str],
-    ) -> NodePlan:
+    def plan(self, node: TypedNode) -> NodePlan:
         """The types of outputs that a subgraph decides are left open."""
-        schema = self.schema(operation)
+        schema = self.schema(node.operation)
         if schema is None:
-            return self._plan_without_schema(operation, inputs, outputs)
-        key = (operation, type_names(inputs), tuple(map(bool, outputs)))
+            return self._plan_without_schema(node)
+        inputs = type_names(node.inputs)
+        key = (node.operation, Signature(inputs, tuple(name and UNTYPED for name in node.outputs)))
         if key not in self._signatures:
-            signature = Signature(key[1], tuple(UNTYPED if name else "" for name in outputs))
-            self._signatures[key] = self._complete(schema, operation, signature)
-        operation = self._signatures[key]
-        types, values = self.shapes.derive(schema, operation, inputs, constants, integers, outputs)
-        signature = Signature(key[1], type_names(types))
-        if self._should_inline(schema, operation, signature):
-            opset = self.opset(schema.domain)
-            body = operator_body(schema, operation, inputs, outputs, opset)
-            can_cast = HALF in signature.inputs and self.has_kernel(operation, signature.widened())
-            if (
-                body
-                and is_sayable(body, self._opsets)
-                and (
-                    not can_cast
-                    or (
-                        runtime_inlines(schema, body, opset)
-                        and not _flattens_gain(operation, inputs)
-                    )
-                )
-            ):
-                return NodePlan(operation, body=body)
+            self._signatures[key] = self._complete(schema, *key)
+        operation = node.operation = self._signatures[key]
+        types, integers = self.shapes.derive(schema, node)
+        if body := self._body_to_inline(schema, node, Signature(inputs, type_names(types))):
+            return NodePlan(operation, body=body)
         self._used_domains.add(operation.domain)
-        return NodePlan(operation, types, None, values[0] if values else None, has_gaps(types))
+        has_gaps = any(None in (shape_of(found) or ()) for found in types)
+        return NodePlan(operation, types, None, integers[0], has_gaps)
+
+    def _body_to_inline(
+        self, schema: Schema, node: TypedNode, signature: Signature
+    ) -> Function | None:
+        if not self._should_inline(schema, node.operation, signature):
+            return None
+        opset = self.opset(schema.domain)
+        body = operator_body(schema, node, opset)
+        if not (body and fits_opsets(body, self._opsets)):
+            return None
+        if HALF in signature.inputs and self.has_kernel(node.operation, signature.widened()):
+            # Casts can serve too, so the choice follows the runtime's.
+            return (
+                body if runtime_inlines(schema, body, opset) and not _flattens_gain(node) else None
+            )
+        return body
 
     def _complete(self, schema: Schema, operation: Operation, signature: Signature) -> Operation:
         if operation not in self._completed:
@@ -187,45 +164,40 @@ class NodePlanner:
             return not any(kernel.releases & self.target.release for kernel in kernels)
         return not self.has_kernel(operation, signature)
 
-    def _plan_without_schema(
-        self, operation: Operation, inputs: Types, outputs: Sequence[str]
-    ) -> NodePlan:
-        domain = operation.domain
+    def _plan_without_schema(self, node: TypedNode) -> NodePlan:
+        operation, domain = node.operation, node.operation.domain
         if function := self.model.functions.get((domain, operation.op_type, operation.overload)):
             return NodePlan(operation, body=function)
         _check_attributes(operation)
         self.opset(domain)
         self._used_domains.add(domain)
-        custom = Operation(operation.op_type, operation.attributes, domain, CUSTOM_VERSION)
+        custom = node.operation = Operation(
+            operation.op_type, operation.attributes, domain, CUSTOM_VERSION
+        )
         if self.target.custom_output_types and not operation.subgraphs:
-            node = stand_in_node(custom, inputs, outputs)
-            types = {
-                name: without_symbols(t) for name, t in zip(node.inputs, inputs, strict=True) if t
-            }
-            graph = Graph(
-                [node], list(types), list(filter(None, node.outputs)), types, name="probe"
-            )
-            probe = Model(graph, self.used_opsets(), ir_version=8)
-            learnt = iter(self.target.custom_output_types(probe))
-            found = [next(learnt) if name else None for name in outputs]
-            return NodePlan(custom, [t and without_symbols(t) for t in found], has_gaps=True)
+            learnt = iter(self.target.custom_output_types(self._probe(node)))
+            found = [without_symbols(next(learnt)) if name else None for name in node.outputs]
+            return NodePlan(custom, found, has_gaps=True)
         if not self.target.allow_unsupported and not self.target.custom_output_types:
-            raise unknown_operator(operation, self.opset(domain))
-        return NodePlan(custom, [None] * len(outputs))
+            raise UnsupportedModelError(
+                f"ONNX Runtime has no operator {printable(operation.label)} in opset "
+                f"{self.opset(domain)}. If your app registers it, name its library with "
+                "--custom-op-library, or pass --allow-unsupported."
+            )
+        return NodePlan(custom, [None] * len(node.outputs))
+
+    def _probe(self, typed: TypedNode) -> Model:
+        """Make a model of one custom node, which its library can load to tell the output types."""
+        node = stand_in_node(typed)
+        types = {x: without_symbols(t) for x, t in zip(node.inputs, typed.inputs, strict=True) if t}
+        graph = Graph([node], list(types), list(filter(None, node.outputs)), types, name="probe")
+        return Model(graph, self.used_opsets(), ir_version=8)
 
 
-def _flattens_gain(operation: Operation, inputs: Types) -> bool:
+def _flattens_gain(node: TypedNode) -> bool:
     """The body of a layer norm reads its gain and bias flat, which is wrong if they broadcast."""
-    types = {str(n): found for n, found in enumerate(inputs)}
-    use = TypedNode(operation, list(types), types.get)
-    return operation.label == "LayerNormalization" and (broadcasts(use, 1) or broadcasts(use, 2))
-
-
-def unknown_operator(operation: Operation, opset: int) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"ONNX Runtime has no operator {printable(operation.label)} in opset {opset}. If your app "
-        "registers it, name its library with --custom-op-library, or pass --allow-unsupported."
-    )
+    is_norm = node.operation.label == "LayerNormalization"
+    return is_norm and (broadcasts(node, 1) or broadcasts(node, 2))
 
 
 def _check_attributes(operation: Operation) -> None:

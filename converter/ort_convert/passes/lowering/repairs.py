@@ -80,7 +80,9 @@ def _drop_unreplayable_fusions(model: OrtModel, target: Target) -> list[str]:
         faulty = {
             record
             for record, conv, fused in replayed_convolutions(graph)
-            for fault in faults_of(TypedNode(fused, conv.inputs, graph.types.get), target.platform)
+            for fault in faults_of(
+                TypedNode.of(fused, conv.inputs, graph.types.get), target.platform
+            )
             if fault.releases & target.release
         }
         kept = []

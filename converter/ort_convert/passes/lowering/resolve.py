@@ -55,11 +55,12 @@ from ort_convert.passes.lowering.functions import IDENTITY, inline
 from ort_convert.passes.lowering.plans import NodePlanner
 from ort_convert.passes.lowering.sizing import contradiction
 from ort_convert.target.checks.limits import MAX_NESTING
-from ort_convert.target.operators.inference import MISFIT, Types
+from ort_convert.target.operators.contents import KnownContents
+from ort_convert.target.operators.inference import MISFIT
+from ort_convert.target.operators.typed_node import TypedNode, Types
 from ort_convert.target.shapes.assumptions import assumed, drop_assumptions
-from ort_convert.target.shapes.contents import KnownContents
 from ort_convert.target.shapes.control_flow import UntypedError, resolve_subgraphs
-from ort_convert.target.shapes.nodes import contents
+from ort_convert.target.shapes.nodes import contents_read
 from ort_convert.target.shapes.symbols import declared_symbols, with_symbols, without_symbols
 
 
@@ -95,7 +96,7 @@ def _resolve_main(source: Graph, planner: NodePlanner, report: Reporter, is_size
         if name in graph.types and name in source.types:
             graph.inner_types[name], graph.types[name] = graph.types[name], source.types[name]
     for name in set(graph.outputs) - {*graph.inputs, *graph.constant_names}:
-        # Callers go by the declared outputs, and the runtime never plans memory from them.
+        # Apps read the declared outputs, and the runtime never plans memory from them.
         if inferred := graph.types.get(name):
             declared = source.types.get(name)
             if not (declared and types_agree(declared, inferred)):
@@ -161,10 +162,10 @@ class GraphResolver:
         return self.result
 
     def _add_initializers(self) -> None:
-        """One that is also fed is no constant. One that cannot be fed has its own shape."""
+        """An initializer that can also be fed is no constant, and keeps the input's type."""
         ir_version, types = self.planner.model.ir_version, self.types
         fed = {name: types[name] for name in self.source.constant_names if name in types}
-        types |= {name: assumed(found) for name, found in fed.items()}  # They are held to this.
+        types |= {name: assumed(found) for name, found in fed.items()}  # The data must fit this.
         self.constants.add_initializers(ir_version, self.place, self.report)
         for name, found in fed.items():
             if self.outer or ir_version >= FIRST_IR_WITH_FREE_INITIALIZERS:
@@ -180,9 +181,9 @@ class GraphResolver:
                 else:
                     self._add_node(node, call_depth)
             except UntypedError:
-                self._type_as_declared(node)  # An earlier problem, reported already, hides this.
+                self._type_as_declared(node)  # An earlier problem was reported, and is the cause.
             except ConvertError as error:
-                # A call reports for its body. A subgraph has reported, in full, for itself.
+                # A call reports the errors of its body, and a subgraph's errors have their place.
                 if call_depth or error.place.startswith("graph."):
                     raise
                 self.report(error.within(node_place(self.place, node)))
@@ -194,21 +195,20 @@ class GraphResolver:
             inputs = [types[name] if name else None for name in node.inputs]
         except KeyError:
             raise UntypedError from None
-        constants, integers = contents(self.known, operation, node.inputs)
+        constants, integers = contents_read(self.known, node)
         present = tuple(map(bool, outputs)) if "" in outputs else len(outputs)
         key = (operation, present, constants, integers, *inputs)
         plan = self.planner.plans.get(key)
         if plan is None:
-            plan = self.planner.plan(operation, inputs, constants, integers, outputs)
+            plan = self.planner.plan(TypedNode(operation, inputs, outputs, constants, integers))
             for found in filter(None, plan.outputs):
                 storable(found)
                 storable(assumed(found))
             self.planner.plans[key] = plan
         operation, output_types, body, values, has_gaps = plan
         if body:
-            self._inline(
-                Node(operation, node.inputs, outputs, node.name, node.index), body, call_depth
-            )
+            call = Node(operation, node.inputs, outputs, node.name, node.index)
+            self._inline(call, body, call_depth)
             return
         if operation.subgraphs:
             operation, output_types = self._with_subgraphs(node, operation, inputs, output_types)
@@ -231,10 +231,9 @@ class GraphResolver:
 
     def _type_as_declared(self, node: Node) -> None:
         for name in node.outputs:
-            if name in self.declared and not isinstance(
-                innermost(self.declared[name]), UnstorableType
-            ):
-                self.types[name] = with_shape(self.declared[name], None)
+            declared = self.declared.get(name)
+            if declared and not isinstance(innermost(declared), UnstorableType):
+                self.types[name] = with_shape(declared, None)
 
     def _inline(self, call: Node, function: Function, call_depth: int) -> None:
         planner = self.planner
@@ -268,7 +267,10 @@ class GraphResolver:
             place = subgraph_place(self.place, node, attribute)
             source = self._unshadowed(attribute.value, place, report)
             inner = GraphResolver(source, self.planner, report, place, self)
-            inner.captured = [name for name in outer_names(source) if self._has(name)]
+            visible = (self.types, self.defined, self.captured)
+            inner.captured = [
+                x for x in outer_names(source) if any(x in names for names in visible)
+            ]
             inner.types |= {name: self.types[name] for name in inner.captured if name in self.types}
             inner.types |= {name: shapes.named(storable(found)) for name, found in given.items()}
             inner.known.inherit(self.known, inner.captured)
@@ -279,9 +281,6 @@ class GraphResolver:
         return resolve_subgraphs(
             operation, inputs, first, outputs, resolve, self.report, self.depth
         )
-
-    def _has(self, name: str) -> bool:
-        return name in self.types or name in self.defined or name in self.captured
 
     def _unshadowed(self, graph: Graph, place: str, report: Reporter) -> Graph:
         """Rename node outputs that an enclosing graph defines too: the runtime refuses those.
@@ -305,17 +304,12 @@ class GraphResolver:
         outputs, captured = self.result.outputs, set(self.captured)
         sparse_names = {sparse.name for sparse in self.result.sparse_initializers}
         for index, name in enumerate(outputs):
-            declared, inferred = self.source.types.get(name), self.types.get(name)
-            if inferred is None:
+            # A sparse constant may be declared sparse: the runtime returns it so in any case.
+            declared = None if name in sparse_names else self.source.types.get(name)
+            if (inferred := self.types.get(name)) is None:
                 continue
             try:
-                # A sparse constant may be declared sparse: the runtime returns it so in any case.
-                is_sparse = name in sparse_names
-                if (
-                    declared
-                    and not is_sparse
-                    and type_name(storable(declared)) != type_name(inferred)
-                ):
+                if declared and type_name(storable(declared)) != type_name(inferred):
                     raise InvalidModelError(
                         f"it is declared as {type_name(declared)}, but is {type_name(inferred)}. "
                         "Correct the declaration."

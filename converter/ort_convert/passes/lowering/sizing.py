@@ -6,8 +6,15 @@ from math import prod
 
 from ort_convert.errors import ConvertError, Reporter, item_place, listed, quote
 from ort_convert.graph.model import Graph
-from ort_convert.graph.value_types import Shape, Sizing, TensorType, describe_shape, shape_of
+from ort_convert.graph.value_types import (
+    Sizing,
+    TensorType,
+    describe_shape,
+    shape_of,
+    shapes_conflict,
+)
 from ort_convert.graph.walk import all_graphs, node_place
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 MOST_LISTED = 20
 
@@ -29,7 +36,7 @@ def check_names(
 
 
 def fix_sizes(graph: Graph, sizing: Sizing) -> dict[str, int]:
-    """Write the sizes into what the graph declares. Return that of each name that now has one.
+    """Write the sizes into the graph's inputs, and return the size of each fixed name.
 
     Outputs get theirs from inference: an exporter may have given an input's name to another size.
     """
@@ -40,7 +47,9 @@ def fix_sizes(graph: Graph, sizing: Sizing) -> dict[str, int]:
         if name in sizing.shapes:
             declared, shape = graph.types.get(name), tuple(sizing.shapes[name])
             place = item_place("graph.input", index, name)
-            if not isinstance(declared, TensorType) or not _fits(declared, shape):
+            if not isinstance(declared, TensorType) or shapes_conflict(
+                declared, TensorType(0, shape)
+            ):
                 is_tensor = isinstance(declared, TensorType)
                 has = describe_shape(shape_of(declared)) if is_tensor else "no shape"
                 cause = f"it has {has}, which {list(shape)} contradicts. Correct the --shape."
@@ -61,28 +70,17 @@ def fix_sizes(graph: Graph, sizing: Sizing) -> dict[str, int]:
         for name in inner.inputs:
             found = inner.types.get(name)
             if isinstance(found, TensorType) and found.shape:
-                fixed = (
-                    sizes.get(size, size) if isinstance(size, str) else size for size in found.shape
-                )
+                fixed = (sizes.get(n, n) if isinstance(n, str) else n for n in found.shape)
                 inner.types[name] = found._replace(shape=tuple(fixed))
     return sizes
 
 
 def fix_weights(graph: Graph) -> None:
-    """Take those that have a value off the list of inputs."""
+    """Make constants of the inputs that have an initializer."""
     weights = set(graph.constant_names)
     for name in weights.intersection(graph.inputs).difference(graph.outputs):
         graph.types.pop(name, None)
     graph.inputs = [name for name in graph.inputs if name not in weights]
-
-
-def _fits(declared: TensorType, shape: tuple[int, ...]) -> bool:
-    if declared.shape is None:
-        return True
-    pairs = zip(declared.shape, shape, strict=False)
-    return len(declared.shape) == len(shape) and all(
-        not isinstance(a, int) or a == b for a, b in pairs
-    )
 
 
 def check_reshapes(graph: Graph, report: Reporter) -> None:
@@ -90,16 +88,11 @@ def check_reshapes(graph: Graph, report: Reporter) -> None:
     for node in graph.nodes:
         if node.operation.label == "Reshape":
             before, after = (shape_of(graph.types.get(n[0])) for n in (node.inputs, node.outputs))
-            counts = {_element_count(before), _element_count(after)}
-            if len(counts) == 2 and None not in counts:
+            old, new = fixed_sizes(before), fixed_sizes(after)
+            if old is not None and new is not None and prod(old) != prod(new):
                 change = f"{describe_shape(before)} into {describe_shape(after)}"
                 report(contradiction(f"Reshape cannot turn {change}", node_place("", node)))
 
 
 def contradiction(cause: str, place: str) -> ConvertError:
     return ConvertError(f"with the sizes given, {cause}. Give others.", place)
-
-
-def _element_count(shape: Shape) -> int | None:
-    sizes = [size for size in shape or () if isinstance(size, int)]
-    return prod(sizes) if shape is not None and len(sizes) == len(shape) else None

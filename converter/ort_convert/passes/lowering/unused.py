@@ -9,17 +9,12 @@ from ort_convert.target.target import Target
 
 
 def drop_unloadable_constants(graph: Graph, target: Target) -> None:
-    elements = {tensor.name: tensor.element for tensor in graph.initializers}
-    elements |= {sparse.name: sparse.values.element for sparse in graph.sparse_initializers}
-    lacking = {
-        e
-        for e in set(elements.values())
-        if not releases_with_element(element_name(e)) & target.release
-    }
+    tensors = [*graph.initializers, *(sparse.values for sparse in graph.sparse_initializers)]
+    elements = {tensor.element for tensor in tensors}
+    lacking = {e for e in elements if not releases_with_element(element_name(e)) & target.release}
     if target.allow_unsupported or not lacking:
         return
-    needed = needed_names(graph)
-    dropped = {name for name in graph.constant_names if elements[name] in lacking} - needed
+    dropped = {t.name for t in tensors if t.element in lacking} - needed_names(graph)
     graph.initializers = [t for t in graph.initializers if t.name not in dropped]
     graph.sparse_initializers = [s for s in graph.sparse_initializers if s.name not in dropped]
     graph.types = {name: found for name, found in graph.types.items() if name not in dropped}

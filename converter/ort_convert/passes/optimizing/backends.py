@@ -24,8 +24,7 @@ class Backend(NamedTuple):
 
 
 def provider_backend(provider: Provider, target: Target) -> Backend:
-    from ort_convert.target.providers.asking import taken_of
-    from ort_convert.target.providers.placement import conditions_of
+    from ort_convert.target.providers.placement import conditions_of, taken_of
 
     conditions = conditions_of(provider, target.release)
 

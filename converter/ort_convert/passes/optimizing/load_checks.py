@@ -7,8 +7,9 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.value_types import Dimension, shape_of
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.target.operators.contents import KnownContents
 from ort_convert.target.operators.inference import READS_CONSTANTS, infer_outputs
-from ort_convert.target.shapes.contents import KnownContents
+from ort_convert.target.operators.typed_node import TypedNode
 from ort_convert.target.shapes.symbols import without_symbols
 
 
@@ -62,7 +63,7 @@ def misleads_inference(g: Rewriter, graph: Editor, reader: Node, name: str, tens
 
     def disagree() -> bool:
         try:
-            claimed = infer_outputs(schema, operation, types, constants, reader.outputs)
+            claimed = infer_outputs(schema, TypedNode(operation, types, reader.outputs, constants))
             proved = graph.draft.infer(operation, types, constants, (), reader.outputs).types
         except InvalidModelError:
             return not graph.outer  # A subgraph that cannot run is left to `optimize`.

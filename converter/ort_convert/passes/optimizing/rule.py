@@ -195,7 +195,7 @@ class Rewriter(Emitter):
             )
 
     def _faults(self, node: Node) -> list[KernelFault]:
-        use = TypedNode(node.operation, node.inputs, self.type_of, self.constant_of)
+        use = TypedNode.of(node.operation, node.inputs, self.type_of, self.constant_of)
         return faults_of(use, self.target.platform)
 
 

@@ -6,7 +6,7 @@ from ort_convert.graph.model import Model, Operation, Tensor
 from ort_convert.graph.streams.payloads import length_of, read_all
 from ort_convert.graph.walk import renamed
 from ort_convert.target.operators.catalogue import Schema, find_schema
-from ort_convert.target.operators.inference import SMALL_CONSTANT, Types
+from ort_convert.target.operators.contents import SMALL_CONSTANT
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.operators.signatures import (
     Signature,
@@ -14,8 +14,9 @@ from ort_convert.target.operators.signatures import (
     kernel_releases,
     resolver_entry,
 )
-from ort_convert.target.shapes import Inferred, ShapeInference
-from ort_convert.target.shapes.nodes import READS_INTEGERS, Contents
+from ort_convert.target.operators.typed_node import Types
+from ort_convert.target.shapes.engine import ShapeInference
+from ort_convert.target.shapes.nodes import READS_INTEGERS, Contents, Inferred
 
 
 class Draft:

@@ -9,7 +9,7 @@ from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Graph, Node
 from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.links import Links
-from ort_convert.target.shapes.contents import integers_of
+from ort_convert.target.operators.contents import integers_of
 
 if TYPE_CHECKING:
     from typing import Self

@@ -1,1 +1,1 @@
-"""The operator configs of reduced builds of the runtime."""
+"""Reduced builds of the runtime: their operator configs, and what they lack for a model."""

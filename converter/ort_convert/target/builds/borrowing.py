@@ -8,13 +8,11 @@ com.microsoft's Pad: it takes only float, and Pad always keeps int32, which is a
 counts, although Transpose has short cuts for some permutations that need no type.
 """
 
-import struct
 from collections.abc import Callable, Iterator
 from collections.abc import Set as AbstractSet
 from typing import NamedTuple
 
 from ort_convert.graph.model import Graph, Node
-from ort_convert.graph.value_types import shape_of
 from ort_convert.target.builds.kernel_types import (
     ALWAYS_KEPT,
     INPUT_0,
@@ -24,8 +22,9 @@ from ort_convert.target.builds.kernel_types import (
     cpp_type,
 )
 from ort_convert.target.builds.operator_config import Operator, OperatorConfig, Position, TypeName
+from ort_convert.target.operators.typed_node import TypedNode, Types
 
-FIRST_WITH_ONE_AXIS = 13  # Before, Softmax and its kin flatten the axes from theirs on.
+FIRST_WITH_ONE_AXIS = 13  # An older Softmax flattens all axes from `axis` on.
 _SAME_WIDTH = (
     {"bool", "int8_t", "uint8_t"},
     {"BFloat16", "MLFloat16", "int16_t", "uint16_t"},
@@ -38,7 +37,7 @@ _SAME_WIDTH = (
 class Lender(NamedTuple):
     operator: Operator
     position: Position
-    only_copies: bool = True  # Then one type of a width serves for all.
+    only_copies: bool = True  # If so, one type serves for all of its width.
 
 
 TRANSPOSE, CONCAT, SLICE = (
@@ -49,11 +48,11 @@ MULTINOMIAL = Lender(Operator(STANDARD, "Multinomial"), OUTPUT_0, only_copies=Fa
 
 class Loan(NamedTuple):
     lender: Lender
-    type: str | None  # None where it is unknown: then all are needed.
+    type: str | None  # An unknown type is None, and needs all types.
     borrower: Operator
 
     def is_served_by(self, listed: AbstractSet[TypeName] | None) -> bool:
-        """Given the lender's types in a config, which are None if it sets no limit."""
+        """`listed` has the lender's types in a config, or is None if that sets no limit."""
         if listed is None:
             return True
         operator, position, only_copies = self.lender
@@ -62,57 +61,44 @@ class Loan(NamedTuple):
         return not serving.isdisjoint({*listed, *ALWAYS_KEPT.get((operator, position), ())})
 
 
-def _first_input(node: Node, graph: Graph) -> list[str]:
-    return list(node.inputs[:1])
+def _first_output(node: TypedNode, outputs: Types) -> Types:
+    return outputs[:1]
 
 
-def _first_output(node: Node, graph: Graph) -> list[str]:
-    return list(node.outputs[:1])
+def _over_inner_axis(node: TypedNode, outputs: Types) -> Types:
+    is_last = node.get("axis", -1) in (-1, (node.rank(0) or 0) - 1)
+    return [] if is_last else node.inputs[:1]
 
 
-def _over_inner_axis(node: Node, graph: Graph) -> list[str]:
-    axis, rank = node.operation.get("axis", -1), _rank(node, graph)
-    return [] if axis == -1 or (rank and axis == rank - 1) else _first_input(node, graph)
-
-
-def _quantized_over_inner_axis(node: Node, graph: Graph) -> list[str]:
-    opset = node.operation.get("opset")
+def _quantized_over_inner_axis(node: TypedNode, outputs: Types) -> Types:
+    opset = node.get("opset")
     flattens = isinstance(opset, int) and opset < FIRST_WITH_ONE_AXIS
-    return [] if flattens else _over_inner_axis(node, graph)
+    return [] if flattens else _over_inner_axis(node, outputs)
 
 
-def _normalized_over_inner_axes(node: Node, graph: Graph) -> list[str]:
-    default = (0, 1, 2, 3) if node.operation.get("across_channels") == 1 else (0, 2, 3)
-    if rank := _rank(node, graph):
-        axes = {axis % rank for axis in _ints(node, "axes") or default if -rank <= axis < rank}
+def _normalized_over_inner_axes(node: TypedNode, outputs: Types) -> Types:
+    default = (0, 1, 2, 3) if node.get("across_channels") == 1 else (0, 2, 3)
+    if rank := node.rank(0):
+        axes = {axis % rank for axis in node.ints("axes") or default if -rank <= axis < rank}
         if axes == set(range(rank - len(axes), rank)):
             return []
-    return _first_input(node, graph)
+    return node.inputs[:1]
 
 
-def _scanned_along_inner_axes(node: Node, graph: Graph) -> list[str]:
+def _scanned_along_inner_axes(node: TypedNode, outputs: Types) -> Types:
     # The scanned values come last, on both sides.
     pairs = (
-        *zip(node.inputs[::-1], _ints(node, "scan_input_axes")[::-1], strict=False),
-        *zip(node.outputs[::-1], _ints(node, "scan_output_axes")[::-1], strict=False),
+        *zip(node.inputs[::-1], node.ints("scan_input_axes")[::-1], strict=False),
+        *zip(outputs[::-1], node.ints("scan_output_axes")[::-1], strict=False),
     )
-    return [name for name, axis in pairs if axis]
-
-
-def _rank(node: Node, graph: Graph) -> int | None:
-    shape = shape_of(graph.types.get(node.inputs[0])) if node.inputs else None
-    return None if shape is None else len(shape)
-
-
-def _ints(node: Node, attribute: str) -> tuple[int, ...]:
-    data = node.operation.get(attribute)
-    return struct.unpack_from(f"<{len(data) // 8}q", data) if isinstance(data, bytes) else ()
+    return [found for found, axis in pairs if axis]
 
 
 class _Borrowing(NamedTuple):
     lender: Lender
-    values: Callable[[Node, Graph], list[str]]  # Those that a node passes to the lender's code.
-    types: tuple[str | None, ...] = (None,)  # All that its kernels can pass.
+    # This picks the values that the lender's code gets: by default, the first input.
+    passed: Callable[[TypedNode, Types], Types] = lambda node, _: node.inputs[:1]
+    types: tuple[str | None, ...] = (None,)  # The types that the borrower's kernels can pass.
     since_version: int = 1
 
 
@@ -121,7 +107,7 @@ BORROWERS = {
     Operator(STANDARD, "Softmax"): _SOFTMAX,
     Operator(STANDARD, "LogSoftmax"): _SOFTMAX,
     Operator(STANDARD, "Hardmax"): _SOFTMAX._replace(types=("float",)),
-    Operator(STANDARD, "Einsum"): _Borrowing(TRANSPOSE, _first_input, ("float", "double")),
+    Operator(STANDARD, "Einsum"): _Borrowing(TRANSPOSE, types=("float", "double")),
     Operator(STANDARD, "MeanVarianceNormalization"): _Borrowing(
         TRANSPOSE, _normalized_over_inner_axes, ("float",)
     ),
@@ -130,7 +116,7 @@ BORROWERS = {
         TRANSPOSE, _quantized_over_inner_axis, ("uint8_t",)
     ),
     Operator(STANDARD, "ConcatFromSequence"): _Borrowing(CONCAT, _first_output),
-    Operator(STANDARD, "DynamicSlice"): _Borrowing(SLICE, _first_input),
+    Operator(STANDARD, "DynamicSlice"): _Borrowing(SLICE),
     Operator(MICROSOFT, "Sampling"): _Borrowing(MULTINOMIAL, _first_output, ("int32_t",)),
 }
 
@@ -139,12 +125,13 @@ def loans_of_node(operator: Operator, node: Node, graph: Graph) -> frozenset[Loa
     borrowing = BORROWERS.get(operator)
     if borrowing is None or node.operation.since_version < borrowing.since_version:
         return frozenset()
-    types = (cpp_type(graph.types.get(name)) for name in borrowing.values(node, graph))
+    typed = TypedNode.of(node.operation, node.inputs, graph.types.get)
+    types = map(cpp_type, borrowing.passed(typed, list(map(graph.types.get, node.outputs))))
     return frozenset(Loan(borrowing.lender, _lent_as(name), operator) for name in types)
 
 
 def loans_of_config(config: OperatorConfig) -> Iterator[Loan]:
-    """What its build lends through operators that it does not list. It tells no node's axes."""
+    """Assume every loan from an operator that the config omits, since it tells no node's axes."""
     for operator, (lender, _, possible, since_version) in BORROWERS.items():
         opsets = config.opsets.get(operator, ())
         if lender.operator in config.opsets or all(opset < since_version for opset in opsets):

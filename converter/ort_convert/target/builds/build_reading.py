@@ -38,11 +38,11 @@ KERNEL_TYPES = {*CPP_TYPES.values(), *PACKED_TYPES.values()}
 
 
 class _BuildStopsError(Exception):
-    """The cause and the remedy, for a line at which the build stops."""
+    """The build stops at a line. The message gives the cause and the remedy."""
 
 
 def read_as_build(data: bytes) -> tuple[OperatorConfig, list[str]]:
-    """What the build keeps, and a warning per misread line. Raises where the build would."""
+    """Return what the build keeps, and a warning for each misread line. Raise where it stops."""
     reading = _BuildReader()
     for number, whole in enumerate(LINE_END.split(config_text(data)), 1):
         line = whole.strip()

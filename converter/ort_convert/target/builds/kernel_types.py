@@ -7,9 +7,10 @@ The registrations are those of release 1.32.
 
 from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import canonical_domain
-from ort_convert.graph.value_types import TensorType, ValueType, innermost
+from ort_convert.graph.value_types import ValueType, innermost
 from ort_convert.target.builds.operator_config import CUSTOM, Operator, Position
 from ort_convert.target.operators.catalogue import find_schema, operator_version
+from ort_convert.target.operators.typed_node import element_of
 
 STANDARD, ML, MICROSOFT = "ai.onnx", "ai.onnx.ml", "com.microsoft"
 CPP_TYPES = {
@@ -23,16 +24,12 @@ CPP_TYPES = {
     "bfloat16": "BFloat16",
     "string": "std::string",
 }
-# Kernels have these names, but a global list refuses them and the official tools never write them.
+# Kernels use these names, but a global list refuses them and the official tools never write them.
 PACKED_TYPES = {"int4": "Int4x2", "uint4": "UInt4x2", "int2": "Int2x4", "uint2": "UInt2x4"}
-INPUT_0, INPUT_1, OUTPUT_0 = (
-    Position("inputs", "0"),
-    Position("inputs", "1"),
-    Position("outputs", "0"),
-)
-TRIPLE = Position(CUSTOM, "")
-# Not values of the node: the kernel is registered as float whatever it takes, or under a pair of
-# types, such as string_int64, which no global list can hold.
+INPUT_0, INPUT_1 = Position("inputs", "0"), Position("inputs", "1")
+OUTPUT_0, TRIPLE = Position("outputs", "0"), Position(CUSTOM, "")
+# These two positions are no values of the node. The kernel is registered as float whatever it
+# takes, or under a pair of types, such as string_int64, which no global list can hold.
 AS_FLOAT, AS_PAIR = Position("kernel", "float"), Position("kernel", "pair")
 INDEX_ARITHMETIC = "Add Div Equal Greater Less Mul Neg Sub"
 
@@ -148,27 +145,25 @@ ALWAYS_KEPT = {
 
 
 def cpp_type(value: ValueType | None) -> str | None:
-    """Of a tensor's or a sequence's elements. None where it is unknown or has no name."""
-    inner = innermost(value) if value else None
-    name = element_name(inner.element) if isinstance(inner, TensorType) else ""
+    """The C++ name of a tensor's or a sequence's elements, or None if there is none."""
+    name = element_name(element_of(value and innermost(value)))
     return CPP_TYPES.get(name) or PACKED_TYPES.get(name)
 
 
 def has_kernel(operator: Operator, opset: int) -> bool:
-    domain, name = canonical_domain(operator.domain), operator.name
-    schema = find_schema(domain, name, opset)
-    return bool(schema and operator_version(domain, name, schema.since_version).kernels)
+    found = find_schema(canonical_domain(operator.domain), operator.name, opset)
+    return bool(found and operator_version(found.domain, found.name, found.since_version).kernels)
 
 
 def registered_by(operator: Operator, opset: int) -> list[Position]:
-    """What names the operator's registrations, if it has one per type."""
+    """The positions whose types name the operator's registrations, if it has one for each type."""
     if operator in _REGISTERED_AT and opset not in _REGISTERED_AT[operator]:
         return []
     return _REGISTRATIONS.get(operator, [])
 
 
 def limited_by(operator: Operator, opset: int) -> list[Position]:
-    """All by which a build can lose a kernel of this operator."""
+    """The positions by whose types a build can lose a kernel of this operator."""
     return (
         RECORDED.get(operator) or _GLOBAL_TYPE_LISTS.get(operator) or registered_by(operator, opset)
     )

@@ -15,18 +15,18 @@ CUSTOM = "custom"
 BOM = "\ufeff"
 EXPECTED_LINE = "expected domain;opset;operator,operator such as ai.onnx;13;Add,Mul"
 TYPE_NAME = re.compile(r"[A-Za-z_][\w:]*", re.ASCII)
-# Anything else could end the entry, or the line, and start another.
+# Any other name could end the entry, or the line, and start another.
 SAFE_NAME = re.compile(r"[^\s;,{}#!]([^;,{}]*[^\s;,{}])?")
 ENTRY_NAME = re.compile(r"[^,{]*")
 
 
 class Operator(NamedTuple):
-    domain: str  # With ai.onnx spelled out.
+    domain: str  # The default domain is spelled "ai.onnx".
     name: str
 
 
 class Position(NamedTuple):
-    """Such as ("inputs", "0"); ("custom", "") holds OneHot's triples."""
+    """Where a node has a type, such as ("inputs", "0"). ("custom", "") holds OneHot's triples."""
 
     side: str
     slot: str
@@ -120,7 +120,7 @@ def parse_config(data: bytes) -> OperatorConfig:
             _parse_line(line, config)
         except ValueError as error:
             raise InvalidModelError(f"{error}: {quote(line)}", f"line {number}") from None
-    # Beside any operator the build ignores this directive.
+    # The build ignores this directive if the config lists any operator.
     config.keeps_all_operators &= not config.opsets
     if config.global_types is not None and config.types:
         raise InvalidModelError(

@@ -3,24 +3,22 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ort_convert.graph.model import Graph, Node, Operation, OrtGraph, OrtNode, SavedOptimization
+from ort_convert.graph.model import Graph, Node, Operation, SavedOptimization
 from ort_convert.graph.value_types import shape_of
 from ort_convert.target.operators.catalogue import find_schema
+from ort_convert.target.operators.saved_fusions import fused_nodes, produced_operation
 
 CHANNELS_LAST = {"QLinearConv": "QLinearConv", "MaxPool": "NhwcMaxPool"}
 
 
 class ReplayedNode(NamedTuple):
-    node: Node  # With those of its values that can be told from the fused nodes.
-    is_moved: bool  # The NHWC pass, which follows at the default level, replaces it.
+    node: Node  # It has only the values that can be told from the fused nodes.
+    is_moved: bool  # Whether the NHWC pass, which follows at the default level, replaces it.
 
 
 def replayed_nodes(graph: Graph, opset: int) -> list[ReplayedNode]:
-    if not isinstance(graph, OrtGraph) or not graph.saved_optimizations:
-        return []
-    by_number = {node.number: node for node in graph.nodes}
-    made = [node for saved in graph.saved_optimizations for node in _made_by(saved, by_number)]
-    # The pass moves each convolution of known rank, and a pooling that directly follows one.
+    made = [node for saved, nodes in fused_nodes(graph) for node in _made_by(saved, nodes)]
+    # The NHWC pass moves each convolution of known rank, and a pooling that directly follows one.
     # How much further it goes depends on its estimate of the cost.
     moved = {
         node
@@ -48,25 +46,21 @@ def _with_channels_last(node: Node, opset: int) -> Iterator[Node]:
         yield Node(Operation("Transpose", (), "", schema.since_version), node.inputs, node.outputs)
 
 
-def _made_by(saved: SavedOptimization, by_number: dict[int, OrtNode]) -> Iterator[Node]:
+def _made_by(saved: SavedOptimization, selected: list[Node]) -> Iterator[Node]:
     # A record lists the nodes before its target, the target, and the nodes after it.
-    selected = [by_number[number] for number in saved.node_indices if number in by_number]
+
     target = next((n for n in selected if n.operation.op_type != "DequantizeLinear"), None)
     inputs, outputs = _quantized_values(target, selected) if target else ([], [])
     if target and not saved.produced and saved.action.startswith("drop"):
         # The target stays, and takes the quantised values themselves.
         yield Node(target.operation, inputs, outputs)
-    for identifier in saved.produced:
-        domain, _, rest = identifier.partition(":")
-        name, _, version = rest.rpartition(":")
-        if version.isascii() and version.isdigit() and len(version) < 10:
-            operation = Operation(name, (), domain, int(version))
-            # A fused node begins with its target's first input; the others move up for the scales.
-            known = (inputs[:1], outputs) if len(saved.produced) == 1 else ([], [])
-            yield Node(operation, *known)
+    # A fused node begins with its target's first input; the others move up for the scales.
+    known = (inputs[:1], outputs) if len(saved.produced) == 1 else ([], [])
+    for operation in filter(None, map(produced_operation, saved.produced)):
+        yield Node(operation, *known)
 
 
-def _quantized_values(target: Node, selected: list[OrtNode]) -> tuple[list[str], list[str]]:
+def _quantized_values(target: Node, selected: list[Node]) -> tuple[list[str], list[str]]:
     """The target's inputs and outputs, as they are beyond the selected DQ and Q nodes."""
     before: dict[str, str] = {}
     after: dict[str, str] = {}

@@ -17,13 +17,7 @@ from ort_convert.target.builds.kernel_types import (
     cpp_type,
     limited_by,
 )
-from ort_convert.target.builds.operator_config import (
-    Operator,
-    OperatorConfig,
-    Position,
-    TypeName,
-    Types,
-)
+from ort_convert.target.builds.operator_config import Operator, OperatorConfig, Position, TypeName
 from ort_convert.target.builds.replay import replayed_nodes
 
 
@@ -34,7 +28,7 @@ class NeededWhen(Enum):
 
 
 class KernelNeed(NamedTuple):
-    """A kernel. A type is None where it is unknown or has no name: then all are needed."""
+    """A kernel that a build must keep. A type that is unknown or has no name is None: any type."""
 
     operator: Operator
     opset: int
@@ -44,16 +38,13 @@ class KernelNeed(NamedTuple):
 
 
 def needs_of(model: Model) -> set[KernelNeed]:
-    """Of a model as an ORT file holds it. A saved fusion may or may not be replayed."""
+    """The model must be as an ORT file holds it. A saved fusion may or may not be replayed."""
     needs = set()
     for graph in all_graphs(model.graph):
         needs |= {need_of(node, graph, NeededWhen.ALWAYS) for node in graph.nodes}
-        needs |= {
-            need_of(
-                node, graph, NeededWhen.REPLAYED_WITHOUT_NHWC if is_moved else NeededWhen.REPLAYED
-            )
-            for node, is_moved in replayed_nodes(graph, model.opsets.get("", 0))
-        }
+        for node, is_moved in replayed_nodes(graph, model.opsets.get("", 0)):
+            when = NeededWhen.REPLAYED_WITHOUT_NHWC if is_moved else NeededWhen.REPLAYED
+            needs.add(need_of(node, graph, when))
     return needs
 
 
@@ -83,15 +74,13 @@ def need_of(node: Node, graph: Graph, when: NeededWhen) -> KernelNeed:
 
 
 def config_for_all(inputs: list[OperatorConfig | set[KernelNeed]]) -> OperatorConfig:
-    """For configs, and the needs of models. One may borrow from a kernel that another limits."""
-    configs: list[OperatorConfig] = []
+    """Merge configs and the needs of models. One may borrow from a kernel that another limits."""
+    configs = [one if isinstance(one, OperatorConfig) else _config_for(one) for one in inputs]
     loans: set[Loan] = set()
     for one in inputs:
         if isinstance(one, OperatorConfig):
-            configs.append(one)
             loans.update(loans_of_config(one))
         else:
-            configs.append(_config_for(one))
             loans.update(loan for need in one for loan in need.loans)
     merged = _merge(configs)
     grant(merged, loans)
@@ -100,17 +89,12 @@ def config_for_all(inputs: list[OperatorConfig | set[KernelNeed]]) -> OperatorCo
 
 def _config_for(needs: set[KernelNeed]) -> OperatorConfig:
     config = OperatorConfig()
-    for need in needs:
-        config.add(need.operator, {need.opset}, _recorded_types(need))
+    for operator, opset, types, *_ in needs:
+        # If the official tools have no name for a type, the build has to keep all types.
+        has_names = all(name and name not in PACKED_TYPES.values() for _, name in types)
+        limits = {position: {name} for position, name in types}
+        config.add(operator, {opset}, limits if has_names and operator in RECORDED else None)
     return config
-
-
-def _recorded_types(need: KernelNeed) -> Types | None:
-    """None where the official tools have no name for a type, so that the build keeps them all."""
-    unwritten = {None, *PACKED_TYPES.values()}
-    if need.operator not in RECORDED or any(name in unwritten for _, name in need.types):
-        return None
-    return {position: {name} for position, name in need.types}
 
 
 def _merge(configs: list[OperatorConfig]) -> OperatorConfig:
@@ -120,18 +104,10 @@ def _merge(configs: list[OperatorConfig]) -> OperatorConfig:
     for config in configs:
         for operator, opsets in config.opsets.items():
             merged.add(operator, opsets, config.types.get(operator))
-    if any(config.global_types is not None for config in configs):
-        merged.global_types = _common_limit(configs)
+    limits = [config.global_types for config in configs if config.global_types is not None]
+    # A config without a global list relies on all types of some operators, which one would cut.
+    if limits and len(limits) == len(configs):
+        merged.global_types = set().union(*limits)
+    if limits or merged.keeps_all_operators:
         merged.types.clear()  # The build takes one kind of limit or the other.
-    elif merged.keeps_all_operators:
-        merged.types.clear()
     return merged
-
-
-def _common_limit(configs: list[OperatorConfig]) -> set[str] | None:
-    allowed: set[str] = set()
-    for config in configs:
-        if config.global_types is None:
-            return None  # It relies on all types of some operators, which a global list would cut.
-        allowed |= config.global_types
-    return allowed

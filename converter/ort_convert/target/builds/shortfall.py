@@ -74,18 +74,12 @@ def _needs_in(config: OperatorConfig) -> Iterator[KernelNeed]:
 
 
 def _lacks(build: OperatorConfig, needs: Iterable[KernelNeed]) -> list[str]:
-    """By operator: first its opsets, then its types."""
+    """Describe what is missing, sorted by operator. An operator's opsets come before its types."""
     found: set[tuple[Operator, Position, int, str]] = set()
     for operator, opset, types, *_ in needs:
         if not build.keeps_all_operators and not _keeps(build, operator, opset):
-            found.add(
-                (
-                    operator,
-                    Position("", ""),
-                    opset,
-                    f"operator {operator.domain};{opset};{operator.name}",
-                )
-            )
+            lack = f"operator {operator.domain};{opset};{operator.name}"
+            found.add((operator, Position("", ""), opset, lack))
         found |= {
             (operator, position, 0, _describe(operator, position, name))
             for position, name in types
@@ -113,29 +107,25 @@ def _describe(operator: Operator, position: Position, name: TypeName | None) -> 
         )
     if name is None:
         return f"types of {label}: the build limits them, and all are needed"
-    where = (
-        ""
-        if position in (TRIPLE, AS_FLOAT)
-        else f" {position.side.removesuffix('s')} {position.slot}"
-    )
+    is_value = position not in (TRIPLE, AS_FLOAT)
+    where = f" {position.side.removesuffix('s')} {position.slot}" if is_value else ""
     return f"type {name if isinstance(name, str) else ', '.join(name)} for {label}{where}"
 
 
 def _keeps(build: OperatorConfig, operator: Operator, opset: int) -> bool:
     """A kernel stays when any listed opset lies in its range of versions."""
-    domain, name = canonical_domain(operator.domain), operator.name
+
     listed = build.opsets.get(operator, set())
-    schema = find_schema(domain, name, opset)
-    if schema is None:
+    if (schema := find_schema(canonical_domain(operator.domain), operator.name, opset)) is None:
         return bool(listed)
-    first, last = kernel_span(domain, name, schema.since_version)
+    first, last = kernel_span(schema.domain, schema.name, schema.since_version)
     return any(first <= version <= last for version in listed)
 
 
 def _listed(
     config: OperatorConfig, operator: Operator, position: Position
 ) -> AbstractSet[TypeName] | None:
-    """None where the config sets no limit."""
+    """The types that the config lists here, or None if it sets no limit."""
     if config.global_types is not None:
         return config.global_types
     return config.types.get(operator, {}).get(position)

@@ -1,1 +1,1 @@
-"""What the format and a release can take; wiring, and its faults."""
+"""Check that the format can hold a model and that a release can run it, and wire it."""

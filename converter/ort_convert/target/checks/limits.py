@@ -10,7 +10,7 @@ from ort_convert.graph.streams.payloads import SIZE_LIMIT, length_of
 from ort_convert.graph.value_types import MapType, SequenceType, ValueType, shape_of, with_shape
 from ort_convert.graph.walk import all_graphs, attribute_tensors, own_tensors
 
-MAX_TABLES = 1_000_000  # Visits: a shared table counts every time that it is reached.
+MAX_TABLES = 1_000_000  # A shared table counts each time that the verifier reaches it.
 MAX_TABLE_DEPTH = 64
 MAX_NESTING = 18
 MAX_NODES = MAX_TABLES // 4  # A lifted constant takes four tables, a node five or more.
@@ -75,7 +75,7 @@ def table_count(model: OrtModel) -> int:
 
 
 def table_depth(model: OrtModel) -> int:
-    # The root, the model and the graph; three more per level; then the value and its type.
+    # The root, the model, the graph and a value are four tables deep. Each subgraph adds three.
     deepest, depth, graphs = 0, 4, [model.graph]
     while graphs:
         types = {value_type for graph in graphs for value_type in graph.types.values()}
@@ -87,7 +87,7 @@ def table_depth(model: OrtModel) -> int:
 
 class _Footprint(NamedTuple):
     tables: int
-    depth: int  # How deep they nest.
+    depth: int  # How deep the tables nest.
 
 
 @lru_cache(4096)

@@ -3,13 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from ort_convert.errors import (
-    ConvertError,
-    InvalidModelError,
-    Reporter,
-    join_places,
-    quote,
-)
+from ort_convert.errors import ConvertError, InvalidModelError, Reporter, join_places, quote
 from ort_convert.graph.model import Node, OrtGraph, OrtModel, SparseTensor, Tensor
 from ort_convert.graph.walk import (
     attribute_tensors,
@@ -20,7 +14,7 @@ from ort_convert.graph.walk import (
     sorted_nodes,
     subgraph_place,
 )
-from ort_convert.target.checks.tensors import check_any_tensor, check_tensor
+from ort_convert.target.checks.tensors import check_tensor
 from ort_convert.target.operators.catalogue import find_schema
 from ort_convert.target.operators.signatures import schema_faults, signature_of
 
@@ -40,7 +34,7 @@ def _check(
     initializers: list[Tensor | SparseTensor] = [*graph.initializers, *graph.sparse_initializers]
     for index, initializer in enumerate(initializers):
         try:
-            check_any_tensor(initializer)
+            check_tensor(initializer)
         except ConvertError as error:
             report(error.within(initializer_place(place, graph, index)))
     defined = defined_names(graph)

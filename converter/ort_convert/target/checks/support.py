@@ -7,9 +7,9 @@ from ort_convert.errors import Reporter, UnsupportedModelError, quote
 from ort_convert.formats.ort.models import FLOAT8_VERSION
 from ort_convert.graph.elements import FIRST_FLOAT8, element_name
 from ort_convert.graph.model import Graph, Model, Node, OrtModel, Tensor
-from ort_convert.graph.value_types import TensorType, innermost, type_name
+from ort_convert.graph.value_types import type_name
 from ort_convert.graph.walk import node_place, placed_graphs
-from ort_convert.target.checks.wiring import schema_of
+from ort_convert.target.checks.wiring import elements_in, schema_of
 from ort_convert.target.faults import FAULTS_BY_LABEL, faults_of
 from ort_convert.target.faults.fault import KernelFault
 from ort_convert.target.operators.catalogue import (
@@ -43,7 +43,7 @@ class KernelFaultError(UnsupportedModelError):
 class ReleaseNeed(NamedTuple):
     """Something that a model asks of the runtime. The texts are for a target that lacks it."""
 
-    releases: Releases  # Those that have it.
+    releases: Releases  # The releases that meet the need.
     lack: str = ""
     remedy: str = ""
     place: str = ""
@@ -52,12 +52,12 @@ class ReleaseNeed(NamedTuple):
 
 
 class ReleaseSupport(NamedTuple):
-    releases: Releases  # Those that run the model, from the oldest on which all later ones do.
+    releases: Releases  # The releases that run the model, with no gap up to the newest of them.
     warnings: list[str]
 
 
 def check_support(model: Model, target: Target, report: Reporter) -> ReleaseSupport:
-    """Reports what the target lacks, unless that is allowed."""
+    """Report what the target lacks, unless that is allowed."""
     supported, is_unsure_of_arm = ALL_RELEASES, not target.platform.has_arm_kernels
     warnings: dict[KernelFault | None, str] = {}
     for releases, lack, remedy, place, fault, lacks_casts in _needs(model, target):
@@ -88,10 +88,10 @@ def lacks_float16_casts(model: Model) -> bool:
 
 
 def releases_to_keep(model: Model, target: Target) -> Releases:
-    """Those in which the model must stay right, whatever is rewritten.
+    """The releases in which the model must stay right, whatever is rewritten.
 
-    With no release named, these are all that load it now. What no release has is meant for
-    another provider, and keeps none out.
+    With no release named, these are all that load it now. A node that no release runs is meant for
+    another provider, and rules none out.
     """
     if target.is_named:
         return target.release.and_later()
@@ -123,8 +123,7 @@ def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
             lack = f"cannot replay the saved fusion {quote(record.action)}"
             remedy = "Run `strip`, then `to-ort` with -o, to drop it"
             yield ReleaseNeed(replaying_releases(record), lack, remedy, place)
-        tensors = map(innermost, set(graph.types.values()))
-        elements |= {tensor.element for tensor in tensors if isinstance(tensor, TensorType)}
+        elements |= elements_in(graph)
     for name in map(element_name, sorted(elements)):
         lack = f"lacks the element type {name}"
         yield ReleaseNeed(releases_with_element(name), lack, "Export with another type")
@@ -138,7 +137,7 @@ def _kernel_needs(
     runnable: set[object],
     lacking: set[Node],
 ) -> Iterator[ReleaseNeed]:
-    """Nodes that run are given once for each kind. Each other is given, and put in `lacking`."""
+    """Nodes that run share one need for each kind. Any other gets its own, and joins `lacking`."""
     name_of = {name: type_name(found) for name, found in graph.types.items()}.get
     for node in graph.nodes:
         kind = (node.operation, *map(name_of, node.inputs), "->", *map(name_of, node.outputs))
@@ -161,7 +160,7 @@ def _kernel_needs(
 def _fault_needs(
     graph: Graph, place: str, target: Target, constants: Mapping[str, Tensor], lacking: set[Node]
 ) -> Iterator[ReleaseNeed]:
-    """Only of nodes that have a kernel: the attributes of others may be of any kind."""
+    """Only nodes that have a kernel are checked, as others may have attributes of any kind."""
     suspects = (node for node in graph.nodes if node.operation.label in FAULTS_BY_LABEL)
     written = ((node, node.operation) for node in suspects)
     replayed = ((conv, fused) for _, conv, fused in replayed_convolutions(graph))
@@ -169,8 +168,8 @@ def _fault_needs(
     for node, operation in (*written, *replayed):
         if node in lacking:
             continue
-        use = TypedNode(operation, node.inputs, types.get, constants.get, node.outputs)
-        for fault in faults_of(use, target.platform):
+        typed = TypedNode.of(operation, node.inputs, types.get, constants.get, node.outputs)
+        for fault in faults_of(typed, target.platform):
             if not fault.binds_only_rules:
                 where = " on some ARM processors" * fault.is_on_arm
                 where += " for some inputs" * (not fault.is_certain)

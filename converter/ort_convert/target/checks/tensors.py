@@ -1,4 +1,4 @@
-"""Check tensors against their shapes and the format, and make them of Constant nodes."""
+"""Check tensors against their shapes and the format, and read those of Constant nodes."""
 
 from math import prod
 
@@ -47,33 +47,28 @@ def check_payload(tensor: Tensor) -> None:
         )
 
 
-def check_tensor(tensor: Tensor) -> None:
-    check_payload(tensor)
-    if tensor.element > LAST_STORABLE:
-        is_four_bit = ELEMENTS[tensor.element].bits == 4
-        remedy = FOUR_BIT_REMEDY if is_four_bit else ""
+def check_tensor(tensor: Tensor | SparseTensor) -> None:
+    """Raise unless the tensor is sound and the format can hold it."""
+    values = tensor.values if isinstance(tensor, SparseTensor) else tensor
+    check_payload(values)
+    if values.element > LAST_STORABLE:
+        is_four_bit = ELEMENTS[values.element].bits == 4
+        remedy = FOUR_BIT_REMEDY if is_four_bit else "Store them in a wider type"
         raise UnsupportedModelError(
-            f"the ORT format cannot hold tensors of type {element_name(tensor.element)}. "
-            f"{remedy or 'Store them in a wider type'}, or ship the .onnx file."
+            f"the ORT format cannot hold tensors of type {element_name(values.element)}. "
+            f"{remedy}, or ship the .onnx file."
         )
-
-
-def check_sparse_tensor(sparse: SparseTensor) -> None:
-    check_tensor(sparse.values)
-    check_sparse_indices(sparse)
-    if (size := dense_length(sparse)) > SIZE_LIMIT:
-        raise LimitError(
-            f"dense, the sparse tensor has {size:,} bytes, and the runtime refuses one beyond "
-            "2 GiB. Split it."
-        )
-
-
-def dense_length(sparse: SparseTensor) -> int:
-    return sparse.values._replace(dims=sparse.dims).expected_length
+    if isinstance(tensor, SparseTensor):
+        check_sparse_indices(tensor)
+        if (size := values._replace(dims=tensor.dims).expected_length) > SIZE_LIMIT:
+            raise LimitError(
+                f"dense, the sparse tensor has {size:,} bytes, and the runtime refuses one beyond "
+                "2 GiB. Split it."
+            )
 
 
 def check_sparse_indices(sparse: SparseTensor) -> None:
-    """Raise unless each value has an index that lies inside the shape. Takes constant memory."""
+    """Raise unless each value has an index inside the shape. The check takes constant memory."""
     values, indices, dims = sparse
     check_payload(indices)
     if values.element == STRING:
@@ -90,13 +85,6 @@ def check_sparse_indices(sparse: SparseTensor) -> None:
         rows = np.frombuffer(chunk, f"<i{width}").reshape(-1, len(bounds))
         if (rows < 0).any() or (rows >= bounds).any():
             raise InvalidModelError(f"a sparse index lies outside {list(dims)}. {REMEDY}")
-
-
-def check_any_tensor(tensor: Tensor | SparseTensor) -> None:
-    if isinstance(tensor, SparseTensor):
-        check_sparse_tensor(tensor)
-    else:
-        check_tensor(tensor)
 
 
 def constant_tensor(operation: Operation) -> Tensor | SparseTensor:

@@ -19,11 +19,12 @@ from ort_convert.graph.model import (
     Resolver,
     TypeArguments,
 )
-from ort_convert.graph.value_types import TensorType, innermost
+from ort_convert.graph.value_types import innermost
 from ort_convert.graph.walk import captured_names
 from ort_convert.target.operators.catalogue import Schema, find_schema
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.target.operators.signatures import resolver_entry
+from ort_convert.target.operators.typed_node import element_of
 
 SPARE_PARAMETERS = 8  # A custom operator may declare optional ones that no node uses.
 MOST_CUSTOM_VERSIONS = 32
@@ -36,7 +37,7 @@ def wire(model: Model, release: Releases = NEWEST_RELEASE) -> OrtModel:
     A node that has a number keeps it, since saved fusions go by it. The others get the next free
     ones, in their order.
     """
-    # At load, layout passes move nodes such as QLinearConv to these, and need them imported.
+    # At load, layout passes move nodes such as QLinearConv to these domains, if they are imported.
     layout_opsets = {RUNTIME_DOMAIN: 1, NHWC_DOMAIN: model.opsets.get("", FALLBACK_OPSET)}
     wiring = _Wiring(dict(sorted((layout_opsets | model.opsets).items())), release)
     wired = OrtModel(wiring.graph(model.graph), wiring.opsets, model.ir_version)
@@ -63,13 +64,8 @@ class _Wiring:
         self._attributes: dict[Attribute, Attribute] = {}
 
     def graph(self, source: Graph) -> OrtGraph:
-        graph = OrtGraph(
-            inputs=source.inputs,
-            outputs=source.outputs,
-            types=dict(source.types),
-            initializers=source.initializers,
-            sparse_initializers=source.sparse_initializers,
-        )
+        constants = source.initializers, source.sparse_initializers
+        graph = OrtGraph((), source.inputs, source.outputs, dict(source.types), *constants)
         free = max([n.number + 1 for n in source.nodes if isinstance(n, OrtNode)], default=0)
         if isinstance(source, OrtGraph):
             free = max(free, source.max_node_index)
@@ -82,8 +78,7 @@ class _Wiring:
         graph.max_node_index = next(numbers)
         graph.has_empty_name = any("" in node.inputs or "" in node.outputs for node in graph.nodes)
         graph.input_edges, graph.output_edges = derive_edges(graph)
-        tensors = map(innermost, set(graph.types.values()))
-        self.elements.update(t.element for t in tensors if isinstance(t, TensorType))
+        self.elements |= elements_in(graph)
         return graph
 
     def _node(self, source: Node, number: int) -> OrtNode:
@@ -115,12 +110,15 @@ class _Wiring:
         if operation not in self._operations:
             for a in operation.subgraphs:
                 if a not in self._attributes:
-                    self._attributes[a] = Attribute(
-                        a.name, a.kind, self.graph(a.value), a.doc_string
-                    )
+                    wired = self.graph(a.value)
+                    self._attributes[a] = Attribute(a.name, a.kind, wired, a.doc_string)
             attributes = [self._attributes.get(a, a) for a in operation.attributes]
             self._operations[operation] = operation.with_attributes(attributes)
         return self._operations[operation]
+
+
+def elements_in(graph: Graph) -> set[int]:
+    return {element_of(innermost(found)) for found in set(graph.types.values())} - {0}
 
 
 def schema_of(operation: Operation, release: Releases = NEWEST_RELEASE) -> Schema | None:

@@ -4,14 +4,7 @@ from collections.abc import Iterator
 
 from ort_convert.errors import InvalidModelError, join_places, quote
 from ort_convert.formats.ort.models import OLDEST_MOBILE_VERSION
-from ort_convert.graph.model import (
-    Edge,
-    Edges,
-    OrtGraph,
-    OrtModel,
-    OrtNode,
-    TypeArguments,
-)
+from ort_convert.graph.model import Edge, Edges, OrtGraph, OrtModel, OrtNode, TypeArguments
 from ort_convert.graph.walk import captured_names, node_place, placed_graphs
 from ort_convert.target.checks.wiring import derive_edges, schema_of
 from ort_convert.target.operators.catalogue import operator_version
@@ -29,8 +22,7 @@ def wiring_faults(model: OrtModel) -> Iterator[InvalidModelError]:
             faults = [
                 *_edge_faults("input", node, graph.input_edges, incoming),
                 *_edge_faults("output", node, graph.output_edges, outgoing),
-                *_implicit_input_faults(node),
-                *_schema_faults(node, model),
+                *_node_faults(node, model),
             ]
             for fault in faults:
                 yield InvalidModelError(f"{fault}. {REMEDY}", node_place(place, node))
@@ -42,9 +34,8 @@ def _graph_faults(graph: OrtGraph) -> Iterator[str]:
         yield f"max_node_index is {graph.max_node_index}, but a node has the index {max(numbers)}"
     for number in sorted(graph.input_edges.keys() - numbers):
         yield f"there are edges for node {number}, which does not exist"
-    if not graph.has_empty_name and any(
-        "" in (*node.inputs, *node.outputs) for node in graph.nodes
-    ):
+    omits_values = any("" in (*node.inputs, *node.outputs) for node in graph.nodes)
+    if omits_values and not graph.has_empty_name:
         yield "node_args has no entry for the empty name"
     for action in sorted({r.action for r in graph.saved_optimizations if needs_full_build(r)}):
         yield f"replaying the saved fusion {quote(action)} gives a node wrong input_arg_counts"
@@ -68,15 +59,10 @@ def _edges_of(node: OrtNode, edges: Edges) -> set[Edge]:
     return {Edge(*flat[at : at + width]) for at in range(0, len(flat), width)}
 
 
-def _implicit_input_faults(node: OrtNode) -> Iterator[str]:
-    captured = captured_names(node.operation)
-    if sorted(node.implicit_inputs) != captured:
+def _node_faults(node: OrtNode, model: OrtModel) -> Iterator[str]:
+    operation, counts = node.operation, node.input_arg_counts
+    if sorted(node.implicit_inputs) != (captured := captured_names(operation)):
         yield f"implicit_inputs should be [{', '.join(map(quote, captured))}]"
-
-
-def _schema_faults(node: OrtNode, model: OrtModel) -> Iterator[str]:
-    operation = node.operation
-    counts = node.input_arg_counts
     schema = schema_of(operation)
     expected = schema.input_arg_counts(len(node.inputs)) if schema else counts
     # Trailing zeros vary with the writer's schema.

@@ -8,11 +8,12 @@ from ort_convert.target.faults.fault import FOR_SOME_INPUTS, KernelFault
 from ort_convert.target.faults.runtime_operators import RUNTIME_FAULTS
 from ort_convert.target.faults.standard_operators import STANDARD_FAULTS
 from ort_convert.target.faults.windows import WINDOW_FAULTS
+from ort_convert.target.operators.labels import labels_in
 from ort_convert.target.operators.typed_node import TypedNode
 
 FAULTS_BY_LABEL: dict[str, list[KernelFault]] = {}
 for _fault in (*STANDARD_FAULTS, *WINDOW_FAULTS, *RUNTIME_FAULTS):
-    for _label in _fault.labels.split():
+    for _label in labels_in(_fault.labels):
         FAULTS_BY_LABEL.setdefault(_label, []).append(_fault)
 
 

@@ -5,12 +5,13 @@ from itertools import zip_longest
 from ort_convert.graph.elements import UINT8
 from ort_convert.graph.streams.payloads import chunks_of
 from ort_convert.graph.value_types import Dimension
-from ort_convert.target.faults.fault import MS, KernelFault
+from ort_convert.target.faults.fault import KernelFault, refused_before, wrong_before
 from ort_convert.target.operators.releases import releases_before, releases_between, releases_from
 from ort_convert.target.operators.typed_node import TypedNode
 
-# Marks a layer norm that stands for a spelled-out one. onnx and the runtime skip such a name.
+# This attribute marks a layer norm that a rule has fused. onnx and the runtime skip such a name.
 STABLE_VARIANCE = "__stable_variance"
+GATHER = "ms.GatherBlockQuantized"
 
 
 def _has_packed_zero_points(node: TypedNode) -> bool:
@@ -24,7 +25,7 @@ def _has_odd_zero_points(node: TypedNode) -> bool:
 
 
 def _activates_groups(node: TypedNode) -> bool:
-    """With SME, the activation reaches the first group only. One filter a group is spared."""
+    """With ARM's SME, only the first group is activated, unless each group has one filter."""
     groups, filters = node.get("group", 1), node.size(1, 0)
     widths = [node.size(1, axis) for axis in (2, 3, 4)]
     is_narrow = any(isinstance(width, int) and width < 3 for width in widths[:2])
@@ -34,7 +35,7 @@ def _activates_groups(node: TypedNode) -> bool:
 
 
 def _looks_signed(node: TypedNode) -> bool:
-    """With SME, weights whose zero points are all 0 are read as int8."""
+    """With ARM's SME, weights whose zero points are all 0 are read as int8."""
     zeros = node.constant(3)
     is_zero = not any(map(any, chunks_of(zeros.payload))) if zeros else not node.has(3)
     return node.element(1) == UINT8 and is_zero
@@ -42,15 +43,16 @@ def _looks_signed(node: TypedNode) -> bool:
 
 def _rounds_whole_rows(node: TypedNode) -> bool:
     """KleidiAI's kernel gives each row of the input one scale, and the others give each block."""
-    get = node.operation.get
-    has_whole_blocks = get("K", 0) % max(32, get("block_size", 0)) == 0
-    return (
-        get("accuracy_level") == 4 and get("bits", 4) == 4 and has_whole_blocks and not node.has(3)
-    )
+    has_whole_blocks = node.get("K", 0) % max(32, node.get("block_size", 0)) == 0
+    rounds_input = node.get("accuracy_level") == 4 and node.get("bits", 4) == 4
+    return rounds_input and has_whole_blocks and not node.has(3)
 
 
 def _broadcasts_to_empty(node: TypedNode) -> bool:
-    """An empty stack fails beside a single matrix. Empty transposed ones count as a single one."""
+    """A product fails where an empty stack of matrices meets a single matrix.
+
+    The kernel also takes a stack of transposed matrices without rows for a single one.
+    """
     left, right = node.shape(0) or (), node.shape(1) or ()
     is_flattened = set(right[:-2]) <= {1} and len(left) >= len(right) and not node.get("transA")
     if min(len(left), len(right)) < 2 or is_flattened:
@@ -68,86 +70,57 @@ def _broadcasts_to_empty(node: TypedNode) -> bool:
 
 RUNTIME_FAULTS = (
     KernelFault(
-        f"MatMul {MS}FusedMatMul",
+        "MatMul ms.FusedMatMul",
         "where it broadcasts to a size that may be 0",
         releases_before("1.32"),
         _broadcasts_to_empty,
         binds_only_rules=True,
     ),
-    KernelFault(
+    wrong_before(
+        "1.27",
         "LayerNormalization",
         "under a large mean as exactly as the nodes that it stands for",
-        releases_before("1.27"),
         lambda node: node.get(STABLE_VARIANCE),
-        is_silent=True,
     ),
     KernelFault(
-        MS + "DynamicQuantizeMatMul",
+        "ms.DynamicQuantizeMatMul",
         "with uint8 weights at zero point 0",
         releases_from("1.24"),
         _looks_signed,
         is_silent=True,
         is_on_arm=True,
     ),
-    KernelFault(
-        MS + "FusedConv",
+    refused_before(
+        "1.30",
+        "ms.FusedConv",
         "with the activation HardSwish",
-        releases_before("1.30"),
         lambda node: node.get("activation") == "HardSwish",
     ),
     KernelFault(
-        MS + "FusedConv",
+        "ms.FusedConv",
         "with groups and an activation",
         releases_between("1.23", "1.26"),
         _activates_groups,
         is_silent=True,
         is_on_arm=True,
     ),
+    refused_before("1.22", GATHER, "on bytes", lambda node: node.element(0) == UINT8),
+    refused_before("1.23", GATHER, "on bytes with zero points", _has_packed_zero_points),
     KernelFault(
-        MS + "GatherBlockQuantized",
-        "on bytes",
-        releases_before("1.22"),
-        lambda node: node.element(0) == UINT8,
-    ),
-    KernelFault(
-        MS + "GatherBlockQuantized",
-        "on bytes with zero points",
-        releases_before("1.23"),
-        _has_packed_zero_points,
-    ),
-    KernelFault(
-        MS + "GatherBlockQuantized",
+        GATHER,
         "with an odd count of four-bit zero points in a row",
         releases_between("1.23", "1.26"),
         _has_odd_zero_points,
         is_silent=True,
     ),
-    *(
-        KernelFault(
-            MS + op_type,
-            f"with {bits} bits",
-            releases_before(first),
-            lambda node, bits=bits: node.get("bits") == bits,  # type: ignore[misc]
-        )
-        for op_type, bits, first in (
-            ("GatherBlockQuantized", 2, "1.27"),
-            ("GatherBlockQuantized", 8, "1.23"),
-            ("MatMulNBits", 2, "1.24"),
-            ("MatMulNBits", 8, "1.23"),
-        )
-    ),
+    refused_before("1.27", GATHER, "with 2 bits", lambda node: node.get("bits") == 2),
+    refused_before("1.23", GATHER, "with 8 bits", lambda node: node.get("bits") == 8),
+    refused_before("1.24", "ms.MatMulNBits", "with 2 bits", lambda node: node.get("bits") == 2),
+    refused_before("1.23", "ms.MatMulNBits", "with 8 bits", lambda node: node.get("bits") == 8),
+    wrong_before("1.16", "ms.MultiHeadAttention", "without a bias", lambda node: not node.has(3)),
+    refused_before("1.19", "ms.MatMulNBits", "with a bias", lambda node: node.has(5)),
     KernelFault(
-        MS + "MultiHeadAttention",
-        "without a bias",
-        releases_before("1.16"),
-        lambda node: not node.has(3),
-        is_silent=True,
-    ),
-    KernelFault(
-        MS + "MatMulNBits", "with a bias", releases_before("1.19"), lambda node: node.has(5)
-    ),
-    KernelFault(
-        MS + "MatMulNBits",
+        "ms.MatMulNBits",
         "block by block without zero points",
         releases_from("1.22"),
         _rounds_whole_rows,

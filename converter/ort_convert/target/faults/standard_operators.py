@@ -1,6 +1,5 @@
 """The faults of the kernels of standard operators, other than those that have a window."""
 
-from collections.abc import Callable
 from itertools import zip_longest
 
 import numpy as np
@@ -10,32 +9,32 @@ from ort_convert.graph.elements import BFLOAT16, BOOL, DOUBLE, FIRST_FLOAT8, FLO
 from ort_convert.graph.model import MAX_RANK
 from ort_convert.graph.streams.payloads import read_all
 from ort_convert.graph.value_types import Dimension
-from ort_convert.target.faults.fault import FOR_SOME_INPUTS, MS, KernelFault
-from ort_convert.target.operators.releases import (
-    ALL_RELEASES,
-    releases_before,
-    releases_between,
-    releases_from,
+from ort_convert.target.faults.fault import (
+    FOR_SOME_INPUTS,
+    KernelFault,
+    always_refused,
+    refused_before,
+    wrong_before,
 )
-from ort_convert.target.operators.typed_node import TypedNode
+from ort_convert.target.operators.contents import integers_of
+from ort_convert.target.operators.misfits import sizes_differ
+from ort_convert.target.operators.releases import releases_between, releases_from
+from ort_convert.target.operators.traits import REDUCTIONS
+from ort_convert.target.operators.typed_node import TypedNode, fixed_sizes
 
 NORMS = "LayerNormalization RMSNormalization SimplifiedLayerNormalization"
 RECURRENT = "GRU LSTM RNN"
-REDUCTIONS = (
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
-    "ReduceSum ReduceSumSquare"
-)
 FROM_SOURCE = "Convert the ONNX source, with --shape for inputs that have none"
 IN_FLOAT = "Cast to float around it"
-MOST_READ = 1 << 20  # Elements of a constant mask.
+MOST_READ = 1 << 20  # A constant mask with more elements is not read.
 
 
-def _differ(left: Dimension, right: Dimension) -> bool:
-    return isinstance(left, int) and isinstance(right, int) and left != right
+def _numbers(node: TypedNode, index: int) -> list[int]:
+    return fixed_sizes(integers_of(node.constant(index))) or []
 
 
 def _is_many(node: TypedNode, index: int) -> bool:
-    return any(_differ(size, 1) for size in node.shape(index) or ())
+    return any(sizes_differ(size, 1) for size in node.shape(index) or ())
 
 
 def _may_group(node: TypedNode) -> bool:
@@ -68,9 +67,8 @@ def _may_hide_row(node: TypedNode) -> object:
     """Newer kernels give zeros for a query whose keys all have the lowest number, or False."""
     mask = node.constant(3)
     if mask and mask.dims and 0 < mask.element_count <= MOST_READ and not node.get("is_causal"):
-        rows = np.frombuffer(read_all(mask.payload), dtype_of(mask.element)).reshape(
-            -1, mask.dims[-1]
-        )
+        flat = np.frombuffer(read_all(mask.payload), dtype_of(mask.element))
+        rows = flat.reshape(-1, mask.dims[-1])
         lowest = np.finfo(rows.dtype).min if rows.dtype.kind == "f" else 0
         return (rows.max(-1) <= lowest).any()
     return node.has(3) and FOR_SOME_INPUTS
@@ -103,7 +101,7 @@ def broadcasts(node: TypedNode, index: int) -> bool:
 def misfits(node: TypedNode, index: int) -> bool:
     """Older kernels take a gain or a bias of any shape that has the right count of elements."""
     pairs = zip((node.shape(index) or ())[::-1], normalised(node)[::-1], strict=False)
-    return any(own != 1 and _differ(own, size) for own, size in pairs)
+    return any(own != 1 and sizes_differ(own, size) for own, size in pairs)
 
 
 def _is_unusual_lrn(node: TypedNode) -> bool:
@@ -118,11 +116,11 @@ def _lacks_alpha(node: TypedNode) -> bool:
 
 
 def _pads_beyond(node: TypedNode, mode: str, spare: int) -> bool:
-    """Whether a pad is larger than its axis, less so many cells."""
+    """Whether a pad in this mode is larger than its axis less `spare` cells."""
     if node.get("mode") != mode:
         return False
-    pads = node.ints("pads") or node.integers(1)
-    axes = node.integers(3) if node.has(3) else range(len(pads) // 2)
+    pads = node.ints("pads") or _numbers(node, 1)
+    axes = _numbers(node, 3) if node.has(3) else range(len(pads) // 2)
     sizes = [node.size(0, axis) for axis in axes] * 2
     pairs = zip(pads, sizes, strict=False)
     return any(isinstance(size, int) and pad > max(0, size - spare) for pad, size in pairs)
@@ -145,113 +143,100 @@ def _inverts_one_side(node: TypedNode) -> bool:
 
 
 def _may_cut_spectrum(node: TypedNode) -> bool:
-    bins = node.size(0, (*node.integers(2), node.get("axis", -2))[0])
-    return node.has(1) and [length // 2 + 1 for length in node.integers(1)] != [bins]
+    bins = node.size(0, (*_numbers(node, 2), node.get("axis", -2))[0])
+    return node.has(1) and [length // 2 + 1 for length in _numbers(node, 1)] != [bins]
 
 
 def _is_noop(node: TypedNode) -> bool:
     return bool(node.get("noop_with_empty_axes")) and (not node.has(1) or node.size(1, 0) == 0)
 
 
-def _limit(
-    labels: str, condition: str, applies: Callable[[TypedNode], object], remedy: str
-) -> KernelFault:
-    return KernelFault(labels, condition, ALL_RELEASES, applies, remedy)
-
-
-def _until(
-    fixed: str, labels: str, condition: str, applies: Callable[[TypedNode], object]
-) -> KernelFault:
-    """A release before the one that has it fixed may compute something else."""
-    return KernelFault(labels, condition, releases_before(fixed), applies, is_silent=True)
-
-
 STANDARD_FAULTS = (
-    _limit(
+    always_refused(
         "Attention",
         "with a mask that lacks a column for each key",
         mask_lacks,
         "Expand or pad the mask",
     ),
-    _limit(
+    always_refused(
         "Attention",
         "with a scale of 0 or less",
         lambda node: node.get("scale", 1) <= 0,
         "Scale the queries with a Mul",
     ),
-    _limit(
+    always_refused(
         "Attention", "with a mask that lacks a row for each query", broadcasts_mask, FROM_SOURCE
     ),
-    _limit(
+    always_refused(
         "Cast",
         "with saturate=0 to a type that is no float8",
         lambda node: node.get("saturate") == 0 and node.get("to") < FIRST_FLOAT8,
         FROM_SOURCE,
     ),
-    _limit(
+    always_refused(
         "ConvInteger",
         "with a zero point for each filter",
         lambda node: _is_many(node, 3),
         "Quantise the weights per tensor",
     ),
-    _limit("GRU LSTM", "on doubles", lambda node: node.element(0) == DOUBLE, IN_FLOAT),
-    _limit(
+    always_refused("GRU LSTM", "on doubles", lambda node: node.element(0) == DOUBLE, IN_FLOAT),
+    always_refused(
         RECURRENT,
         "with layout=1 or without hidden_size",
         lambda node: node.get("layout") or not node.get("hidden_size"),
         FROM_SOURCE,
     ),
-    _limit(
+    always_refused(
         "LRN",
         "unless it has four dimensions, an odd size, and alpha and beta above 0",
         _is_unusual_lrn,
         FROM_SOURCE,
     ),
-    _limit(
+    always_refused(
         "MatMulInteger QLinearMatMul",
         "with a zero point for each row",
         lambda node: _is_many(node, 2),
         "Quantise the left operand per tensor",
     ),
-    _limit(
+    always_refused(
         "Pad",
         "where it reflects more cells than the axis has",
         lambda node: _pads_beyond(node, "reflect", 1),
         "Pad in smaller steps",
     ),
-    _limit(
+    always_refused(
         "ScatterElements ScatterND",
         "with this reduction on this type",
         _scatters_other_type,
         IN_FLOAT,
     ),
-    _limit(
+    always_refused(
         "Einsum",
         "with capitals and no result",
         lambda node: "->" not in (text := node.get("equation", "")) and text != text.lower(),
         'Write out the result after "->"',
     ),
-    _until(
+    wrong_before(
         "1.24",
         "Attention",
         "with fewer heads of keys than of queries",
         lambda node: _may_group(node) and (node.rank(0) != 4 or node.size(1, 1) != 1),
     ),
-    _until(
+    wrong_before(
         "1.25",
         "Attention",
         "with grouped heads, and a mask for each or float16 in three dimensions",
         lambda node: _may_group(node) and _groups_per_head(node),
     ),
-    _until("1.25", "Attention", "with nonpad_kv_seqlen", lambda node: node.has(6)),
-    _until(
+    wrong_before("1.25", "Attention", "with nonpad_kv_seqlen", lambda node: node.has(6)),
+    wrong_before(
         "1.27",
         "Attention",
         "with softcap and a mask, or with its scores as an output",
         _orders_steps_wrongly,
     ),
-    _until("1.28", "Attention", "with a mask that hides a whole row", _may_hide_row),
-    _until(
+    wrong_before("1.28", "Attention", "with a mask that hides a whole row", _may_hide_row),
+    wrong_before(
         "1.28",
         "Attention",
         "with is_causal, for one query or with nonpad_kv_seqlen",
@@ -260,10 +245,10 @@ STANDARD_FAULTS = (
             and (node.has(6) or (node.size(0, -2) == 1 != node.size(1, -2) and not node.has(4)))
         ),
     ),
-    _until(
+    wrong_before(
         "1.16", "GRU LSTM", "with Softplus", lambda node: "Softplus" in node.get("activations", ())
     ),
-    _until("1.21", "BatchNormalization", "on a vector", lambda node: node.rank(0) == 1),
+    wrong_before("1.21", "BatchNormalization", "on a vector", lambda node: node.rank(0) == 1),
     KernelFault(
         "Clip",
         "on float16 with an open bound",
@@ -275,39 +260,36 @@ STANDARD_FAULTS = (
         ),
         is_silent=True,
     ),
-    _until("1.27", "DFT", "with both inverse and onesided", _inverts_one_side),
-    _until("1.27", "DFT", "in two dimensions", lambda node: node.rank(0) == 2),
-    _until(
+    wrong_before("1.27", "DFT", "with both inverse and onesided", _inverts_one_side),
+    wrong_before("1.27", "DFT", "in two dimensions", lambda node: node.rank(0) == 2),
+    wrong_before(
         "1.29",
         "DFT",
         "with inverse, onesided and a dft_length that may not fit",
         lambda node: _inverts_one_side(node) and _may_cut_spectrum(node),
     ),
-    KernelFault(
-        "DequantizeLinear QuantizeLinear",
-        "in blocks",
-        releases_before("1.19"),
-        lambda node: node.get("block_size"),
+    refused_before(
+        "1.19", "DequantizeLinear QuantizeLinear", "in blocks", lambda node: node.get("block_size")
     ),
-    _until(
+    wrong_before(
         "1.31",
         "DequantizeLinear",
         "to another type than its scale's",
         lambda node: node.get("output_dtype", 0) not in (0, node.element(1)),
     ),
-    _until(
+    wrong_before(
         "1.32",
         "QuantizeLinear",
         "with a scale of another type",
         lambda node: node.operation.since_version >= 23 and node.element(0) != node.element(1),
     ),
-    _until(
+    wrong_before(
         "1.30",
         "QuantizeLinear",
         "on float16, which it rounds towards 0",
         lambda node: node.element(0) == FLOAT16 and not node.get("block_size"),
     ),
-    _until(
+    wrong_before(
         "1.24",
         NORMS,
         "with a gain or bias that broadcasts",
@@ -327,50 +309,50 @@ STANDARD_FAULTS = (
         lambda node: {*normalised(node)} == {1},
         is_silent=True,
     ),
-    _until(
+    wrong_before(
         "1.16",
         "MeanVarianceNormalization",
         "except on images, with or without their channels",
         lambda node: node.rank(0) != 4 or node.ints("axes") not in ((), (0, 2, 3), (0, 1, 2, 3)),
     ),
-    _until(
+    wrong_before(
         "1.31",
         "Pad",
         "where it wraps more cells than the axis has",
         lambda node: _pads_beyond(node, "wrap", 0),
     ),
-    _until(
+    wrong_before(
         "1.27",
-        f"QLinearConv {MS}QLinearConv",
+        "QLinearConv ms.QLinearConv",
         "with zero points that differ between filters",
         _has_several_zero_points,
     ),
-    _until(
+    wrong_before(
         "1.24",
         REDUCTIONS,
         "with noop_with_empty_axes and no axes",
         lambda node: _is_noop(node) and not (node.has(1) and node.operation.label == "ReduceSum"),
     ),
-    _until(
+    wrong_before(
         "1.17",
         REDUCTIONS,
         "with an empty name for its axes",
-        lambda node: "" in node.inputs,
+        lambda node: None in node.inputs,
     ),
-    _until("1.29", "RNN", "with the default alpha or beta of an activation", _lacks_alpha),
-    _until(
+    wrong_before("1.29", "RNN", "with the default alpha or beta of an activation", _lacks_alpha),
+    wrong_before(
         "1.24",
         "RotaryEmbedding",
         "in part without num_heads",
         lambda node: node.get("rotary_embedding_dim") and not node.get("num_heads"),
     ),
-    _until(
+    wrong_before(
         "1.18",
         "ScatterElements",
         "with a reduction on float16",
         lambda node: node.element(0) == FLOAT16 and node.get("reduction", "none") != "none",
     ),
-    _until(
+    wrong_before(
         "1.31",
         "STFT",
         "on a complex signal",

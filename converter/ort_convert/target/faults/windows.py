@@ -2,87 +2,51 @@
 
 from itertools import cycle
 from operator import ge
-from typing import NamedTuple
 
 from ort_convert.formats.onnx.numbers import unpack_floats
 from ort_convert.graph.elements import FLOAT, FLOAT16, INT8, INT32, UINT8
 from ort_convert.graph.streams.payloads import read_all
-from ort_convert.graph.value_types import Dimension, shape_of
-from ort_convert.target.faults.fault import FOR_SOME_INPUTS, MS, KernelFault
-from ort_convert.target.operators.misfits import WEIGHTS_AT
-from ort_convert.target.operators.releases import (
-    ALL_RELEASES,
-    releases_before,
-    releases_between,
-    releases_from,
+from ort_convert.target.faults.fault import (
+    FOR_SOME_INPUTS,
+    KernelFault,
+    always_refused,
+    refused_before,
+    wrong_before,
 )
-from ort_convert.target.operators.typed_node import TypedNode
+from ort_convert.target.operators.releases import releases_between, releases_from
+from ort_convert.target.operators.typed_node import TypedNode, fixed_sizes
+from ort_convert.target.operators.windows import (
+    WEIGHTS_AT,
+    WindowAxis,
+    is_dilated_same,
+    pads_to_same,
+    window_axes,
+)
 
-CONVS = f"Conv ConvInteger QLinearConv {MS}FusedConv {MS}QLinearConv"
+CONVS = "Conv ConvInteger QLinearConv ms.FusedConv ms.QLinearConv"
 POOLS = "AveragePool LpPool MaxPool"
-ALL_POOLS = f"{POOLS} {MS}NhwcMaxPool {MS}QLinearAveragePool"
+ALL_POOLS = f"{POOLS} ms.NhwcMaxPool ms.QLinearAveragePool"
 GLOBAL_POOLS = "GlobalAveragePool GlobalLpPool GlobalMaxPool"
 EXPLICIT_PADS = "Convert the ONNX source with fixed sizes (--shape), or give the node explicit pads"
 BY_PARTS = "Split it into steps of fewer axes, each with the other axes merged into the channels"
 
 
-class WindowAxis(NamedTuple):
-    size: Dimension
-    width: int
-    extent: int  # The width with its dilation.
-    stride: int
-    before: int  # With SAME, the pads are the standard's, and the most that an open size can need.
-    after: int
-
-    @property
-    def room(self) -> int | None:
-        """How far the window can move."""
-        size = self.size
-        return size + self.before + self.after - self.extent if isinstance(size, int) else None
-
-    @property
-    def spare(self) -> int:
-        """How many cells SAME may leave behind the last window."""
-        rest = (self.size - 1) % self.stride if isinstance(self.size, int) else self.stride - 1
-        return rest + 1 - self.extent
-
-
-def is_same(node: TypedNode) -> bool:
-    return node.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
-
-
-def is_dilated_same(node: TypedNode) -> bool:
-    return is_same(node) and max(node.ints("dilations"), default=1) > 1
-
-
 def rounds_up(node: TypedNode) -> bool:
-    return bool(node.get("ceil_mode")) and not is_same(node)
+    return bool(node.get("ceil_mode")) and not pads_to_same(node)
 
 
 def has_open_pads(node: TypedNode) -> bool:
-    return is_same(node) and any(
-        a.room is None and min(a.stride, a.extent) > 1 for a in axes_of(node)
-    )
+    """Whether the pads of SAME depend on a size that is not known."""
+    axes = axes_of(node) if pads_to_same(node) else []
+    return any(axis.room is None and min(axis.stride, axis.extent) > 1 for axis in axes)
 
 
 def axes_of(node: TypedNode) -> list[WindowAxis]:
-    """Empty if the window is not known, or the attributes do not fit it."""
+    """Return no axes if the window is not known, or the attributes do not fit it."""
     weights = node.shape(WEIGHTS_AT.get(node.operation.op_type, 1)) or ()
-    window = node.ints("kernel_shape") or [n if isinstance(n, int) else 0 for n in weights[2:]]
-    rank, mode, axes = len(window), node.get("auto_pad"), []
-    strides, gaps = (node.ints(name) or (1,) * rank for name in ("strides", "dilations"))
-    pads = (mode != "VALID" and node.ints("pads")) or (0, 0) * rank
-    if {len(strides), len(gaps), len(pads) / 2} != {rank} or min((*window, *strides, 1)) < 1:
-        return []
-    for n, (width, stride, gap) in enumerate(zip(window, strides, gaps, strict=True)):
-        size = node.size(0, n + 2 - node.get("channels_last", 0))
-        axis = WindowAxis(size, width, (width - 1) * gap + 1, stride, pads[n], pads[rank + n])
-        if is_same(node):
-            total = max(0, -axis.spare) if isinstance(size, int) else axis.extent - 1
-            before = (total + (mode == "SAME_LOWER")) // 2
-            axis = axis._replace(before=before, after=total - before)
-        axes.append(axis)
-    return axes
+    widths = node.ints("kernel_shape") or fixed_sizes(weights[2:]) or ()
+    first = 2 - node.get("channels_last", 0)
+    return window_axes(node, [node.size(0, first + n) for n in range(len(widths))], widths)
 
 
 def _has_wide_pads(node: TypedNode) -> bool:
@@ -125,7 +89,7 @@ def _pads_negatively(node: TypedNode) -> object:
     is_plain = node.element(0) in (FLOAT, FLOAT16) and not is_dilated_same(node)
     is_newer = node.operation.label == "AveragePool" and node.operation.since_version >= 19
     if (
-        not (is_same(node) and is_plain)
+        not (pads_to_same(node) and is_plain)
         or is_newer
         or node.get("storage_order")
         or node.outputs[1:]
@@ -136,23 +100,18 @@ def _pads_negatively(node: TypedNode) -> object:
 
 
 def _resized_rank(node: TypedNode) -> int | None:
-    """The scales or sizes tell it too, unless they are for some axes only."""
+    """The count of scales or sizes tells the rank too, unless they are for some axes only."""
     counts = () if node.ints("axes") else (node.size(len(node.inputs) - 1, 0),)
     return next((n for n in (node.rank(0), *counts) if n and isinstance(n, int)), None)
 
 
 def _scales(node: TypedNode) -> dict[int, float]:
-    """By axis, the factors other than 1 that are known."""
-    before, after = node.shape(0) or (), node.outputs and shape_of(node.type_of(node.outputs[0]))
-    pairs = enumerate(zip(before, after or (), strict=False))
+    """Map each axis to its factor, if that is known and is not 1."""
+    pairs = enumerate(zip(node.shape(0) or (), node.result or (), strict=False))
     scales = {n: b / a for n, (a, b) in pairs if a and isinstance(a, int) and isinstance(b, int)}
     given = node.constant(2 if node.operation.since_version > 10 else 1)
-    if (
-        (rank := _resized_rank(node))
-        and given
-        and given.element == FLOAT
-        and given.element_count <= rank
-    ):
+    rank = _resized_rank(node)
+    if rank and given and given.element == FLOAT and given.element_count <= rank:
         axes = [axis % rank for axis in node.ints("axes") or range(given.element_count)]
         scales |= zip(axes, unpack_floats(read_all(given.payload)), strict=False)
     return {axis: scale for axis, scale in scales.items() if scale != 1}
@@ -181,15 +140,12 @@ def _is_cubic_on_integers(node: TypedNode) -> bool:
 
 
 WINDOW_FAULTS = (
-    KernelFault(
-        CONVS, "with SAME padding and dilations", ALL_RELEASES, is_dilated_same, EXPLICIT_PADS
-    ),
-    KernelFault(
+    always_refused(CONVS, "with SAME padding and dilations", is_dilated_same, EXPLICIT_PADS),
+    wrong_before(
+        "1.20",
         CONVS,
         "with SAME padding and strides far wider than the window",
-        releases_before("1.20"),
-        lambda node: is_same(node) and any(axis.spare > 1 for axis in axes_of(node)),
-        is_silent=True,
+        lambda node: pads_to_same(node) and any(axis.spare > 1 for axis in axes_of(node)),
     ),
     KernelFault(
         "ConvTranspose",
@@ -198,24 +154,21 @@ WINDOW_FAULTS = (
         lambda node: any(map(ge, node.ints("output_padding"), node.ints("strides") or cycle([1]))),
         "Take it off the pads at the end, and append the rest with a Pad before the bias",
     ),
-    KernelFault(
-        f"{POOLS} {GLOBAL_POOLS} {MS}QLinearAveragePool",
+    always_refused(
+        f"{POOLS} {GLOBAL_POOLS} ms.QLinearAveragePool",
         "over more than three axes",
-        ALL_RELEASES,
         lambda node: len(node.ints("kernel_shape")) > 3 or (node.rank(0) or 0) > 5,
         BY_PARTS,
     ),
-    KernelFault(
+    always_refused(
         ALL_POOLS,
         "with pads as large as the window",
-        ALL_RELEASES,
         _has_wide_pads,
         "Pad with a node of its own, and allow for those cells in a mean or an index",
     ),
-    KernelFault(
+    always_refused(
         "MaxUnpool",
         "over more than three axes, or with pads as large as the window",
-        ALL_RELEASES,
         lambda node: len(node.ints("kernel_shape")) > 3 or _has_wide_pads(node),
         "Scatter the flattened values into zeros",
     ),
@@ -226,20 +179,13 @@ WINDOW_FAULTS = (
         _pads_negatively,
         EXPLICIT_PADS,
     ),
-    KernelFault(
+    wrong_before(
+        "1.21",
         ALL_POOLS,
         "with ceil_mode and a last window that starts in the padding",
-        releases_before("1.21"),
         _starts_in_padding,
-        is_silent=True,
     ),
-    KernelFault(
-        "AveragePool",
-        "with count_include_pad and ceil_mode",
-        releases_before("1.21"),
-        _counts_overhang,
-        is_silent=True,
-    ),
+    wrong_before("1.21", "AveragePool", "with count_include_pad and ceil_mode", _counts_overhang),
     KernelFault(
         "AveragePool",
         "with count_include_pad and ceil_mode",
@@ -254,75 +200,60 @@ WINDOW_FAULTS = (
         _miscounts_padding,
         is_silent=True,
     ),
-    KernelFault(
+    wrong_before(
+        "1.21",
         POOLS,
         "with a window that may be wider than its padded input",
-        releases_before("1.21"),
         lambda node: is_dilated_same(node) or any((a.room or 0) < 0 for a in axes_of(node)),
-        is_silent=True,
     ),
-    KernelFault(
+    always_refused(
         "Resize Upsample",
         "in this mode along these axes",
-        ALL_RELEASES,
         _scales_other_axes,
         "Resize two axes at a time, as the last two of four",
     ),
-    KernelFault(
-        "Resize",
-        "in cubic mode on integers",
-        ALL_RELEASES,
-        _is_cubic_on_integers,
-        "Cast to float around it",
+    always_refused(
+        "Resize", "in cubic mode on integers", _is_cubic_on_integers, "Cast to float around it"
     ),
-    KernelFault(
+    refused_before(
+        "1.22",
         "Resize",
         "in cubic mode with the channels last",
-        releases_before("1.22"),
         lambda node: _is_plain_cubic(node) and _resized_rank(node) == 4 and 1 in _scales(node),
     ),
-    KernelFault(
-        "Resize",
-        "with negative axes",
-        releases_before("1.27"),
-        lambda node: min(node.ints("axes"), default=0) < 0,
-        is_silent=True,
+    wrong_before(
+        "1.27", "Resize", "with negative axes", lambda node: min(node.ints("axes"), default=0) < 0
     ),
-    KernelFault(
+    wrong_before(
+        "1.18",
         "Resize",
         "with antialias, in two dimensions or on a region",
-        releases_before("1.18"),
         lambda node: node.get("antialias") and (node.rank(0) in (None, 2) or node.size(1, 0)),
-        is_silent=True,
     ),
-    KernelFault(
+    always_refused(
         "GridSample",
         "except in four dimensions, or in five if it is not cubic",
-        ALL_RELEASES,
         lambda node: (
             {node.rank(0), node.rank(1)} - {None, 4, 4 if node.get("mode") == "cubic" else 5}
         ),
         "Use linear mode in five dimensions, and give three a fourth of size 1",
     ),
-    KernelFault(
+    wrong_before(
+        "1.17",
         "GridSample",
         "in bicubic mode with border padding",
-        releases_before("1.17"),
         lambda node: (node.get("mode"), node.get("padding_mode")) == ("bicubic", "border"),
-        is_silent=True,
     ),
-    KernelFault(
+    always_refused(
         "DeformConv",
         "except on images of two axes",
-        ALL_RELEASES,
         lambda node: node.rank(0) not in (None, 4),
         "Give a signal a height of 1",
     ),
-    KernelFault(
+    wrong_before(
+        "1.28",
         "Col2Im",
         "on a batch of other than two axes",
-        releases_before("1.28"),
         lambda node: node.size(1, 0) != 2 and node.size(0, 0) != 1,
-        is_silent=True,
     ),
 )

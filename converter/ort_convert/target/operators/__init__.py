@@ -1,1 +1,1 @@
-"""What ONNX Runtime knows about operators: schemas, kernels, types and equivalents."""
+"""What each release of ONNX Runtime knows about operators: their schemas, kernels and types."""

@@ -4,8 +4,8 @@ An operator's line of the catalogue is decoded when a model first uses it.
 """
 
 import json
-from functools import cache, cached_property, reduce
-from operator import or_
+from collections.abc import Sequence
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import onnx
@@ -19,7 +19,6 @@ from ort_convert.target.operators.releases import (
     NEWEST_RELEASE,
     NO_RELEASES,
     Releases,
-    release_at,
 )
 
 _header, *_lines = CATALOGUE.read_bytes().splitlines()
@@ -28,17 +27,17 @@ _OPERATORS = dict(line.split(b"\t") for line in _lines)
 RUNTIME_DOMAINS = frozenset(HEADER["opsets"])
 STANDARD_DOMAINS = frozenset({"", "ai.onnx.ml"})
 OnnxSchema = Any  # onnx.defs.OpSchema, whose type stubs lack its functions and enum values.
-SINGLE, OPTIONAL, VARIADIC = range(3)
+SINGLE = 0  # The `option` of a parameter that is neither optional nor variadic.
 
 
 def newest_opset(domain: str, release: Releases) -> int:
-    version: int = HEADER["opsets"][domain][max(release.positions)]
+    version: int = HEADER["opsets"][domain][release.mask.bit_length() - 1]
     return version
 
 
 def releases_with_opset(domain: str, version: int) -> Releases:
-    having = (release_at(n) for n, last in enumerate(HEADER["opsets"][domain]) if version <= last)
-    return reduce(or_, having, NO_RELEASES)
+    newest_opsets = enumerate(HEADER["opsets"][domain])
+    return Releases(sum(1 << position for position, last in newest_opsets if version <= last))
 
 
 def releases_with_element(name: str) -> Releases:
@@ -50,11 +49,6 @@ class Parameter(NamedTuple):
     type: str  # The name of a type constraint, or a type.
     option: int
     is_homogeneous: bool
-
-
-class Arity(NamedTuple):
-    fewest: int
-    most: int
 
 
 class AttributeRule(NamedTuple):
@@ -69,7 +63,7 @@ class Kernel(NamedTuple):
 
 
 class Schema:
-    """One version of an operator. The runtime's own can change between releases, in place."""
+    """One version of an operator. The runtime changes its own without a new version number."""
 
     def __init__(
         self, key: tuple[str, str, int], releases: Releases, facts: dict[str, Any]
@@ -80,9 +74,8 @@ class Schema:
         self.takes_any_attribute: bool = facts["open"]
         self.inputs = [Parameter(*parameter) for parameter in facts["inputs"]]
         self.outputs = [Parameter(*parameter) for parameter in facts["outputs"]]
-        fewest_inputs, most_inputs, fewest_outputs, most_outputs = facts["arity"]
-        self.input_arity = Arity(fewest_inputs, most_inputs)
-        self.output_arity = Arity(fewest_outputs, most_outputs)
+        # An arity is the fewest and the most values that a node may have.
+        self.input_arity, self.output_arity = facts["arity"][:2], facts["arity"][2:]
         self.types: dict[str, frozenset[str]] = facts["types"]
         self.attributes: dict[str, AttributeRule] = {
             name: AttributeRule(*rule) for name, rule in facts["attributes"].items()
@@ -91,11 +84,11 @@ class Schema:
     @cached_property
     def defaults(self) -> list[Attribute]:
         encoded = (rule.encoded_default for rule in self.attributes.values())
-        return [_read_default(default) for default in encoded if default]
+        return [_read_default(bytes.fromhex(default)) for default in encoded if default]
 
     @cached_property
     def type_arguments(self) -> TypeArguments:
-        """Per type constraint, or parameter without one, the parameters that use it."""
+        """Map each type constraint to its parameters. One without a constraint gets its own key."""
         arguments: TypeArguments = {}
         for side, parameters in enumerate((self.inputs, self.outputs)):
             for index, parameter in enumerate(parameters):
@@ -119,13 +112,11 @@ class Schema:
 
 
 class OperatorVersion(NamedTuple):
-    schemas: list[Schema]  # Oldest first.
+    schemas: list[Schema]  # The oldest comes first.
     kernels: list[Kernel]
 
 
-@cache
-def _read_default(encoded: str) -> Attribute:
-    return read_attribute(bytes.fromhex(encoded))
+_read_default = cache(read_attribute)  # Equal defaults are one object, and so are written once.
 
 
 @cache
@@ -158,7 +149,7 @@ def operator_version(domain: str, name: str, since_version: int) -> OperatorVers
 
 @cache
 def arm_kernels() -> dict[str, list[Kernel]]:
-    """By operator identifier, the kernels that the aarch64 wheels have besides those of x86."""
+    """The kernels that the aarch64 wheels have and x86 lacks, by `Operation.identifier`."""
     kernels: dict[str, list[Kernel]] = {}
     for line in CATALOGUE.with_name("arm_kernels.txt").read_text("ascii").splitlines():
         identifier, mask, constraints = line.split("\t")
@@ -192,11 +183,10 @@ def check_onnx_knows(domain: str, opset: int) -> None:
         )
 
 
-def kernel_span(domain: str, name: str, since_version: int) -> tuple[int, int]:
+def kernel_span(domain: str, name: str, since_version: int) -> Sequence[int]:
     """The first and the last opset that the newest release's kernel for this version serves."""
     row = _rows(domain, name).get(since_version)
-    first, last = row[2] if row else (since_version, since_version)
-    return first, last
+    return row[2] if row else (since_version, since_version)
 
 
 def _onnx_schema(domain: str, name: str, opset: int) -> OnnxSchema | None:
@@ -209,7 +199,7 @@ def _onnx_schema(domain: str, name: str, opset: int) -> OnnxSchema | None:
 
 
 def _describe(schema: OnnxSchema) -> Schema:
-    """An operator that onnx has and no runtime release does."""
+    """Make a schema for an operator that onnx has and no runtime release does."""
     inputs, outputs = (
         [(p.name, p.type_str, p.option.value, p.is_homogeneous) for p in parameters]
         for parameters in (schema.inputs, schema.outputs)

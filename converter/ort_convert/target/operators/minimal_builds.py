@@ -9,7 +9,7 @@ from ort_convert.graph.streams.payloads import read_all
 TREES = {"ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor"}
 OPERATORS = {*TREES, "BatchNormalization", "ai.onnx.ml.TreeEnsemble", "com.microsoft.MatMulFpQ4"}
 AS_TENSOR = "_as_tensor"
-UNREAD = "nodes_hitrates_as_tensor"  # No kernel uses it.
+UNREAD = "nodes_hitrates_as_tensor"  # No kernel reads this attribute.
 
 
 def with_tensors_as_lists(operation: Operation) -> Operation:
@@ -28,7 +28,7 @@ def with_tensors_as_lists(operation: Operation) -> Operation:
 
 
 def _floats(attribute: Attribute) -> bytes:
-    """A vector as float32, if that loses nothing."""
+    """Return a vector as float32, or no bytes if that would lose something."""
     tensor = attribute.value
     if attribute.kind != Kind.TENSOR or tensor.element not in (FLOAT, DOUBLE):
         return b""
@@ -40,7 +40,7 @@ def _floats(attribute: Attribute) -> bytes:
 
 
 def full_build_reason(node: Node) -> str | None:
-    """What a minimal build does with the node, if not what a full one does, and the remedy."""
+    """Say how a minimal build fails on a node that a full one runs, and give the remedy."""
     operation = node.operation
     label = operation.label
     if label in TREES:

@@ -1,66 +1,57 @@
 """Inputs that the runtime's inference refuses for its own operators, or that crash onnx's."""
 
-from collections.abc import Callable, Iterator, Sequence
-
-from ort_convert.formats.onnx.numbers import unpack_ints
-from ort_convert.graph.model import Operation
-from ort_convert.graph.value_types import Dimension, Shape, ValueType, shape_of
-
-Check = Callable[[Operation, Sequence[Shape]], Iterator[str]]
-WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
+from ort_convert.graph.value_types import Dimension
+from ort_convert.target.operators.labels import by_label
+from ort_convert.target.operators.typed_node import TypedNode
+from ort_convert.target.operators.windows import WEIGHTS_AT
 
 
-def runtime_misfits(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:
-    """The node fits its schema; a shape is None where it is unknown."""
-    if operation.domain == "com.microsoft" and operation.op_type in CHECKS:
-        yield from CHECKS[operation.op_type](operation, shapes)
-
-
-def crashing_input(operation: Operation, inputs: Sequence[ValueType | None]) -> str:
-    """What the inference of an older onnx does not check before it reads beyond a shape."""
-    if (index := WEIGHTS_AT.get(operation.op_type, len(inputs))) < len(inputs):
-        x, weights = shape_of(inputs[0]), shape_of(inputs[index])
-        if x is not None and weights is not None and len(x) != len(weights):
-            return f"its input has rank {len(x)}, and its weights rank {len(weights)}"
+def crashing_input(node: TypedNode) -> str:
+    """An older onnx reads beyond the end of a shape if these two ranks differ."""
+    if index := WEIGHTS_AT.get(node.operation.op_type):
+        x, weights = node.rank(0), node.rank(index)
+        if None not in (x, weights) and x != weights:
+            return f"its input has rank {x}, and its weights rank {weights}"
     return ""
 
 
-def _attention(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:
-    if shapes[0] is not None and len(shapes[0]) != 3:
-        yield f"needs an input of rank 3, not {len(shapes[0])}"
-    width = _dimension(shapes[1], -1)
-    sizes = unpack_ints(operation.get("qkv_hidden_sizes", b""))
-    heads = operation.get("num_heads")
-    for size in sizes or ([width // 3] if isinstance(width, int) else []):
+def _attention(node: TypedNode) -> str:
+    if node.rank(0) not in (None, 3):
+        return f"needs an input of rank 3, not {node.rank(0)}"
+    width, heads = _matrix_size(node, 1, -1), node.get("num_heads")
+    for size in node.ints("qkv_hidden_sizes") or ([width // 3] if isinstance(width, int) else []):
         if heads <= 0 or size % heads:
-            yield f"cannot split a hidden size of {size} into {heads} heads"
+            return f"cannot split a hidden size of {size} into {heads} heads"
+    return ""
 
 
-def _matmul(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:
-    if not (operation.get("transBatchA") or operation.get("transBatchB")):
-        left = _dimension(shapes[0], -2 if operation.get("transA") else -1)
-        yield from _inner(left, _dimension(shapes[1], -1 if operation.get("transB") else -2))
+def _matmul(node: TypedNode) -> str:
+    if node.get("transBatchA") or node.get("transBatchB"):
+        return ""
+    columns = _matrix_size(node, 0, -2 if node.get("transA") else -1)
+    return product_misfit(columns, _matrix_size(node, 1, -1 if node.get("transB") else -2))
 
 
-def _packed_matmul(operation: Operation, shapes: Sequence[Shape]) -> Iterator[str]:
-    return _inner(_dimension(shapes[0], -1), operation.get("K"))
+def product_misfit(columns: Dimension, rows: Dimension) -> str:
+    return (
+        f"cannot multiply {columns} columns by {rows} rows" if sizes_differ(columns, rows) else ""
+    )
 
 
-def _inner(left: Dimension, right: Dimension) -> Iterator[str]:
-    if isinstance(left, int) and isinstance(right, int) and left != right:
-        yield f"cannot multiply {left} columns by {right} rows"
+def sizes_differ(left: Dimension, right: Dimension) -> bool:
+    return isinstance(left, int) and isinstance(right, int) and left != right
 
 
-def _dimension(shape: Shape, axis: int) -> Dimension:
-    return shape[axis] if shape and len(shape) > 1 else None
+def _matrix_size(node: TypedNode, index: int, axis: int) -> Dimension:
+    return None if node.rank(index) == 1 else node.size(index, axis)
 
 
-CHECKS: dict[str, Check] = {
-    "Attention": _attention,
-    "DynamicQuantizeMatMul": _matmul,
-    "FusedMatMul": _matmul,
-    "MatMulIntegerToFloat": _matmul,
-    "MatMulNBits": _packed_matmul,
-    "QAttention": _attention,
-    "TransposeMatMul": _matmul,
-}
+# Each check gets a node that fits its schema, and returns what is wrong with it, or "".
+RUNTIME_CHECKS = by_label(
+    {
+        "ms.Attention ms.QAttention": _attention,
+        "ms.DynamicQuantizeMatMul ms.FusedMatMul ms.MatMulIntegerToFloat": _matmul,
+        "ms.MatMulNBits": lambda node: product_misfit(_matrix_size(node, 0, -1), node.get("K")),
+        "ms.TransposeMatMul": _matmul,
+    }
+)

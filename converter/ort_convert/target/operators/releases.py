@@ -7,7 +7,7 @@ from typing import NamedTuple
 CATALOGUE = Path(__file__).with_name("catalogue.txt")
 with CATALOGUE.open("rb") as _file:
     HEADER = json.loads(_file.readline())
-RELEASES: list[str] = HEADER["releases"]  # Oldest first.
+RELEASES: list[str] = HEADER["releases"]  # The oldest comes first.
 
 
 class Releases(NamedTuple):
@@ -26,49 +26,40 @@ class Releases(NamedTuple):
         return self.mask != 0
 
     @property
-    def positions(self) -> list[int]:
-        """Where its members are in `RELEASES`."""
-        return [n for n in range(len(RELEASES)) if self.mask >> n & 1]
-
-    @property
     def oldest(self) -> str | None:
-        return RELEASES[min(self.positions)] if self else None
+        return self.first.newest
 
     @property
     def newest(self) -> str | None:
-        return RELEASES[max(self.positions)] if self else None
+        return RELEASES[self.mask.bit_length() - 1] if self else None
 
     @property
     def first(self) -> "Releases":
         return Releases(self.mask & -self.mask)
 
     def unbroken(self) -> "Releases":
-        """Its members since the last gap, of which "this release or later" is true."""
+        """Keep the releases since the last gap, of which "this one or later" is true."""
         gaps = ~self.mask & ((1 << self.mask.bit_length()) - 1)
         return Releases(self.mask >> gaps.bit_length() << gaps.bit_length())
 
     def and_later(self) -> "Releases":
-        """Its oldest member and every release since."""
+        """Add every release that is newer than the oldest of these."""
         return Releases(ALL_RELEASES.mask & (self.mask | -self.mask))
 
 
-def release_at(position: int) -> Releases:
-    return Releases(1 << position)
-
-
 NO_RELEASES, ALL_RELEASES = Releases(0), Releases((1 << len(RELEASES)) - 1)
-OLDEST_RELEASE, NEWEST_RELEASE = release_at(0), release_at(len(RELEASES) - 1)
+OLDEST_RELEASE, NEWEST_RELEASE = Releases(1), Releases(1 << len(RELEASES) - 1)
 
 
 def parse_release(version: str) -> Releases:
-    """One release, from `1.20` or `1.20.1`."""
+    """Read one release, written as `1.20` or `1.20.1`."""
     parts = version.split(".")
     if not 2 <= len(parts) <= 3 or ".".join(parts[:2]) not in RELEASES:
         raise ValueError(
             f"unknown ONNX Runtime release {version!r}: give one from {RELEASES[0]} to "
             f"{RELEASES[-1]}, as X.Y"
         )
-    return release_at(RELEASES.index(".".join(parts[:2])))
+    return Releases(1 << RELEASES.index(".".join(parts[:2])))
 
 
 def releases_from(version: str) -> Releases:
@@ -81,5 +72,5 @@ def releases_before(version: str) -> Releases:
 
 
 def releases_between(first: str, last: str) -> Releases:
-    """With both ends."""
+    """Both the first and the last are included."""
     return releases_from(first) & (releases_before(last) | parse_release(last))

@@ -1,6 +1,8 @@
-"""Which releases can replay a saved fusion. One that cannot refuses the whole file."""
+"""Which releases can replay a saved fusion. A release that cannot refuses the whole file."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
 
 from ort_convert.graph.model import (
     Attribute,
@@ -12,12 +14,18 @@ from ort_convert.graph.model import (
     SavedOptimization,
 )
 from ort_convert.target.operators.catalogue import operator_version
-from ort_convert.target.operators.releases import ALL_RELEASES, NO_RELEASES, Releases, releases_from
+from ort_convert.target.operators.releases import (
+    ALL_RELEASES,
+    NO_RELEASES,
+    Releases,
+    releases_before,
+    releases_from,
+)
 
 QDQ, CONV_ACTIVATION = "QDQSelectorActionTransformer", "ConvActivationFusion"
 FROM_THE_START = "drop dropDQ dropSplitQDQ 1DQ 2DQ *DQ Conv Gemm MatMul Where"
-# Found by loading a record of each action in every wheel. A release skips the records of an
-# optimiser that it does not run at load.
+# This table was found by loading a record of each action in every wheel. A release skips the
+# records of an optimiser that it does not run at load.
 ACTIONS = {
     QDQ: {
         **dict.fromkeys(FROM_THE_START.split(), ALL_RELEASES),
@@ -28,10 +36,10 @@ ACTIONS = {
         "1DQ_CPU_Softmax": releases_from("1.32"),
         "DQMatMulToMatMulNBits_A16": releases_from("1.32"),
     },
-    CONV_ACTIVATION: {"ConvAct": ALL_RELEASES, "ConvAddRelu": ALL_RELEASES - releases_from("1.20")},
+    CONV_ACTIVATION: {"ConvAct": ALL_RELEASES, "ConvAddRelu": releases_before("1.20")},
     "MatMulNBitsFusion": {"FuseBias": ALL_RELEASES},
 }
-# The runtime saves these without the node that they make, and then fails on that at load.
+# The runtime saves these actions without the node that they make, and then fails on that at load.
 SAVED_WITHOUT_RESULT = {"MatMul", "dropSplitQDQ"}
 
 
@@ -44,18 +52,21 @@ def needs_full_build(record: SavedOptimization) -> bool:
     return record.optimizer == QDQ and bool(record.selection.has_variadic_input)
 
 
+def fused_nodes(graph: Graph) -> Iterator[tuple[SavedOptimization, list[Node]]]:
+    """Each saved fusion, with the nodes that it selects."""
+    if isinstance(graph, OrtGraph) and graph.saved_optimizations:
+        nodes = {node.number: node for node in graph.nodes}
+        for record in graph.saved_optimizations:
+            yield record, [nodes[number] for number in record.node_indices if number in nodes]
+
+
 def replayed_convolutions(graph: Graph) -> Iterator[tuple[SavedOptimization, Node, Operation]]:
     """Each Conv that a saved fusion gives an activation, and the FusedConv that it becomes."""
-    records = [record for record in saved_fusions(graph) if record.optimizer == CONV_ACTIVATION]
-    nodes = {n.number: n for n in graph.nodes} if records and isinstance(graph, OrtGraph) else {}
-    for record in records:
-        members = list(filter(None, map(nodes.get, record.node_indices)))
-        if len(members) > 1:
-            conv, activation = members[0], members[-1].operation.op_type
-            attributes = [
-                *conv.operation.attributes,
-                Attribute("activation", Kind.STRING, activation),
-            ]
+    for record, members in fused_nodes(graph):
+        if record.optimizer == CONV_ACTIVATION and len(members) > 1:
+            conv = members[0]
+            activation = Attribute("activation", Kind.STRING, members[-1].operation.op_type)
+            attributes = [*conv.operation.attributes, activation]
             yield record, conv, Operation("FusedConv", attributes, "com.microsoft", 1)
 
 
@@ -65,16 +76,17 @@ def replaying_releases(record: SavedOptimization) -> Releases:
     if record.action in SAVED_WITHOUT_RESULT and not record.produced:
         return NO_RELEASES
     releases = ACTIONS[record.optimizer].get(record.action, NO_RELEASES)
-    for identifier in record.produced:
-        releases &= _releases_with_kernel(identifier)
+    for made in map(produced_operation, record.produced):
+        kernels = (
+            operator_version(made.domain, made.op_type, made.since_version).kernels if made else []
+        )
+        releases &= reduce(or_, (kernel.releases for kernel in kernels), NO_RELEASES)
     return releases
 
 
-def _releases_with_kernel(identifier: str) -> Releases:
+def produced_operation(identifier: str) -> Operation | None:
+    """Read the `domain:name:version` of a node that a record makes. None means it is malformed."""
     domain, _, rest = identifier.partition(":")
     name, _, version = rest.rpartition(":")
-    releases = NO_RELEASES
-    if version.isascii() and version.isdigit() and len(version) < 10:
-        for kernel in operator_version(domain, name, int(version)).kernels:
-            releases |= kernel.releases
-    return releases
+    is_number = version.isascii() and version.isdigit() and len(version) < 10
+    return Operation(name, (), domain, int(version)) if is_number else None

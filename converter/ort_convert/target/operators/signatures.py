@@ -1,4 +1,4 @@
-"""Hold a node against its schema, and find the releases that have a kernel for it."""
+"""Check a node against its schema, and find the releases that have a kernel for it."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -19,7 +19,7 @@ from ort_convert.target.operators.catalogue import (
 from ort_convert.target.operators.minimal_builds import with_tensors_as_lists
 from ort_convert.target.operators.releases import NEWEST_RELEASE, NO_RELEASES, Releases
 
-UNTYPED = "?"  # An output whose type is yet to be found.
+UNTYPED = "?"  # Stands for the type of an output that is yet to be inferred.
 HALF = "tensor(float16)"
 
 
@@ -33,7 +33,7 @@ class Signature(NamedTuple):
         return f"{_short(self.inputs)} -> {_short(self.outputs)}"
 
     def widened(self) -> "Signature":
-        """With float32 in place of float16."""
+        """The same signature with float32 in place of float16."""
         inputs, outputs = (tuple("tensor(float)" if t == HALF else t for t in s) for s in self)
         return Signature(inputs, outputs)
 
@@ -117,15 +117,16 @@ def as_stored(operation: Operation, schema: Schema) -> Operation:
     """
     complete = with_defaults(with_tensors_as_lists(operation), schema)
     late = _late_defaults(schema)
-    if not late:
-        return complete
     kept = [a for a in complete.attributes if late.get(a.name) != (a.kind, a.value)]
     return complete.with_attributes(kept)
 
 
 @cache
 def _late_defaults(schema: Schema) -> dict[str, tuple[int, object]]:
-    """A kernel may insist on an attribute that is as old as itself, so only kernels count."""
+    """Find the defaults that some release with a kernel for the operator does not know.
+
+    Releases without a kernel do not count: a kernel may insist on an attribute as old as itself.
+    """
     forms, kernels = operator_version(schema.domain, schema.name, schema.since_version)
     runnable = [f for f in forms if any(f.releases & kernel.releases for kernel in kernels)]
     return {
@@ -138,7 +139,7 @@ def _late_defaults(schema: Schema) -> dict[str, tuple[int, object]]:
 
 @cache
 def resolver_entry(schema: Schema) -> TypeArguments:
-    """An entry for an old release also gets the constraints that later kernels ask for."""
+    """The kernel type resolver's entry, with the constraints that later kernels ask for too."""
     newest = find_schema(schema.domain, schema.name, schema.since_version, NEWEST_RELEASE)
     return (newest or schema).type_arguments | schema.type_arguments
 

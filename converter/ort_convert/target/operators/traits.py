@@ -1,34 +1,35 @@
-"""What kind of thing each operator does. One that is not listed has no trait, so nothing is
-assumed of it."""
+"""What kind of thing each operator does. Nothing is assumed of one that is not listed."""
 
 from enum import Flag, auto
+
+from ort_convert.target.operators.labels import labels_in
 
 
 class Trait(Flag):
     SMOOTH = auto()  # A small change in any float input is a small change in the outputs.
-    SMOOTH_IN_DATA = auto()  # The same, of the first input only.
-    # If one input has noise in its last bits, so has the output. Not so where it can saturate.
+    SMOOTH_IN_DATA = auto()  # Only a small change in the first input is sure to stay small.
+    # Noise in an input's last bits reaches the output. An operator that can saturate lacks this.
     SPREADS_NOISE = auto()
-    WEIGHS = auto()  # It sums products with weights.
+    WEIGHS = auto()  # The operator sums products with weights.
     NEVER_NEGATIVE = auto()
-    KEEPS_SIGN = auto()  # It is never negative if none of its float inputs is.
-    # Kernels differ in its last bits. Not said of those that masks, sizes and indices pass through.
-    ROUNDS = auto()
-    ROUNDS_IN_FLOAT16 = auto()
+    KEEPS_SIGN = auto()  # The output is never negative if no float input is.
     RANDOM = auto()
     RANDOM_IN_TRAINING = auto()
-    ELEMENTWISE = auto()  # All its inputs broadcast, and it treats all axes alike.
+    ELEMENTWISE = auto()  # All inputs broadcast, and all axes are treated alike.
     RESHAPES = auto()  # The output has the elements of the first input, in their order.
-    REORDERS = auto()  # The same, in any order.
+    REORDERS = auto()  # The output has the elements of the first input, in any order.
     SELECTS = auto()  # The outputs have some elements of the first input.
-    REPEATS = auto()  # The same, some more than once. Resize does so in its nearest mode only.
-    COPIES = auto()  # It computes no number, whichever input or attribute it takes them from.
-    PREPARES_WEIGHTS = auto()  # On a weight, it only serves the node that reads its result.
-    NO_MULTIPLY_ADDS = auto()  # It is no convolution or product, so its work is not counted.
+    REPEATS = auto()  # The output may repeat them. Resize does so in its nearest mode only.
+    PREPARES_WEIGHTS = auto()  # Applied to a weight, the operator only serves the next node.
 
 
 DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
+
+REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+    "ReduceSum ReduceSumSquare"
+)
 
 _SPREADS = Trait.SMOOTH | Trait.SPREADS_NOISE
 _ROWS = (
@@ -60,20 +61,12 @@ _ROWS = (
         "SplitToSequence Tanh Trilu Where ms.DequantizeLinear",
     ),
     (Trait.SMOOTH_IN_DATA | Trait.SPREADS_NOISE, "GridSample Resize RoiAlign Upsample"),
-    (Trait.SPREADS_NOISE, "Cast Log MaxPool Pow Sqrt"),  # Smooth or not by their operands.
+    (Trait.SPREADS_NOISE, "Cast Log MaxPool Pow Sqrt"),  # Operands decide on smoothness.
     (
         Trait.KEEPS_SIGN,
         "Add AveragePool Cast Div GlobalAveragePool Mul ReduceMean ReduceSum Reshape Sqrt Squeeze "
         "Transpose Unsqueeze",
     ),
-    (
-        Trait.ROUNDS,
-        "Attention AveragePool BatchNormalization Conv ConvTranspose Einsum Erf GRU Gelu Gemm "
-        "GlobalAveragePool GroupNormalization InstanceNormalization LSTM LayerNormalization "
-        "LogSoftmax MatMul RMSNormalization RNN ReduceMean Sigmoid Softmax Tanh ms.FusedConv "
-        "ms.FusedGemm ms.FusedMatMul ms.MultiHeadAttention ms.SkipLayerNormalization",
-    ),
-    (Trait.ROUNDS_IN_FLOAT16, "Add Div Exp Log Mul Pow Softplus Sqrt Sub Sum"),
     (
         Trait.RANDOM,
         "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike "
@@ -81,43 +74,22 @@ _ROWS = (
     ),
     (Trait.RANDOM_IN_TRAINING, "Dropout"),
     (
-        Trait.ELEMENTWISE | Trait.NO_MULTIPLY_ADDS,
+        Trait.ELEMENTWISE,
         "Abs Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Log Max Min Mul "
         "Neg PRelu Pow Reciprocal Relu Sigmoid Softplus Sqrt Sub Tanh ms.Gelu ms.QuickGelu",
     ),
-    (Trait.RESHAPES | Trait.REORDERS | Trait.NO_MULTIPLY_ADDS, "Flatten Reshape Squeeze Unsqueeze"),
-    (Trait.REORDERS | Trait.NO_MULTIPLY_ADDS, "DepthToSpace SpaceToDepth Transpose"),
-    (Trait.SELECTS | Trait.NO_MULTIPLY_ADDS, "Gather GatherElements MaxPool Slice Split"),
-    (Trait.REPEATS | Trait.NO_MULTIPLY_ADDS, "Expand Resize Tile"),
-    (
-        Trait.COPIES | Trait.NO_MULTIPLY_ADDS,
-        "Concat ConstantOfShape Expand Gather Slice Tile Trilu Where",
-    ),
-    (Trait.PREPARES_WEIGHTS | Trait.NO_MULTIPLY_ADDS, "Cast DequantizeLinear Identity Transpose"),
-    (
-        Trait.NO_MULTIPLY_ADDS,
-        "And AveragePool BatchNormalization Ceil Cos Dropout DynamicQuantizeLinear Equal Floor "
-        "GlobalAveragePool Greater GreaterOrEqual If InstanceNormalization IsNaN NonZero "
-        "LayerNormalization Less LessOrEqual LogSoftmax Loop Mod Not Or Pad QuantizeLinear "
-        "RMSNormalization Range "
-        "ReduceL2 ReduceMax ReduceMean ReduceProd ReduceSum Round Scan Shape "
-        "SimplifiedLayerNormalization Sin Size Softmax Sum Upsample ms.DequantizeLinear "
-        "ms.FastGelu ms.GatherBlockQuantized ms.NhwcMaxPool ms.QLinearAdd ms.QLinearAveragePool "
-        "ms.QLinearConcat ms.QLinearGlobalAveragePool ms.QLinearLeakyRelu ms.QLinearMul "
-        "ms.QLinearSigmoid ms.QLinearSoftmax ms.QLinearWhere ms.QuantizeLinear",
-    ),
+    (Trait.RESHAPES | Trait.REORDERS, "Flatten Reshape Squeeze Unsqueeze"),
+    (Trait.REORDERS, "DepthToSpace SpaceToDepth Transpose"),
+    (Trait.SELECTS, "Gather GatherElements MaxPool Slice Split"),
+    (Trait.REPEATS, "Expand Resize Tile"),
+    (Trait.PREPARES_WEIGHTS, "Cast DequantizeLinear Identity Transpose"),
 )
 
 
-def _by_label() -> dict[str, Trait]:
-    table: dict[str, Trait] = {}
-    for traits, row in _ROWS:
-        for label in row.replace("ms.", "com.microsoft.").split():
-            table[label] = table.get(label, traits) | traits
-    return table
-
-
-TRAITS = _by_label()
+TRAITS: dict[str, Trait] = {}
+for _traits, _row in _ROWS:
+    for _label in labels_in(_row):
+        TRAITS[_label] = TRAITS.get(_label, _traits) | _traits
 
 
 def has(label: str, trait: Trait) -> bool:
@@ -125,10 +97,10 @@ def has(label: str, trait: Trait) -> bool:
 
 
 def labels_with(traits: Trait) -> tuple[str, ...]:
-    """The operators that have any of these."""
+    """The operators that have any of these traits."""
     return tuple(label for label, own in TRAITS.items() if own & traits)
 
 
 def op_types_with(traits: Trait) -> frozenset[str]:
-    """The same without their domains, for code that goes by the name alone."""
+    """The operators that have any of these traits, named without their domains."""
     return frozenset(label.rpartition(".")[2] for label in labels_with(traits))

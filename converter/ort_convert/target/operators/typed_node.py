@@ -1,39 +1,76 @@
-"""A node together with the types and the constants of its inputs."""
+"""A node as fault tables, shape rules and providers see it: with types and constants, not names."""
 
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from ort_convert.formats.onnx.numbers import unpack_ints
 from ort_convert.graph.model import Graph, Operation, Tensor
 from ort_convert.graph.streams.payloads import length_of
-from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
-from ort_convert.target.shapes.contents import integers_of
+from ort_convert.graph.value_types import (
+    Dimension,
+    Shape,
+    TensorType,
+    UnstorableType,
+    ValueType,
+    shape_of,
+)
+from ort_convert.target.operators.contents import Integers
+
+Types = Sequence[ValueType | None]  # None stands for an omitted value.
+N = TypeVar("N", bound="TypedNode")
+UNKNOWN_TYPE = UnstorableType("unknown")
 
 
-class TypedNode(NamedTuple):
-    """A node, with what the faults depend on."""
+class TypedNode:
+    """Inputs are asked for by their position. An omitted one has no type, shape or contents."""
 
-    operation: Operation
-    inputs: Sequence[str]
-    type_of: Callable[[str], ValueType | None]
-    constant_of: Callable[[str], Tensor | None] = lambda _: None
-    outputs: Sequence[str] = ()
+    result: Shape = None  # The shape of the first output, where the graph has it already.
+
+    def __init__(
+        self,
+        operation: Operation,
+        inputs: Types,
+        outputs: Sequence[str] = (),
+        constants: Sequence[Tensor | None] = (),
+        integers: Sequence[Integers | None] = (),
+    ) -> None:
+        self.operation = operation
+        self.inputs = inputs
+        self.outputs = outputs
+        self.constants = constants
+        self.integers = integers
+
+    @classmethod
+    def of(
+        cls: type[N],
+        operation: Operation,
+        inputs: Sequence[str],
+        type_of: Callable[[str], ValueType | None],
+        constant_of: Callable[[str], Tensor | None] | None = None,
+        outputs: Sequence[str] = (),
+    ) -> N:
+        """Look a node's values up by their names."""
+        types = [(type_of(name) or UNKNOWN_TYPE) if name else None for name in inputs]
+        node = cls(operation, types, outputs, list(map(constant_of, inputs)) if constant_of else ())
+        node.result = shape_of(type_of(outputs[0])) if outputs else None
+        return node
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.operation.get(attribute, default)
 
-    def ints(self, attribute: str) -> Sequence[int]:
-        return unpack_ints(self.operation.get(attribute, b""))
+    def ints(self, attribute: str) -> tuple[int, ...]:
+        """An attribute of another kind counts as absent, since a file may break its schema."""
+        data = self.operation.get(attribute)
+        return struct.unpack_from(f"<{len(data) // 8}q", data) if isinstance(data, bytes) else ()
 
     def has(self, index: int) -> bool:
-        return index < len(self.inputs) and bool(self.inputs[index])
+        return index < len(self.inputs) and self.inputs[index] is not None
 
-    def element(self, index: int) -> int:
-        found = self.type_of(self.inputs[index]) if self.has(index) else None
-        return found.element if isinstance(found, TensorType) else 0
+    def element(self, index: int = 0) -> int:
+        return element_of(self.inputs[index]) if index < len(self.inputs) else 0
 
     def shape(self, index: int) -> Shape:
-        return shape_of(self.type_of(self.inputs[index])) if self.has(index) else None
+        return shape_of(self.inputs[index]) if index < len(self.inputs) else None
 
     def rank(self, index: int) -> int | None:
         shape = self.shape(index)
@@ -44,14 +81,21 @@ class TypedNode(NamedTuple):
         return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
 
     def constant(self, index: int) -> Tensor | None:
-        tensor = self.constant_of(self.inputs[index]) if self.has(index) else None
+        tensor = self.constants[index] if index < len(self.constants) else None
         return tensor if tensor and length_of(tensor.payload) == tensor.expected_length else None
 
-    def integers(self, index: int) -> Sequence[int]:
-        """The contents of a small constant."""
-        return [n for n in integers_of(self.constant(index)) or () if isinstance(n, int)]
+
+def element_of(value_type: ValueType | None) -> int:
+    """Return 0 for a value that is no tensor."""
+    return value_type.element if isinstance(value_type, TensorType) else 0
+
+
+def fixed_sizes(shape: Shape) -> list[int] | None:
+    """Return None unless the rank and every size are known."""
+    sizes = [size for size in shape or () if isinstance(size, int)]
+    return sizes if shape is not None and len(sizes) == len(shape) else None
 
 
 def known_types(graph: Graph) -> dict[str, ValueType]:
-    """What inference has proved of each value, or else what the model declares."""
+    """Give each value the type that inference has proved, or else the declared one."""
     return graph.types | {x: t for x, t in graph.inner_types.items() if shape_of(t) is not None}

@@ -1,13 +1,17 @@
 """Conditions that CoreML and NNAPI share."""
 
+from ort_convert.target.operators.labels import by_label
 from ort_convert.target.providers.conditions import OfferedNode, need
 from ort_convert.target.providers.units import clip_bounds
 
-OLDEST_VERSIONS = {
-    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Pow", "BatchNormalization"], 7),
-    **dict.fromkeys(["Sigmoid", "Tanh", "LeakyRelu"], 6),
-    **{"Reshape": 5, "Slice": 10, "Pad": 11, "Resize": 11, "Split": 13},
-}
+POOLS = "AveragePool MaxPool GlobalAveragePool GlobalMaxPool"
+OLDEST_VERSIONS = by_label(
+    {
+        "Add Sub Mul Div Pow BatchNormalization": 7,
+        "Sigmoid Tanh LeakyRelu Elu": 6,
+        **{"Reshape": 5, "Slice": 10, "Pad Resize": 11, "Split": 13},
+    }
+)
 
 
 def constant_bounds(node: OfferedNode) -> tuple[float, float] | None:
@@ -40,9 +44,14 @@ def pool(node: OfferedNode) -> None:
 
 def constant_padding(node: OfferedNode) -> list[float]:
     node.need_attribute("mode", "constant")
+    pads = growing_pads(node)
+    node.need_constant("value", 2)
+    return pads
+
+
+def growing_pads(node: OfferedNode) -> list[float]:
     pads = node.numbers(1, "pads")
     need(min(pads, default=0) >= 0, "pads must not be negative")
-    node.need_constant("value", 2)
     return pads
 
 
@@ -53,7 +62,7 @@ def new_shape(node: OfferedNode) -> list[float]:
 
 
 def plain_resize(node: OfferedNode) -> str:
-    """Return the way in which it maps coordinates."""
+    """Check the attributes of a Resize, and return its coordinate_transformation_mode."""
     node.need_attribute("mode", "nearest", "nearest", "linear")
     node.need_attribute("antialias", 0)
     node.need_attribute("exclude_outside", 0)
@@ -61,7 +70,7 @@ def plain_resize(node: OfferedNode) -> str:
     if node.get("mode", "nearest") == "nearest":
         node.need_attribute("nearest_mode", "round_prefer_floor", "floor")
         node.need_attribute("coordinate_transformation_mode", "half_pixel", "asymmetric")
-    return node.get("coordinate_transformation_mode", "half_pixel")
+    return str(node.get("coordinate_transformation_mode", "half_pixel"))
 
 
 def even_shrinking(sizes: list[int], scales: list[float]) -> None:

@@ -1,34 +1,31 @@
-"""One unit before a provider, and the words in which conditions are written."""
+"""The terms in which a provider's conditions are written."""
 
-import struct
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Dimension
-from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
+from ort_convert.target.operators.releases import Releases
+from ort_convert.target.operators.typed_node import UNKNOWN_TYPE, TypedNode
 from ort_convert.target.providers.history import has_reached, newest_opset
 from ort_convert.target.providers.units import NodeUnit, Port, single_units
 from ort_convert.target.providers.values import GraphValues
 
-T = TypeVar("T", int, float, str)
-
 
 class RefusalReason(NamedTuple):
-    kind: str  # "operator", "condition" or "shape".
     text: str
     value: str = ""  # The value whose shape is open, or that is not a constant.
+    kind: str = "condition"  # The other kinds are "operator" and "shape".
 
 
 class RefusedError(Exception):
-    def __init__(self, reason: RefusalReason) -> None:
-        self.reason = reason
+    """A provider refuses a node. The arguments are the fields of a `RefusalReason`."""
 
 
 def need(holds: object, text: str) -> None:
     if not holds:
-        raise RefusedError(RefusalReason("condition", text))
+        raise RefusedError(text)
 
 
 def _either(choices: Iterable[object]) -> str:
@@ -36,18 +33,17 @@ def _either(choices: Iterable[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-class OfferedNode:
-    """Each method raises `RefusedError` if the unit does not have what it asks for."""
+class OfferedNode(TypedNode):
+    """A unit that is offered to a provider. A method raises `RefusedError` if a demand fails."""
 
-    def __init__(
-        self, unit: NodeUnit, values: GraphValues, release: Releases = NEWEST_RELEASE
-    ) -> None:
+    def __init__(self, unit: NodeUnit, values: GraphValues, release: Releases) -> None:
+        types = [(values.type(x) or UNKNOWN_TYPE) if x else None for x, _, _ in unit.inputs]
+        super().__init__(unit.node.operation, types, unit.node.outputs)
         self.unit = unit
         self.values = values
         self.release = release
-        self.operation = unit.node.operation
         self.op_type = self.operation.op_type
-        self.slots = [slot for slot, port in enumerate(unit.inputs) if port.name]
+        self.slots = [slot for slot, found in enumerate(types) if found]
 
     def since(self, version: str) -> bool:
         return has_reached(self.release, version)
@@ -55,36 +51,22 @@ class OfferedNode:
     def port(self, slot: int) -> Port:
         return self.unit.inputs[slot] if slot < len(self.unit.inputs) else Port()
 
-    def has(self, slot: int) -> bool:
-        return bool(self.port(slot).name)
-
-    def element(self, slot: int = 0) -> int:
-        return self.values.element(self.port(slot).name)
-
-    def is_constant(self, slot: int) -> bool:
-        return self.port(slot).name in self.values.constants
-
-    def get(self, attribute: str, default: T) -> T:
+    def get(self, attribute: str, default: Any = None) -> Any:
+        """An attribute of another kind than the default counts as absent."""
         value = self.operation.get(attribute)
         return value if isinstance(value, type(default)) else default
-
-    def ints(self, attribute: str) -> tuple[int, ...]:
-        data = self.operation.get(attribute)
-        return struct.unpack_from(f"<{len(data) // 8}q", data) if isinstance(data, bytes) else ()
 
     def shape(self, slot: int = 0) -> tuple[Dimension, ...]:
         shape = self.values.shape(name := self.port(slot).name)
         if shape is None:
-            raise RefusedError(RefusalReason("shape", "an input has an unknown rank", name))
+            raise RefusedError("an input has an unknown rank", name, "shape")
         return shape
 
     def fixed(self, slot: int = 0, axes: slice = slice(None)) -> list[int]:
         shape = self.shape(slot)[axes]
         sizes = [size for size in shape if isinstance(size, int) and size >= 0]
         if len(sizes) != len(shape):
-            raise RefusedError(
-                RefusalReason("shape", "an input has an open size", self.port(slot).name)
-            )
+            raise RefusedError("an input has an open size", self.port(slot).name, "shape")
         return sizes
 
     def numbers(self, slot: int, role: str) -> list[float]:
@@ -94,9 +76,8 @@ class OfferedNode:
     def need_constant(self, role: str, *slots: int) -> None:
         """An input that is left out passes."""
         for slot in slots:
-            if self.has(slot) and not self.is_constant(slot):
-                text = f"its {role} must be constant"
-                raise RefusedError(RefusalReason("condition", text, self.port(slot).name))
+            if self.has(slot) and self.port(slot).name not in self.values.constants:
+                raise RefusedError(f"its {role} must be constant", self.port(slot).name)
 
     def need_rank(self, lowest: int, highest: int, slot: int = 0) -> None:
         rank = len(self.shape(slot))
@@ -108,15 +89,15 @@ class OfferedNode:
         if found not in elements:
             actual = element_name(found) if found else "a container"
             wanted = _either(map(element_name, elements))
-            need(False, f"input {slot} must be {wanted}, not {actual}")
+            raise RefusedError(f"input {slot} must be {wanted}, not {actual}")
 
-    def need_attribute(self, attribute: str, default: T, *allowed: T) -> None:
-        """With none named, only the default is allowed."""
+    def need_attribute(self, attribute: str, default: object, *allowed: object) -> None:
+        """If no allowed values are given, only the default is allowed."""
         choices = allowed or (default,)
         need(self.get(attribute, default) in choices, f"{attribute} must be {_either(choices)}")
 
     def need_one_output(self) -> None:
-        need(len(self.unit.node.outputs) == 1, "it must have one output")
+        need(len(self.outputs) == 1, "it must have one output")
 
     def need_version(self, oldest: Mapping[str, int]) -> None:
         version = oldest.get(self.op_type, 0)
@@ -125,7 +106,7 @@ class OfferedNode:
         need(self.operation.since_version <= newest, f"it must be of opset {newest} or earlier")
 
 
-Check = Callable[[OfferedNode], None]
+Check = Callable[[OfferedNode], object]
 
 
 class ProviderConditions(NamedTuple):
@@ -138,8 +119,3 @@ class ProviderConditions(NamedTuple):
     needed_nearby: Callable[[GraphValues, NodeUnit], list[str]] = lambda values, unit: []
     left_to_the_cpu: Callable[[GraphValues], set[Node]] = lambda values: set()
     fault_of_partition: Callable[[GraphValues, list[Node]], str] = lambda values, nodes: ""
-
-
-def by_operator(checks: Mapping[str, Check]) -> dict[str, Check]:
-    """From keys that each name several operators."""
-    return {name: check for names, check in checks.items() for name in names.split()}

@@ -1,6 +1,6 @@
 """The conditions of the CoreML provider, for ML Programs and for the older neural networks.
 
-They follow the release of ONNX Runtime, on CoreML 7 and with the provider's default options.
+They follow each release of ONNX Runtime, on CoreML 7 and with the provider's default options.
 """
 
 from functools import partial
@@ -9,15 +9,14 @@ from math import prod
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64, element_name
 from ort_convert.graph.model import Node
 from ort_convert.graph.value_types import Dimension
+from ort_convert.target.operators.labels import by_label
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.providers import common
 from ort_convert.target.providers.conditions import (
     Check,
     OfferedNode,
     ProviderConditions,
-    RefusalReason,
     RefusedError,
-    by_operator,
     need,
 )
 from ort_convert.target.providers.coreml_resize import resize
@@ -28,14 +27,9 @@ from ort_convert.target.providers.values import GraphValues
 MAX_RANK, MAX_SIZE = 5, 16384
 FLOATS = (FLOAT, FLOAT16)
 NUMBERS = (*FLOATS, INT32, INT64)
-OLDEST_VERSIONS = (
-    common.OLDEST_VERSIONS | {"Max": 7} | dict.fromkeys(["Relu", "PRelu", "Elu", "HardSigmoid"], 6)
-)
+OLDEST_VERSIONS = common.OLDEST_VERSIONS | {"Max": 7, "Relu": 6, "PRelu": 6, "HardSigmoid": 6}
 OLDEST_VERSIONS_WITH_ANY_SPLIT = OLDEST_VERSIONS | {"Split": 1}
-# The provider's source takes these, though its lists omit or misspell them.
-UNLISTED_IN_PROGRAMS = ("ArgMax", "BatchNormalization", "ReduceMin", "ReduceProd")
-UNLISTED_IN_NETWORKS = ("ReduceMean", "ReduceSum")
-# Too little work to pay for a partition.
+# These operators do too little work to pay for a partition.
 TRIVIAL = frozenset(
     {"Cast", "Ceil", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 )
@@ -56,33 +50,30 @@ NETWORK_TYPES = {
 
 
 def program_conditions(release: Releases) -> ProviderConditions:
-    operators = operators_at(release, "coreml", UNLISTED_IN_PROGRAMS)
-    return _with_partitions(ProviderConditions(release, operators, check_program))
+    return _conditions(release, "coreml", _check_program)
 
 
 def network_conditions(release: Releases) -> ProviderConditions:
-    operators = operators_at(release, "coreml-neuralnetwork", UNLISTED_IN_NETWORKS)
-    return _with_partitions(ProviderConditions(release, operators, check_network))
+    return _conditions(release, "coreml-neuralnetwork", _check_network)
 
 
-def _with_partitions(found: ProviderConditions) -> ProviderConditions:
-    is_picky = has_reached(found.release, "1.27")
-    return found._replace(fault_of_partition=fault_of_partition) if is_picky else found
+def _conditions(release: Releases, name: str, check: Check) -> ProviderConditions:
+    def fault(_: GraphValues, nodes: list[Node]) -> str:
+        is_trivial = all(node.operation.op_type in TRIVIAL for node in nodes)
+        is_dropped = is_trivial and has_reached(release, "1.27")
+        return "its partition would do too little work" if is_dropped else ""
+
+    return ProviderConditions(release, operators_at(release, name), check, fault_of_partition=fault)
 
 
-def check_program(node: OfferedNode) -> None:
+def _check_program(node: OfferedNode) -> None:
     node.need_type(_program_types(node))
     _check(node, PROGRAM_CHECKS)
 
 
-def check_network(node: OfferedNode) -> None:
+def _check_network(node: OfferedNode) -> None:
     node.need_type(NETWORK_TYPES.get(node.op_type, (FLOAT,)))
     _check(node, NETWORK_CHECKS)
-
-
-def fault_of_partition(values: GraphValues, nodes: list[Node]) -> str:
-    is_trivial = all(node.operation.op_type in TRIVIAL for node in nodes)
-    return "its partition would do too little work" if is_trivial else ""
 
 
 def _program_types(node: OfferedNode) -> tuple[int, ...]:
@@ -143,11 +134,11 @@ def _cast(node: OfferedNode) -> None:
 def _network_cast(node: OfferedNode) -> None:
     maker = node.values.makers.get(node.port(0).name)
     if not maker or maker.operation.label != "ArgMax":
-        raise RefusedError(RefusalReason("condition", "it must follow an ArgMax"))
+        raise RefusedError("it must follow an ArgMax")
     need(node.get("to", 0) == INT32, "it must cast to int32")
     arg_max = NodeUnit(maker, [Port(name) for name in maker.inputs], node.port(0))
     try:
-        check_network(OfferedNode(arg_max, node.values, node.release))
+        _check_network(OfferedNode(arg_max, node.values, node.release))
     except RefusedError:
         need(False, "the provider must take the ArgMax before it")
 
@@ -175,7 +166,7 @@ def _conv(node: OfferedNode) -> None:
             _limited(node.shape(slot), "input")
         shape = node.values.shape(name := node.unit.output.name)
         if shape is None:
-            raise RefusedError(RefusalReason("shape", "its result has an unknown rank", name))
+            raise RefusedError("its result has an unknown rank", name, "shape")
         _limited(shape, "result")
 
 
@@ -254,9 +245,7 @@ def _pad(node: OfferedNode) -> None:
         common.constant_padding(node)
         node.need_constant("axes", 3)
         return
-    pads = node.numbers(1, "pads")
-    need(min(pads, default=0) >= 0, "pads must not be negative")
-    for axis, pad in _image_pads(node, pads):
+    for axis, pad in _image_pads(node, common.growing_pads(node)):
         size = node.shape()[axis]
         need(not isinstance(size, int) or pad < size, "it must reflect less than a whole axis")
 
@@ -269,7 +258,7 @@ def _network_pad(node: OfferedNode) -> None:
 
 
 def _image_pads(node: OfferedNode, pads: list[float]) -> list[tuple[int, float]]:
-    """Each pad that is not 0, after its axis."""
+    """Return the axis and the size of each pad that is not 0."""
     rank = len(node.shape())
     axes = [int(axis) % rank for axis in node.numbers(3, "axes") or range(rank)]
     found = [(axis, pad) for axis, pad in zip(axes * 2, pads, strict=True) if pad]
@@ -325,7 +314,7 @@ def _softmax(node: OfferedNode) -> None:
 
 
 def _split(node: OfferedNode) -> None:
-    parts = len(node.unit.node.outputs)
+    parts = len(node.outputs)
     need(parts > 1, "it must have several outputs")
     lengths = node.numbers(1, "lengths") or node.ints("split")
     need(0 not in lengths, "no part may be empty")
@@ -350,8 +339,7 @@ def _unsqueeze(node: OfferedNode) -> None:
     need(len(node.shape()) + added <= MAX_RANK, f"its result must have rank {MAX_RANK} at most")
 
 
-POOLS = "AveragePool MaxPool GlobalAveragePool GlobalMaxPool"
-_SHARED = by_operator(
+_SHARED: dict[str, Check] = by_label(
     {
         "BatchNormalization": _batch_normalization,
         "Clip": _clip,
@@ -366,9 +354,9 @@ _SHARED = by_operator(
         "Squeeze": common.constant_axes,
     }
 )
-PROGRAM_CHECKS = _SHARED | by_operator(
+PROGRAM_CHECKS: dict[str, Check] = _SHARED | by_label(
     {
-        POOLS: common.pool,
+        common.POOLS: common.pool,
         "ArgMax": lambda node: node.need_attribute("select_last_index", 0),
         "Cast": _cast,
         "Concat": _concat,
@@ -389,9 +377,9 @@ PROGRAM_CHECKS = _SHARED | by_operator(
         "Where": lambda node: node.need_type(FLOATS, slot=1),
     }
 )
-NETWORK_CHECKS = _SHARED | by_operator(
+NETWORK_CHECKS: dict[str, Check] = _SHARED | by_label(
     {
-        POOLS: _network_pool,
+        common.POOLS: _network_pool,
         "ArgMax": _network_arg_max,
         "Cast": _network_cast,
         "Concat": _network_concat,

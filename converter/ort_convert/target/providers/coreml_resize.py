@@ -1,4 +1,4 @@
-"""The many conditions that CoreML sets for Resize."""
+"""The conditions that CoreML sets for Resize."""
 
 from ort_convert.target.providers import common
 from ort_convert.target.providers.conditions import OfferedNode, need

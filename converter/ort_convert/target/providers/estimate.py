@@ -5,16 +5,14 @@ from ort_convert.graph.walk import all_graphs
 from ort_convert.results import Partition, ProviderEstimate, Refusal
 from ort_convert.target.facts import Provider
 from ort_convert.target.operators.multiply_adds import count_work
-from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
+from ort_convert.target.operators.releases import Releases
 from ort_convert.target.providers.placement import Placement, conditions_of, place
 from ort_convert.target.providers.remedies import NONE, CauseTree, RemedyFinder, flags_for
 from ort_convert.target.providers.values import GraphValues
 
 
-def estimate(
-    model: Model, provider: Provider, release: Releases = NEWEST_RELEASE
-) -> ProviderEstimate:
-    """For a model as an ORT file holds it."""
+def estimate(model: Model, provider: Provider, release: Releases) -> ProviderEstimate:
+    """The model must be as an ORT file holds it."""
     values = GraphValues(model)
     placement = place(values, conditions_of(provider, release))
     work = count_work(model.graph).by_node
@@ -33,10 +31,8 @@ def estimate(
     )
 
 
-def partition_numbers(
-    model: Model, provider: Provider, release: Releases = NEWEST_RELEASE
-) -> dict[Node, int]:
-    """From 1, for the nodes that the provider takes."""
+def partition_numbers(model: Model, provider: Provider, release: Releases) -> dict[Node, int]:
+    """Map each node that the provider takes to the number of its partition, from 1."""
     partitions = place(GraphValues(model), conditions_of(provider, release)).partitions
     return {node: number for number, nodes in enumerate(partitions, 1) for node in nodes}
 

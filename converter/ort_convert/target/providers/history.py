@@ -1,6 +1,6 @@
 """Which release brought which operator and opset to the providers.
 
-Releases before 1.21, the oldest that was read, are judged as 1.21.
+The oldest release whose source was read is 1.21, so earlier ones are judged as 1.21.
 """
 
 import json
@@ -22,7 +22,13 @@ ADDED_OPERATORS = {
     "coreml-neuralnetwork": {"1.26": "HardSigmoid", "1.27": "Identity Tile"},
     "nnapi": {},
 }
-# CoreML's limits. NNAPI's are the same up to 1.24, and are taken to be so since.
+# The providers' source takes these operators, though the wheels' lists omit or misspell them.
+UNLISTED_OPERATORS = {
+    "coreml": "ArgMax BatchNormalization ReduceMin ReduceProd",
+    "coreml-neuralnetwork": "ReduceMean ReduceSum",
+    "nnapi": "com.microsoft.QLinearMul",
+}
+# These limits are CoreML's. NNAPI's are the same up to 1.24, and are taken to be so since.
 FIRST_OPSET_LIMIT = 21
 RAISED_OPSET_LIMITS = {"1.23": 23, "1.24": 25, "1.28": 27, "1.32": 28}
 
@@ -45,8 +51,8 @@ def listed() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_name("operators.json").read_bytes()))
 
 
-def operators_at(release: Releases, provider: str, unlisted: tuple[str, ...]) -> frozenset[str]:
-    found = frozenset([*listed()[provider], *unlisted])
+def operators_at(release: Releases, provider: str) -> frozenset[str]:
+    found = frozenset([*listed()[provider], *UNLISTED_OPERATORS[provider].split()])
     for version, names in ADDED_OPERATORS[provider].items():
         added = frozenset(names.split())
         found = found | added if has_reached(release, version) else found - added

@@ -5,35 +5,36 @@ from math import prod
 from ort_convert.graph.elements import FLOAT, INT8, INT32, UINT8, element_name
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import names_read
+from ort_convert.target.operators.labels import by_label
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.providers import common
-from ort_convert.target.providers.conditions import (
-    OfferedNode,
-    ProviderConditions,
-    by_operator,
-    need,
-)
+from ort_convert.target.providers.conditions import Check, OfferedNode, ProviderConditions, need
 from ort_convert.target.providers.history import operators_at
 from ort_convert.target.providers.units import NodeUnit, Port, parameters, quantized_units
 from ort_convert.target.providers.values import GraphValues
 
 MAX_RANK = 4
-OLDEST_VERSIONS = {
-    **common.OLDEST_VERSIONS,
-    **dict.fromkeys(["Abs", "Exp", "Floor", "Log", "Neg", "Sqrt", "Elu", "Cast", "Max", "Min"], 6),
-    "Gemm": 7,
-}
-# The provider's source takes this, though its list omits it.
-UNLISTED = ("com.microsoft.QLinearMul",)
+OLDEST_VERSIONS = common.OLDEST_VERSIONS | by_label(
+    {"Abs Cast Exp Floor Log Max Min Neg Sqrt": 6, "Gemm": 7}
+)
+# The lowest and the highest rank of the first input.
+RANKS = by_label(
+    {
+        "BatchNormalization": (0, MAX_RANK),
+        "Concat Flatten Gather LeakyRelu Pad ReduceMean Reshape Sigmoid Slice": (1, MAX_RANK),
+        "Squeeze Transpose Unsqueeze": (1, MAX_RANK),
+        "DepthToSpace LRN Resize": (4, 4),
+    }
+)
 WEIGHTED = ("Conv", "Gemm", "MatMul", "QLinearConv", "QLinearMatMul")
 GROUPS = ("Add", "AveragePool", "Concat", "Mul", "Reshape", "Resize", "Softmax", "Transpose")
-# These take bare uint8 too, if its scale is known from a node of the same partition.
+# These operators take bare uint8 too, if its scale is known from a node of the same partition.
 PASSING_BYTES = ("Concat", "MaxPool", "Resize", "Transpose")
 
 
 def conditions(release: Releases) -> ProviderConditions:
     grouping = quantized_units, needed_nearby, left_to_the_cpu, fault_of_partition
-    return ProviderConditions(release, operators_at(release, "nnapi", UNLISTED), check, *grouping)
+    return ProviderConditions(release, operators_at(release, "nnapi"), check, *grouping)
 
 
 def check(node: OfferedNode) -> None:
@@ -44,9 +45,11 @@ def check(node: OfferedNode) -> None:
         _quantization(node)
     else:
         node.need_type((FLOAT, UINT8) if node.op_type in PASSING_BYTES else (FLOAT,))
+    if node.op_type in RANKS:
+        node.need_rank(*RANKS[node.op_type])
     if condition := CHECKS.get(node.op_type):
         condition(node)
-    for slot in node.slots:  # Last, so that a size is blamed only if nothing else is wrong.
+    for slot in node.slots:  # Open sizes are blamed only if nothing else is wrong.
         node.fixed(slot)
 
 
@@ -123,15 +126,6 @@ def _binary(node: OfferedNode) -> None:
     node.need_rank(0, MAX_RANK, slot=1)
 
 
-def _small_rank(node: OfferedNode) -> None:
-    node.need_rank(1, MAX_RANK)
-
-
-def _batch_normalization(node: OfferedNode) -> None:
-    node.need_rank(0, MAX_RANK)
-    common.batch_normalization(node)
-
-
 def _clip(node: OfferedNode) -> None:
     bounds = common.constant_bounds(node)
     need(bounds in ((0, 6), (-1, 1)), "its bounds must be 0 and 6, or -1 and 1")
@@ -144,13 +138,7 @@ def _conv(node: OfferedNode) -> None:
     need(not is_grouped or set(node.ints("dilations")) <= {1}, "groups must not be dilated")
 
 
-def _depth_to_space(node: OfferedNode) -> None:
-    node.need_rank(4, 4)
-    node.need_attribute("mode", "DCR")
-
-
 def _filled(node: OfferedNode) -> None:
-    _small_rank(node)
     need(0 not in node.shape(), "its input must not be empty")
 
 
@@ -196,18 +184,11 @@ def _pool(node: OfferedNode) -> None:
 
 
 def _with_axes(node: OfferedNode) -> None:
-    _small_rank(node)
     common.constant_axes(node)
     node.need_attribute("noop_with_empty_axes", 0)
 
 
-def _reshape(node: OfferedNode) -> None:
-    _small_rank(node)
-    common.new_shape(node)
-
-
 def _resize(node: OfferedNode) -> None:
-    node.need_rank(4, 4)
     mapping = common.plain_resize(node)
     is_known = mapping in ("half_pixel", "align_corners", "asymmetric")
     need(is_known, f"coordinate_transformation_mode must not be {mapping}")
@@ -236,29 +217,27 @@ def _softmax(node: OfferedNode) -> None:
 def _split(node: OfferedNode) -> None:
     lengths = node.numbers(1, "lengths")
     size = node.fixed()[node.get("axis", 0)]
-    is_even = len(set(lengths)) <= 1 and size % len(node.unit.node.outputs) == 0
+    is_even = len(set(lengths)) <= 1 and size % len(node.outputs) == 0
     need(is_even, "its parts must be equal")
 
 
-CHECKS = by_operator(
+CHECKS: dict[str, Check] = by_label(
     {
         "Add Sub Mul Div Pow PRelu QLinearAdd QLinearMul": _binary,
-        "AveragePool MaxPool GlobalAveragePool GlobalMaxPool QLinearAveragePool": _pool,
-        "BatchNormalization": _batch_normalization,
+        f"{common.POOLS} QLinearAveragePool": _pool,
+        "BatchNormalization": common.batch_normalization,
         "Cast": lambda s: need(s.get("to", 0) in (FLOAT, INT32), "it must cast to float or int32"),
         "Clip": _clip,
-        "Concat Flatten LeakyRelu Sigmoid Transpose": _small_rank,
         "Conv QLinearConv": _conv,
-        "DepthToSpace": _depth_to_space,
+        "DepthToSpace": lambda node: node.need_attribute("mode", "DCR"),
         "Gather": _gather,
         "Gemm": _gemm,
-        "LRN": lambda node: node.need_rank(4, 4),
         "MatMul QLinearMatMul": _matmul,
         "Max Min": lambda node: need(len(node.slots) == 2, "it must have two inputs"),
         "Pad": _pad,
         "QLinearSigmoid": _probabilities,
         "ReduceMean Squeeze Unsqueeze": _with_axes,
-        "Reshape": _reshape,
+        "Reshape": common.new_shape,
         "Resize": _resize,
         "Slice": _slice,
         "Softmax": _softmax,

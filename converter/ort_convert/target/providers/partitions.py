@@ -1,7 +1,7 @@
-"""Group the units that a provider takes into partitions, with the runtime's result.
+"""Group the units that a provider takes into the partitions that the runtime would make.
 
-A partition grows until all that can run next is refused and reads from it. So it need not be
-connected, and no path leaves it and comes back.
+A partition grows until every unit that can run next is refused and reads from it. So it need not
+be connected, and no path leaves it and comes back.
 """
 
 from collections import deque
@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from ort_convert.graph.walk import names_read
 from ort_convert.target.providers.units import NodeUnit
 
-# Gets a unit, and the values that the partition under way has made.
+# The arguments are a unit, and the values that the growing partition has made so far.
 Takes = Callable[[NodeUnit, Container[str]], bool]
 
 

@@ -1,11 +1,11 @@
-"""Decide, for each node of a typed model, on its partition or the reason why it has none."""
+"""Give each node of a typed model its partition, or the reason why it has none."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from functools import cache
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from ort_convert.graph.model import Node
+from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Graph, Model, Node
 from ort_convert.graph.walk import all_graphs
 from ort_convert.target.facts import Provider
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
@@ -16,14 +16,14 @@ from ort_convert.target.providers.conditions import (
     RefusedError,
 )
 from ort_convert.target.providers.partitions import partition
-from ort_convert.target.providers.units import NodeUnit
+from ort_convert.target.providers.units import NodeUnit, single_units
 from ort_convert.target.providers.values import GraphValues
 
 
 class Placement(NamedTuple):
     partitions: list[list[Node]]
     reasons: dict[Node, RefusalReason]
-    leaders: dict[Node, Node]  # For each node of the main graph, the main node of its unit.
+    leaders: dict[Node, Node]  # Maps each node of the main graph to the main node of its unit.
 
 
 @cache
@@ -34,19 +34,15 @@ def conditions_of(provider: Provider, release: Releases = NEWEST_RELEASE) -> Pro
 
 def place(values: GraphValues, conditions: ProviderConditions) -> Placement:
     units, left = conditions.units(values), conditions.left_to_the_cpu(values)
-    verdicts = {
-        unit: judge(OfferedNode(unit, values, conditions.release), conditions) for unit in units
-    }
+    verdicts = {unit: _judge(unit, values, conditions) for unit in units}
 
     def takes(unit: NodeUnit, made: Container[str]) -> bool:
         if verdicts[unit]:
             return False
         if unit.node in left:
-            verdicts[unit] = RefusalReason("condition", "it comes after a NonMaxSuppression")
+            verdicts[unit] = RefusalReason("it comes after a NonMaxSuppression")
         elif not all(name in made for name in conditions.needed_nearby(values, unit)):
-            verdicts[unit] = RefusalReason(
-                "condition", "its uint8 input must be made in its partition"
-            )
+            verdicts[unit] = RefusalReason("its uint8 input must be made in its partition")
         return not verdicts[unit]
 
     partitions = []
@@ -54,23 +50,34 @@ def place(values: GraphValues, conditions: ProviderConditions) -> Placement:
         nodes = [node for unit in members for node in unit.nodes]
         if fault := conditions.fault_of_partition(values, nodes):
             for unit in members:
-                verdicts[unit] = RefusalReason("condition", fault, unit.output.name)
+                verdicts[unit] = RefusalReason(fault, unit.output.name)
         else:
             partitions.append(nodes)
     reasons = {node: reason for unit, reason in verdicts.items() if reason for node in unit.nodes}
     for graph in all_graphs(values.graph)[1:]:
-        reasons |= dict.fromkeys(graph.nodes, RefusalReason("condition", "it is in a subgraph"))
+        reasons |= dict.fromkeys(graph.nodes, RefusalReason("it is in a subgraph"))
     return Placement(partitions, reasons, {n: unit.node for unit in units for n in unit.nodes})
 
 
-def judge(node: OfferedNode, conditions: ProviderConditions) -> RefusalReason | None:
-    if node.operation.label not in conditions.operators:
-        return RefusalReason("operator", "the provider lacks the operator")
+def taken_of(
+    excerpt: Graph, makers: Mapping[str, Node], conditions: ProviderConditions
+) -> set[Node]:
+    """Judge single nodes while their graph is being rewritten. `makers` make their inputs."""
+    values = GraphValues(Model(excerpt, {}, FIRST_IR_WITH_FREE_INITIALIZERS))
+    values.makers |= makers
+    return {unit.node for unit in single_units(values) if not _judge(unit, values, conditions)}
+
+
+def _judge(
+    unit: NodeUnit, values: GraphValues, conditions: ProviderConditions
+) -> RefusalReason | None:
+    if unit.node.operation.label not in conditions.operators:
+        return RefusalReason("the provider lacks the operator", kind="operator")
     try:
-        conditions.check(node)
+        conditions.check(OfferedNode(unit, values, conditions.release))
     except RefusedError as refusal:
-        return refusal.reason
+        return RefusalReason(*refusal.args)
     except (ArithmeticError, LookupError, TypeError, ValueError):
         # Nothing has proved that the shapes in an ORT file fit its nodes.
-        return RefusalReason("condition", "its inputs do not fit the operator")
+        return RefusalReason("its inputs do not fit the operator")
     return None

@@ -2,31 +2,28 @@
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import names_read, sorted_nodes
+from ort_convert.target.operators.labels import by_label
 from ort_convert.target.providers.conditions import RefusalReason
 from ort_convert.target.providers.values import GraphValues
 
 SIZED_BY_DATA = ("NonZero", "Unique", "Compress", "NonMaxSuppression")
-# From which input on the contents, and not only the shapes, decide the shape of the result.
-FIRST_SIZING_INPUT = {
-    **dict.fromkeys(["Range", "ConstantOfShape"], 0),
-    **dict.fromkeys(["Reshape", "Expand", "Tile", "Slice", "Resize", "Pad", "TopK", "Split"], 1),
-}
+# From this input on, the contents and not only the shapes decide the shape of the result.
+FIRST_SIZING_INPUT = by_label(
+    {"ConstantOfShape Range": 0, "Expand Pad Reshape Resize Slice Split Tile TopK": 1}
+)
 
 
+@dataclass(frozen=True, eq=False, slots=True)
 class CauseTree:
-    """Why a value is not known. It points to earlier ones: copies would grow with the square."""
+    """Why a value is not known. Earlier causes are linked, as copies take quadratic memory."""
 
-    __slots__ = ("earlier", "flag", "has_data")
-
-    def __init__(
-        self, flag: str = "", earlier: tuple["CauseTree", ...] = (), has_data: bool = False
-    ) -> None:
-        self.flag = flag
-        self.earlier = earlier
-        self.has_data = has_data  # Then no flag removes them all.
+    flag: str = ""
+    earlier: tuple["CauseTree", ...] = ()
+    has_data: bool = False  # If the data is a cause, no flag can fix the value.
 
 
 NONE, DATA, UNFOLDED = CauseTree(), CauseTree(has_data=True), CauseTree("--optimize standard")
@@ -40,7 +37,7 @@ def _joined(parts: Iterable[CauseTree]) -> CauseTree:
 
 
 def flags_for(causes: Iterable[CauseTree]) -> list[str]:
-    """What `to-ort` needs to remove them, sorted."""
+    """The sorted flags with which `to-ort` removes these causes."""
     seen = set(causes)
     pending = list(seen)
     while pending:
@@ -63,7 +60,7 @@ class RemedyFinder:
             self._add_node(node)
 
     def of(self, reason: RefusalReason) -> CauseTree | None:
-        """What flags must remove for a reason to go. None if there are none that do."""
+        """The causes that flags must remove for a refusal to end, or None if no flags can."""
         if not reason.value:
             return None
         if reason.kind == "shape":
@@ -75,8 +72,7 @@ class RemedyFinder:
     def _add_input(self, name: str) -> None:
         shape = self._values.shape(name)
         self._of_contents[name] = DATA
-        if self._values.is_fixed(name):
-            return
+
         symbols = [size for size in shape or () if isinstance(size, str) and size]
         fixed = [size for size in shape or () if isinstance(size, int) and size >= 0]
         if shape is None or len(symbols) + len(fixed) < len(shape):

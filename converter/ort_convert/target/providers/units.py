@@ -40,7 +40,7 @@ ReduceProd ReduceSum Relu Gelu Elu HardSigmoid HardSwish Sigmoid Slice LogSoftma
 Asin Sin Cos Sign Tanh Exp Log LRN Ceil Floor Round Abs Neg DepthToSpace SpaceToDepth Clip
 LpNormalization Split Pad"""
 _ELEMENTWISE = "Add Div Mul Pow Sub PRelu GridSample Concat Max Min"
-# The operators that form groups, and how many of their inputs are dequantised. None for all.
+# The operators that form groups, and how many of their inputs are dequantised. None means all.
 GROUPING: dict[str, int | None] = {
     **dict.fromkeys([*MOVING, *_UNARY.split()], 1),
     **dict.fromkeys([*WEIGHTED, *_ELEMENTWISE.split()]),
@@ -67,7 +67,7 @@ def quantized_units(values: GraphValues) -> list[NodeUnit]:
 
 
 def clip_bounds(values: GraphValues, node: Node) -> tuple[float, float] | None:
-    """None unless they are constant."""
+    """Return None unless both bounds are constant."""
     bounds = [node.operation.get("min", -inf), node.operation.get("max", inf)]
     for side, name in enumerate(node.inputs[1:3]):
         if name:

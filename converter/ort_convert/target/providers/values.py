@@ -4,9 +4,10 @@ from ort_convert.formats.onnx.arrays import elements_of
 from ort_convert.graph.elements import STRING
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Model, Node
 from ort_convert.graph.streams.payloads import read_all
-from ort_convert.graph.value_types import Shape, TensorType, shape_of
+from ort_convert.graph.value_types import Shape, ValueType, shape_of
 from ort_convert.graph.walk import names_read
 from ort_convert.target.checks.tensors import check_payload
+from ort_convert.target.operators.typed_node import element_of
 
 MOST_ELEMENTS = 1 << 16  # Conditions read bounds, axes and zero points, never weights.
 
@@ -20,23 +21,20 @@ class GraphValues:
             self.constants -= set(graph.inputs)
         self._tensors = {t.name: t for t in graph.initializers if t.name in self.constants}
         self.makers = {name: node for node in graph.nodes for name in node.outputs if name}
-        self.readers: dict[str, list[Node]] = {}  # A node once for each time that it reads.
+        self.readers: dict[str, list[Node]] = {}  # A node that reads twice is listed twice.
         for node in graph.nodes:
             for name in filter(None, names_read(node)):
                 self.readers.setdefault(name, []).append(node)
 
-    def shape(self, name: str) -> Shape:
+    def type(self, name: str) -> ValueType | None:
         tensor = self._tensors.get(name)
-        return tensor.dims if tensor else shape_of(self.graph.types.get(name))
+        return tensor.type if tensor else self.graph.types.get(name)
 
-    def is_fixed(self, name: str) -> bool:
-        shape = self.shape(name)
-        return shape is not None and all(isinstance(size, int) and size >= 0 for size in shape)
+    def shape(self, name: str) -> Shape:
+        return shape_of(self.type(name))
 
     def element(self, name: str) -> int:
-        tensor = self._tensors.get(name)
-        found = tensor.type if tensor else self.graph.types.get(name)
-        return found.element if isinstance(found, TensorType) else 0
+        return element_of(self.type(name))
 
     def numbers(self, name: str) -> list[float] | None:
         """The contents of a small constant."""

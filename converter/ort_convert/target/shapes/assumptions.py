@@ -1,7 +1,7 @@
-"""Types of which the runtime assumes more than is proved, as of an input that is declared scalar.
+"""Types of which the runtime assumes more than is proved, such as an input that is declared scalar.
 
-No rewrite may go by an assumption. But the runtime checks every node against it at load, and some
-kernels need a stored shape, proved or not. So it is carried along while a graph is inferred.
+No rewrite may rely on an assumption. But the runtime checks every node against it at load, and some
+kernels need a stored shape, proved or not. So inference carries it along beside the proved type.
 """
 
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ NO_ENDS = ShapeEnds()
 
 
 class AssumingType(TensorType):
-    """To all but inference, this is the proved type. `drop_assumptions` leaves none in a graph."""
+    """Outside inference this passes for the proved type. `drop_assumptions` removes it."""
 
     assumed: Shape = None
     ends = NO_ENDS
@@ -48,7 +48,7 @@ class AssumingType(TensorType):
 
 
 def assuming(known: ValueType, seen: ValueType | None, ends: ShapeEnds = NO_ENDS) -> ValueType:
-    """A proved type, with what the runtime takes it for."""
+    """Attach to a proved type what the runtime takes it for."""
     if isinstance(known, SequenceType) and isinstance(seen, SequenceType):
         return SequenceType(assuming(known.item, seen.item))
     if not isinstance(known, TensorType):
@@ -92,7 +92,7 @@ def only_assumed(value_type: ValueType) -> ValueType:
 
 
 def one_of(left: ValueType, right: ValueType) -> ValueType:
-    """What holds for both, and what the runtime assumes of both."""
+    """The type of a value that is either of the two, with what the runtime assumes of both."""
     if left == right:
         return left
     return assuming(either(proved(left), proved(right)), either(assumed(left), assumed(right)))

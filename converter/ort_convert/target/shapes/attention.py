@@ -1,7 +1,8 @@
 """The shape rule for the standard's Attention, whose inference in onnx takes open sizes for 0."""
 
 from ort_convert.graph.value_types import Shape
-from ort_convert.target.shapes.symbolic_node import Dims, Rule, SymbolicNode
+from ort_convert.target.shapes.dims import Dims
+from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
 
 
 def _by_heads(node: SymbolicNode, index: int, rank: int, attribute: str) -> Dims:
@@ -28,4 +29,4 @@ def _attention(node: SymbolicNode) -> list[Shape]:
     ]
 
 
-RULES: dict[str, Rule] = {"Attention": _attention}
+RULES: dict[str, ShapeRule] = {"Attention": _attention}

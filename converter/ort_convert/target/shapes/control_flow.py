@@ -1,4 +1,4 @@
-"""Types across subgraphs. The shapes stored here must hold in every branch and iteration."""
+"""Infer types across subgraphs. The shapes stored here must hold in every branch and iteration."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +22,8 @@ from ort_convert.graph.value_types import (
     with_shape,
 )
 from ort_convert.graph.walk import map_subgraphs
-from ort_convert.target.operators.inference import Types
+from ort_convert.target.operators.contents import Integers
+from ort_convert.target.operators.typed_node import Types
 from ort_convert.target.shapes.assumptions import (
     assumed,
     assuming,
@@ -31,8 +32,7 @@ from ort_convert.target.shapes.assumptions import (
     only_assumed,
     proved,
 )
-from ort_convert.target.shapes.contents import Integers
-from ort_convert.target.shapes.symbolic_node import Dims, replaced
+from ort_convert.target.shapes.dims import Dims, inserted, replaced
 from ort_convert.target.shapes.symbols import with_claim, without_symbols
 
 # Resolves the graph of an attribute, given the types of its inputs.
@@ -69,18 +69,18 @@ def resolve_subgraphs(
         else:
             body, types = _scan(operation, attribute, inputs, resolve, report, depth)
         operation = map_subgraphs(operation, lambda _: body)
-    if len(types) != len(outputs):
-        raise _mismatch(f"{label} has {len(outputs)} outputs, but its graph gives {len(types)}")
+    fault = f"{label} has {len(outputs)} outputs, but its graph gives {len(types)}"
+    _require(len(types) == len(outputs), fault)
     return operation, types
 
 
-def _mismatch(fault: str) -> InvalidModelError:
-    return InvalidModelError(f"{fault}. Export the model again.")
+def _require(holds: object, fault: str) -> None:
+    if not holds:
+        raise InvalidModelError(f"{fault}. Export the model again.")
 
 
 def _present(types: Types) -> list[ValueType]:
-    if None in types:
-        raise _mismatch("a value that the subgraph needs is omitted")
+    _require(None not in types, "a value that the subgraph needs is omitted")
     return list(filter(None, types))
 
 
@@ -90,8 +90,8 @@ def _fed_names(graph: Graph, count: int) -> list[str]:
     if len(names) != count:
         constants = set(graph.constant_names)
         names = [name for name in names if name not in constants]
-    if len(set(names) - {""}) != count or len(names) != count:
-        raise _mismatch(f"the subgraph needs {count} distinct inputs, not {len(set(names))}")
+    fault = f"the subgraph needs {count} distinct inputs, not {len(set(names))}"
+    _require(len(set(names) - {""}) == len(names) == count, fault)
     return names
 
 
@@ -99,11 +99,8 @@ def _feed(attribute: Attribute, types: Sequence[ValueType]) -> dict[str, ValueTy
     graph: Graph = attribute.value
     given = dict(zip(_fed_names(graph, len(types)), types, strict=True))
     for name, found in given.items():
-        if name in graph.types and type_name(graph.types[name]) != type_name(found):
-            declared = type_name(graph.types[name])
-            raise _mismatch(
-                f"the subgraph takes {quote(name)} as {declared}, not {type_name(found)}"
-            )
+        declared, fed = type_name(graph.types.get(name, found)), type_name(found)
+        _require(declared == fed, f"the subgraph takes {quote(name)} as {declared}, not {fed}")
     return given
 
 
@@ -123,11 +120,11 @@ def _as_loaded(result: ValueType, hint: ValueType | None, declared: ValueType | 
 
 
 def _as_declared(attribute: Attribute, resolve: Resolve, report: Reporter) -> Graph:
-    """The graph of an operator such as BeamSearch, whose kernel reads the declared shapes."""
+    """Resolve the graph of an operator such as BeamSearch, whose kernel reads declared shapes."""
     source: Graph = attribute.value
     fed = [name for name in source.inputs if name not in source.constant_names]
-    if not all(name in source.types for name in fed):
-        raise _mismatch(f"an input of the subgraph {quote(attribute.name)} has no type")
+    fault = f"an input of the subgraph {quote(attribute.name)} has no type"
+    _require(all(name in source.types for name in fed), fault)
     graph = resolve(attribute, {name: without_symbols(source.types[name]) for name in fed}, report)
     _output_types(graph)
     for name, declared in zip(graph.outputs, source.outputs, strict=True):
@@ -143,19 +140,24 @@ def _claim(graph: Graph, name: str, claimed: ValueType | None) -> None:
 
 def _if_outputs(operation: Operation, condition: Integers | None) -> list[ValueType]:
     first, second = (_output_types(operation.get(name)) for name in ("then_branch", "else_branch"))
-    if list(map(type_name, first)) != list(map(type_name, second)):
-        raise _mismatch("the two branches give outputs of different number or types")
+    _require(
+        _same_types(first, second), "the two branches give outputs of different number or types"
+    )
     conflicts = map(shapes_conflict, map(assumed, first), map(assumed, second))
-    if operation.since_version < 11 and any(conflicts):
-        raise _mismatch("the two branches give different shapes, which If allows from opset 11")
+    fault = "the two branches give different shapes, which If allows from opset 11"
+    _require(operation.since_version >= 11 or not any(conflicts), fault)
     if condition in ((0,), (1,)):
         return first if condition == (1,) else second
     return list(map(one_of, first, second))
 
 
+def _same_types(first: list[ValueType], second: list[ValueType]) -> bool:
+    return list(map(type_name, first)) == list(map(type_name, second))
+
+
 def _check_carried(before: list[ValueType], after: list[ValueType]) -> None:
-    if list(map(type_name, before)) != list(map(type_name, after[: len(before)])):
-        raise _mismatch("the body does not return its carried values with the types it got")
+    fault = "the body does not return its carried values with the types it got"
+    _require(_same_types(before, after[: len(before)]), fault)
 
 
 def _loop(
@@ -165,13 +167,13 @@ def _loop(
     initial = _present(inputs[2:])
     names = _fed_names(source, 2 + len(initial))
     declared = [source.types.get(name) for name in names]
-    # The kernel makes these two itself, and goes by their rank.
+    # The kernel makes the counter and the condition itself, in the rank that the body declares.
     step, condition = (
         TensorType(element, (1,) if shape_of(claim) else ())
         for element, claim in zip((INT64, BOOL), declared, strict=False)
     )
     if len(inputs) > 1 and inputs[1] and (shape := shape_of(assumed(inputs[1]))) is not None:
-        condition = TensorType(BOOL, shape)  # The runtime insists that they agree.
+        condition = TensorType(BOOL, shape)  # The body must take the rank that is fed.
     # From the second iteration on, the condition is whatever the body has returned.
     counters = [step, only_assumed(condition)]
     unknown = [with_shape(found, None) for found in initial]
@@ -210,6 +212,7 @@ def _loop(
 
 
 def _tried(attribute: Attribute, given: dict[str, ValueType], resolve: Resolve) -> Graph | None:
+    """Resolve a body on trial, and return None if that meets a problem."""
     problems: list[ConvertError] = []
     trial = resolve(attribute, given, problems.append)
     return None if problems else trial
@@ -243,13 +246,12 @@ def _scan(
         [_sliced(found, 0) for found in _present(inputs[1:])] if is_batched else _present(inputs)
     )
     state_count = len(outer) - operation.get("num_scan_inputs")
-    if not 0 <= state_count < len(outer):
-        raise _mismatch("num_scan_inputs does not fit the node's inputs")
+    _require(0 <= state_count < len(outer), "num_scan_inputs does not fit the node's inputs")
     states = outer[:state_count]
     input_axes = _axes(operation, "scan_input_axes", len(outer) - state_count)
     given = _feed(attribute, states + list(map(_sliced, outer[state_count:], input_axes)))
-    # Nothing holds the body's inputs to their declarations. But the runtime infers by those, so the
-    # source may owe them the shapes of its outputs.
+    # Nothing enforces the declared shapes of the body's inputs. But the runtime infers from them,
+    # so the shapes of the source's outputs may rest on them.
     seen = {name: assumed(found) for name, found in given.items()}
     claimed = {name: with_claim(found, source.types.get(name)) for name, found in seen.items()}
     is_worth_trying = claimed != seen and depth < MAX_RETRY_DEPTH
@@ -287,34 +289,34 @@ def _allocated(loaded: ValueType, declared: ValueType | None) -> ValueType:
 
 
 def _last_state(first: ValueType, result: ValueType, loaded: ValueType) -> ValueType:
-    """The kernel holds a state to its first shape, unless all sizes of the result are fixed."""
+    """The kernel keeps a state in its first shape, unless all sizes of the result are fixed."""
     shape = shape_of(loaded)
     return first if shape is None or None in shape or loaded == first else one_of(first, result)
 
 
 def _axes(operation: Operation, name: str, count: int) -> Sequence[int]:
     axes = unpack_ints(operation.get(name, bytes(8 * count)))
-    if len(axes) != count:
-        raise _mismatch(f"{name} has {len(axes)} entries, not {count}")
+    _require(len(axes) == count, f"{name} has {len(axes)} entries, not {count}")
     return axes
 
 
 def _sliced(value_type: ValueType, axis: int) -> ValueType:
-    def change(shape: Dims) -> Dims:
-        return replaced(shape, _checked_axis(axis, len(shape)))
-
-    return _changed(value_type, change)
+    return _changed(value_type, lambda shape: replaced(shape, _scan_axis(axis, len(shape))))
 
 
 def _stacked(value_type: ValueType, axis: int) -> ValueType:
-    """Without symbols: those of a body stand for the sizes of one iteration."""
+    """The result has no symbols, since those of a body stand for the sizes of one iteration."""
 
     def change(shape: Dims) -> Dims:
-        at = _checked_axis(axis, len(shape) + 1)
-        sizes = [size if isinstance(size, int) else None for size in shape]
-        return (*sizes[:at], None, *sizes[at:])
+        sizes = tuple(size if isinstance(size, int) else None for size in shape)
+        return inserted(sizes, _scan_axis(axis, len(shape) + 1), None)
 
     return _changed(value_type, change)
+
+
+def _scan_axis(axis: int, rank: int) -> int:
+    _require(-rank <= axis < rank, f"the scan axis {axis} does not fit a value of rank {rank}")
+    return axis
 
 
 def _changed(value_type: ValueType, change: Callable[[Dims], Dims]) -> ValueType:
@@ -323,9 +325,3 @@ def _changed(value_type: ValueType, change: Callable[[Dims], Dims]) -> ValueType
         for found in (proved(value_type), assumed(value_type))
     )
     return assuming(known, seen)
-
-
-def _checked_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise _mismatch(f"the scan axis {axis} does not fit a value of rank {rank}")
-    return axis % rank

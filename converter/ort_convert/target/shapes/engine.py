@@ -1,6 +1,6 @@
 """Shape inference for one model: for a node at a time, or again for a whole graph."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
 from ort_convert.errors import ConvertError, Reporter, raise_error
@@ -14,17 +14,18 @@ from ort_convert.graph.model import (
 from ort_convert.graph.value_types import Dimension, TensorType, ValueType, shape_of
 from ort_convert.graph.walk import all_graphs, outer_names
 from ort_convert.target.operators.catalogue import Schema, find_schema
-from ort_convert.target.operators.inference import READS_CONSTANTS, Types
+from ort_convert.target.operators.contents import KnownContents, integers_of
+from ort_convert.target.operators.inference import READS_CONSTANTS
 from ort_convert.target.operators.releases import Releases
+from ort_convert.target.operators.typed_node import TypedNode, Types
 from ort_convert.target.shapes.assumptions import assumed, drop_assumptions, only_assumed, proved
-from ort_convert.target.shapes.contents import KnownContents, integers_of
 from ort_convert.target.shapes.control_flow import UntypedError, resolve_subgraphs
 from ort_convert.target.shapes.nodes import (
     Constants,
     Contents,
     Inferred,
     NodeInference,
-    contents,
+    contents_read,
 )
 from ort_convert.target.shapes.symbols import with_claim, without_symbols
 
@@ -44,16 +45,13 @@ class ShapeInference(NodeInference):
         self._results: dict[tuple[object, ...], Inferred] = self.new_cache()
         self._drafted: dict[tuple[object, ...], Inferred] = self.new_cache()
 
-    def product(self, dims: Iterable[Dimension]) -> Dimension:
-        return self.sizes.product(dims)
-
     def is_positive(self, dim: Dimension) -> bool:
         return self.sizes.lowest(dim) > 0
 
     def input_type(self, name: str, declared: ValueType) -> ValueType:
-        """What the runtime holds a fed value to: neither a scalar's rank nor a sequence's items.
+        """The runtime checks an input's shape, but not a scalar's rank or a sequence's items.
 
-        Each open size gets a symbol of its own: exporters give one name to several.
+        Each open size gets a symbol of its own, since exporters give one name to several.
         """
         if not isinstance(declared, TensorType) or not declared.shape:
             return only_assumed(declared)
@@ -75,7 +73,7 @@ class ShapeInference(NodeInference):
         integers: Contents,
         outputs: Sequence[str],
     ) -> Inferred:
-        """For a complete operation without subgraphs. Raises if the node does not fit."""
+        """Infer a node that has its defaults and no subgraphs. Raise if its inputs do not fit."""
         schema = self._schema(operation)
         if schema is None:
             return Inferred([None] * len(outputs), [None] * len(outputs))
@@ -85,11 +83,11 @@ class ShapeInference(NodeInference):
         key = (operation, tuple(map(bool, outputs)), *inputs, *constants, *integers)
         if key not in self._drafted:
             kept = len(self.sizes.learnt)
+            node = TypedNode(operation, inputs, outputs, constants, integers)
             try:
-                inferred = self.derive(schema, operation, inputs, constants, integers, outputs)
+                self._drafted[key] = self.derive(schema, node)
             finally:
                 self.sizes.forget(kept)  # The node may be meant for a branch, or never be used.
-            self._drafted[key] = inferred
         types, found = self._drafted[key]
         return Inferred([given and self.named(proved(given)) for given in types], found)
 
@@ -127,7 +125,7 @@ class ShapeInference(NodeInference):
         report: Reporter,
         depth: int,
     ) -> Graph:
-        """A Loop body is tried under several assumptions: the last is the one that holds."""
+        """A Loop body is tried under several assumptions. The last try stays in `results`."""
         result = results[graph] = Graph(inputs=graph.inputs, outputs=graph.outputs, types=given)
         result.integers = known.computed
         types = result.types
@@ -157,7 +155,9 @@ class ShapeInference(NodeInference):
                 else:
                     found = self._infer_node(node, inputs, known)
             except (ConvertError, UntypedError, KeyError):
-                _forget_subgraphs(node, results)  # The types that it had are all there is to know.
+                # The node and its subgraphs keep the types that they had.
+                for inner in all_graphs(Graph([node])):
+                    results.pop(inner, None)
             for name, new in zip(node.outputs, found, strict=True):
                 old = graph.inner_types.get(name) or graph.types.get(name)
                 if old and shape_of(new) is None and isinstance(old, TensorType):
@@ -168,21 +168,13 @@ class ShapeInference(NodeInference):
 
     def _infer_node(self, node: Node, inputs: Types, known: KnownContents) -> Types:
         operation, outputs = node.operation, node.outputs
-        constants, integers = contents(known, operation, node.inputs)
+        constants, integers = contents_read(known, node)
         key = (operation, tuple(map(bool, outputs)), constants, integers, *inputs)
-        inferred = self._results.get(key)
-        if inferred is None:
-            schema = self._schema(operation)
-            if schema is None:
+        if (inferred := self._results.get(key)) is None:
+            if (schema := self._schema(operation)) is None:
                 raise UntypedError
-            inferred = self.derive(schema, operation, inputs, constants, integers, outputs)
-            self._results[key] = inferred
+            typed = TypedNode(operation, inputs, outputs, constants, integers)
+            inferred = self._results[key] = self.derive(schema, typed)
         if outputs and inferred.integers[0] is not None:
             known.computed[outputs[0]] = inferred.integers[0]
         return inferred.types
-
-
-def _forget_subgraphs(node: Node, results: dict[Graph, Graph]) -> None:
-    for attribute in node.operation.subgraphs:
-        for graph in all_graphs(attribute.value):
-            results.pop(graph, None)

@@ -13,10 +13,11 @@ import numpy as np
 
 from ort_convert.graph.elements import BOOL
 from ort_convert.graph.value_types import Dimension
-from ort_convert.target.shapes.contents import Integers, integers_of
+from ort_convert.target.operators.contents import Integers, integers_of
+from ort_convert.target.shapes.dims import fixed
 from ort_convert.target.shapes.layout import shape_slice, slice_ranges
 from ort_convert.target.shapes.sizes import LARGEST_SIZE, SizeAlgebra
-from ort_convert.target.shapes.symbolic_node import SymbolicNode, fixed, for_each
+from ort_convert.target.shapes.symbolic_node import SymbolicNode
 
 IntegerRule = Callable[[SymbolicNode, Sequence[int]], Iterable[Dimension]]
 Binary = Callable[[SizeAlgebra, Dimension, Dimension], Dimension]
@@ -87,7 +88,7 @@ def _filled(node: SymbolicNode, shape: Sequence[int]) -> Iterable[Dimension]:
 
 
 def _reduced(combine: Callable[[SizeAlgebra, Integers], Dimension]) -> IntegerRule:
-    """Only a reduction to one number gives as many as the output holds."""
+    """Only a reduction to one number is followed: for any other, the count will not fit."""
 
     def rule(node: SymbolicNode, _: Sequence[int]) -> Iterable[Dimension]:
         values = node.values(0)
@@ -167,7 +168,7 @@ def _both(_: SizeAlgebra, left: Dimension, right: Dimension) -> Dimension:
 
 
 RULES: dict[str, IntegerRule] = {
-    **for_each("Flatten Identity Reshape Squeeze Unsqueeze", lambda node, _: node.values(0)),
+    "Flatten Identity Reshape Squeeze Unsqueeze": lambda node, _: node.values(0),
     "Abs": lambda node, _: [
         node.sizes.maximum(value, node.sizes.multiply(value, -1)) for value in node.values(0)
     ],

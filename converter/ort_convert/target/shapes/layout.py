@@ -8,17 +8,9 @@ import numpy as np
 
 from ort_convert.graph.elements import DOUBLE, FLOAT
 from ort_convert.graph.value_types import Dimension, Shape, shape_of
+from ort_convert.target.shapes.dims import EXACT_IN_FLOAT, Dims, axis_in, fixed, inserted, replaced
 from ort_convert.target.shapes.sizes import LARGEST_SIZE, SizeAlgebra
-from ort_convert.target.shapes.symbolic_node import (
-    EXACT_IN_FLOAT,
-    Dims,
-    Rule,
-    SymbolicNode,
-    axis_in,
-    broadcast,
-    fixed,
-    replaced,
-)
+from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
 
 
 def _reshape(node: SymbolicNode) -> Shape:
@@ -27,7 +19,7 @@ def _reshape(node: SymbolicNode) -> Shape:
     if -1 in target and not node.flag("allowzero"):
         for size in result:
             sizes.learn(size, 1)  # The kernel refuses to divide by 0.
-    # One size that is in doubt follows from the others, unless they leave nothing.
+    # A single size that is in doubt follows from the others, unless one of those may be 0.
     doubtful = [axis for axis, size in enumerate(result) if size is None] or [
         axis for axis, size in enumerate(result) if size != target[axis] != 0
     ]
@@ -89,10 +81,10 @@ def _squeeze(node: SymbolicNode) -> Shape:
 
 
 def unsqueeze(node: SymbolicNode) -> Shape:
-    shape, axes = list(node.shape(0)), fixed(node.listed("axes", 1))
+    shape, axes = node.shape(0), fixed(node.listed("axes", 1))
     for axis in sorted([axis_in(axis, len(shape) + len(axes)) for axis in axes]):
-        shape.insert(axis, 1)
-    return tuple(shape)
+        shape = (*shape[:axis], 1, *shape[axis:])
+    return shape
 
 
 def _transpose(node: SymbolicNode) -> Shape:
@@ -100,15 +92,15 @@ def _transpose(node: SymbolicNode) -> Shape:
     if not order:
         return node.shape(0)[::-1]
     if sorted(order) != list(range(len(order))):
-        raise LookupError  # onnx says what is wrong.
+        raise LookupError  # onnx's inference will say what is wrong.
     shape = node.shape(0, rank=len(order))
     return tuple(shape[axis] for axis in order)
 
 
 def concat(node: SymbolicNode, indices: Sequence[int] = ()) -> Shape:
-    """The kernel goes by the first input that has elements, or else by the first of all.
+    """The kernel takes its sizes from the first input that has elements, or else from the first.
 
-    It holds no empty input to their sizes, nor to their rank.
+    It checks neither the sizes nor the rank of an empty input.
     """
     sizes, indices = node.sizes, indices or range(len(node.inputs))
     shapes = [shape_of(node.inputs[index]) for index in indices]
@@ -126,7 +118,7 @@ def concat(node: SymbolicNode, indices: Sequence[int] = ()) -> Shape:
 
 
 def _split(node: SymbolicNode) -> list[Shape]:
-    sizes, shape, axis, count = node.sizes, node.shape(0), node.get("axis"), node.output_count
+    sizes, shape, axis, count = node.sizes, node.shape(0), node.get("axis"), len(node.outputs)
     try:
         parts = node.listed("split", 1)
     except LookupError:
@@ -141,7 +133,7 @@ def _split(node: SymbolicNode) -> list[Shape]:
 
 
 def slice_ranges(node: SymbolicNode) -> Iterator[tuple[int, Dimension, Dimension, Dimension]]:
-    """Per axis that is cut: the axis, the start, the end and the step."""
+    """Give the axis, the start, the end and the step for each axis that is cut."""
     starts, ends = node.listed("starts", 1), node.listed("ends", 2)
     axes = fixed(node.listed("axes", 3)) or range(len(starts))
     steps = node.listed("steps", 4) or (1,) * len(starts)
@@ -276,15 +268,14 @@ def _one_hot(node: SymbolicNode) -> Shape:
     if node.element(1) == FLOAT:
         with suppress(LookupError):
             depth = int(node.floats(1)[0])
-    axis = axis_in(node.get("axis"), len(shape) + 1)
-    return (*shape[:axis], depth, *shape[axis:])
+    return inserted(shape, node.get("axis"), depth)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Concat": concat,
     "ConstantOfShape": lambda node: node.values(0),
     "DepthToSpace": _depth_to_space,
-    "Expand": lambda node: broadcast(node.sizes, node.shape(0), node.values(1)),
+    "Expand": lambda node: node.broadcast(node.shape(0), node.values(1)),
     "Flatten": _flatten,
     "Gather": lambda node: replaced(node.shape(0), node.get("axis"), *node.shape(1)),
     "GatherElements": _gather_elements,

@@ -1,14 +1,14 @@
-"""Infer one node. onnx judges it and gives element types; a rule, if there is one, gives sizes."""
+"""Infer one node. onnx checks it and gives element types, and a shape rule gives the sizes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from math import prod
 from typing import Any, NamedTuple
 
-from ort_convert.errors import InvalidModelError
 from ort_convert.formats.onnx.numbers import pack_ints
 from ort_convert.graph.elements import INT32, INT64
-from ort_convert.graph.model import MAX_RANK, Operation, Tensor
+from ort_convert.graph.model import MAX_RANK, Node, Tensor
 from ort_convert.graph.value_types import (
     Dimension,
     SequenceType,
@@ -16,11 +16,18 @@ from ort_convert.graph.value_types import (
     TensorType,
     ValueType,
     either,
-    shape_of,
 )
 from ort_convert.target.operators.catalogue import Schema
-from ort_convert.target.operators.inference import MISFIT, READS_CONSTANTS, Types, infer_outputs
+from ort_convert.target.operators.contents import (
+    INTEGER_CODES,
+    MAX_INTEGERS,
+    Integers,
+    KnownContents,
+)
+from ort_convert.target.operators.inference import READS_CONSTANTS, infer_outputs, misfit_error
+from ort_convert.target.operators.labels import by_label, labels_in
 from ort_convert.target.operators.releases import Releases
+from ort_convert.target.operators.typed_node import TypedNode, Types
 from ort_convert.target.shapes import (
     arithmetic,
     attention,
@@ -42,24 +49,18 @@ from ort_convert.target.shapes.assumptions import (
     only_assumed,
     proved,
 )
-from ort_convert.target.shapes.contents import INTEGER_CODES, MAX_INTEGERS, Integers, KnownContents
-from ort_convert.target.shapes.integers import RULES as INTEGER_RULES
+from ort_convert.target.shapes.dims import Dims, fixed
+from ort_convert.target.shapes.integers import RULES as INTEGER_ROWS
 from ort_convert.target.shapes.sizes import MisfitError, SizeAlgebra
-from ort_convert.target.shapes.symbolic_node import NOT_KNOWN, Rule, SymbolicNode, fixed
+from ort_convert.target.shapes.symbolic_node import NOT_KNOWN, SymbolicNode
 from ort_convert.target.shapes.symbols import without_symbols
 from ort_convert.target.shapes.trusted import TRUSTED
 
-RULES: dict[str, Rule] = {
-    **arithmetic.RULES,
-    **attention.RULES,
-    **layout.RULES,
-    **reductions.RULES,
-    **runtime_operators.RULES,
-    **sequences.RULES,
-    **signals.RULES,
-    **windows.RULES,
-}
-JUDGED_BY_RULE = {*arithmetic.ELEMENTWISE, "Transpose"}  # onnx only tells their element types.
+FAMILIES = arithmetic, attention, layout, reductions, runtime_operators, sequences, signals, windows
+RULES = by_label({row: rule for family in FAMILIES for row, rule in family.RULES.items()})
+INTEGER_RULES = by_label(INTEGER_ROWS)
+# Where the rule for one of these has an answer, onnx can find no fault in the shapes.
+JUDGED_BY_RULE = set(labels_in(f"{arithmetic.UNARY} {arithmetic.BROADCASTING} Transpose"))
 READS_INTEGERS = {*READS_CONSTANTS, *INTEGER_RULES, "ExpandDims", "GroupQueryAttention"}
 
 Constants = Sequence[Tensor | None]
@@ -67,61 +68,55 @@ Contents = Sequence[Integers | None]
 
 
 class Inferred(NamedTuple):
-    """One entry per output: None where it is omitted or not known."""
+    """Each field has one entry for each output, which is None if that is omitted or not known."""
 
     types: Types
     integers: Contents
 
 
-def contents(
-    known: KnownContents, operation: Operation, names: Sequence[str]
-) -> tuple[Constants, Contents]:
-    """What inference reads of a node's inputs. No more, so that equal nodes share their result."""
-    if operation.op_type not in READS_INTEGERS:
+def contents_read(known: KnownContents, node: Node) -> tuple[Constants, Contents]:
+    """Look up only the inputs that inference reads, so that equal nodes share their results."""
+    op_type = node.operation.op_type
+    if op_type not in READS_INTEGERS:
         return (), ()
-    constants = tuple(map(known.small, names)) if operation.op_type in READS_CONSTANTS else ()
-    return constants, tuple(map(known.integers, names))
-
-
-def has_gaps(types: Types) -> bool:
-    return any(None in (shape_of(found) or ()) for found in types)
+    constants = tuple(map(known.small, node.inputs)) if op_type in READS_CONSTANTS else ()
+    return constants, tuple(map(known.integers, node.inputs))
 
 
 class NodeInference:
     def __init__(self, release: Releases) -> None:
         self.sizes = SizeAlgebra()
-        self.uses_rules = True  # Without them, only what onnx finds too is known.
+        self.uses_rules = True  # If False, a size counts only where onnx finds it too.
         self._release = release
         self._verdicts: dict[tuple[object, ...], Types] = {}
         self._caches: list[dict[Any, Any]] = []
 
     def new_cache(self) -> dict[Any, Any]:
-        """For results of `derive`. It is emptied when they may rest on what no longer holds."""
+        """Make a cache for results of `derive`. It is emptied whenever learnt bounds are undone."""
         self._caches.append({})
         return self._caches[-1]
 
     @contextmanager
     def conditionally(self) -> Iterator[None]:
-        """For nodes that may not run: what they prove about sizes is forgotten afterwards."""
+        """Infer nodes that may not run. What they prove about sizes is forgotten afterwards."""
         kept = len(self.sizes.learnt)
         try:
             yield
         finally:
             if len(self.sizes.learnt) > kept:
-                self.sizes.forget(kept)
-                self._empty_caches()
+                self._forget(kept)
 
     def give_up_rules(self) -> None:
         self.uses_rules = False
-        self.sizes.forget(0)
-        self._empty_caches()
+        self._forget(0)
 
-    def _empty_caches(self) -> None:
+    def _forget(self, kept: int) -> None:
+        self.sizes.forget(kept)
         for cache in self._caches:
             cache.clear()
 
     def named(self, value_type: ValueType) -> ValueType:
-        """With a new symbol for each size that is not known."""
+        """Give each size that is not known a new symbol."""
         if not isinstance(value_type, TensorType) or None not in (value_type.shape or ()):
             return value_type
         sizes = [self.sizes.fresh() if size is None else size for size in value_type.shape or ()]
@@ -132,31 +127,21 @@ class NodeInference:
             else result
         )
 
-    def derive(
-        self,
-        schema: Schema,
-        operation: Operation,
-        inputs: Types,
-        constants: Constants,
-        integers: Contents,
-        outputs: Sequence[str],
-    ) -> Inferred:
+    def derive(self, schema: Schema, typed: TypedNode) -> Inferred:
         """Sizes that depend on data stay None, so that the result holds for every equal node."""
-        node = SymbolicNode(
-            self.sizes, self._release, operation, inputs, constants, integers, len(outputs)
-        )
-        types = self._output_types(schema, node, outputs)
-        if any(map(has_assumption, inputs)):
-            types = self._with_doubts(schema, node, outputs, types)
-        first, unknown = types[0] if types else None, (None,) * len(outputs)
-        if self.uses_rules and isinstance(first, TensorType) and first.shape is None:
-            types = [assuming(first, assumed(first), _ends(node)), *types[1:]]
-        is_followed = self.uses_rules and operation.label in INTEGER_RULES
-        if is_followed and isinstance(first, TensorType) and first.element in INTEGER_CODES:
-            return Inferred(types, (_follow(node, first), *unknown[1:]))
-        return Inferred(types, unknown)
+        node = SymbolicNode(typed, self.sizes, self._release)
+        types = self._output_types(schema, node)
+        if any(map(has_assumption, node.inputs)):
+            types = self._with_assumptions(schema, node, types)
+        first, integers = types[0] if types else None, None
+        if self.uses_rules and isinstance(first, TensorType):
+            if first.shape is None:
+                types = [assuming(first, assumed(first), _ends(node)), *types[1:]]
+            elif first.element in INTEGER_CODES and node.operation.label in INTEGER_RULES:
+                integers = _follow(node, first.element, first.shape)
+        return Inferred(types, (integers, *[None] * (len(types) - 1)))
 
-    def _output_types(self, schema: Schema, node: SymbolicNode, outputs: Sequence[str]) -> Types:
+    def _output_types(self, schema: Schema, node: SymbolicNode) -> Types:
         operation, constants = node.operation, node.constants
         inputs = [given and proved(given) for given in node.inputs]
         shapes = self._shapes_by_rule(node)
@@ -166,10 +151,10 @@ class NodeInference:
             inputs = [given and simplify(given) for given in inputs]
         elif self.uses_rules and operation.op_type in READS_CONSTANTS:
             constants = list(map(_as_constant, inputs, constants, node.integers))
-        verdicts = self._ask_onnx(schema, operation, inputs, constants, outputs)
+        verdicts = self._ask_onnx(schema, TypedNode(operation, inputs, node.outputs, constants))
         if operation.label in TRUSTED:
             return verdicts
-        pairs = zip(verdicts, [*shapes, *[None] * len(outputs)], strict=False)
+        pairs = zip(verdicts, [*shapes, *[None] * len(verdicts)], strict=False)
         merge = _merged if self.uses_rules else _agreed
         return [verdict and merge(verdict, shape) for verdict, shape in pairs]
 
@@ -180,43 +165,30 @@ class NodeInference:
         except MisfitError as misfit:
             if not self.uses_rules:
                 return []
-            raise InvalidModelError(
-                f"{label} {MISFIT}: {misfit}. Fix the node, or export it again."
-            ) from None
+            raise misfit_error(label, misfit) from None
         except NOT_KNOWN:
             return []
         return [] if found is None else found if isinstance(found, list) else [found]
 
-    def _with_doubts(
-        self, schema: Schema, node: SymbolicNode, outputs: Sequence[str], types: Types
-    ) -> Types:
-        """Judge the node as the runtime will, too. That proves nothing."""
-        kept = len(self.sizes.learnt)
+    def _with_assumptions(self, schema: Schema, node: SymbolicNode, types: Types) -> Types:
+        """Infer the node once more, as the runtime will at load. That proves nothing."""
+        kept, as_loaded = len(self.sizes.learnt), copy(node)
+        as_loaded.inputs = [given and assumed(given) for given in node.inputs]
         try:
-            as_assumed = node.with_inputs([given and assumed(given) for given in node.inputs])
-            seen = self._output_types(schema, as_assumed, outputs)
+            seen = self._output_types(schema, as_loaded)
         finally:
             self.sizes.forget(kept)
         pairs = zip(types, seen, strict=True)
         return [known and assuming(known, other and assumed(other)) for known, other in pairs]
 
-    def _ask_onnx(
-        self,
-        schema: Schema,
-        operation: Operation,
-        inputs: Types,
-        constants: Constants,
-        outputs: Sequence[str],
-    ) -> Types:
-        key = (operation, tuple(map(bool, outputs)), *inputs, *constants)
-        types = self._verdicts.get(key)
-        if types is None:
-            found = infer_outputs(schema, operation, inputs, constants, outputs)
+    def _ask_onnx(self, schema: Schema, node: TypedNode) -> Types:
+        key = (node.operation, tuple(map(bool, node.outputs)), *node.inputs, *node.constants)
+        if (types := self._verdicts.get(key)) is None:
             # The items of a sequence differ in size, so no symbol stands for them all.
-            types = [
-                t if t is None or isinstance(t, TensorType) else without_symbols(t) for t in found
+            types = self._verdicts[key] = [
+                found if found is None or isinstance(found, TensorType) else without_symbols(found)
+                for found in infer_outputs(schema, node)
             ]
-            self._verdicts[key] = types
         return types
 
 
@@ -253,6 +225,7 @@ def _merged_size(judged: Dimension, derived: Dimension) -> Dimension:
 
 
 def _agreed(verdict: ValueType, shape: Shape) -> ValueType:
+    """Keep only the sizes on which onnx and the rule agree."""
     if not isinstance(verdict, TensorType):
         return only_assumed(verdict)
     return assuming(either(verdict, TensorType(verdict.element, shape)), verdict)
@@ -272,16 +245,15 @@ def _fits(sizes: SizeAlgebra, value: Dimension, element: int) -> bool:
     return value is not None and -(2 ** (bits - 1)) <= value < 2 ** (bits - 1)
 
 
-def _follow(node: SymbolicNode, output: TensorType) -> Integers | None:
-    if output.shape is None:
-        return None
+def _follow(node: SymbolicNode, element: int, dims: Dims) -> Integers | None:
+    """Compute the contents of a small integer output."""
     try:
-        shape = fixed(output.shape)
+        shape = fixed(dims)
         if prod(shape) > MAX_INTEGERS:
             return None
         values = tuple(INTEGER_RULES[node.operation.op_type](node, shape))
     except NOT_KNOWN:
         return None
-    values = tuple([v if _fits(node.sizes, v, output.element) else None for v in values])
+    values = tuple([v if _fits(node.sizes, v, element) else None for v in values])
     is_empty = bool(values) and values.count(None) == len(values)
     return None if is_empty or len(values) != prod(shape) else values

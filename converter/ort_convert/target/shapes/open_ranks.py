@@ -6,21 +6,12 @@ An image times a scalar input is such a value, and the Conv that reads it gets i
 from collections.abc import Callable
 
 from ort_convert.graph.model import MAX_RANK
-from ort_convert.target.shapes.arithmetic import RULES as ARITHMETIC_RULES
-from ort_convert.target.shapes.arithmetic import elementwise, like_input
+from ort_convert.target.operators.labels import by_label
+from ort_convert.target.operators.traits import REDUCTIONS
+from ort_convert.target.shapes.arithmetic import BROADCASTING, SHAPE_KEEPING, UNARY
 from ort_convert.target.shapes.assumptions import ShapeEnds
-from ort_convert.target.shapes.reductions import RULES as REDUCTIONS
-from ort_convert.target.shapes.symbolic_node import (
-    SymbolicNode,
-    axis_in,
-    broadcast,
-    fixed,
-    for_each,
-)
-
-
-def _like_input(node: SymbolicNode) -> ShapeEnds:
-    return node.ends(0)
+from ort_convert.target.shapes.dims import axis_in, fixed
+from ort_convert.target.shapes.symbolic_node import SymbolicNode
 
 
 def _elementwise(node: SymbolicNode) -> ShapeEnds:
@@ -31,9 +22,7 @@ def _elementwise(node: SymbolicNode) -> ShapeEnds:
         for index, last in enumerate(lasts)
     ]
     wide = [index for index, last in enumerate(lasts) if last or not node.has_rank(index)]
-    return ShapeEnds(
-        node.ends(wide[0]).first if len(wide) == 1 else (), broadcast(node.sizes, *shapes)
-    )
+    return ShapeEnds(node.ends(wide[0]).first if len(wide) == 1 else (), node.broadcast(*shapes))
 
 
 def _reduction(node: SymbolicNode) -> ShapeEnds:
@@ -61,11 +50,13 @@ def _unsqueeze(node: SymbolicNode) -> ShapeEnds:
     return ShapeEnds(first, (*last, 1)) if axes == (-1,) else ShapeEnds()
 
 
-RULES: dict[str, Callable[[SymbolicNode], ShapeEnds]] = {
-    **{label: _like_input for label, rule in ARITHMETIC_RULES.items() if rule is like_input},
-    **{label: _elementwise for label, rule in ARITHMETIC_RULES.items() if rule is elementwise},
-    **for_each("BatchNormalization Dropout LayerNormalization", _like_input),
-    **dict.fromkeys(REDUCTIONS, _reduction),
-    "MatMul": _matmul,
-    "Unsqueeze": _unsqueeze,
-}
+RULES: dict[str, Callable[[SymbolicNode], ShapeEnds]] = by_label(
+    {
+        f"{UNARY} {SHAPE_KEEPING}": lambda node: node.ends(0),
+        "BatchNormalization Dropout LayerNormalization": lambda node: node.ends(0),
+        f"{BROADCASTING} PRelu": _elementwise,
+        f"{REDUCTIONS} ArgMax ArgMin": _reduction,
+        "MatMul": _matmul,
+        "Unsqueeze": _unsqueeze,
+    }
+)

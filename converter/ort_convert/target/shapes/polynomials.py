@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-Monomial = tuple[str, ...]  # Sorted atoms, repeated for a power. Empty for the constant term.
+Monomial = tuple[str, ...]  # Sorted atoms, repeated for a power. The constant term has none.
 Term = tuple[Monomial, int]
-Polynomial = tuple[Term, ...]  # Sorted, and without a coefficient of 0.
+Polynomial = tuple[Term, ...]  # The terms are sorted, and no coefficient is 0.
 
 
 def collected(terms: Iterable[Term]) -> Polynomial:
@@ -19,7 +19,7 @@ def times(left: Polynomial, right: Polynomial) -> Polynomial:
 
 
 def quotient(dividend: Polynomial, divisor: Polynomial) -> Polynomial | None:
-    """None unless it divides without a rest."""
+    """Return None unless the division leaves no remainder."""
     if not divisor:
         return None
     atoms, factor = max(divisor, key=_degree_first)

@@ -1,9 +1,11 @@
-"""Shape rules for reductions. Each release has its own idea of what an empty input gives."""
+"""Shape rules for reductions. Releases differ in what they make of an empty input."""
 
 from collections.abc import Sequence
 
 from ort_convert.graph.value_types import Dimension, Shape
-from ort_convert.target.shapes.symbolic_node import Rule, SymbolicNode, axis_in, for_each
+from ort_convert.target.operators.traits import REDUCTIONS
+from ort_convert.target.shapes.dims import axis_in
+from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
 
 
 def _reduction(node: SymbolicNode) -> Shape:
@@ -35,16 +37,12 @@ def _reduced(node: SymbolicNode, listed: Sequence[int]) -> Shape:
 
 
 def _one_or(node: SymbolicNode, size: Dimension) -> Dimension:
-    """Equal for the nodes that reduce one shape in one way, as a norm's mean and variance do."""
+    """The symbol is the same for nodes that reduce one shape alike, as a norm's two means do."""
     axes = tuple(node.known_list("axes", 1) or ())
     return node.sizes.one_or(size, node.operation, node.shape(0), axes)
 
 
-RULES: dict[str, Rule] = {
-    **for_each("ArgMax ArgMin", lambda node: _reduced(node, [node.get("axis")])),
-    **for_each(
-        "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
-        "ReduceSum ReduceSumSquare",
-        _reduction,
-    ),
+RULES: dict[str, ShapeRule] = {
+    "ArgMax ArgMin": lambda node: _reduced(node, [node.get("axis")]),
+    REDUCTIONS: _reduction,
 }

@@ -10,20 +10,10 @@ from ort_convert.target.shapes.arithmetic import (
     matrix_product,
     recurrent,
 )
+from ort_convert.target.shapes.dims import Dims, replaced
 from ort_convert.target.shapes.layout import concat, count_range, unsqueeze
-from ort_convert.target.shapes.symbolic_node import (
-    Dims,
-    Rule,
-    SymbolicNode,
-    broadcast,
-    for_each,
-    replaced,
-)
+from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
 from ort_convert.target.shapes.windows import conv, global_pool, pool
-
-
-def _broadcast_of(*indices: int) -> Rule:
-    return lambda node: broadcast(node.sizes, *map(node.shape, indices))
 
 
 def _fused_matmul(node: SymbolicNode) -> Shape:
@@ -68,7 +58,7 @@ def _attention(node: SymbolicNode, past: int) -> list[Shape]:
 def _multi_head_attention(node: SymbolicNode) -> list[Shape]:
     sizes, heads, query = node.sizes, node.get("num_heads"), node.shape(0)
     batch, length = query[:2]
-    if len(query) == 5:  # Query, key and value in one.
+    if len(query) == 5:  # The query, the key and the value are packed in one input.
         return [(batch, length, sizes.multiply(query[2], query[4]))]
     if not node.has(2):
         return [query if node.has(1) else (batch, length, None)]
@@ -100,50 +90,44 @@ def _halved(node: SymbolicNode) -> Shape:
     return replaced(shape, -1, node.sizes.floor_divide(shape[-1], 2))
 
 
-MICROSOFT: dict[str, Rule] = {
-    "BiasAdd BiasGelu BiasSoftmax FastGelu Gelu GroupNorm Inverse QuickGelu Trilu": like_input,
-    "DequantizeLinear QLinearLeakyRelu QLinearSigmoid QLinearSoftmax QuantizeLinear": like_input,
-    "BiasDropout LongformerAttention MoE MurmurHash3 QMoE RotaryEmbedding": like_input,
-    "Attention": lambda node: _attention(node, past=4),
-    "BiasSplitGelu": _halved,
-    "CDist": lambda node: (node.shape(0, rank=2)[0], node.shape(1, rank=2)[0]),
-    "DynamicQuantizeLSTM": recurrent,
-    "DynamicQuantizeMatMul MatMulInteger16 MatMulIntegerToFloat": matmul,
-    "EmbedLayerNormalization QEmbedLayerNormalization": _embedding,
-    "ExpandDims": unsqueeze,
-    "FusedConv": conv,
-    "FusedGemm": gemm,
-    "FusedMatMul FusedMatMulActivation TransposeMatMul": _fused_matmul,
-    "GatherBlockQuantized": _gather_quantized,
-    "GroupQueryAttention": _group_query_attention,
-    "MatMulBnb4": _bnb4_matmul,
-    "MatMulNBits": lambda node: replaced(node.shape(0), -1, node.get("N")),
-    "MultiHeadAttention": _multi_head_attention,
-    "NhwcConv": lambda node: conv(node, channels_last=True, kernel_axes=slice(1, -1)),
-    "NhwcFusedConv": lambda node: conv(node, channels_last=True),
-    "NhwcMaxPool": lambda node: pool(node, channels_last=True),
-    "QAttention": lambda node: _attention(node, past=8),
-    "QGemm": lambda node: gemm(node, second=3),
-    "QLinearAdd QLinearMul": _broadcast_of(0, 3),
-    "QLinearAveragePool": pool,
-    "QLinearConcat": lambda node: concat(node, range(2, len(node.inputs), 3)),
-    "QLinearConv": lambda node: conv(node, weights=3),
-    "QLinearGlobalAveragePool": global_pool,
-    "QLinearWhere": _broadcast_of(0, 1, 4),
-    "Range": count_range,
-    "SkipLayerNormalization SkipSimplifiedLayerNormalization": (
+RULES: dict[str, ShapeRule] = {
+    # The runtime adds these to the default domain.
+    "Affine MemcpyFromHost MemcpyToHost ParametricSoftplus Scale ScaledTanh": like_input,
+    "ImageScaler": lambda node: node.shape(0)[:4],
+    "SimplifiedLayerNormalization": layer_normalization,
+    # The others are in its own domain.
+    "ms.BiasAdd ms.BiasDropout ms.BiasGelu ms.BiasSoftmax ms.FastGelu ms.Gelu": like_input,
+    "ms.DequantizeLinear ms.QLinearLeakyRelu ms.QLinearSigmoid ms.QLinearSoftmax": like_input,
+    "ms.GroupNorm ms.Inverse ms.LongformerAttention ms.MoE ms.MurmurHash3": like_input,
+    "ms.QMoE ms.QuantizeLinear ms.QuickGelu ms.RotaryEmbedding ms.Trilu": like_input,
+    "ms.Attention": lambda node: _attention(node, past=4),
+    "ms.BiasSplitGelu": _halved,
+    "ms.CDist": lambda node: (node.shape(0, rank=2)[0], node.shape(1, rank=2)[0]),
+    "ms.DynamicQuantizeLSTM": recurrent,
+    "ms.DynamicQuantizeMatMul ms.MatMulInteger16 ms.MatMulIntegerToFloat": matmul,
+    "ms.EmbedLayerNormalization ms.QEmbedLayerNormalization": _embedding,
+    "ms.ExpandDims": unsqueeze,
+    "ms.FusedConv": conv,
+    "ms.FusedGemm": gemm,
+    "ms.FusedMatMul ms.FusedMatMulActivation ms.TransposeMatMul": _fused_matmul,
+    "ms.GatherBlockQuantized": _gather_quantized,
+    "ms.GroupQueryAttention": _group_query_attention,
+    "ms.MatMulBnb4": _bnb4_matmul,
+    "ms.MatMulNBits": lambda node: replaced(node.shape(0), -1, node.get("N")),
+    "ms.MultiHeadAttention": _multi_head_attention,
+    "ms.NhwcConv": lambda node: conv(node, channels_last=True, kernel_axes=slice(1, -1)),
+    "ms.NhwcFusedConv": lambda node: conv(node, channels_last=True),
+    "ms.NhwcMaxPool": lambda node: pool(node, channels_last=True),
+    "ms.QAttention": lambda node: _attention(node, past=8),
+    "ms.QGemm": lambda node: gemm(node, second=3),
+    "ms.QLinearAdd ms.QLinearMul": lambda node: node.broadcast(*map(node.shape, (0, 3))),
+    "ms.QLinearAveragePool": pool,
+    "ms.QLinearConcat": lambda node: concat(node, range(2, len(node.inputs), 3)),
+    "ms.QLinearConv": lambda node: conv(node, weights=3),
+    "ms.QLinearGlobalAveragePool": global_pool,
+    "ms.QLinearWhere": lambda node: node.broadcast(*map(node.shape, (0, 1, 4))),
+    "ms.Range": count_range,
+    "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization": (
         lambda node: [node.shape(0), None, None, node.shape(0)]
     ),
-}
-IN_DEFAULT_DOMAIN: dict[str, Rule] = {
-    "Affine ParametricSoftplus Scale ScaledTanh": like_input,
-    "ImageScaler": lambda node: node.shape(0)[:4],
-    "MemcpyFromHost MemcpyToHost": like_input,
-    "SimplifiedLayerNormalization": layer_normalization,
-}
-RULES: dict[str, Rule] = {
-    label: rule
-    for domain, table in (("com.microsoft", MICROSOFT), ("", IN_DEFAULT_DOMAIN))
-    for names, rule in table.items()
-    for label in for_each(names, rule, domain)
 }

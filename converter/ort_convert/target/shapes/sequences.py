@@ -3,18 +3,12 @@
 from functools import reduce
 
 from ort_convert.graph.value_types import SequenceType, Shape, either, shape_of
-from ort_convert.target.shapes.symbolic_node import (
-    Dims,
-    Rule,
-    SymbolicNode,
-    axis_in,
-    fixed,
-    replaced,
-)
+from ort_convert.target.shapes.dims import Dims, fixed, inserted, replaced
+from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
 
 
 def _shared_by_items(node: SymbolicNode, count: int) -> Dims:
-    """By the first inputs, which are sequences or tensors."""
+    """The shape that the first `count` inputs share. Each is a sequence or a tensor."""
     items = (t.item if isinstance(t, SequenceType) else t for t in node.inputs[:count] if t)
     shape = shape_of(reduce(either, items))
     if shape is None:
@@ -40,17 +34,13 @@ def _split(node: SymbolicNode) -> Shape:
 
 def _concat(node: SymbolicNode) -> Shape:
     shape, axis = _shared_by_items(node, 1), node.get("axis")
-    if not node.flag("new_axis"):
-        return replaced(shape, axis, None)
-    axis = axis_in(axis, len(shape) + 1)
-    return (*shape[:axis], None, *shape[axis:])
+    return inserted(shape, axis, None) if node.flag("new_axis") else replaced(shape, axis, None)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "ConcatFromSequence": _concat,
-    "SequenceAt": lambda node: _shared_by_items(node, 1),
+    "SequenceAt SequenceErase": lambda node: _shared_by_items(node, 1),
     "SequenceConstruct": lambda node: _shared_by_items(node, len(node.inputs)),
-    "SequenceErase": lambda node: _shared_by_items(node, 1),
     "SequenceInsert": lambda node: _shared_by_items(node, 2),
     "SequenceLength": lambda _: (),
     "SplitToSequence": _split,

@@ -1,13 +1,8 @@
 """Shape rules for Fourier transforms."""
 
 from ort_convert.graph.value_types import Dimension, Shape
-from ort_convert.target.shapes.symbolic_node import (
-    EXACT_IN_FLOAT,
-    Rule,
-    SymbolicNode,
-    axis_in,
-    replaced,
-)
+from ort_convert.target.shapes.dims import EXACT_IN_FLOAT, axis_in, replaced
+from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
 
 
 def _bins(node: SymbolicNode, length: Dimension) -> Dimension:
@@ -37,4 +32,4 @@ def _stft(node: SymbolicNode) -> Shape:
     return batch, frames, _bins(node, window), 2
 
 
-RULES: dict[str, Rule] = {"DFT": _dft, "STFT": _stft}
+RULES: dict[str, ShapeRule] = {"DFT": _dft, "STFT": _stft}

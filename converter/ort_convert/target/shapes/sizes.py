@@ -7,13 +7,15 @@ whatever it takes part in. A size that is not fixed is taken to be below 2**31.
 from collections.abc import Hashable, Iterable
 from functools import reduce
 from math import inf, prod
+from typing import cast
 
 from ort_convert.graph.value_types import Dimension
 from ort_convert.target.shapes.polynomials import Polynomial, collected, quotient, times
 
 LARGEST_SIZE = 2**31 - 1
 MODEST_FACTOR = 4096
-MAX_TERMS = 8  # These three keep the work per node constant, whatever the graph computes.
+# These three limits keep the work per node constant, whatever the graph computes.
+MAX_TERMS = 8
 MAX_DEGREE = 8
 MAX_BROADCAST = 16
 
@@ -24,15 +26,15 @@ class MisfitError(Exception):
 
 class SizeAlgebra:
     def __init__(self) -> None:
-        self.reserved: set[str] = set()  # The source's own symbols.
-        self.learnt: list[tuple[str, int | None]] = []  # Each bound as it was before, to undo it.
+        self.reserved: set[str] = set()  # The source's own symbols, which `fresh` avoids.
+        self.learnt: list[tuple[str, int | None]] = []  # Earlier bounds, which `forget` restores.
         self._count = 0
         self._polynomials: dict[str, Polynomial] = {}
         self._symbols: dict[Polynomial, str] = {}
         self._atoms: dict[Hashable, str] = {}
         self._bounds: dict[str, int] = {}
         self._broadcasts: dict[str, frozenset[str]] = {}
-        self._capped: dict[str, str] = {}  # For a size that is 1 wherever another is: the other.
+        self._capped: dict[str, str] = {}  # A key is 1 in every run in which its value is 1.
 
     def fresh(self) -> str:
         self._count += 1
@@ -41,7 +43,7 @@ class SizeAlgebra:
         return symbol
 
     def opaque(self, function: str, *arguments: Hashable) -> Dimension:
-        """A size that depends on these arguments alone, in a way that is not followed."""
+        """Name a size that depends on these arguments alone, in a way that is not followed."""
         if None in arguments:
             return None
         key = (function, *arguments)
@@ -71,15 +73,13 @@ class SizeAlgebra:
         return self._named(times(self._terms(left), self._terms(right)))
 
     def sum(self, sizes: Iterable[Dimension]) -> Dimension:
-        zero: Dimension = 0
-        return reduce(self.add, sizes, zero)
+        return reduce(self.add, sizes, cast("Dimension", 0))
 
     def product(self, sizes: Iterable[Dimension]) -> Dimension:
-        one: Dimension = 1
-        return reduce(self.multiply, sizes, one)
+        return reduce(self.multiply, sizes, cast("Dimension", 1))
 
     def floor_divide(self, left: Dimension, right: Dimension) -> Dimension:
-        """For a divisor that is not 0 in any run that gets this far."""
+        """The divisor is taken not to be 0, since a run would have failed before."""
         if left is None or right is None or right == 0:
             return None
         if isinstance(left, int) and isinstance(right, int):
@@ -127,7 +127,7 @@ class SizeAlgebra:
         return symbol
 
     def one_or(self, size: Dimension, *deciders: Hashable) -> Dimension:
-        """Either 1 or this size, as the deciders have it."""
+        """Name a size that is either 1 or `size`. Equal deciders give the same symbol."""
         if size == 1:
             return 1
         symbol = self.opaque("one or", size, *deciders)
@@ -182,7 +182,7 @@ class SizeAlgebra:
         return self._lowest_sum(difference) >= 0
 
     def fits(self, symbol: str, bits: int) -> bool:
-        """Taken to hold for modest multiples of sizes, and not for powers or what may be a hash."""
+        """Modest multiples of sizes are taken to fit in so many bits. Powers and hashes are not."""
         terms = self._terms(symbol)
         power = max(atoms.count(atom) for atoms, _ in terms for atom in atoms)
         is_modest = all(abs(factor) <= MODEST_FACTOR for _, factor in terms)
@@ -217,6 +217,7 @@ class SizeAlgebra:
                 self.learn(atom, -(-needed // factor) if len(atoms) == 1 else 1)
 
     def forget(self, kept: int) -> None:
+        """Undo all that was learnt but the first `kept` bounds."""
         while len(self.learnt) > kept:
             symbol, before = self.learnt.pop()
             if before is None:

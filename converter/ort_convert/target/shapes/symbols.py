@@ -23,7 +23,7 @@ def declared_symbols(root: Graph) -> set[str]:
 
 @lru_cache(4096)
 def without_symbols(value_type: ValueType) -> ValueType:
-    """With its fixed sizes only."""
+    """Keep only the fixed sizes of a type."""
     return with_symbols(value_type, ())
 
 
@@ -32,16 +32,15 @@ def with_symbols(value_type: ValueType, symbols: Container[str]) -> ValueType:
         return SequenceType(with_symbols(value_type.item, symbols))
     if isinstance(value_type, MapType):
         return MapType(value_type.key, with_symbols(value_type.value, symbols))
-    shape = shape_of(value_type)
     if not isinstance(value_type, TensorType):
         return value_type
-    if shape is None:
+    if value_type.shape is None:
         return TensorType(*value_type)
-    kept = [d if d is not None and (isinstance(d, int) or d in symbols) else None for d in shape]
+    kept = [d if isinstance(d, int) or d in symbols else None for d in value_type.shape]
     return TensorType(value_type.element, tuple(kept))
 
 
 def with_claim(known: ValueType, claimed: ValueType | None) -> ValueType:
-    """Take a claim's rank and fixed sizes, unless it contradicts what is known. Not its symbols."""
+    """Add a claim's rank and fixed sizes, but not its symbols, unless it contradicts `known`."""
     fixed = refined(without_symbols(known), claimed and without_symbols(claimed))
     return refined(fixed, known) if shape_of(fixed) is not None else known

@@ -1,7 +1,7 @@
 """The operators whose shapes are taken from onnx's inference.
 
-Each was held to its CPU kernel, with odd attributes, open sizes and empty tensors, in old and new
-releases of both. onnx follows the standard, so for any other operator its sizes prove nothing.
+Each was compared with its CPU kernel, on odd attributes, open sizes and empty tensors, in old and
+new releases of both. onnx follows the standard, so for any other operator its sizes prove nothing.
 """
 
 STANDARD = (

@@ -1,55 +1,36 @@
 """Shape rules for operators on images and signals: convolutions, pools and resizing."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from ort_convert.formats.onnx.numbers import unpack_floats
 from ort_convert.graph.value_types import Dimension, Shape, shape_of
-from ort_convert.target.shapes.sizes import SizeAlgebra
-from ort_convert.target.shapes.symbolic_node import (
-    EXACT_IN_FLOAT,
-    Dims,
-    Rule,
-    SymbolicNode,
-    fixed,
-    for_each,
-    replaced,
+from ort_convert.target.operators.typed_node import fixed_sizes
+from ort_convert.target.operators.windows import (
+    WindowAxis,
+    is_dilated_same,
+    pads_to_same,
+    window_axes,
 )
+from ort_convert.target.shapes.dims import EXACT_IN_FLOAT, Dims, fixed, replaced
+from ort_convert.target.shapes.sizes import SizeAlgebra
+from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
 
 AFTER_CHANNELS = slice(2, None)
 
 
-class AxisWindow(NamedTuple):
-    """Along one axis."""
-
-    extent: int  # With dilation.
-    stride: int
-    before: int
-    after: int
+def _axes(node: SymbolicNode, space: Sequence[Dimension], kernel: Dims) -> list[WindowAxis]:
+    axes = window_axes(node, space, fixed(kernel))
+    if len(axes) != len(space):
+        raise LookupError  # Some kernels let a malformed window pass.
+    return axes
 
 
-def _windows(node: SymbolicNode, kernel: Dims) -> Iterator[AxisWindow]:
-    rank = len(kernel)
-    is_padded = node.get("auto_pad", "NOTSET") in ("NOTSET", "")
-    pads = (is_padded and node.ints("pads")) or (0,) * (2 * rank)
-    strides, dilations = (node.ints(name) or (1,) * rank for name in ("strides", "dilations"))
-    for axis, size in enumerate(fixed(kernel)):
-        if min(size, strides[axis], dilations[axis]) < 1:
-            raise LookupError  # Some kernels let it pass.
-        yield AxisWindow(
-            (size - 1) * dilations[axis] + 1, strides[axis], pads[axis], pads[rank + axis]
-        )
-
-
-def _pads_to_same(node: SymbolicNode) -> bool:
-    return node.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
-
-
-def _positions(node: SymbolicNode, size: Dimension, window: AxisWindow) -> Dimension:
-    sizes, stride = node.sizes, window.stride
-    if _pads_to_same(node):
+def _positions(node: SymbolicNode, window: WindowAxis) -> Dimension:
+    """Count the places of the window along one axis, which gives the output's size."""
+    sizes, size, stride = node.sizes, window.size, window.stride
+    if pads_to_same(node):
         return sizes.floor_divide(sizes.add(size, stride - 1), stride)
     room = sizes.add(size, window.before + window.after - window.extent)
     if not node.flag("ceil_mode"):
@@ -59,16 +40,13 @@ def _positions(node: SymbolicNode, size: Dimension, window: AxisWindow) -> Dimen
         # Releases differ on a last window that starts in the padding.
         steps = -(-room // stride)
         return steps + 1 if room >= 0 and steps * stride < size + window.before else None
-    # They also differ on how to round where the window is larger than the input.
+    # Releases also differ on how to round where the window is larger than the input.
     if isinstance(room, int):
         return None
-    return sizes.opaque(node.operation.label, room, window, node.get("ceil_mode"))
+    return sizes.opaque(node.operation.label, room, window[2:], node.get("ceil_mode"))
 
 
-def _split_image(
-    node: SymbolicNode, rank: int | None, is_last: bool
-) -> tuple[Dimension, Dimension, Dims]:
-    shape = node.shape(0, rank)
+def _split_image(shape: Dims, is_last: bool) -> tuple[Dimension, Dimension, Dims]:
     return (shape[0], shape[-1], shape[1:-1]) if is_last else (shape[0], shape[1], shape[2:])
 
 
@@ -90,52 +68,55 @@ def conv(
     kernel_axes: slice = AFTER_CHANNELS,
 ) -> Shape:
     is_last = channels_last or bool(node.get("channels_last"))
-    kernel: Dims = node.ints("kernel_shape")
     filters = _filters(node, weights)
-    kernel = kernel or filters[kernel_axes]
-    batch, _, space = _split_image(node, len(filters), is_last)
-    if not all(isinstance(size, int) for size in kernel):
+    kernel = node.ints("kernel_shape") or filters[kernel_axes]
+    batch, _, space = _split_image(node.shape(0, len(filters)), is_last)
+    if fixed_sizes(kernel) is None:
         return _image(batch, filters[0], [None] * len(space), is_last)
     result = []
-    for size, window in zip(space, _windows(node, kernel), strict=True):
+    for window in _axes(node, space, kernel):
         # The kernel refuses to make an empty image.
-        smallest = 1 if _pads_to_same(node) else window.extent - window.before - window.after
-        node.sizes.learn(size, smallest)
-        result.append(_positions(node, size, window))
+        smallest = 1 if pads_to_same(node) else window.extent - window.before - window.after
+        node.sizes.learn(window.size, smallest)
+        result.append(_positions(node, window))
     return _image(batch, filters[0], result, is_last)
 
 
 def _conv_transpose(node: SymbolicNode) -> Shape:
     sizes, filters = node.sizes, _filters(node, 1)
-    batch, _, space = _split_image(node, len(filters), is_last=False)
-    result: list[Dimension] = [*node.ints("output_shape")[-len(space) :]]
-    extras = node.ints("output_padding") or (0,) * len(space)
+    batch, _, space = _split_image(node.shape(0, len(filters)), is_last=False)
     kernel = node.ints("kernel_shape") or filters[2:]
-    if not result and not all(isinstance(size, int) for size in kernel):
-        result = [None] * len(space)
-    windows = _windows(node, kernel)
-    for size, window, extra in () if result else zip(space, windows, extras, strict=True):
-        growth = window.extent + extra - window.stride
-        added = min(growth, 0) if _pads_to_same(node) else growth - window.before - window.after
-        result.append(sizes.add(sizes.multiply(size, window.stride), added))
+    result: Dims = node.ints("output_shape")[-len(space) :]
+    if not result and fixed_sizes(kernel) is None:
+        result = (None,) * len(space)
+    result = result or tuple(_spread(node, _axes(node, space, kernel)))
     return batch, sizes.multiply(filters[1], node.get("group", 1)), *result
+
+
+def _spread(node: SymbolicNode, windows: list[WindowAxis]) -> Iterator[Dimension]:
+    """Give the output's sizes where each cell of the input is spread over a window."""
+    extras = node.ints("output_padding") or (0,) * len(windows)
+    for window, extra in zip(windows, extras, strict=True):
+        growth = window.extent + extra - window.stride
+        added = min(growth, 0) if pads_to_same(node) else growth - window.before - window.after
+        yield node.sizes.add(node.sizes.multiply(window.size, window.stride), added)
 
 
 def pool(node: SymbolicNode, channels_last: bool = False) -> list[Shape]:
     is_last = channels_last or bool(node.get("channels_last"))
     kernel = node.ints("kernel_shape")
-    # NhwcMaxPool does not hold its input to the rank of its window.
-    batch, channels, space = _split_image(node, None if channels_last else len(kernel) + 2, is_last)
-    pairs = zip(space, _windows(node, kernel), strict=True)
-    result = [_positions(node, size, window) for size, window in pairs]
-    if _pads_to_same(node) and {*node.ints("dilations")} - {1}:
+    # NhwcMaxPool does not check its input against the rank of its window.
+    shape = node.shape(0, None if channels_last else len(kernel) + 2)
+    batch, channels, space = _split_image(shape, is_last)
+    result = [_positions(node, window) for window in _axes(node, space, kernel)]
+    if is_dilated_same(node):
         result = [None] * len(result)  # The kernel pads as if there were no dilation.
     return [_image(batch, channels, result, is_last)] * 2
 
 
 def global_pool(node: SymbolicNode) -> Shape:
     is_last = bool(node.get("channels_last"))
-    batch, channels, space = _split_image(node, None, is_last)
+    batch, channels, space = _split_image(node.shape(0), is_last)
     return _image(batch, channels, [1] * len(space), is_last)
 
 
@@ -143,11 +124,7 @@ def _max_unpool(node: SymbolicNode) -> Shape:
     if node.has(2):
         return node.values(2)
     batch, channels, *space = node.shape(0)
-    result = []
-    for size, window in zip(space, _windows(node, node.ints("kernel_shape")), strict=True):
-        added = window.extent - window.stride - window.before - window.after
-        result.append(node.sizes.add(node.sizes.multiply(size, window.stride), added))
-    return batch, channels, *result
+    return batch, channels, *_spread(node, _axes(node, space, node.ints("kernel_shape")))
 
 
 def _columns_to_image(node: SymbolicNode) -> Shape:
@@ -195,13 +172,13 @@ def _scaled(sizes: SizeAlgebra, size: Dimension, scale: float) -> Dimension:
     return sizes.opaque("scale", size, scale)
 
 
-RULES: dict[str, Rule] = {
-    **for_each("AveragePool LpPool MaxPool", pool),
-    **for_each("Conv ConvInteger", conv),
-    **for_each("GlobalAveragePool GlobalLpPool GlobalMaxPool", global_pool),
-    **for_each("Resize Upsample", _resize),
+RULES: dict[str, ShapeRule] = {
+    "AveragePool LpPool MaxPool": pool,
     "Col2Im": _columns_to_image,
+    "Conv ConvInteger": conv,
     "ConvTranspose": _conv_transpose,
+    "GlobalAveragePool GlobalLpPool GlobalMaxPool": global_pool,
     "MaxUnpool": _max_unpool,
     "QLinearConv": lambda node: conv(node, weights=3),
+    "Resize Upsample": _resize,
 }

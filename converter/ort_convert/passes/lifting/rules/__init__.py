@@ -18,70 +18,62 @@ from ort_convert.passes.lifting.rules import (
     products,
     quantized,
 )
+from ort_convert.target.operators.labels import by_label, labels_in
 
 Rule = Callable[..., str | Sequence[str]]
 
-_DEFAULT_DOMAIN: dict[str, Rule] = {
+_ROWS: dict[str, Rule] = {
     "Affine": legacy.affine,
     "Crop": legacy.crop,
     "ImageScaler": legacy.image_scaler,
     "LayerNormalization": norms.layer_norm,
     "MeanVarianceNormalization": legacy.mean_variance_norm,
-    "MemcpyFromHost": lambda g, x: x,
-    "MemcpyToHost": lambda g, x: x,
-    "ParametricSoftplus": legacy.parametric_softplus,
+    "MemcpyFromHost MemcpyToHost": lambda g, x: x,
+    "ParametricSoftplus": lambda g, x: legacy.scaled(g, g.Softplus, x),
     "STFT": legacy.stft_of_rank_two,
     "Scale": lambda g, x: g.times(x, g.attribute("scale")),
-    "ScaledTanh": legacy.scaled_tanh,
+    "ScaledTanh": lambda g, x: legacy.scaled(g, g.Tanh, x),
     "SimplifiedLayerNormalization": norms.simplified_layer_norm,
-    "ThresholdedRelu": legacy.thresholded_relu,
+    "ThresholdedRelu": lambda g, x: activations.thresholded(g, x, g.attribute("alpha", 1.0)),
+    "ms.Attention": attention.attention,
+    "ms.BiasGelu": lambda g, x, bias: activations.gelu(g, g.Add(x, bias)),
+    "ms.DequantizeLinear": quantized.dequantize_linear,
+    "ms.DynamicQuantizeMatMul": products.dynamic_quantize_matmul,
+    "ms.EmbedLayerNormalization": norms.embed_layer_norm,
+    "ms.FastGelu": activations.fast_gelu,
+    "ms.FusedConv": layers.fused_conv,
+    "ms.FusedGemm": layers.fused_gemm,
+    "ms.FusedMatMul ms.TransposeMatMul": layers.fused_matmul,
+    "ms.GatherBlockQuantized": blocks.gather,
+    "ms.Gelu": activations.gelu,
+    "ms.MatMulIntegerToFloat": products.matmul_integer_to_float,
+    "ms.MatMulNBits": blocks.matmul,
+    "ms.MultiHeadAttention": attention.multi_head_attention,
+    "ms.NhwcConv": layers.nhwc_conv,
+    "ms.NhwcFusedConv": layers.nhwc_fused_conv,
+    "ms.NhwcMaxPool": layers.nhwc_max_pool,
+    "ms.QAttention": attention.quantized_attention,
+    "ms.QGemm": products.gemm,
+    "ms.QLinearAdd": quantized.in_float(lambda g, a, b: g.Add(a, b)),
+    "ms.QLinearAveragePool": quantized.pool(quantized.average_pool),
+    "ms.QLinearConcat": quantized.concat,
+    "ms.QLinearConv": quantized.conv,
+    "ms.QLinearGlobalAveragePool": quantized.pool(lambda g, x: g.GlobalAveragePool(x)),
+    "ms.QLinearLeakyRelu": quantized.in_float(lambda g, x: g.LeakyRelu(x, **g.attributes("alpha"))),
+    "ms.QLinearMul": quantized.in_float(lambda g, a, b: g.Mul(a, b)),
+    "ms.QLinearReduceMean": quantized.in_float(quantized.reduce_mean),
+    "ms.QLinearSigmoid": quantized.in_float(lambda g, x: g.Sigmoid(x)),
+    "ms.QLinearSoftmax": quantized.softmax,
+    "ms.QLinearWhere": quantized.where,
+    "ms.QuantizeLinear": quantized.quantize_linear,
+    "ms.QuickGelu": activations.quick_gelu,
+    "ms.SkipLayerNormalization": norms.skip_layer_norm,
+    "ms.SkipSimplifiedLayerNormalization": norms.skip_simplified_layer_norm,
 }
-_MICROSOFT: dict[str, Rule] = {
-    "Attention": attention.attention,
-    "BiasGelu": lambda g, x, bias: activations.gelu(g, g.Add(x, bias)),
-    "DequantizeLinear": quantized.dequantize_linear,
-    "DynamicQuantizeMatMul": products.dynamic_quantize_matmul,
-    "EmbedLayerNormalization": norms.embed_layer_norm,
-    "FastGelu": activations.fast_gelu,
-    "FusedConv": layers.fused_conv,
-    "FusedGemm": layers.fused_gemm,
-    "FusedMatMul": layers.fused_matmul,
-    "GatherBlockQuantized": blocks.gather,
-    "Gelu": activations.gelu,
-    "MatMulIntegerToFloat": products.matmul_integer_to_float,
-    "MatMulNBits": blocks.matmul,
-    "MultiHeadAttention": attention.multi_head_attention,
-    "NhwcConv": layers.nhwc_conv,
-    "NhwcFusedConv": layers.nhwc_fused_conv,
-    "NhwcMaxPool": layers.nhwc_max_pool,
-    "QAttention": attention.quantized_attention,
-    "QGemm": products.gemm,
-    "QLinearAdd": quantized.binary("Add"),
-    "QLinearAveragePool": quantized.pool(quantized.average_pool),
-    "QLinearConcat": quantized.concat,
-    "QLinearConv": quantized.conv,
-    "QLinearGlobalAveragePool": quantized.pool(lambda g, x: g.GlobalAveragePool(x)),
-    "QLinearLeakyRelu": quantized.unary(lambda g, x: g.LeakyRelu(x, **g.attributes("alpha"))),
-    "QLinearMul": quantized.binary("Mul"),
-    "QLinearReduceMean": quantized.unary(quantized.reduce_mean),
-    "QLinearSigmoid": quantized.unary(lambda g, x: g.Sigmoid(x)),
-    "QLinearSoftmax": quantized.softmax,
-    "QLinearWhere": quantized.where,
-    "QuantizeLinear": quantized.quantize_linear,
-    "QuickGelu": activations.quick_gelu,
-    "SkipLayerNormalization": norms.skip_layer_norm,
-    "SkipSimplifiedLayerNormalization": norms.skip_simplified_layer_norm,
-    "TransposeMatMul": layers.fused_matmul,
-}
-# Standard operators with the channels of their first input and output last.
-_CHANNELS_LAST = (
-    *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "LRN"),
-    *("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GridSample", "InstanceNormalization"),
-    *("LpPool", "MaxPool", "QLinearConv", "SpaceToDepth"),
+# The domain nhwc has these standard operators, with the channels of the data last.
+_CHANNELS_LAST = labels_in(
+    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool "
+    "GlobalMaxPool GridSample InstanceNormalization LRN LpPool MaxPool QLinearConv SpaceToDepth"
 )
-
-RULES: dict[str, Rule] = {
-    **_DEFAULT_DOMAIN,
-    **{f"com.microsoft.{name}": rule for name, rule in _MICROSOFT.items()},
-    **{f"com.ms.internal.nhwc.{name}": layers.channels_last for name in _CHANNELS_LAST},
-}
+RULES = by_label(_ROWS)
+RULES |= {f"com.ms.internal.nhwc.{name}": layers.channels_last for name in _CHANNELS_LAST}

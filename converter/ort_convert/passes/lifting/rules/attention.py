@@ -1,25 +1,16 @@
 """Multi-head attention, with its projections or without."""
 
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from ort_convert.formats.onnx.numbers import unpack_ints
 from ort_convert.graph.elements import FLOAT, INT64
 from ort_convert.passes.lifting.emitter import Lifter
-from ort_convert.passes.lifting.rules.products import integer_product, scaled
-from ort_convert.passes.rewriting.emitter import NotExpressibleError
+from ort_convert.passes.lifting.rules.products import scaled
+from ort_convert.passes.rewriting.emitter import INT64_MAX, NotExpressibleError
 
 DEFAULT_MASK_VALUE = -10000.0
-
-
-class Heads(NamedTuple):
-    """Each has the axes batch, head, position and feature."""
-
-    query: str
-    key: str
-    value: str
 
 
 def attention(
@@ -40,7 +31,7 @@ def quantized_attention(
     weights_zero: str,
     past: str,
 ) -> list[str]:
-    product = integer_product(g, x, weights, x_zero, weights_zero)
+    product = g.MatMulInteger(x, weights, x_zero, weights_zero)
     packed = g.cast(scaled(g, product, [x_scale, weights_scale], bias), g.output_element())
     return _self_attention(g, packed, weights, mask, past, "")
 
@@ -49,8 +40,7 @@ def _self_attention(
     g: Lifter, packed: str, weights: str, mask: str, past: str, score_bias: str
 ) -> list[str]:
     for name in ("do_rotary", "past_present_share_buffer"):
-        if g.attribute(name):
-            raise NotExpressibleError(f'there is no rule for its attribute "{name}"')
+        g.require(not g.attribute(name), f'there is no rule for its attribute "{name}"')
     g.ignore("rotary_embedding_dim")  # Only do_rotary reads it.
     sizes = _hidden_sizes(g, weights)
     starts = (0, sizes[0], sizes[0] + sizes[1])
@@ -65,7 +55,7 @@ def _self_attention(
         # The kernel drops a mask of one column.
         mask = g.choose(g.Equal(g.size(mask, 1), g.ints(1)), 1, mask)
     past_length = g.size(past, 3) if past else ""
-    y = _attend(g, Heads(query, key, value), mask, score_bias, past_length)
+    y = _attend(g, query, key, value, mask, score_bias, past_length)
     present = ""
     if g.wants(1):
         present = g.Concat(*(g.with_axes("Unsqueeze", x, [0]) for x in (key, value)), axis=0)
@@ -94,8 +84,7 @@ def multi_head_attention(
     past_key: str,
     past_value: str,
 ) -> list[str]:
-    if not (key and value):
-        raise NotExpressibleError("there is no rule for a packed key and value")
+    g.require(key and value, "there is no rule for a packed key and value")
     is_split = g.rank(key if g.shape(key) else value) == 4
     has_cache = g.wants(1) and g.wants(2) and not is_split
     if bool(past_key) != bool(past_value) or (past_key and not has_cache):
@@ -108,18 +97,14 @@ def multi_head_attention(
     if past_key:
         key, value = g.Concat(past_key, key, axis=2), g.Concat(past_value, value, axis=2)
     past_length = g.size(past_key, 2) if past_key else ""
-    y = _attend(g, Heads(query, key, value), mask, score_bias, past_length)
+    y = _attend(g, query, key, value, mask, score_bias, past_length)
     return [y, key, value] if has_cache else [y]
 
 
 def _split_bias(g: Lifter, bias: str, query: str) -> list[str]:
     """Query and key have one width, and the value has the rest."""
     if width := _width(g, query):
-        return [
-            g.slice(bias, 0, 0, width),
-            g.slice(bias, 0, width, 2 * width),
-            g.slice(bias, 0, 2 * width),
-        ]
+        return [g.slice(bias, 0, *bounds) for bounds in pairwise([0, width, 2 * width, INT64_MAX])]
     size = g.size(query, 2)
     bounds = [g.ints(0), size, g.Add(size, size), g.Shape(bias)]
     return [g.Slice(bias, start, end) for start, end in pairwise(bounds)]
@@ -132,8 +117,8 @@ def _width(g: Lifter, x: str) -> int | None:
 
 def _by_head(g: Lifter, x: str, width: int | None) -> str:
     heads = g.attribute("num_heads")
-    if heads <= 0 or width == 0 or (width or 0) % heads:
-        raise NotExpressibleError("its hidden sizes do not fit its heads")
+    fits = heads > 0 and width != 0 and (width or 0) % heads == 0
+    g.require(fits, "its hidden sizes do not fit its heads")
     # A size of -1 would fail on an empty batch.
     features = g.ints(width // heads) if width else g.Div(g.size(x, 2), g.ints(heads))
     return g.Transpose(_regrouped(g, x, g.ints(heads), features), perm=[0, 2, 1, 3])
@@ -144,34 +129,35 @@ def _regrouped(g: Lifter, x: str, *sizes: str) -> str:
     return g.Reshape(x, g.joined(g.ints(0, 0), *sizes))
 
 
-def _attend(g: Lifter, heads: Heads, mask: str, score_bias: str, past_length: str) -> str:
-    query, key, value = heads
+def _attend(
+    g: Lifter, query: str, key: str, value: str, mask: str, score_bias: str, past_length: str
+) -> str:
+    """The query, the key and the value have the axes batch, head, position and feature."""
     scores = g.MatMul(query, g.Transpose(key, perm=[0, 1, 3, 2]))
     features = _width(g, query)
     if scale := g.attribute("scale") or (features and features**-0.5):
         scores = g.times(scores, scale)
     else:
         scores = g.Div(scores, g.Sqrt(g.cast(g.size(query, 3), g.element(scores))))
-    penalties = _penalties(g, heads, mask, past_length)
+    penalties = _penalties(g, query, key, mask, past_length)
     scores = g.plus(scores, g.plus(score_bias, penalties) if score_bias else penalties)
     context = g.Transpose(g.MatMul(g.Softmax(scores, axis=3), value), perm=[0, 2, 1, 3])
     count, features = g.attribute("num_heads"), _width(g, value)
-    return _regrouped(
-        g, context, g.ints(count * features) if features else g.times(g.size(value, 3), count)
-    )
+    width = g.ints(count * features) if features else g.times(g.size(value, 3), count)
+    return _regrouped(g, context, width)
 
 
-def _penalties(g: Lifter, heads: Heads, mask: str, past_length: str) -> str:
-    """What the mask and causality add to the scores. Chosen, not multiplied: it may be infinite."""
+def _penalties(g: Lifter, query: str, key: str, mask: str, past_length: str) -> str:
+    """What the mask and causality add to the scores. Where picks it, as it may be infinite."""
     penalty = g.attribute("mask_filter_value", DEFAULT_MASK_VALUE)
     is_causal = g.attribute("unidirectional") == 1
     if not (mask or is_causal):
         return ""
-    penalties, keys = g.like(0, heads.query), g.size(heads.key, 2)
+    penalties, keys = g.like(0, query), g.size(key, 2)
     if mask:
-        penalties = g.choose(_hidden(g, mask, g.size(heads.query, 0), keys), penalty, penalties)
+        penalties = g.choose(_hidden(g, mask, g.size(query, 0), keys), penalty, penalties)
     if is_causal:
-        queries = g.size(heads.query, 2)
+        queries = g.size(query, 2)
         rows = g.reshape(g.count_up(queries), -1, 1)
         is_ahead = g.Greater(g.count_up(keys), g.plus(rows, past_length))
         # The last query sees every key, even where there are more keys than queries.
@@ -187,9 +173,8 @@ def _hidden(g: Lifter, mask: str, batch: str, keys: str) -> str:
     if rank in (2, 3):
         hidden = g.Less(mask, g.like(1, mask))
         return g.with_axes("Unsqueeze", hidden, [1, 2] if rank == 2 else [1])
-    if rank != 1:
-        raise NotExpressibleError(f"there is no rule for a mask of rank {rank}")
-    # One end per sequence. What follows is a start per sequence only if it is just as long.
+    g.require(rank == 1, f"there is no rule for a mask of rank {rank}")
+    # The mask has an end for each sequence. If it is twice that long, the starts follow.
     mask, rows = g.cast(mask, INT64), g.count_up(batch)
     has_starts = g.cast(g.Equal(g.Shape(mask), g.Add(batch, batch)), INT64)
     starts = g.Mul(g.Gather(mask, g.Add(rows, g.Mul(batch, has_starts))), has_starts)

@@ -8,33 +8,31 @@ from math import prod
 from ort_convert.graph.elements import INT32, INT64, UINT8, element_name
 from ort_convert.passes.lifting.emitter import Lifter
 from ort_convert.passes.rewriting.emitter import NotExpressibleError
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 
 def matmul(g: Lifter, a: str, packed: str, scales: str, zeros: str, groups: str, bias: str) -> str:
-    if groups:
-        raise NotExpressibleError('there is no rule for its input "g_idx"')
-    g.ignore("accuracy_level")  # It permits a coarser product, and does not demand one.
+    g.require(not groups, 'there is no rule for its input "g_idx"')
+    g.ignore("accuracy_level")  # The attribute permits a coarser product, but demands none.
     depth, columns, (bits, block) = g.attribute("K"), g.attribute("N"), _layout(g)
     length = columns * -(-depth // block) * block * bits // 8
-    if min(depth, columns) < 1 or prod(_weight_shape(g, packed)) != length:
-        raise NotExpressibleError("its weights are empty, or do not fit K and N")
+    fits = min(depth, columns) > 0 and prod(_weight_shape(g, packed)) == length
+    g.require(fits, "its weights are empty, or do not fit K and N")
     packed, scales, zeros = (x and g.reshape(x, columns, -1) for x in (packed, scales, zeros))
     weights = _dequantized(g, packed, scales, zeros, depth)
     return g.plus(g.MatMul(a, g.Transpose(weights, perm=[1, 0])), bias)
 
 
 def gather(g: Lifter, packed: str, indices: str, scales: str, zeros: str) -> str:
-    if g.element(packed) != UINT8:
-        found = element_name(g.element(packed))
-        raise NotExpressibleError(f"there is no rule for data of type {found}")
+    element = g.element(packed)
+    g.require(element == UINT8, f"there is no rule for data of type {element_name(element)}")
     shape, (bits, _) = _weight_shape(g, packed), _layout(g)
     rank = len(shape)
     if rank < 2 or g.attribute("gather_axis") not in (0, -rank):
         raise NotExpressibleError('there is no rule for its attribute "gather_axis"')
     if g.attribute("quantize_axis") not in (-1, rank - 1):
         raise NotExpressibleError('there is no rule for its attribute "quantize_axis"')
-    if not 0 < prod(shape) < 2**60:
-        raise NotExpressibleError("its weights are empty, or too many")
+    g.require(0 < prod(shape) < 2**60, "its weights are empty, or too many")
     # Where Gather fails for an index outside the table, the kernel gives zeros.
     indices = g.cast(indices, INT64)
     is_outside = g.Or(
@@ -50,17 +48,15 @@ def gather(g: Lifter, packed: str, indices: str, scales: str, zeros: str) -> str
 def _layout(g: Lifter) -> tuple[int, int]:
     """The bits of a weight, and the weights of a block."""
     bits, block = g.attribute("bits"), g.attribute("block_size")
-    if g.opset < 11:
-        raise NotExpressibleError("its weights can be unpacked from opset 11 on")
+    g.require(g.opset >= 11, "its weights can be unpacked from opset 11 on")
     if bits not in (2, 4, 8) or block < 16 or block & (block - 1):
         raise NotExpressibleError(f"there is no rule for {bits} bits in blocks of {block}")
     return bits, block
 
 
 def _weight_shape(g: Lifter, packed: str) -> list[int]:
-    sizes = [size for size in g.shape(packed) or () if isinstance(size, int)]
-    if not sizes or len(sizes) != g.rank(packed):
-        raise NotExpressibleError("the file does not give the shape of its weights")
+    sizes = fixed_sizes(g.shape(packed)) or []
+    g.require(sizes, "the file does not give the shape of its weights")
     return sizes
 
 

@@ -53,11 +53,8 @@ def _transposed(g: Lifter, x: str, swaps_matrix: int, moves_batch: int | None) -
 def _swap_last_axes(g: Lifter, x: str) -> str:
     """Transpose needs the rank, so fold all leading axes into one, and unfold them after."""
     shape = g.Shape(x)
-    batch, rows, columns = (
-        g.slice(shape, 0, 0, -2),
-        g.slice(shape, 0, -2, -1),
-        g.slice(shape, 0, -1),
-    )
+    batch = g.slice(shape, 0, 0, -2)
+    rows, columns = g.slice(shape, 0, -2, -1), g.slice(shape, 0, -1)
     # A vector has no rows: it is folded as one row, and comes back as it was.
     matrix = g.slice(g.Concat(g.ints(1), shape, axis=0), 0, -2)
     folded = g.Reshape(x, g.Concat(g.ints(-1), matrix, axis=0))
@@ -65,7 +62,7 @@ def _swap_last_axes(g: Lifter, x: str) -> str:
 
 
 def with_channels_first(g: Lifter, x: str, layer: Callable[[str], str], *alike: str) -> str:
-    """Run a layer on a value whose channels are last. `alike` have its rank, should that lack."""
+    """Run a layer on a value whose channels are last. If its rank is unknown, `alike` tell it."""
     window = g.attribute("kernel_shape")
     known = next((value for value in (*alike, g.node.outputs[0]) if g.shape(value)), x)
     rank = 2 + len(window) // 8 if window else g.rank(x if g.shape(x) else known)

@@ -3,17 +3,15 @@
 from ort_convert.graph.elements import FLOAT, INT32
 from ort_convert.graph.model import MAX_RANK
 from ort_convert.passes.lifting.emitter import Lifter
-from ort_convert.passes.rewriting.emitter import NotExpressibleError
 
-DEFAULT_EPSILON = 1e-12  # Of the fused forms.
+DEFAULT_EPSILON = 1e-12  # The default of the runtime's fused norms.
 
 
 def normalize(
     g: Lifter, x: str, scale: str, bias: str, axis: int = -1, is_centred: bool = True
 ) -> tuple[str, str, str]:
     """Return the result, the mean and the inverse deviation, all in float32 at least."""
-    if axis < -MAX_RANK:
-        raise NotExpressibleError(f"its axis is {axis}")
+    g.require(axis >= -MAX_RANK, f"its axis is {axis}")
     axes = list(range(axis if axis < 0 else axis - g.rank(x), 0))
     x, mean = g.widen(x), ""
     if is_centred:
@@ -27,7 +25,7 @@ def normalize(
 
 
 def _as_outputs(g: Lifter, *values: str) -> list[str]:
-    """Those values that the node returns, each in the type of its output."""
+    """Cast each value that the node returns to the type of its output."""
     return [
         output and value and g.cast(value, g.element(output))
         for value, output in zip(values, g.node.outputs, strict=False)
@@ -35,7 +33,7 @@ def _as_outputs(g: Lifter, *values: str) -> list[str]:
 
 
 def _ignore_unread(g: Lifter) -> None:
-    """The schemas admit any attribute, even a misspelt one, but the kernel reads only these two.
+    """The schemas admit any attribute, even a misspelt one, but only axis and epsilon count.
 
     stash_type sets the type of the statistics that are returned, and no more.
     """
@@ -54,7 +52,7 @@ def simplified_layer_norm(g: Lifter, x: str, scale: str) -> list[str]:
 
 
 def _last_axis_norm(g: Lifter, x: str, scale: str, bias: str) -> str:
-    if g.opset < 17 or g.element(x) != FLOAT:  # The standard one has no statistics in float64.
+    if g.opset < 17 or g.element(x) != FLOAT:  # ONNX's norm has no statistics in float64.
         return normalize(g, x, scale, bias)[0]
     epsilon = g.attribute("epsilon", DEFAULT_EPSILON)
     return g.LayerNormalization(x, g.widen(scale), g.widen(bias), epsilon=epsilon)

@@ -8,12 +8,8 @@ from ort_convert.passes.lifting.rules.quantized import to_integer
 from ort_convert.passes.rewriting.emitter import NotExpressibleError
 
 
-def integer_product(g: Lifter, a: str, b: str, a_zero: str, b_zero: str) -> str:
-    return g.MatMulInteger(a, b, a_zero, b_zero)
-
-
 def scaled(g: Lifter, product: str, scales: Sequence[str], bias: str) -> str:
-    """In float32, since the sums of a product overflow float16."""
+    """Scale a product and add its bias in float32, since the sums would overflow float16."""
     y = g.cast(product, FLOAT)
     if scales:
         factors = [g.widen(g.within(scale, y)) for scale in scales]
@@ -30,12 +26,12 @@ def matmul_integer_to_float(
 ) -> str:
     if bias and _are_swapped(g, a_scale, b_scale):
         a_scale, b_scale = b_scale, a_scale
-    return _finish(g, integer_product(g, a, b, a_zero, b_zero), b, a_scale, b_scale, bias)
+    return _finish(g, g.MatMulInteger(a, b, a_zero, b_zero), b, a_scale, b_scale, bias)
 
 
 def dynamic_quantize_matmul(g: Lifter, a: str, b: str, b_scale: str, b_zero: str, bias: str) -> str:
     a, a_scale, a_zero = g.emit("DynamicQuantizeLinear", [a], {}, count=3)
-    return _finish(g, integer_product(g, a, b, a_zero, b_zero), b, a_scale, b_scale, bias)
+    return _finish(g, g.MatMulInteger(a, b, a_zero, b_zero), b, a_scale, b_scale, bias)
 
 
 def _finish(g: Lifter, product: str, b: str, a_scale: str, b_scale: str, bias: str) -> str:
@@ -46,9 +42,8 @@ def _finish(g: Lifter, product: str, b: str, a_scale: str, b_scale: str, bias: s
     is_early = [not bias or _is_single(g, a_scale), not bias or _is_per_column(g, b_scale, b)]
     scales = list(zip((a_scale, b_scale), is_early, strict=True))
     y = scaled(g, product, [scale for scale, early in scales if early], bias)
-    return g.cast(
-        scaled(g, y, [scale for scale, early in scales if not early], ""), g.output_element()
-    )
+    y = scaled(g, y, [scale for scale, early in scales if not early], "")
+    return g.cast(y, g.output_element())
 
 
 def _are_swapped(g: Lifter, a_scale: str, b_scale: str) -> bool:
@@ -91,12 +86,11 @@ def gemm(
     y_scale: str,
     y_zero: str,
 ) -> str:
-    if bool(y_scale) != bool(y_zero):
-        raise NotExpressibleError("it has only one of y_scale and y_zero_point")
+    g.require(bool(y_scale) == bool(y_zero), "it has only one of y_scale and y_zero_point")
     a, b = (
         g.Transpose(x, perm=[1, 0]) if g.attribute(flag) else x
         for x, flag in ((a, "transA"), (b, "transB"))
     )
-    product = g.plus(integer_product(g, a, b, a_zero, b_zero), c)
+    product = g.plus(g.MatMulInteger(a, b, a_zero, b_zero), c)
     y = scaled(g, product, [g.times(a_scale, g.attribute("alpha")), b_scale], "")
     return to_integer(g, y, y_scale, y_zero) if y_scale else y

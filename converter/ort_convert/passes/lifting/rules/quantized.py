@@ -10,7 +10,8 @@ from ort_convert.graph.elements import FLOAT, INT8, INT16, UINT8, UINT16, elemen
 from ort_convert.passes.lifting.emitter import Lifter
 from ort_convert.passes.lifting.rules.activations import softmax_of_opset
 from ort_convert.passes.lifting.rules.layers import CONV, WINDOW, with_channels_first
-from ort_convert.passes.rewriting.emitter import NotExpressibleError
+from ort_convert.target.operators.typed_node import TypedNode
+from ort_convert.target.operators.windows import pads_to_same, window_axes
 
 Rule = Callable[..., str]
 
@@ -24,7 +25,7 @@ def _is_standard(g: Lifter, element: int, scale: str, axis: int | None) -> bool:
 
 
 def _channel_axis(g: Lifter, scale: str) -> int | None:
-    """None where one scale serves the whole tensor."""
+    """Return None where one scale serves the whole tensor."""
     axis: int = g.attribute("axis", 1)
     return None if g.shape(scale) in ((), (1,)) else axis
 
@@ -48,8 +49,8 @@ def to_float(g: Lifter, x: str, scale: str, zero: str, axis: int | None = None) 
 
 def to_integer(g: Lifter, x: str, scale: str, zero: str, axis: int | None = None) -> str:
     element = g.output_element()
-    if element not in (INT8, UINT8, INT16, UINT16):
-        raise NotExpressibleError(f"there is no rule for a result of type {element_name(element)}")
+    is_known = element in (INT8, UINT8, INT16, UINT16)
+    g.require(is_known, f"there is no rule for a result of type {element_name(element)}")
     if _is_standard(g, element, scale, axis):
         if not zero and element != UINT8:
             zero = g.constant(0, element)
@@ -70,29 +71,22 @@ def quantize_linear(g: Lifter, x: str, scale: str, zero: str) -> str:
     return to_integer(g, x, scale, zero, _channel_axis(g, scale))
 
 
-def unary(compute: Callable[[Lifter, str], str]) -> Rule:
-    def rule(g: Lifter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
-        return to_integer(g, compute(g, to_float(g, x, scale, zero)), y_scale, y_zero)
+def _floats(g: Lifter, inputs: Sequence[str]) -> list[str]:
+    """Dequantise operands that are each followed by their scale and their zero point."""
+    g.require(len(inputs) % 3 == 0, "its inputs do not come in threes")
+    triples = (inputs[start : start + 3] for start in range(0, len(inputs), 3))
+    return [to_float(g, x, scale, zero) for x, scale, zero in triples]
 
-    return rule
 
+def in_float(compute: Rule) -> Rule:
+    """Make the rule for a node whose last two inputs are the result's scale and zero point.
 
-def binary(op_type: str) -> Rule:
-    """Ties round as in QuantizeLinear. The runtime's x86 and ARM kernels each go another way."""
+    Ties round as in QuantizeLinear. The runtime's x86 and ARM kernels each go another way.
+    """
 
-    def rule(
-        g: Lifter,
-        a: str,
-        a_scale: str,
-        a_zero: str,
-        b: str,
-        b_scale: str,
-        b_zero: str,
-        y_scale: str,
-        y_zero: str,
-    ) -> str:
-        operands = [to_float(g, a, a_scale, a_zero), to_float(g, b, b_scale, b_zero)]
-        return to_integer(g, g.emit(op_type, operands, {})[0], y_scale, y_zero)
+    def rule(g: Lifter, *inputs: str) -> str:
+        *operands, y_scale, y_zero = inputs
+        return to_integer(g, compute(g, *_floats(g, operands)), y_scale, y_zero)
 
     return rule
 
@@ -106,41 +100,23 @@ def softmax(g: Lifter, x: str, scale: str, zero: str, y_scale: str, y_zero: str)
 def pool(compute: Callable[[Lifter, str], str]) -> Rule:
     """The integers are transposed, as in the QDQ groups that the runtime's optimiser expects."""
 
-    def rule(g: Lifter, x: str, scale: str, zero: str, y_scale: str, y_zero: str) -> str:
-        return _in_layout(g, x, lambda x: unary(compute)(g, x, scale, zero, y_scale, y_zero))
-
-    return rule
+    return lambda g, x, *others: _in_layout(g, x, lambda x: in_float(compute)(g, x, *others))
 
 
 def average_pool(g: Lifter, x: str) -> str:
     attributes: dict[str, object] = {**g.attributes(*WINDOW, "ceil_mode", "count_include_pad")}
-    window = unpack_ints(g.attribute("kernel_shape"))
-    strides = unpack_ints(g.attribute("strides", b"")) or (1,) * len(window)
-    if len(strides) != len(window) or min((*window, *strides), default=0) < 1:
-        raise NotExpressibleError("its window is malformed")
-    if g.attribute("auto_pad").startswith("SAME"):
-        sizes = (g.shape(x) or [None] * (2 + len(window)))[2:]
-        for size, width, stride in zip(sizes, window, strides, strict=False):
-            if width < ((size - 1) % stride + 1 if isinstance(size, int) else stride):
-                raise NotExpressibleError('its attribute "auto_pad" can call for negative padding')
-    elif g.attribute("ceil_mode") == 1 and g.attribute("count_include_pad"):
-        pads = _pads_with_overhang(g, window, strides)
+    node = TypedNode(g.node.operation, ())
+    widths = node.ints("kernel_shape")
+    axes = window_axes(node, (g.shape(x) or [None] * (2 + len(widths)))[2:], widths)
+    g.require(axes, "its window is malformed")
+    if pads_to_same(node):
+        is_padded = all(axis.spare <= 0 for axis in axes)
+        g.require(is_padded, 'its attribute "auto_pad" can call for negative padding')
+    elif node.get("ceil_mode") == 1 and node.get("count_include_pad"):
+        # Unlike AveragePool, the kernel counts what a last window has beyond the padding.
+        pads = [a.before for a in axes] + [a.after_without_ceil_mode for a in axes]
         attributes |= {"auto_pad": None, "ceil_mode": None, "pads": pads}
     return g.AveragePool(x, **attributes)
-
-
-def _pads_with_overhang(g: Lifter, window: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """Unlike AveragePool, the kernel counts what a last window has beyond the padding.
-
-    These pads give the same windows without ceil_mode: none may start behind the input.
-    """
-    rank, pads = len(window), unpack_ints(g.attribute("pads", b""))
-    if not pads or g.attribute("auto_pad") == "VALID":
-        pads = (0,) * 2 * rank
-    if len(pads) != 2 * rank:
-        raise NotExpressibleError("its window is malformed")
-    ends = zip(pads[rank:], strides, window, strict=True)
-    return [*pads[:rank], *(min(pad + stride, size) - 1 for pad, stride, size in ends)]
 
 
 def reduce_mean(g: Lifter, x: str) -> str:
@@ -149,29 +125,11 @@ def reduce_mean(g: Lifter, x: str) -> str:
 
 
 def concat(g: Lifter, y_scale: str, y_zero: str, *inputs: str) -> str:
-    if len(inputs) % 3:
-        raise NotExpressibleError("its inputs do not come in threes")
-    parts = [
-        to_float(g, x, scale, zero)
-        for x, scale, zero in zip(*(inputs[at::3] for at in range(3)), strict=True)
-    ]
-    return to_integer(g, g.Concat(*parts, axis=g.attribute("axis")), y_scale, y_zero)
+    return to_integer(g, g.Concat(*_floats(g, inputs), axis=g.attribute("axis")), y_scale, y_zero)
 
 
-def where(
-    g: Lifter,
-    condition: str,
-    a: str,
-    a_scale: str,
-    a_zero: str,
-    b: str,
-    b_scale: str,
-    b_zero: str,
-    y_scale: str,
-    y_zero: str,
-) -> str:
-    chosen = g.Where(condition, to_float(g, a, a_scale, a_zero), to_float(g, b, b_scale, b_zero))
-    return to_integer(g, chosen, y_scale, y_zero)
+def where(g: Lifter, condition: str, *inputs: str) -> str:
+    return in_float(lambda g, a, b: g.Where(condition, a, b))(g, *inputs)
 
 
 def conv(g: Lifter, x: str, *others: str) -> str:

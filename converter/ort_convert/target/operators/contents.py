@@ -1,4 +1,4 @@
-"""What is known of the contents of one graph's values."""
+"""The contents of the small tensors that shape inference reads: axes, sizes and scales."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -8,14 +8,16 @@ from ort_convert.graph.elements import BOOL, INT32, INT64
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams.payloads import length_of, read_all
 from ort_convert.graph.value_types import Dimension
-from ort_convert.target.operators.inference import SMALL_CONSTANT
 
 Integers = tuple[Dimension, ...]
+SMALL_CONSTANT = 1024  # The most bytes that inference reads of a constant.
 MAX_INTEGERS = 64
 INTEGER_CODES = {INT64: "q", INT32: "i", BOOL: "B"}
 
 
 class KnownContents:
+    """The constants of one graph, and the integers that its nodes are proved to compute."""
+
     def __init__(self, computed: dict[str, Integers]) -> None:
         self.computed = computed
         self.constants: dict[str, Tensor] = {}
@@ -28,11 +30,9 @@ class KnownContents:
                 self.computed[name] = outer.computed[name]
 
     def small(self, name: str) -> Tensor | None:
-        """A constant that inference may read, in a form that is equal for equal values."""
+        """Return a small constant without its name, so that equal values compare equal."""
         tensor = self.constants.get(name)
-        if tensor is None:
-            return None
-        if length_of(tensor.payload) > SMALL_CONSTANT or tensor.strings:
+        if tensor is None or length_of(tensor.payload) > SMALL_CONSTANT or tensor.strings:
             return None
         if tensor.name or not isinstance(tensor.payload, bytes):
             tensor = Tensor("", tensor.element, tensor.dims, read_all(tensor.payload))
