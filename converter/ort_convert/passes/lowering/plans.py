@@ -126,7 +126,15 @@ class NodePlanner:
     def _body_to_inline(
         self, schema: Schema, node: TypedNode, signature: Signature
     ) -> Function | None:
-        if not self._should_inline(schema, node.operation, signature):
+        standard = schema.standard
+        if standard and not (standard.has_function or standard.has_context_dependent_function):
+            return None
+        if self.target.allow_unsupported:
+            # Another provider may well have a kernel for the types that the CPU lacks.
+            kernels = operator_version(schema.domain, schema.name, schema.since_version).kernels
+            if any(kernel.releases & self.target.release for kernel in kernels):
+                return None
+        elif self.has_kernel(node.operation, signature):
             return None
         opset = self.opset(schema.domain)
         body = operator_body(schema, node, opset)
@@ -153,16 +161,6 @@ class NodePlanner:
             # Only the targeted release is too old for it, which the check of support will say.
             return as_stored(operation, newest)
         return self._completed[operation]
-
-    def _should_inline(self, schema: Schema, operation: Operation, signature: Signature) -> bool:
-        standard = schema.standard
-        if standard and not (standard.has_function or standard.has_context_dependent_function):
-            return False
-        if self.target.allow_unsupported:
-            # Another provider may well have a kernel for the types that the CPU lacks.
-            kernels = operator_version(schema.domain, schema.name, schema.since_version).kernels
-            return not any(kernel.releases & self.target.release for kernel in kernels)
-        return not self.has_kernel(operation, signature)
 
     def _plan_without_schema(self, node: TypedNode) -> NodePlan:
         operation, domain = node.operation, node.operation.domain

@@ -1,7 +1,6 @@
 """The nodes that a session makes at load when it replays a file's saved fusions."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ort_convert.graph.model import Graph, Node, Operation, SavedOptimization
 from ort_convert.graph.value_types import shape_of
@@ -11,32 +10,21 @@ from ort_convert.target.operators.saved_fusions import fused_nodes, produced_ope
 CHANNELS_LAST = {"QLinearConv": "QLinearConv", "MaxPool": "NhwcMaxPool"}
 
 
-class ReplayedNode(NamedTuple):
-    node: Node  # It has only the values that can be told from the fused nodes.
-    is_moved: bool  # Whether the NHWC pass, which follows at the default level, replaces it.
+def replayed_nodes(graph: Graph, opset: int) -> dict[Node, bool]:
+    """Say of each node whether the NHWC pass, which follows at the default level, replaces it.
 
-
-def replayed_nodes(graph: Graph, opset: int) -> list[ReplayedNode]:
+    A node has only those of its values that can be told from the fused nodes.
+    """
     made = [node for saved, nodes in fused_nodes(graph) for node in _made_by(saved, nodes)]
     # The NHWC pass moves each convolution of known rank, and a pooling that directly follows one.
     # How much further it goes depends on its estimate of the cost.
-    moved = {
-        node
-        for node in made
-        if node.operation.label == "QLinearConv"
-        and node.inputs
-        and shape_of(graph.types.get(node.inputs[0])) is not None
-    }
+    convs = (node for node in made if node.operation.label == "QLinearConv" and node.inputs)
+    moved = {node for node in convs if shape_of(graph.types.get(node.inputs[0])) is not None}
     results = {name for node in moved for name in node.outputs}
-    moved |= {
-        node
-        for node in made
-        if node.operation.label == "MaxPool"
-        and results.intersection(node.inputs)
-        and not any(node.outputs[1:])
-    }
+    pools = (node for node in made if node.operation.label == "MaxPool")
+    moved |= {n for n in pools if results.intersection(n.inputs) and not any(n.outputs[1:])}
     made += [new for node in made if node in moved for new in _with_channels_last(node, opset)]
-    return [ReplayedNode(node, node in moved) for node in made]
+    return {node: node in moved for node in made}
 
 
 def _with_channels_last(node: Node, opset: int) -> Iterator[Node]:

@@ -42,7 +42,7 @@ def needs_of(model: Model) -> set[KernelNeed]:
     needs = set()
     for graph in all_graphs(model.graph):
         needs |= {need_of(node, graph, NeededWhen.ALWAYS) for node in graph.nodes}
-        for node, is_moved in replayed_nodes(graph, model.opsets.get("", 0)):
+        for node, is_moved in replayed_nodes(graph, model.opsets.get("", 0)).items():
             when = NeededWhen.REPLAYED_WITHOUT_NHWC if is_moved else NeededWhen.REPLAYED
             needs.add(need_of(node, graph, when))
     return needs

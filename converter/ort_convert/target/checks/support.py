@@ -113,7 +113,7 @@ def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
         yield ReleaseNeed(
             releases, f"lacks format version {model.format_version}", "Convert it again"
         )
-    elements, runnable, lacking = set(), set[object](), set[Node]()
+    runnable, lacking = set[object](), set[Node]()
     constants: dict[str, Tensor] = {}
     for graph, place, _ in placed_graphs(model.graph):
         constants |= {tensor.name: tensor for tensor in graph.initializers}
@@ -123,8 +123,8 @@ def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
             lack = f"cannot replay the saved fusion {quote(record.action)}"
             remedy = "Run `strip`, then `to-ort` with -o, to drop it"
             yield ReleaseNeed(replaying_releases(record), lack, remedy, place)
-        elements |= elements_in(graph)
-    for name in map(element_name, sorted(elements)):
+
+    for name in map(element_name, sorted(elements_in(model))):
         lack = f"lacks the element type {name}"
         yield ReleaseNeed(releases_with_element(name), lack, "Export with another type")
 
@@ -152,9 +152,8 @@ def _kernel_needs(
             lack, remedy = _missing_kernel(node, signature, model, target)
             widened = _releases(node, signature.widened(), model, target) & target.release
             lacks_casts = bool(widened) and not place
-            yield ReleaseNeed(
-                releases, lack, remedy, node_place(place, node), lacks_casts=lacks_casts
-            )
+            where = node_place(place, node)
+            yield ReleaseNeed(releases, lack, remedy, where, lacks_casts=lacks_casts)
 
 
 def _fault_needs(

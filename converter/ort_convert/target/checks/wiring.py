@@ -20,7 +20,7 @@ from ort_convert.graph.model import (
     TypeArguments,
 )
 from ort_convert.graph.value_types import innermost
-from ort_convert.graph.walk import captured_names
+from ort_convert.graph.walk import all_graphs, captured_names
 from ort_convert.target.operators.catalogue import Schema, find_schema
 from ort_convert.target.operators.releases import NEWEST_RELEASE, Releases
 from ort_convert.target.operators.signatures import resolver_entry
@@ -45,19 +45,19 @@ def wire(model: Model, release: Releases = NEWEST_RELEASE) -> OrtModel:
     # Stored entries also serve saved optimisations, and constraints that we do not know.
     stored = model.resolver if isinstance(model, OrtModel) else {}
     wired.resolver = stored | {k: stored.get(k, {}) | entry for k, entry in wiring.resolver.items()}
-    has_float8 = max(wiring.elements, default=0) >= FIRST_FLOAT8
+    has_float8 = any(e >= FIRST_FLOAT8 for e in elements_in(model))
     wired.format_version = FLOAT8_VERSION if has_float8 else OLDEST_MOBILE_VERSION
     return wired
 
 
 class _Wiring:
-    """Wires graphs, and gathers what the model has to say about them."""
+    """Wires the graphs of one model, and gathers its kernel type resolver."""
 
     def __init__(self, opsets: dict[str, int], release: Releases) -> None:
         self.opsets = opsets
         self.release = release
         self.resolver: Resolver = {}
-        self.elements: set[int] = set()
+
         self._counts: dict[tuple[Operation, int], tuple[int, ...]] = {}
         # What the source shares stays shared, and so is written once.
         self._operations: dict[Operation, Operation] = {}
@@ -78,7 +78,7 @@ class _Wiring:
         graph.max_node_index = next(numbers)
         graph.has_empty_name = any("" in node.inputs or "" in node.outputs for node in graph.nodes)
         graph.input_edges, graph.output_edges = derive_edges(graph)
-        self.elements |= elements_in(graph)
+
         return graph
 
     def _node(self, source: Node, number: int) -> OrtNode:
@@ -117,8 +117,9 @@ class _Wiring:
         return self._operations[operation]
 
 
-def elements_in(graph: Graph) -> set[int]:
-    return {element_of(innermost(found)) for found in set(graph.types.values())} - {0}
+def elements_in(model: Model) -> set[int]:
+    types = {found for graph in all_graphs(model.graph) for found in graph.types.values()}
+    return {element_of(innermost(found)) for found in types} - {0}
 
 
 def schema_of(operation: Operation, release: Releases = NEWEST_RELEASE) -> Schema | None:

@@ -86,19 +86,19 @@ _ROWS = (
 )
 
 
-TRAITS: dict[str, Trait] = {}
+TRAITS: dict[str, int] = {}  # Plain bits, since arithmetic on a Flag is slow.
 for _traits, _row in _ROWS:
     for _label in labels_in(_row):
-        TRAITS[_label] = TRAITS.get(_label, _traits) | _traits
+        TRAITS[_label] = TRAITS.get(_label, 0) | _traits.value
 
 
 def has(label: str, trait: Trait) -> bool:
-    return label in TRAITS and trait in TRAITS[label]
+    return TRAITS.get(label, 0) & trait._value_ == trait._value_
 
 
 def labels_with(traits: Trait) -> tuple[str, ...]:
     """The operators that have any of these traits."""
-    return tuple(label for label, own in TRAITS.items() if own & traits)
+    return tuple(label for label, own in TRAITS.items() if own & traits.value)
 
 
 def op_types_with(traits: Trait) -> frozenset[str]:

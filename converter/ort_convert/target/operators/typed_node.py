@@ -90,7 +90,7 @@ def element_of(value_type: ValueType | None) -> int:
     return value_type.element if isinstance(value_type, TensorType) else 0
 
 
-def fixed_sizes(shape: Shape) -> list[int] | None:
+def fixed_sizes(shape: Sequence[Dimension] | None) -> list[int] | None:
     """Return None unless the rank and every size are known."""
     sizes = [size for size in shape or () if isinstance(size, int)]
     return sizes if shape is not None and len(sizes) == len(shape) else None

@@ -54,12 +54,11 @@ class OfferedNode(TypedNode):
     def get(self, attribute: str, default: Any = None) -> Any:
         """An attribute of another kind than the default counts as absent."""
         value = self.operation.get(attribute)
-        return value if isinstance(value, type(default)) else default
+        return value if default is None or isinstance(value, type(default)) else default
 
     def shape(self, slot: int = 0) -> tuple[Dimension, ...]:
-        shape = self.values.shape(name := self.port(slot).name)
-        if shape is None:
-            raise RefusedError("an input has an unknown rank", name, "shape")
+        if (shape := super().shape(slot)) is None:
+            raise RefusedError("an input has an unknown rank", self.port(slot).name, "shape")
         return shape
 
     def fixed(self, slot: int = 0, axes: slice = slice(None)) -> list[int]:

@@ -299,7 +299,7 @@ def _shape(node: OfferedNode) -> None:
 
 def _network_shape(node: OfferedNode) -> None:
     node.need_attribute("start", 0)
-    need(node.operation.get("end") is None, "it must have no end")
+    need(node.get("end") is None, "it must have no end")
 
 
 def _slice(node: OfferedNode) -> None:

@@ -94,6 +94,31 @@ def _einsum(node: SymbolicNode) -> Shape:
     return tuple(size for c in result for size in (batch if c == "." else (letters[c],)))
 
 
+def _by_heads(node: SymbolicNode, index: int, rank: int, attribute: str) -> Dims:
+    shape = node.shape(index, rank)
+    if rank == 4:
+        return shape
+    batch, length, width = shape
+    return batch, node.get(attribute), length, node.sizes.floor_divide(width, node.get(attribute))
+
+
+def _attention(node: SymbolicNode) -> list[Shape]:
+    """onnx's own inference takes the open sizes of this operator for 0."""
+    sizes, rank = node.sizes, max(len(node.shape(i)) for i in range(3) if node.has_rank(i))
+    batch, heads, length, width = _by_heads(node, 0, rank, "q_num_heads")
+    _, shared, total, _ = _by_heads(node, 1, rank, "kv_num_heads")
+    *_, value_width = _by_heads(node, 2, rank, "kv_num_heads")
+    if node.has(4):
+        total = sizes.add(node.shape(4, rank=4)[2], total)
+    joined = (batch, length, sizes.multiply(heads, value_width))
+    return [
+        (batch, heads, length, value_width) if rank == 4 else joined,
+        (batch, shared, total, width),
+        (batch, shared, total, value_width),
+        (batch, heads, length, total),
+    ]
+
+
 UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh Elu "
     "Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not "
@@ -113,6 +138,7 @@ SHAPE_KEEPING = (
 RULES: dict[str, ShapeRule] = {
     f"{UNARY} {SHAPE_KEEPING}": like_input,
     f"{BROADCASTING} PRelu": elementwise,
+    "Attention": _attention,
     "BatchNormalization": lambda node: [node.shape(0), *[shape_of(node.inputs[3])] * 2],
     "Dropout": lambda node: [node.shape(0)] * 2,
     "DynamicQuantizeLinear": lambda node: [shape_of(node.inputs[0]), (), ()],

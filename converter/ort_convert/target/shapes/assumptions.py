@@ -101,4 +101,5 @@ def one_of(left: ValueType, right: ValueType) -> ValueType:
 def drop_assumptions(graphs: Iterable[Graph]) -> None:
     for graph in graphs:
         for types in (graph.types, graph.inner_types):
-            types.update({name: proved(t) for name, t in types.items() if has_assumption(t)})
+            if any(map(has_assumption, set(types.values()))):  # Most graphs have none.
+                types.update({name: proved(found) for name, found in types.items()})

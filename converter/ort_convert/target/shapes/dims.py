@@ -1,19 +1,18 @@
 """Operations on a shape of known rank. Each raises LookupError where it has no answer."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from ort_convert.graph.value_types import Dimension
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 Dims = tuple[Dimension, ...]
 EXACT_IN_FLOAT = 2**24  # Some kernels compute sizes in float32.
 
 
 def fixed(values: Sequence[Dimension]) -> Sequence[int]:
-    for value in values:
-        if not isinstance(value, int):
-            raise LookupError
-    return cast("Sequence[int]", values)
+    if (sizes := fixed_sizes(values)) is None:
+        raise LookupError
+    return sizes
 
 
 def axis_in(axis: int, rank: int) -> int:

@@ -30,13 +30,11 @@ from ort_convert.target.operators.releases import Releases
 from ort_convert.target.operators.typed_node import TypedNode, Types
 from ort_convert.target.shapes import (
     arithmetic,
-    attention,
     layout,
     open_ranks,
     reductions,
     runtime_operators,
     sequences,
-    signals,
     windows,
 )
 from ort_convert.target.shapes.assumptions import (
@@ -56,7 +54,7 @@ from ort_convert.target.shapes.symbolic_node import NOT_KNOWN, SymbolicNode
 from ort_convert.target.shapes.symbols import without_symbols
 from ort_convert.target.shapes.trusted import TRUSTED
 
-FAMILIES = arithmetic, attention, layout, reductions, runtime_operators, sequences, signals, windows
+FAMILIES = arithmetic, layout, reductions, runtime_operators, sequences, windows
 RULES = by_label({row: rule for family in FAMILIES for row, rule in family.RULES.items()})
 INTEGER_RULES = by_label(INTEGER_ROWS)
 # Where the rule for one of these has an answer, onnx can find no fault in the shapes.

@@ -1,4 +1,4 @@
-"""Shape rules for operators on images and signals: convolutions, pools and resizing."""
+"""Shape rules for images and signals: convolutions, pools, resizing and Fourier transforms."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,11 +13,9 @@ from ort_convert.target.operators.windows import (
     pads_to_same,
     window_axes,
 )
-from ort_convert.target.shapes.dims import EXACT_IN_FLOAT, Dims, fixed, replaced
+from ort_convert.target.shapes.dims import EXACT_IN_FLOAT, Dims, axis_in, fixed, replaced
 from ort_convert.target.shapes.sizes import SizeAlgebra
 from ort_convert.target.shapes.symbolic_node import ShapeRule, SymbolicNode
-
-AFTER_CHANNELS = slice(2, None)
 
 
 def _axes(node: SymbolicNode, space: Sequence[Dimension], kernel: Dims) -> list[WindowAxis]:
@@ -61,15 +59,12 @@ def _filters(node: SymbolicNode, index: int) -> Dims:
     return node.shape(index, rank=len(kernel) + 2 if kernel else len(node.shape(0)))
 
 
-def conv(
-    node: SymbolicNode,
-    weights: int = 1,
-    channels_last: bool = False,
-    kernel_axes: slice = AFTER_CHANNELS,
-) -> Shape:
+def conv(node: SymbolicNode, weights: int = 1, channels_last: bool = False) -> Shape:
     is_last = channels_last or bool(node.get("channels_last"))
     filters = _filters(node, weights)
-    kernel = node.ints("kernel_shape") or filters[kernel_axes]
+    # Only NhwcConv has the channels of its weights last too.
+    taps = filters[1:-1] if node.operation.op_type == "NhwcConv" else filters[2:]
+    kernel = node.ints("kernel_shape") or taps
     batch, _, space = _split_image(node.shape(0, len(filters)), is_last)
     if fixed_sizes(kernel) is None:
         return _image(batch, filters[0], [None] * len(space), is_last)
@@ -172,13 +167,42 @@ def _scaled(sizes: SizeAlgebra, size: Dimension, scale: float) -> Dimension:
     return sizes.opaque("scale", size, scale)
 
 
+def _bins(node: SymbolicNode, length: Dimension) -> Dimension:
+    sizes = node.sizes
+    return sizes.add(sizes.floor_divide(length, 2), 1) if node.flag("onesided") else length
+
+
+def _dft(node: SymbolicNode) -> Shape:
+    shape = node.shape(0)
+    if len(shape) < 3:
+        raise LookupError  # Some releases take two axes for a real signal, and add a third.
+    axis = node.number(2) if node.has(2) else node.get("axis", -2)
+    if not isinstance(axis, int) or (node.get("inverse") and node.get("onesided")):
+        return (None,) * len(shape)
+    axis = axis_in(axis, len(shape))
+    length = node.number(1) if node.has(1) else shape[axis]
+    return replaced((*shape[:-1], 2), axis, _bins(node, length) if axis < len(shape) - 1 else None)
+
+
+def _stft(node: SymbolicNode) -> Shape:
+    batch, length = node.shape(0)[:2] if node.has_rank(0) else (None, None)
+    window = (*node.ends(2).first, None)[0] if node.has(2) else node.number(3)
+    step, frames = node.number(1), None
+    if isinstance(length, int) and length < EXACT_IN_FLOAT and isinstance(step, int) and step > 0:
+        room = node.sizes.subtract(length, window)
+        frames = node.sizes.add(node.sizes.floor_divide(room, step), 1)
+    return batch, frames, _bins(node, window), 2
+
+
 RULES: dict[str, ShapeRule] = {
     "AveragePool LpPool MaxPool": pool,
     "Col2Im": _columns_to_image,
     "Conv ConvInteger": conv,
     "ConvTranspose": _conv_transpose,
+    "DFT": _dft,
     "GlobalAveragePool GlobalLpPool GlobalMaxPool": global_pool,
     "MaxUnpool": _max_unpool,
     "QLinearConv": lambda node: conv(node, weights=3),
     "Resize Upsample": _resize,
+    "STFT": _stft,
 }
