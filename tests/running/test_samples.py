@@ -136,3 +136,9 @@ def test_a_generator_can_be_read_again_in_any_order():
 def test_a_wrong_item_of_an_iterable_is_named_at_once(sample, cause):
     with pytest.raises(ConvertError, match=f"^sample 1: .*{cause}"):
         samples_of([{"x": X, "ids": IDS}, sample])
+
+
+@pytest.mark.parametrize("inputs", ["", []])
+def test_an_empty_path_or_list_is_not_judged(inputs):
+    result = against(unary("y = Neg(x)"), unary("y = Neg(x)"), inputs=inputs)
+    assert "holds no" in result.unjudged[0]

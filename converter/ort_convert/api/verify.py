@@ -211,14 +211,15 @@ def diff(a: StrPath, b: StrPath) -> tuple[Difference, ...]:
             first, second = left.source, right.source
             if left.lacks_traces or right.lacks_traces:
                 first, second = without_traces(first)[0], without_traces(second)[0]
-            return tuple(compare(first, second, left.is_external or right.is_external))
+            is_external = left.has_external_data or right.has_external_data
+            return tuple(compare(first, second, is_external))
     except ChangedTensorError as error:
         return (Difference(error.place, error.cause),)
 
 
 class _DiffSide(NamedTuple):
     source: Source
-    is_external: bool  # Whether it has external data.
+    has_external_data: bool
     lacks_traces: bool
 
 
@@ -232,7 +233,7 @@ def _as_onnx(path: StrPath) -> Iterator[_DiffSide]:
         with naming(path):
             if identify(source) == "ort":
                 scratch = Path(stack.enter_context(TemporaryDirectory()))
-                # A name that no side file is likely to have.
+                # The folder's random name is one that no side file is likely to have.
                 restored = to_onnx(path, scratch / f"{scratch.name}.onnx")
                 source = stack.enter_context(open_source(restored.destination))
                 traces = restored.traces_left_out

@@ -94,7 +94,7 @@ def run(arguments: Namespace) -> int:
 
 @contextmanager
 def leaving_at_once() -> Iterator[None]:
-    """After a signal and the clean-up. An orderly exit would wait for the runtime's last kernel."""
+    """Exit as soon as a signal's clean-up is done. Python would wait for the running kernel."""
     from ort_convert.running.session import is_busy
 
     try:

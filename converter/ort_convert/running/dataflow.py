@@ -9,7 +9,7 @@ from ort_convert.graph.model import Function, FunctionKey, Graph, Model, Node, O
 from ort_convert.graph.walk import all_graphs, names_read, sorted_nodes
 from ort_convert.target.operators.traits import Trait, op_types_with
 
-# Per operator, the operands whose values set the size of its output or the number of its rounds.
+# The values of these operands set the size of an operator's output, or the number of its rounds.
 WORK_OPERANDS = {
     **dict.fromkeys(("ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
     **dict.fromkeys(("Expand", "Tile", "Pad", "OneHot", "Upsample", "CenterCropPad"), (1,)),
@@ -24,7 +24,7 @@ DIVISORS = {"Div": (1,), "Mod": (1,)}
 # These operands tell a recurrent layer how much to read, and fused attention how full its cache is.
 LENGTH_OPERANDS = {**dict.fromkeys(("GRU", "LSTM", "RNN"), (4,)), "ReverseSequence": (1,)}
 CACHE_LENGTH_OPERANDS = {"GroupQueryAttention": (5, 6)}
-# Per operator, how many leading operands lend their values to the output. The rest shape it.
+# Only so many leading operands lend their values to an operator's output. The rest give its shape.
 SHAPE_READERS = {"Shape": 0, "Size": 0}
 SHAPERS = {
     **SHAPE_READERS,
@@ -175,5 +175,5 @@ def _flows(
     for body in bodies:
         yield from zip(reversed(body.inputs), reversed(node.inputs), strict=False)
         yield from zip(reversed(node.outputs), reversed(body.outputs), strict=False)
-        # What one round returns, the next one reads.
+        # Each round of a loop reads what the round before has returned.
         yield from zip(body.inputs[operation.label == "Loop" :], body.outputs, strict=False)

@@ -59,10 +59,11 @@ class InputSets:
         self.varied: set[str] = set()  # The made-up inputs that have had other than safe values.
         self.refusal = ""  # Why there is no set, if there is none.
         if not samples.all:
-            self.refusal = f"{samples.path} holds no .npz file or test_data_set_*."
+            of_folder = f"{samples.path} holds no .npz file or test_data_set_*."
+            self.refusal = of_folder if samples.path else "The iterable holds no samples."
         elif not samples.is_single:
             self.held.append(self._of_sample(samples.all[0], self.given))
-        elif samples.path and not self.given and self.made_up:
+        elif samples.path is not None and not self.given and self.made_up:
             self.refusal = f"{samples.path} holds no arrays."
         else:
             search = _InputSearch(model, self.given, session)

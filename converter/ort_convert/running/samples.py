@@ -50,7 +50,7 @@ class Samples:
         self.notes: dict[str, None] = {}  # What was changed or left out, each said once.
         self._types = {name: graph.types.get(name) for name in graph.inputs}
         self._needed = missing_inputs(graph, {})
-        self.path = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+        self.path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
         self.is_single = True
         if isinstance(given, Mapping | None):
             self.all = [Sample("given", "", partial(self._fitted, given or {}))]

@@ -134,7 +134,7 @@ def summarize(source: Source, options: Options) -> Summary:
             work = _check_and_count(model, diagnosis, sizing)
             diagnosis.errors += source_map.external_errors
     except ConvertError as error:
-        if sizing and type(error) is ConvertError:  # A fault of the model has a subclass.
+        if sizing and type(error) is ConvertError:  # Wrong sizes are the caller's fault.
             raise
         return Summary(byte_count=source.size, format=kind, proto_parse_error=str(error))
     if sizing and (wrong_sizes := [e for e in diagnosis.errors if type(e) is ConvertError]):

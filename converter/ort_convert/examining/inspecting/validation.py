@@ -123,7 +123,7 @@ def _harmless_faults(source: Model, lowered: Model) -> Iterator[str]:
 def check_ort(
     source: Source, file: OrtFile, target: Target, diagnosis: Diagnosis, reads_weights: bool = True
 ) -> None:
-    """A file may be meant for another provider, so a missing kernel is a problem only if asked."""
+    """A file may be meant for another provider, so only a named release must have its kernels."""
     model, report = file.model, diagnosis.errors.append
     report_progress("checking", 0)
     check_graph(model, report)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ort_convert.running.session import Session, Values, require
 
-Loader = Callable[..., Session]  # It makes a new session of one model, and can be pickled.
+Loader = Callable[..., Session]  # A loader makes a new session of one model, and can be pickled.
 # The child gets our own search path: with -m, a user's random.py in the working folder would run.
 START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _main; _main()"
 

@@ -41,7 +41,7 @@ def _root(source: Source) -> RawMessage:
 
 class _FieldComparer:
     def __init__(self, has_external_data: bool) -> None:
-        self._has_external_data = has_external_data  # With it, equal bytes may hide a change.
+        self._has_external_data = has_external_data  # Side files can differ under equal bytes.
 
     def messages(
         self, left: RawMessage, right: RawMessage, place: str, prefix: str, depth: int
@@ -117,7 +117,8 @@ def _only_in(is_first: bool, path: str) -> Difference:
 
 
 def _scalars(left: list[Any], right: list[Any], field: Any, path: str) -> Iterator[Difference]:
-    if left == right or (not is_repeated(field) and left[-1:] == right[-1:]):  # The last counts.
+    """Protobuf keeps only the last value of a field that is not repeated."""
+    if left == right or (not is_repeated(field) and left[-1:] == right[-1:]):
         return
     if not is_repeated(field):
         ours, theirs = [_show(side[-1]) if side else "absent" for side in (left, right)]

@@ -36,7 +36,7 @@ class _OutputResult(NamedTuple):
 
 
 class RoundingJudge:
-    """A `tolerance` of the user's takes the place of what rounding explains."""
+    """Holds each output to what rounding explains, or else to the user's `tolerance`."""
 
     def __init__(self, pair: ModelPair, tolerance: float | None) -> None:
         self._pair, self._tolerance = pair, tolerance
