@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import ort_convert
 from ort_convert.formats.onnx import fields
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.formats.ort.models import build_file
 from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.elements import BFLOAT16, ELEMENTS

@@ -5,22 +5,13 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from ort_convert import __version__
-from ort_convert.cli import (
-    diff,
-    inspect,
-    ops_config,
-    profile,
-    strip,
-    to_onnx,
-    to_ort,
-    validate,
-    verify,
-)
 from ort_convert.cli.output import run_command
 
-COMMANDS = (to_ort, to_onnx, verify, profile, diff, inspect, validate, ops_config, strip)
+# Each command has a module of its name, with HELP, add_arguments and run.
+COMMANDS = "to-ort to-onnx verify profile diff inspect validate ops-config strip"
 # A graph's objects all live until it is written, so collecting garbage would only cost time.
 GC_THRESHOLD = 4_000_000
 
@@ -35,12 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2].replace("_", "-")
+    names = COMMANDS.split()
+    # Setting up the commands that are not called would slow every start.
+    for name in argv[:1] if argv and argv[0] in names else names:
+        command = import_module(f"{__name__}.{name.replace('-', '_')}")
         subparser = subparsers.add_parser(name, help=command.HELP, description=command.HELP)
         subparser.set_defaults(command=command, usage_error=subparser.error)
-        if name in argv:  # Setting up the flags of all commands would slow every start.
-            command.add_arguments(subparser)
+        command.add_arguments(subparser)
     arguments = parser.parse_args(argv)
     return run_command(lambda: arguments.command.run(arguments))
 

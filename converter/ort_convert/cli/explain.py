@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ort_convert.cli.output import counted, size
+from ort_convert.cli.output import counted, size, with_remedy
 from ort_convert.cli.tables import Section
 from ort_convert.errors import quote
 
@@ -31,7 +31,7 @@ def sections(report: "Report", found: "Explanation") -> Iterator[Section]:
     for left in found.left[: MOST_ROWS // 2]:
         first = f"{counted(left.node_count, 'node')}, such as " * (left.node_count > 1)
         rows.append((left.rule, first + quote(left.first_node)))
-        rows.append(("", left.reason + f"; try {left.remedy}" * bool(left.remedy)))
+        rows.append(("", with_remedy(left.reason, left.remedy)))
     more = len(found.left) - MOST_ROWS // 2
     yield "Left as it was" + f" (--json lists {more:,} more)" * (more > 0), rows
 

@@ -1,12 +1,11 @@
 """ort-convert inspect"""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ort_convert.cli import options
-from ort_convert.cli.output import counted, say, show_json, size, write
+from ort_convert.cli.output import counted, say, show_json, size, with_remedy
 from ort_convert.cli.tables import Section, print_sections
 from ort_convert.errors import naming
 
@@ -36,7 +35,7 @@ def run(arguments: Namespace) -> int:
     keywords = options.keywords(arguments)
     with naming(arguments.model):
         if arguments.graph:
-            write(draw(arguments.model, **keywords), sys.stdout)
+            print(draw(arguments.model, **keywords), flush=True)
             return 0
         summary = inspect(arguments.model, **keywords)
     if arguments.json:
@@ -52,22 +51,17 @@ def run(arguments: Namespace) -> int:
 def _sections(name: str, s: "Summary") -> Iterator[Section]:
     from ort_convert.graph.value_types import describe_shape
 
-    form = (
-        f"ORT version {s.format_version}, weights aligned to {s.alignment}"
-        if s.alignment
-        else "ONNX"
-    )
+    form = f"ORT version {s.format_version}, weights aligned to {s.alignment}"
+    runs_on = f"ONNX Runtime {s.oldest_runtime} or later"
     facts = {
-        "format": f"{form}, IR version {s.ir_version}",
+        "format": f"{form if s.alignment else 'ONNX'}, IR version {s.ir_version}",
         "producer": f"{s.producer_name} {s.producer_version}".strip(),
         "description": s.model_doc_string,
         "opsets": ", ".join(f"{o.domain or 'ai.onnx'} {o.version}" for o in s.opset_import),
         "nodes": f"{s.graph_node_count:,}",
         "initializers": f"{s.initializer_count + s.sparse_initializer_count:,}",
         "functions": f"{s.functions_count or ''}",
-        "runs on": f"ONNX Runtime {s.oldest_runtime} or later"
-        if s.oldest_runtime
-        else "see `validate`",
+        "runs on": runs_on if s.oldest_runtime else "see `validate`",
     }
     yield name, [(key, value) for key, value in facts.items() if value]
     for title, values in (("Inputs", s.graph_inputs), ("Outputs", s.graph_outputs)):
@@ -78,16 +72,13 @@ def _sections(name: str, s: "Summary") -> Iterator[Section]:
     external = f", {size(s.external_bytes)} of it in side files" if s.external_bytes else ""
     rows: list[Sequence[str]] = [(k, size(n), f"{n / total:.1%}") for k, n in parts.items() if n]
     yield f"Size: {size(total)}{external}", rows
-    yield (
-        "Largest tensors",
-        [(t.name, t.type + describe_shape(t.shape), size(t.byte_count)) for t in s.largest_tensors],
-    )
+    largest = s.largest_tensors
+    rows = [(t.name, t.type + describe_shape(t.shape), size(t.byte_count)) for t in largest]
+    yield "Largest tensors", rows
     yield _costs(s)
     yield "Operators", [(operator, f"{count:,}") for operator, count in s.op_type_counts.items()]
-    yield (
-        "Subgraphs",
-        [(g.owner, f"depth {g.depth}", f"{g.node_count:,} nodes") for g in s.subgraphs],
-    )
+    rows = [(g.owner, f"depth {g.depth}", f"{g.node_count:,} nodes") for g in s.subgraphs]
+    yield "Subgraphs", rows
     yield "Metadata", list(s.model_metadata_props.items())
     if s.provider:
         yield from _provider_sections(s.provider, s.multiply_adds_exact)
@@ -120,17 +111,11 @@ def _provider_sections(p: "ProviderEstimate", is_exact: bool) -> Iterator[Sectio
         rough = "" if is_exact else ", with each open size as 1"
         rows.append(("multiply-adds", f"{p.multiply_add_share:.1%}{rough}"))
     yield f"Taken by {p.name} (an estimate: no device is asked)", rows
-    yield (
-        "Left to the CPU",
-        [
-            (
-                r.op_type,
-                counted(r.node_count, "node"),
-                r.reason + f"; try {r.remedy}" * bool(r.remedy),
-            )
-            for r in p.refusals
-        ],
-    )
+    rows = [
+        (r.op_type, counted(r.node_count, "node"), with_remedy(r.reason, r.remedy))
+        for r in p.refusals
+    ]
+    yield "Left to the CPU", rows
 
 
 def _share(part: int, whole: int) -> str:

@@ -1,11 +1,10 @@
 """ort-convert ops-config"""
 
-import sys
 from argparse import ArgumentParser, Namespace
 
 from ort_convert.cli import options
 from ort_convert.cli.destinations import destination
-from ort_convert.cli.output import say, show, write
+from ort_convert.cli.output import say, show
 
 HELP = "write the operator config for a reduced runtime build, or check models against one"
 
@@ -41,7 +40,7 @@ def run(arguments: Namespace) -> int:
                 check_distinct(path, [*model_files(arguments.paths), *map(Path, others)])
             staging.write(path, ".config", [result.config.encode()])
     elif not arguments.check:
-        write(result.config.rstrip("\n"), sys.stdout)
+        print(result.config.rstrip("\n"), flush=True)
     for warning in result.warnings:
         say(f"warning: {warning}")
     for lack in result.missing:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ort_convert.pipeline.options import FLAGS, LEVELS, Options
+from ort_convert.pipeline.options import FLAGS, Options
 
 if TYPE_CHECKING:
     from argparse import _ActionsContainer
@@ -47,8 +47,6 @@ def add_flags(parser: "_ActionsContainer", *names: str) -> None:
 def keywords(arguments: Namespace) -> dict[str, Any]:
     """The flags as keywords for the library, which picks the level if none was named."""
     given = {name: value for name, value in vars(arguments).items() if name in FLAGS}
-    if given.get("optimize", "cpu") not in LEVELS:
-        arguments.usage_error(f"--optimize takes {', '.join(LEVELS)}, not {given['optimize']!r}")
     if arguments.keep_float and not arguments.weights:
         arguments.usage_error("--keep-float goes with --weights")
     try:

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TextIO
+from typing import Any
 
 from ort_convert.errors import ConvertError, describe_error, printable
 from ort_convert.formats.storage.signals import unwinding_on_signals
@@ -12,19 +12,14 @@ from ort_convert.formats.storage.signals import unwinding_on_signals
 INTERRUPTED = 130
 
 
-def write(text: str, stream: TextIO) -> None:
-    """Print text as it is. It must hold nothing unescaped from a model."""
-    print(text, file=stream, flush=True)
-
-
 def show(line: str) -> None:
     """Print a result."""
-    write(printable(line), sys.stdout)
+    print(printable(line), flush=True)
 
 
 def say(line: str) -> None:
     """Print a message."""
-    write(printable(line), sys.stderr)
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def show_json(result: Any) -> None:
@@ -44,6 +39,10 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def with_remedy(text: str, remedy: str | None) -> str:
+    return f"{text}; try {remedy}" if remedy else text
 
 
 def run_command(run: Callable[[], int]) -> int:

@@ -1,7 +1,7 @@
 """ort-convert to-onnx"""
 
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 
 from ort_convert.cli.destinations import destination
@@ -26,12 +26,10 @@ def run(arguments: Namespace) -> int:
     from ort_convert.api.convert import to_onnx, unused_name
 
     model, output = Path(arguments.model), arguments.output
-    with naming(arguments.model), following_stages(), ExitStack() as stack:
-        path = None
-        if output:
-            # Only a file that the user has named is replaced.
-            name = unused_name(Path(output, model.name or "model")).name
-            path = stack.enter_context(destination(output, name))
+    # Only a file that the user has named is replaced, so in a folder the name must be unused.
+    name = unused_name(Path(output or "", model.name or "model")).name
+    chosen = destination(output, name) if output else nullcontext()
+    with naming(arguments.model), following_stages(), chosen as path:
         report = to_onnx(model, path, portable=arguments.portable, optimized=arguments.optimized)
     for warning in report.warnings:
         say(f"note: {warning}")

@@ -6,15 +6,14 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ort_convert.cli import options
 from ort_convert.cli.destinations import names_folder
 from ort_convert.cli.explain import sections
-from ort_convert.cli.output import counted, say, show, show_json, size
-from ort_convert.cli.progress import counting_models
+from ort_convert.cli.output import counted, say, show, show_json, size, with_remedy
+from ort_convert.cli.progress import following_stages, progress_bar
 from ort_convert.cli.tables import LONGEST_FLAGS, print_sections
 from ort_convert.pipeline.options import LEVELS, Options
 
@@ -111,10 +110,11 @@ def _convert(
 
         results = in_processes(convert, jobs, workers)
     reports = {}
-    with counting_models(len(jobs)) as advance, closing(results):
+    with progress_bar() if len(jobs) > 1 else following_stages() as bar, closing(results):
         for job, report in zip(jobs, results, strict=True):
-            advance()
             reports[job] = report
+            if bar and len(jobs) > 1:
+                bar(f"converted {len(reports)} of {len(jobs)}", len(reports) / len(jobs))
             for warning in report.warnings:
                 say(f"warning: {report.source}: {warning}")
             if report.error:
@@ -170,10 +170,9 @@ def _describe_provider(found: "ProviderEstimate") -> str:
     share = found.multiply_add_share
     nodes = f"{found.supported_node_count:,} of {counted(found.node_count, 'node')}"
     taken = nodes if share is None else f"{share:.0%} of the work ({nodes})"
-    remedies = (refusal.remedy for refusal in found.refusals if refusal.kind == "shape")
-    advice = "".join(f"; try {flags}" for flags in islice(filter(None, remedies), 1))
+    remedy = next((r.remedy for r in found.refusals if r.kind == "shape" and r.remedy), None)
     parts = counted(len(found.partitions), "partition")
-    return f"{found.name} takes {taken} in {parts}, by an estimate{advice}"
+    return with_remedy(f"{found.name} takes {taken} in {parts}, by an estimate", remedy)
 
 
 def _notes_on_supplements(reports: list["Report"]) -> Iterator[str]:

@@ -240,24 +240,13 @@ class OnnxModel(Model):
 class OrtNode(Node):
     __slots__ = ("implicit_inputs", "input_arg_counts", "number")
 
-    def __init__(
-        self,
-        operation: Operation,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        name: str = "",
-        index: int = 0,
-        *,
-        number: int,
-        input_arg_counts: tuple[int, ...] = (),
-        implicit_inputs: Sequence[str] = (),
-    ) -> None:
-        Node.__init__(self, operation, inputs, outputs, name, index)
+    def __init__(self, *args: Any, number: int) -> None:
+        Node.__init__(self, *args)
         self.number = (
             number  # Edges and saved fusions refer to the node by this. There may be gaps.
         )
-        self.input_arg_counts = input_arg_counts
-        self.implicit_inputs = implicit_inputs
+        self.input_arg_counts: tuple[int, ...] = ()
+        self.implicit_inputs: Sequence[str] = ()
 
 
 class Edge(NamedTuple):
@@ -296,16 +285,8 @@ class OrtGraph(Graph):
 
     nodes: list[OrtNode]  # type: ignore[assignment]  # Wiring also takes plain nodes put in here.
 
-    def __init__(
-        self,
-        nodes: Sequence[OrtNode] = (),
-        inputs: Sequence[str] = (),
-        outputs: Sequence[str] = (),
-        types: dict[str, ValueType] | None = None,
-        initializers: Sequence[Tensor] = (),
-        sparse_initializers: Sequence[SparseTensor] = (),
-    ) -> None:
-        super().__init__(nodes, inputs, outputs, types, initializers, sparse_initializers)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.has_empty_name = False  # Whether node_args lists "", which omitted values need.
         self.max_node_index = 0  # One beyond the highest number that a node has had.
         self.input_edges: Edges = {}

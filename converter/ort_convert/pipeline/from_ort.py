@@ -44,16 +44,15 @@ def from_ort(source: Source, options: Options, stack: ExitStack) -> Encoded:
             "or to fix sizes in. Run `to-onnx` on it first, and convert the result."
         )
     model, target = file.model, options.target()
-    traces = 0 if options.keep_traces else drop_traces(model)
     if supplement:
-        lowered = _checked(model, target)
-        encoded = _copied(source, supplement, lowered, options, traces, stack)
+        encoded = _copied(source, supplement, _checked(model, target), options, stack)
     else:
+        traces = 0 if options.keep_traces else drop_traces(model)
         warnings = repair(model, target)
         # The check reads the format version and the resolver, which wiring brings up to date.
         lowered = check_and_wire(wire(model, target.release), target, warnings)
         encoded = Encoded(build_file(lowered.model).pieces, lowered, node_count(model), 0, traces)
-    check_build(lowered.model, target, raise_error)
+    check_build(encoded.lowered.model, target, raise_error)
     return encoded
 
 
@@ -71,15 +70,11 @@ def _checked(model: OrtModel, target: Target) -> Lowered:
 
 
 def _copied(
-    source: Source,
-    supplement: Supplement,
-    lowered: Lowered,
-    options: Options,
-    traces_in_tables: int,
-    stack: ExitStack,
+    source: Source, supplement: Supplement, lowered: Lowered, options: Options, stack: ExitStack
 ) -> Encoded:
     """A file of ours as it is, less its traces, and less its supplement if that is not wanted."""
     model, traces = lowered.model, supplement.traces_left_out
+    traces_in_tables = 0 if options.keep_traces else drop_traces(model)
     supplement_bytes = source.size - supplement.position if options.supplement else 0
     pieces: list[Payload] = [FileRange(source, 0, supplement.position + supplement_bytes)]
     if options.supplement and not options.keep_traces:

@@ -7,15 +7,15 @@ from pathlib import Path
 from ort_convert.errors import InvalidModelError
 from ort_convert.formats.storage.atomic import check_distinct, staged
 from ort_convert.formats.storage.formats import identify
-from ort_convert.graph.streams.payloads import SIZE_LIMIT, Payload, length_of, total_length
-from ort_convert.graph.streams.progress import report_progress
+from ort_convert.graph.streams.payloads import SIZE_LIMIT, total_length
+from ort_convert.graph.streams.progress import with_progress
 from ort_convert.graph.streams.source import Source
 from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count
 from ort_convert.pipeline.finishing import Lowered
 from ort_convert.pipeline.options import Options
 from ort_convert.results import ProviderEstimate, Report
 from ort_convert.target.checks.limits import too_large
-from ort_convert.target.facts import PROVIDERS
+from ort_convert.target.target import Target
 
 
 def write_ort(
@@ -34,7 +34,7 @@ def write_ort(
         check_distinct(destination, [*encoded.side_files, *shared])
         if make_folder:
             destination.parent.mkdir(parents=True, exist_ok=True)
-        size = staging.write(destination, ".ort", _reporting(encoded.pieces))
+        size = staging.write(destination, ".ort", with_progress(encoded.pieces, "writing"))
     lowered = encoded.lowered
     return Report(
         source=str(source.path) if source.path else None,
@@ -52,7 +52,7 @@ def write_ort(
         nodes_after=node_count(lowered.model),
         optimizations=dict(lowered.optimizations),
         explanation=encoded.explanation,
-        provider=_estimate(lowered, options),
+        provider=_estimate(lowered, options.target()) if options.provider else None,
         weights=tuple(lowered.weights),
         side_files=tuple(dict.fromkeys(map(str, encoded.side_files))),
     )
@@ -74,17 +74,7 @@ def encode(source: Source, options: Options) -> Iterator[Encoded]:
     source.check_unchanged()
 
 
-def _estimate(lowered: Lowered, options: Options) -> ProviderEstimate | None:
-    if not (provider := PROVIDERS.get(options.provider or "")):
-        return None
+def _estimate(lowered: Lowered, target: Target) -> ProviderEstimate | None:
     from ort_convert.target.providers.estimate import estimate
 
-    return estimate(lowered.model, provider, options.target().release)
-
-
-def _reporting(pieces: list[Payload]) -> Iterator[Payload]:
-    size, written = total_length(pieces), 0
-    for piece in pieces:
-        report_progress("writing", written / size)
-        yield piece
-        written += length_of(piece)
+    return target.provider and estimate(lowered.model, target.provider, target.release)

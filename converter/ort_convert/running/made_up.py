@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_convert.errors import ConvertError, quote
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import ELEMENTS, STRING
 from ort_convert.graph.model import Graph
 from ort_convert.graph.value_types import SequenceType, TensorType, ValueType, shape_of

@@ -18,8 +18,7 @@ from google.protobuf.message import DecodeError
 from numpy.lib.npyio import NpzFile
 
 from ort_convert.errors import ConvertError, listed, naming, one_line, quote
-from ort_convert.formats.onnx.arrays import Array
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import Array, dtype_of
 from ort_convert.graph.elements import BFLOAT16, STRING
 from ort_convert.graph.model import Graph
 from ort_convert.graph.streams.source import StrPath

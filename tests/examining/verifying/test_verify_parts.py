@@ -6,7 +6,7 @@ import pytest
 import ort_convert
 from ort_convert.errors import UnsupportedModelError
 from ort_convert.examining.verifying.pair import ModelPair
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import INT4
 from tests.examining.verifying.support import against, unary, verdict
 from tests.support import RELEASE, floats, model, run, save, written_by_runtime

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import ort_convert
 from ort_convert.formats.onnx import numbers
 from ort_convert.formats.onnx.fields import varint
-from ort_convert.graph.streams.payloads import FileRange, NumberEncoding, joined, read_all
+from ort_convert.formats.onnx.numbers import NumberEncoding
+from ort_convert.graph.streams.payloads import FileRange, joined, read_all
 from ort_convert.graph.streams.source import Source
 from ort_convert.pipeline.to_onnx import decode
 from tests.support import linear, model, run, wire_field

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from ort_convert.errors import raise_error
-from ort_convert.formats.onnx.read_model import read_model
+from ort_convert.formats.onnx.read_model import ModelReader
 from ort_convert.graph.streams.source import Source
 from ort_convert.graph.value_types import shape_of
 from ort_convert.passes.lowering.plans import NodePlanner
@@ -16,7 +16,7 @@ from tests.support import session
 class Claims:
     def __init__(self, proto):
         self.proto = proto
-        source, _ = read_model(Source.of_bytes(proto.SerializeToString()), None)
+        source = ModelReader(Source.of_bytes(proto.SerializeToString())).model()
         planner = NodePlanner(source, Target())
         self.graph = resolve_graph(source.graph, planner, raise_error, is_sized=False)
         self.shapes = planner.shapes

@@ -44,10 +44,9 @@ def convert_all(
     checked = Options.of(options)
     jobs = plan_jobs([sources] if isinstance(sources, str | os.PathLike) else sources, output_dir)
     checked = for_jobs(checked, jobs)
+    results = (convert_one(job, checked) for job in jobs)
     if executor:
         results = _on_executor(executor, jobs, checked)
-    else:
-        results = (convert_one(job, checked) for job in jobs)
     reports = []
     with closing(results):
         for report in results:

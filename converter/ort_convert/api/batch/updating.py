@@ -12,7 +12,7 @@ from typing import Any
 
 from ort_convert.api.batch.jobs import Job
 from ort_convert.formats.storage.atomic import staged
-from ort_convert.formats.storage.links import real, side_name, side_path
+from ort_convert.formats.storage.links import real, relative, side_name, side_path
 from ort_convert.formats.storage.locks import locked
 from ort_convert.formats.storage.stamps import identity, is_settled, stamp
 from ort_convert.results import Report, StoredWeight
@@ -61,7 +61,7 @@ class Ledger:
         is_sure = all(map(is_settled, side_files, names, [self._began] * len(names)))
         fields = {k: value for k, value in asdict(report).items() if k not in PATHS + REMARKS}
         self._changes[self._key(destination)] = {
-            "source": self._relative(_as_named(source)),
+            "source": relative(_as_named(source), self._folder),
             "side_files": list(map(str, names)),
             "made_from": made_from if is_sure and identity(source) == self._sources[source] else "",
             "output": stamp(destination),
@@ -114,15 +114,10 @@ class Ledger:
 
     def _made_from(self, source: Path, side_files: list[Path]) -> str:
         inputs = list(map(identity, [source, *side_files]))
-        return _digest(self._settings, self._relative(_as_named(source)), inputs)
+        return _digest(self._settings, relative(_as_named(source), self._folder), inputs)
 
     def _key(self, destination: Path) -> str:
-        return self._relative(real(destination.parent) / destination.name)
-
-    def _relative(self, absolute: Path) -> str:
-        with suppress(ValueError):  # On Windows, a path on another drive has no relative form.
-            return os.path.relpath(absolute, self._folder)
-        return str(absolute)
+        return relative(real(destination.parent) / destination.name, self._folder)
 
 
 def _digest(*parts: object) -> str:

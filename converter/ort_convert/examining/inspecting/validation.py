@@ -10,8 +10,7 @@ from ort_convert.formats.ort.models import OLDEST_MOBILE_VERSION
 from ort_convert.formats.storage.formats import MODEL_SUFFIXES, identify
 from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.formats.storage.ort_file import OrtFile, check_not_cut_off, read_ort
-from ort_convert.formats.supplement.footer import read_footer
-from ort_convert.formats.supplement.restore import Supplement
+from ort_convert.formats.supplement.restore import open_supplement
 from ort_convert.graph.model import Model
 from ort_convert.graph.streams.payloads import SIZE_LIMIT
 from ort_convert.graph.streams.progress import report_progress
@@ -150,9 +149,7 @@ def check_ort(
             "the file, with -o, to renew it."
         )
     try:
-        if footer := read_footer(source):
-            Supplement(source, footer, reads_weights)
-        else:
+        if not open_supplement(source, reads_weights):
             check_not_cut_off(source, file)
     except ConvertError as error:
         report(error)

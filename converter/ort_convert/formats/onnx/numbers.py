@@ -2,15 +2,13 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ort_convert.formats.onnx.fields import malformed
 from ort_convert.graph.streams.payloads import (
-    FIXED,
-    SIGNED_VARINT,
     FileRange,
-    NumberEncoding,
     Payload,
     Stream,
     chunks_of,
@@ -22,6 +20,18 @@ from ort_convert.graph.streams.payloads import (
 CHUNK_SIZE = 1 << 17  # Converting a chunk takes up to 200 times its size in memory.
 LONGEST_VARINT = 10
 CONTINUING = bytes(range(128, 256))  # All but the last byte of a varint.
+
+
+class NumberEncoding(NamedTuple):
+    """How a protobuf field encodes numbers that the ORT format holds at a fixed width."""
+
+    width: int = 1
+    varint: int = 0  # One of the three constants below.
+    tag: int = 0  # The byte before each element, in a field that is not packed.
+
+
+FIXED, UNSIGNED_VARINT, SIGNED_VARINT = range(3)
+VERBATIM = NumberEncoding()
 
 
 def pack_ints(values: Sequence[int]) -> bytes:
@@ -42,8 +52,6 @@ def unpack_floats(data: bytes) -> tuple[float, ...]:
 
 class Varints(Stream):
     """A packed field of varints, read as fixed-width elements."""
-
-    __slots__ = ("encoded", "encoding", "is_bool")
 
     def __init__(
         self, encoded: FileRange, count: int, encoding: NumberEncoding, is_bool: bool

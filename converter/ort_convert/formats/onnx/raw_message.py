@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import FieldDescriptor
 
@@ -12,30 +11,24 @@ from ort_convert.formats.onnx.read_tensors import TensorReader
 from ort_convert.formats.onnx.tags import tag_of
 from ort_convert.graph.model import TEXT_ERRORS
 from ort_convert.graph.streams.payloads import FileRange
-from ort_convert.graph.streams.source import Source
 
 UNKNOWN = 0  # No field has this number, so it collects those that the schema lacks.
 
 
-@dataclass(frozen=True)
-class RawMessage:
+class RawMessage(NamedTuple):
     """A message in a file. Protobuf merges several spans into one."""
 
     tensors: TensorReader
     spans: list[Span]
     descriptor: Any
 
-    @property
-    def source(self) -> Source:
-        return self.tensors.source
-
     def chunks(self, spans: Sequence[Span]) -> Iterator[bytes]:
         for start, end in spans:
-            yield from FileRange(self.source, start, end - start).chunks()
+            yield from FileRange(self.tensors.source, start, end - start).chunks()
 
     def by_number(self) -> dict[int, list[Span]]:
         found = defaultdict(list)
-        for tag, whole, start, end in fields(self.source, self.spans):
+        for tag, whole, start, end in fields(self.tensors.source, self.spans):
             field = self.descriptor.fields_by_number.get(tag >> 3)
             is_packed = field and is_repeated(field) and tag & 7 == DELIMITED
             if is_packed or (field and tag == tag_of(field)):
@@ -55,7 +48,7 @@ class RawMessage:
 
     def scalars(self, spans: list[Span], field: Any) -> list[Any]:
         """Strings as text, integers as such, and floats as their bytes, to compare by bits."""
-        parts = [self.source.read(start, end - start) for start, end in spans]
+        parts = [self.tensors.source.read(start, end - start) for start, end in spans]
         wire_type = tag_of(field) & 7
         if wire_type == DELIMITED:
             return [part.decode("utf-8", TEXT_ERRORS) for part in parts]
@@ -72,7 +65,4 @@ class RawMessage:
 
 
 def is_repeated(field: Any) -> bool:
-    """protobuf 6 added `is_repeated`, and 7 dropped `label`."""
-    if hasattr(field, "is_repeated"):
-        return bool(field.is_repeated)
-    return bool(field.label == field.LABEL_REPEATED)
+    return isinstance(field.default_value, list)  # This holds in every version of protobuf.

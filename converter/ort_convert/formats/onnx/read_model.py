@@ -10,10 +10,17 @@ import onnx
 
 from ort_convert.errors import InvalidModelError
 from ort_convert.formats.onnx.fields import MAX_DEPTH, Span, fields, read_varint
-from ort_convert.formats.onnx.numbers import encode_numbers, pack_floats, pack_ints
+from ort_convert.formats.onnx.numbers import (
+    FIXED,
+    SIGNED_VARINT,
+    NumberEncoding,
+    encode_numbers,
+    pack_floats,
+    pack_ints,
+)
 from ort_convert.formats.onnx.protos import as_text, parse, read_type
 from ort_convert.formats.onnx.read_tensors import FindSideFile, Parts, TensorReader
-from ort_convert.formats.onnx.source_map import NumberRun, SourceMap
+from ort_convert.formats.onnx.source_map import NumberRun
 from ort_convert.formats.onnx.tags import ATTRIBUTE, FUNCTION, GRAPH, MODEL, NODE, TRAINING, VALUE
 from ort_convert.graph.model import (
     TEXT_ERRORS,
@@ -28,7 +35,6 @@ from ort_convert.graph.model import (
     Operation,
     canonical_domain,
 )
-from ort_convert.graph.streams.payloads import FIXED, SIGNED_VARINT, NumberEncoding
 from ort_convert.graph.streams.source import Source
 
 NODE_NAMES = {NODE.input, NODE.output, NODE.name}
@@ -47,27 +53,18 @@ SMALL_NODE = 4096
 MAX_GRAPH_DEPTH = MAX_DEPTH // 3  # A graph, a node and an attribute per level.
 
 
-def read_model(source: Source, find_side_file: FindSideFile) -> tuple[OnnxModel, SourceMap]:
-    reader = ModelReader(source, find_side_file)
-    return reader.model(), reader.map
-
-
 def read_function(data: bytes) -> Function:
     """Read the body that onnx gives for a standard operator."""
-    _, function = ModelReader(Source.of_bytes(data), _no_side_file).function(Span(0, len(data)))
+    _, function = ModelReader(Source.of_bytes(data)).function(Span(0, len(data)))
     return function
 
 
 def read_attribute(data: bytes) -> Attribute:
-    return ModelReader(Source.of_bytes(data), _no_side_file).attribute(Span(0, len(data)), 0)
-
-
-def _no_side_file(location: str) -> Any:
-    raise AssertionError("onnx's own functions and defaults have no external data")
+    return ModelReader(Source.of_bytes(data)).attribute(Span(0, len(data)), 0)
 
 
 class ModelReader(TensorReader):
-    def __init__(self, source: Source, find_side_file: FindSideFile) -> None:
+    def __init__(self, source: Source, find_side_file: FindSideFile | None = None) -> None:
         super().__init__(source, find_side_file)
         self._attributes: dict[bytes, Attribute] = {}
         self._operations: dict[tuple[object, ...], Operation] = {}

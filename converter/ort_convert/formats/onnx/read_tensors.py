@@ -8,22 +8,19 @@ import onnx
 
 from ort_convert.errors import ConvertError, InvalidModelError, quote
 from ort_convert.formats.onnx.fields import DELIMITED, VARINT, Span, fields
-from ort_convert.formats.onnx.numbers import Varints
+from ort_convert.formats.onnx.numbers import (
+    SIGNED_VARINT,
+    UNSIGNED_VARINT,
+    VERBATIM,
+    NumberEncoding,
+    Varints,
+)
 from ort_convert.formats.onnx.protos import as_text, byte_count, external_entries, parse
 from ort_convert.formats.onnx.source_map import NumberRun, SourceMap
 from ort_convert.formats.onnx.tags import SPARSE, TENSOR
 from ort_convert.graph.elements import BOOL, ELEMENTS, STRING
 from ort_convert.graph.model import MAX_RANK, TEXT_ERRORS, SparseTensor, Tensor
-from ort_convert.graph.streams.payloads import (
-    SIGNED_VARINT,
-    UNSIGNED_VARINT,
-    VERBATIM,
-    FileRange,
-    NumberEncoding,
-    Payload,
-    Unavailable,
-    read_all,
-)
+from ort_convert.graph.streams.payloads import FileRange, Payload, Unavailable, read_all
 from ort_convert.graph.streams.source import SideFile, Source
 
 TYPED_FIELDS = {element.field for element in ELEMENTS.values()}
@@ -40,7 +37,7 @@ Parts = dict[int, list[Span]]  # The values of some fields of a message, by tag.
 class TensorReader:
     """Reads tensors and texts, and notes in `map` where their bytes lie."""
 
-    def __init__(self, source: Source, find_side_file: FindSideFile) -> None:
+    def __init__(self, source: Source, find_side_file: FindSideFile | None) -> None:
         self.source = source
         self.map = SourceMap()
         self._find_side_file = find_side_file
@@ -124,6 +121,7 @@ class TensorReader:
         return payload
 
     def _external(self, proto: onnx.TensorProto, tensor: Tensor) -> Payload:
+        assert self._find_side_file, "onnx's own functions and defaults have no external data"
         entries = external_entries(proto)
         try:
             if "basepath" in entries:

@@ -4,7 +4,8 @@ from array import array
 from typing import NamedTuple
 
 from ort_convert.errors import ConvertError
-from ort_convert.graph.streams.payloads import FileRange, NumberEncoding, Payload
+from ort_convert.formats.onnx.numbers import NumberEncoding
+from ort_convert.graph.streams.payloads import FileRange, Payload
 from ort_convert.graph.streams.source import SideFile
 
 

@@ -86,7 +86,7 @@ class _TraceRemover:
         spans = self._suspects(span) if kind is onnx.GraphProto.DESCRIPTOR else [span]
         for tag, start, value, end in fields(self.source, spans):
             if tag in lists:  # A tree ensemble has a tag for each of a million numbers.
-                if not _has_hint(self._read(Span(start, span.end))):
+                if not _has_hint(self.source.read(start, span.end - start)):
                     break
                 lists = ()
             if (
@@ -99,9 +99,8 @@ class _TraceRemover:
                 pieces.append(FileRange(self.source, kept_from, start - kept_from))
                 pieces += new and [varint(tag) + varint(total_length(new)), *new]
                 kept_from = end
-        return (
-            [*pieces, FileRange(self.source, kept_from, span.end - kept_from)] if pieces else None
-        )
+        rest = FileRange(self.source, kept_from, span.end - kept_from)
+        return [*pieces, rest] if pieces else None
 
     def _suspects(self, span: Span) -> Iterator[Span]:
         """The stretches of a graph that may hold a trace. Small fields are searched in runs."""
@@ -143,11 +142,8 @@ class _TraceRemover:
     def _may_have_trace(self, start: int, end: int) -> bool:
         return end - start > SEARCHED_WHOLE or _has_hint(self.source.read(start, end - start))
 
-    def _read(self, span: Span) -> bytes:
-        return self.source.read(span.start, span.length)
-
     def _text(self, span: Span) -> str:
-        return self._read(span).decode(errors=TEXT_ERRORS)
+        return self.source.read(span.start, span.length).decode(errors=TEXT_ERRORS)
 
 
 def _has_hint(data: bytes) -> bool:

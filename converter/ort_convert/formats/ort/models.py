@@ -4,13 +4,7 @@ from ort_convert.errors import UnsupportedModelError, quote
 from ort_convert.formats.ort.builder import Builder, Flatbuffer, Ref
 from ort_convert.formats.ort.graphs import load_graph, save_graph
 from ort_convert.formats.ort.reader import Table, damaged, required
-from ort_convert.graph.model import (
-    Argument,
-    OrtModel,
-    Resolver,
-    TypeArguments,
-    canonical_domain,
-)
+from ort_convert.graph.model import Argument, OrtModel, Resolver, TypeArguments, canonical_domain
 
 IDENTIFIER = b"ORTM"
 OLDEST_MOBILE_VERSION = 5  # The first with a resolver, and the oldest that minimal builds load.

@@ -180,15 +180,12 @@ class Reader:
         if self.visits > MAX_VISITS:
             raise damaged(f"the offsets lead to more than {MAX_VISITS:,} tables")
         if self._expansion > self._max_expansion:
-            raise self._overexpanded()
+            raise damaged(f"shared offsets expand to more than {self._max_expansion:,} bytes")
 
     def _hold(self, length: int) -> None:
         self._data_held += length
         if self._data_held > self._max_expansion:
-            raise self._overexpanded()
-
-    def _overexpanded(self) -> InvalidModelError:
-        return damaged(f"shared offsets expand to more than {self._max_expansion:,} bytes")
+            raise damaged(f"shared offsets expand to more than {self._max_expansion:,} bytes")
 
     def _page(self, number: int) -> bytes:
         start = number << PAGE_BITS

@@ -1,9 +1,11 @@
 """External data: find a model's side files, and write them back, never outside its folder."""
 
+import ntpath
 import os
+import posixpath
 import sys
 from collections.abc import Sequence
-from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError, quote
 from ort_convert.formats.storage.atomic import Staging, write_pieces
@@ -71,17 +73,10 @@ def _inside(allowed: list[Path], folder: Path, location: str) -> Path:
 
 def _is_relative(location: str) -> bool:
     # A file made on one system is read on another, so both kinds of path count.
-    paths = (PurePosixPath(location), PureWindowsPath(location))
-    return bool(location) and "\0" not in location and not any(map(_climbs_out, paths))
-
-
-def _climbs_out(path: PurePath) -> bool:
-    depth = 0
-    for part in path.parts:
-        depth += -1 if part == ".." else 1
-        if depth < 0:
-            return True
-    return bool(path.root)  # "x:0" is the name of a tensor from TensorFlow, not of a drive.
+    paths = PurePosixPath(posixpath.normpath(location)), PureWindowsPath(ntpath.normpath(location))
+    # A drive without a root is let through, since TensorFlow names tensors like "x:0".
+    leads_out = any(path.root or ".." in path.parts for path in paths)
+    return bool(location) and "\0" not in location and not leads_out
 
 
 def stage_side_files(staging: Staging, model: Path, side_files: Sequence[StoredSideFile]) -> None:

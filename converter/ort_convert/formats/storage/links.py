@@ -24,7 +24,11 @@ def side_name(model: Path, path: Path) -> PurePath:
 
 def _folder_of_target(model: Path) -> Path:
     folder = real(model).parent
-    if not model.is_absolute():
-        with suppress(ValueError):  # On Windows, a path on another drive has no relative form.
-            return Path(os.path.relpath(folder))
-    return folder
+    return folder if model.is_absolute() else Path(relative(folder, Path()))
+
+
+def relative(path: Path, start: Path) -> str:
+    """On Windows, a path on another drive has no relative form, and stays as it is."""
+    with suppress(ValueError):
+        return os.path.relpath(path, start)
+    return str(path)

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from ort_convert.errors import InvalidModelError, UnsupportedModelError, quote
 from ort_convert.formats.onnx.protos import as_text, byte_count, external_entries, parse
-from ort_convert.formats.onnx.read_model import read_model
+from ort_convert.formats.onnx.read_model import ModelReader
 from ort_convert.formats.onnx.source_map import SourceMap
 from ort_convert.formats.storage.external import SideFiles
 from ort_convert.formats.supplement.restore import StoredSideFile
@@ -28,7 +28,8 @@ def read_onnx(source: Source) -> OnnxFile:
             f"the file has {source.size:,} bytes, and both formats end at 2 GiB. Quantise or "
             "split the model."
         )
-    return OnnxFile(*read_model(source, SideFiles(source.path)))
+    reader = ModelReader(source, SideFiles(source.path))
+    return OnnxFile(reader.model(), reader.map)
 
 
 def parse_inlining(data: bytes, side_files: list[StoredSideFile]) -> onnx.ModelProto:

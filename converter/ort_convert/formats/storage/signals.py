@@ -7,11 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Each system has only some of these. Ctrl-C raises an exception by itself.
-ENDING_SIGNALS = tuple(
-    getattr(signal, name)
-    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGBREAK")
-    if hasattr(signal, name)
-)
+ENDING_NAMES = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGBREAK")
+ENDING_SIGNALS = [number for number in signal.Signals if number.name in ENDING_NAMES]
 
 
 @contextmanager

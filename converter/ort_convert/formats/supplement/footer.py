@@ -1,9 +1,11 @@
-"""A supplement's header and footer. They never change, so any release can strip any supplement."""
+"""A supplement's fixed layouts. Header and footer never change, so any release can strip it."""
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ort_convert.errors import InvalidModelError
+from ort_convert.errors import InvalidModelError, UnsupportedModelError
+from ort_convert.graph.streams.payloads import Computed, FileRange, Summed, checksum
 from ort_convert.graph.streams.source import Source
 
 VERSION = 2
@@ -30,11 +32,43 @@ class Footer(NamedTuple):
         return self.bare_length + self.supplement_length == source.size
 
 
+def with_footer(contents: Summed, bare_length: int, index_length: int) -> Computed:
+    """The whole supplement, given its bytes from the header to the index."""
+    length = contents.length + FOOTER.size
+
+    def chunks() -> Iterator[bytes]:
+        yield from contents.chunks()
+        fields = (bare_length, length, index_length, VERSION)
+        total = checksum([CHECKED_FIELDS.pack(*fields)], contents.checksum)
+        yield FOOTER.pack(*fields, total, MAGIC)
+
+    return Computed(length, chunks)
+
+
 def read_footer(source: Source) -> Footer | None:
     if source.size < FOOTER.size:
         return None
     *numbers, magic = FOOTER.unpack(source.read(source.size - FOOTER.size, FOOTER.size))
     return Footer(*numbers) if magic == MAGIC else None
+
+
+def read_index(source: Source, footer: Footer) -> bytes:
+    """Check the supplement against its footer, and return its index."""
+    start = source.size - footer.supplement_length
+    index_end = source.size - FOOTER.size
+    if not 0 <= start <= index_end - footer.index_length - len(HEADER):
+        raise damaged_supplement("its footer gives lengths that do not fit the file")
+    checked = FileRange(source, start, index_end - start + CHECKED_FIELDS.size)
+    if checksum(checked.chunks()) != footer.checksum:
+        raise damaged_supplement("its checksum does not match")
+    if not 1 <= footer.version <= VERSION:
+        raise UnsupportedModelError(
+            f"the supplement has the newer version {footer.version}, and this ort-convert reads "
+            f"versions up to {VERSION}. Upgrade ort-convert. Or: {STRIP_REMEDY}"
+        )
+    if not footer.fits(source):
+        raise edited_model("the model was rewritten by another tool")
+    return source.read(index_end - footer.index_length, footer.index_length)
 
 
 def find_header(source: Source, extent: int) -> int | None:
@@ -45,3 +79,7 @@ def find_header(source: Source, extent: int) -> int | None:
 
 def damaged_supplement(fault: str) -> InvalidModelError:
     return InvalidModelError(f"the supplement is damaged: {fault}. {STRIP_REMEDY}")
+
+
+def edited_model(what: str) -> InvalidModelError:
+    return InvalidModelError(f"{what}, so the supplement no longer fits. {STRIP_REMEDY}")

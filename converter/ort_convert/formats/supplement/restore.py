@@ -6,32 +6,27 @@ from copy import copy
 from itertools import chain
 from typing import NamedTuple
 
-from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
-from ort_convert.formats.onnx.numbers import encode_numbers
+from ort_convert.errors import ConvertError
+from ort_convert.formats.onnx.numbers import SIGNED_VARINT, VERBATIM, NumberEncoding, encode_numbers
 from ort_convert.formats.onnx.source_map import NumberRun
 from ort_convert.formats.ort.reader import Reader, Table, required
 from ort_convert.formats.supplement.checksums import ROW, check_tensors, stored_tensors
 from ort_convert.formats.supplement.footer import (
-    CHECKED_FIELDS,
     DATA_CUT,
-    FOOTER,
-    HEADER,
     SIDE_RANGE,
     STRING_CUT,
     STRIP_REMEDY,
-    VERSION,
     Footer,
     damaged_supplement,
+    edited_model,
     read_footer,
+    read_index,
 )
 from ort_convert.formats.supplement.recipes import Rebuilt, allowed_work, load_recipe
 from ort_convert.graph.streams.payloads import (
     CHUNK_SIZE,
-    SIGNED_VARINT,
     SIZE_LIMIT,
-    VERBATIM,
     FileRange,
-    NumberEncoding,
     Payload,
     Stream,
     checksum,
@@ -60,10 +55,6 @@ class _DataCut(NamedTuple):
     is_rebuilt: int  # If so, `stored_offset` is the number of a recipe.
 
 
-def _edited(what: str) -> InvalidModelError:
-    return InvalidModelError(f"{what}, so the supplement no longer fits. {STRIP_REMEDY}")
-
-
 class Supplement:
     """A supplement that has passed its checksums. `reads_weights` includes the weights' ones."""
 
@@ -72,7 +63,7 @@ class Supplement:
         self._work_left = allowed_work(source.size)
         self.version = footer.version
         self.position = footer.bare_length
-        index = Source.of_bytes(_checked_index(source, footer))
+        index = Source.of_bytes(read_index(source, footer))
         try:
             Reader(index).root("Supplement", self._load_index)
         except ConvertError as error:
@@ -82,17 +73,18 @@ class Supplement:
         if reads_weights:
             check_tensors(source, read_all(self._checksums))
         if checksum([self._tables]) != self._tables_checksum:
-            raise _edited("the model's tables were edited or damaged after conversion")
+            raise edited_model("the model's tables were edited or damaged after conversion")
 
     def _load_index(self, table: Table) -> None:
+        def part(name: str) -> FileRange:
+            return self._range(table.scalar(f"{name}_position"), table.scalar(f"{name}_length"))
+
         self.tables_length = self._range(0, table.scalar("tables_length")).length
         self._tables_checksum: int = table.scalar("tables_checksum")
-        self._skeleton = self._range(*map(table.scalar, ("skeleton_position", "skeleton_length")))
+        self._skeleton, self._checksums = part("skeleton"), part("checksums")
         self._strings = required(table.array("strings", STRING_CUT.size), "string cuts")
-        self._data = required(table.array("data", DATA_CUT.size), "data cuts")
-        self._checksums = self._range(
-            *map(table.scalar, ("checksums_position", "checksums_length"))
-        )
+        rows = DATA_CUT.iter_unpack(required(table.array("data", DATA_CUT.size), "data cuts"))
+        self._cuts = list(map(_DataCut._make, rows))
         if self._checksums.length % ROW.size:
             raise damaged_supplement("its checksums are cut off")
         self.traces_left_out: int = table.scalar("traces_left_out")
@@ -100,7 +92,7 @@ class Supplement:
         words = iter(table.numbers("recipes", "I") or ())
         for first in words:
             self.recipes.append(load_recipe(chain([first], words), self._range))
-        for cut in map(_DataCut._make, DATA_CUT.iter_unpack(self._data)):
+        for cut in self._cuts:
             if cut.is_rebuilt:
                 self._charge(cut.stored_offset, cut.stored_length)
         self.side_files = table.children("side_files", "SideFile", self._load_side_file) or []
@@ -133,7 +125,7 @@ class Supplement:
         """In version 1, which has no checksums: the weights that restoring does not read either."""
         if self.version > 1:
             return []
-        used = {row[2] for row in DATA_CUT.iter_unpack(self._data)}
+        used = {cut.stored_offset for cut in self._cuts}
         ranges = (data for file in self.side_files for _, data in file.ranges)
         used |= {data.offset for data in ranges if isinstance(data, FileRange)}
         return [
@@ -149,11 +141,9 @@ class Supplement:
         source = copy(self._source)  # The copy has a window of its own, which stays at `at`.
         pending = bytearray()
         written = 0
-        # Strings are many, so their cuts stay bare pairs of an offset and a position in the tables.
-        data_cuts = map(
-            _DataCut._make, with_progress([*DATA_CUT.iter_unpack(self._data)], "restoring")
-        )
-        for cut in heapq.merge(STRING_CUT.iter_unpack(self._strings), data_cuts):
+        # Strings are many, so each of their cuts is only an offset and a position in the tables.
+        string_cuts = STRING_CUT.iter_unpack(self._strings)
+        for cut in heapq.merge(string_cuts, with_progress(self._cuts, "restoring")):
             data = cut if isinstance(cut, _DataCut) else None
             offset, position = (data.offset, data.stored_offset) if data else cut
             gap = offset - written
@@ -185,14 +175,13 @@ class Supplement:
 
     def number_runs(self) -> list[NumberRun]:
         """The source's runs of numbers, each with the stored range or the recipe that gives it."""
-        return [self._run(_DataCut._make(row)) for row in DATA_CUT.iter_unpack(self._data)]
+        return list(map(self._run, self._cuts))
 
     def _run(self, cut: _DataCut) -> NumberRun:
         at = cut.stored_offset
         data = self.recipes[at] if cut.is_rebuilt else self._range(at, cut.stored_length)
-        return NumberRun(
-            cut.offset, cut.length, data, NumberEncoding(cut.width, cut.varint, cut.tag)
-        )
+        encoding = NumberEncoding(cut.width, cut.varint, cut.tag)
+        return NumberRun(cut.offset, cut.length, data, encoding)
 
     def _numbers(self, cut: _DataCut) -> Iterator[Payload]:
         position, (_, length, data, encoding) = cut.stored_offset, self._run(cut)
@@ -203,7 +192,7 @@ class Supplement:
         # In version 1, no checksum covers the length that stands before each weight.
         is_unchecked = self.version == 1 and position > max(4, len(self._tables))
         if is_unchecked and self._source.read(position - 4, 4) != data.length.to_bytes(4, "little"):
-            raise _edited("a tensor's length was edited or damaged after conversion")
+            raise edited_model("a tensor's length was edited or damaged after conversion")
         if encoding == VERBATIM:
             length -= data.length
             yield data
@@ -212,28 +201,10 @@ class Supplement:
                 length -= len(chunk)
                 yield chunk
         if length:
-            raise _edited("an edit changed the length of numbers that the source stores as varints")
+            raise edited_model("an edit changed the length of the source's varints")
 
 
 def open_supplement(source: Source, reads_weights: bool = True) -> Supplement | None:
     """The file's supplement, checked. None if the file does not end in a footer."""
     footer = read_footer(source)
     return footer and Supplement(source, footer, reads_weights)
-
-
-def _checked_index(source: Source, footer: Footer) -> bytes:
-    start = source.size - footer.supplement_length
-    index_end = source.size - FOOTER.size
-    if not 0 <= start <= index_end - footer.index_length - len(HEADER):
-        raise damaged_supplement("its footer gives lengths that do not fit the file")
-    checked = FileRange(source, start, index_end - start + CHECKED_FIELDS.size)
-    if checksum(checked.chunks()) != footer.checksum:
-        raise damaged_supplement("its checksum does not match")
-    if not 1 <= footer.version <= VERSION:
-        raise UnsupportedModelError(
-            f"the supplement has the newer version {footer.version}, and this ort-convert reads "
-            f"versions up to {VERSION}. Upgrade ort-convert. Or: {STRIP_REMEDY}"
-        )
-    if not footer.fits(source):
-        raise _edited("the model was rewritten by another tool")
-    return source.read(index_end - footer.index_length, footer.index_length)

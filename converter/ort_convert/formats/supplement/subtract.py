@@ -11,15 +11,12 @@ from ort_convert.formats.onnx.source_map import NumberRun, SourceMap
 from ort_convert.formats.ort.builder import Builder, Flatbuffer, Ref
 from ort_convert.formats.supplement.checksums import with_checksums
 from ort_convert.formats.supplement.footer import (
-    CHECKED_FIELDS,
     DATA_CUT,
-    FOOTER,
     HEADER,
     IDENTIFIER,
-    MAGIC,
     SIDE_RANGE,
     STRING_CUT,
-    VERSION,
+    with_footer,
 )
 from ort_convert.formats.supplement.planning import RecipePlanner, whole_of
 from ort_convert.formats.supplement.recipes import Rebuilt, save_recipe
@@ -37,9 +34,7 @@ from ort_convert.graph.streams.payloads import (
 from ort_convert.graph.streams.source import Source
 
 Column = NDArray[np.int64]
-SideFilePlan = tuple[
-    str, int, Sequence[tuple[int, Payload]]
-]  # A side file's location, size and ranges.
+SideFilePlan = tuple[str, int, Sequence[tuple[int, Payload]]]  # Location, size and ranges.
 
 
 class SpareData:
@@ -134,7 +129,7 @@ def assembled(
         traces_left_out=traces_left_out,
     )
     index = builder.finish(root, IDENTIFIER).tables
-    supplement = _with_footer(Summed(*spare.pieces, skeleton, index), bare.length, len(index))
+    supplement = with_footer(Summed(*spare.pieces, skeleton, index), bare.length, len(index))
     return [bare.tables, *weights, supplement]
 
 
@@ -177,15 +172,3 @@ def _skeleton(source: Source, starts: Column, ends: Column) -> Computed:
         yield bytes(pending)
 
     return Computed(source.size - int((ends - starts).sum()), chunks)
-
-
-def _with_footer(contents: Summed, bare_length: int, index_length: int) -> Computed:
-    length = contents.length + FOOTER.size
-
-    def chunks() -> Iterator[bytes]:
-        yield from contents.chunks()
-        fields = (bare_length, length, index_length, VERSION)
-        total = checksum([CHECKED_FIELDS.pack(*fields)], contents.checksum)
-        yield FOOTER.pack(*fields, total, MAGIC)
-
-    return Computed(length, chunks)

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from ort_convert.errors import ConvertError
 from ort_convert.graph.streams.progress import ONE_WEIGHT, with_progress
@@ -103,18 +102,6 @@ class Summed(Stream):
 Payload = bytes | Stream
 
 
-class NumberEncoding(NamedTuple):
-    """How a protobuf field encodes numbers that the ORT format holds at a fixed width."""
-
-    width: int = 1
-    varint: int = 0  # One of the three constants below.
-    tag: int = 0  # The byte before each element, in a field that is not packed.
-
-
-FIXED, UNSIGNED_VARINT, SIGNED_VARINT = range(3)
-VERBATIM = NumberEncoding()
-
-
 def length_of(payload: Payload) -> int:
     return len(payload) if isinstance(payload, bytes) else payload.length
 
@@ -155,13 +142,8 @@ def even_chunks(chunks: Iterable[bytes], size: int = CHUNK_SIZE) -> Iterator[byt
         yield bytes(pending)
 
 
-def sized_chunks(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes]:
-    """The same bytes, cut to these sizes."""
-    return map(bytes, sized_views(chunks, sizes))
-
-
 def sized_views(chunks: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes | memoryview]:
-    """As `sized_chunks`, but a part that lies within one chunk is not copied."""
+    """The same bytes, cut to these sizes. A part that lies within one chunk is not copied."""
     pending, source = memoryview(b""), iter(chunks)
     for size in sizes:
         parts = []
@@ -187,7 +169,7 @@ def head_of(payload: Payload, size: int) -> bytes:
     sizes = [min(size, length_of(payload))]
     if isinstance(payload, FileRange):
         return next(payload.parts(sizes))
-    return next(sized_chunks(chunks_of(payload), sizes))
+    return bytes(next(sized_views(chunks_of(payload), sizes)))
 
 
 def same_bytes(left: Iterable[bytes], right: Iterable[bytes]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import BFLOAT16, BOOL, FLOAT, FLOAT16, INT32
 from ort_convert.graph.model import MAX_RANK, Node
 from ort_convert.graph.walk import all_graphs

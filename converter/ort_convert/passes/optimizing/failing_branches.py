@@ -7,7 +7,7 @@ never runs. Folding lets it see more.
 from collections.abc import Container, Iterator
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.model import Graph, Node
 from ort_convert.graph.walk import names_read
 from ort_convert.passes.optimizing.matching import MOST_VALUES

@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import FLOAT, FLOAT16, STRING, UINT64
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams.origins import (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.formats.onnx.numbers import pack_floats, pack_ints
 from ort_convert.graph.elements import FLOAT, INT64
 from ort_convert.graph.model import Attribute, Graph, Kind, Node, Operation, Tensor

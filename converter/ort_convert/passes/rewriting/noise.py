@@ -12,7 +12,7 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16, INT8, UINT8
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import head_of

@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import BFLOAT16, BOOL, DOUBLE, FIRST_FLOAT8, FLOAT16
 from ort_convert.graph.model import MAX_RANK
 from ort_convert.graph.streams.payloads import read_all

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import DOUBLE, FLOAT
 from ort_convert.graph.streams.payloads import read_all
 from ort_convert.graph.value_types import Dimension, Shape, shape_of

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ort_convert
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import INT4
 from tests.passes.optimizing.support import optimized
 from tests.support import floats, model, needs_opset

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.formats.onnx.numbers import unpack_ints
 from ort_convert.graph.elements import FLOAT, INT8, INT16, UINT8, UINT16, element_name
 from ort_convert.passes.lifting.emitter import Lifter

@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.graph.streams.payloads import CHUNK_SIZE, chunks_of, sized_chunks
+from ort_convert.graph.streams.payloads import CHUNK_SIZE, chunks_of, sized_views
 from ort_convert.graph.streams.tiles import Array, extent, tiling
 from ort_convert.passes.optimizing.evaluating.elementwise import ELEMENTWISE
 from ort_convert.passes.optimizing.evaluating.forms import Dims, expect, wide
@@ -110,7 +110,7 @@ def _joined(tensors: list[Tensor], axis: int) -> Iterator[Array]:
     step = max(1, CHUNK_SIZE // sum(lengths))
     counts = [min(step, rows - start) for start in range(0, rows, step)]
     readers = [
-        sized_chunks(chunks_of(tensor.payload), [count * length for count in counts])
+        sized_views(chunks_of(tensor.payload), [count * length for count in counts])
         for tensor, length in zip(tensors, lengths, strict=True)
     ]
     for count, *chunks in zip(counts, *readers, strict=True):

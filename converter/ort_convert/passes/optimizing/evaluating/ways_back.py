@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.origins import Origin
 from ort_convert.passes.optimizing.evaluating.movement import slices

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import INT4, INT8, UINT4, UINT8
 from ort_convert.graph.model import Tensor
 from ort_convert.graph.streams.origins import Action, Origin, Step, origins_of

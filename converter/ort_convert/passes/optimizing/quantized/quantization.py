@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import FLOAT, INT8, INT16, INT32, UINT8, UINT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from ort_convert.errors import InvalidModelError
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array

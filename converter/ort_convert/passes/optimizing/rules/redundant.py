@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.elements import BOOL, FLOAT, FLOAT16, INT32, INT64
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import head_of

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ort_convert.formats.onnx.dtypes import dtype_of
+from ort_convert.formats.onnx.arrays import dtype_of
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.origins import Action, Origin, Step
 from ort_convert.graph.streams.payloads import chunks_of, head_of, same_bytes
