@@ -2,10 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from typing import Self
 
 
 class ConvertError(Exception):
@@ -16,7 +12,7 @@ class ConvertError(Exception):
         self.cause = cause
         self.place = place
 
-    def within(self, outer: str) -> "Self":
+    def within(self, outer: str) -> "ConvertError":
         """Put an enclosing part of the model in front of the place."""
         return type(self)(self.cause, join_places(outer, self.place))
 

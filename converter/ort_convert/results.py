@@ -1,9 +1,6 @@
 """What the functions that convert return. The commands' `--json` prints the same fields."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-
-Progress = Callable[[str, float], None]  # Gets a stage's name, and the share of it that is done.
 
 
 @dataclass(frozen=True)

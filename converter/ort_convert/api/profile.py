@@ -7,10 +7,9 @@ from typing import Any
 
 from ort_convert.examining.profiling.measuring import measure
 from ort_convert.findings import Profile
-from ort_convert.graph.streams.progress import listening
+from ort_convert.graph.streams.progress import Progress, listening
 from ort_convert.graph.streams.source import StrPath
 from ort_convert.pipeline.options import Options
-from ort_convert.results import Progress
 
 
 def profile(

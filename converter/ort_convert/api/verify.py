@@ -20,10 +20,9 @@ from ort_convert.formats.storage.ort_file import check_not_cut_off, read_ort
 from ort_convert.formats.supplement.footer import read_footer
 from ort_convert.formats.supplement.restore import Supplement
 from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
-from ort_convert.graph.streams.progress import listening
+from ort_convert.graph.streams.progress import Progress, listening
 from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
-from ort_convert.results import Progress
 from ort_convert.running.session import installed_release
 from ort_convert.target.operators.releases import RELEASES
 

@@ -109,12 +109,14 @@ def _convert(
         from ort_convert.api.batch.workers import in_processes
 
         results = in_processes(convert, jobs, workers)
-    reports = {}
-    with progress_bar() if len(jobs) > 1 else following_stages() as bar, closing(results):
-        for job, report in zip(jobs, results, strict=True):
-            reports[job] = report
-            if bar and len(jobs) > 1:
-                bar(f"converted {len(reports)} of {len(jobs)}", len(reports) / len(jobs))
+    reports: dict[Job, Report] = {}
+    is_one = len(jobs) == 1
+    bar = following_stages() if is_one else progress_bar(shows_each_call=True)
+    with bar as draw, closing(results):
+        for done, job in enumerate(jobs):
+            if draw and not is_one:
+                draw(f"converting {done + 1}/{len(jobs)}", done / len(jobs))
+            report = reports[job] = next(results)
             for warning in report.warnings:
                 say(f"warning: {report.source}: {warning}")
             if report.error:

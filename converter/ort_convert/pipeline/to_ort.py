@@ -7,8 +7,8 @@ from pathlib import Path
 from ort_convert.errors import InvalidModelError
 from ort_convert.formats.storage.atomic import check_distinct, staged
 from ort_convert.formats.storage.formats import identify
-from ort_convert.graph.streams.payloads import SIZE_LIMIT, total_length
-from ort_convert.graph.streams.progress import with_progress
+from ort_convert.graph.streams.payloads import SIZE_LIMIT, Payload, length_of, total_length
+from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.streams.source import Source
 from ort_convert.pipeline.encoding import Encoded, from_onnx, node_count
 from ort_convert.pipeline.finishing import Lowered
@@ -34,7 +34,7 @@ def write_ort(
         check_distinct(destination, [*encoded.side_files, *shared])
         if make_folder:
             destination.parent.mkdir(parents=True, exist_ok=True)
-        size = staging.write(destination, ".ort", with_progress(encoded.pieces, "writing"))
+        size = staging.write(destination, ".ort", _reporting(encoded.pieces))
     lowered = encoded.lowered
     return Report(
         source=str(source.path) if source.path else None,
@@ -78,3 +78,11 @@ def _estimate(lowered: Lowered, target: Target) -> ProviderEstimate | None:
     from ort_convert.target.providers.estimate import estimate
 
     return target.provider and estimate(lowered.model, target.provider, target.release)
+
+
+def _reporting(pieces: list[Payload]) -> Iterator[Payload]:
+    size, written = total_length(pieces), 0
+    for piece in pieces:
+        report_progress("writing", written / size)
+        yield piece
+        written += length_of(piece)

@@ -13,7 +13,7 @@ from ort_convert.formats.storage.formats import LFS_POINTER
 from ort_convert.formats.storage.links import real
 from ort_convert.formats.supplement.restore import StoredSideFile
 from ort_convert.graph.model import TEXT_ERRORS
-from ort_convert.graph.streams.payloads import FileRange, same_bytes
+from ort_convert.graph.streams.payloads import FileRange, head_of, same_bytes
 from ort_convert.graph.streams.progress import with_progress
 from ort_convert.graph.streams.source import SideFile
 
@@ -27,14 +27,13 @@ class SideFiles:
 
     def __call__(self, location: str) -> SideFile:
         if location not in self._found:
-            path = self._find(location)
-            with open(path, "rb") as file:
-                if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                    raise InvalidModelError(
-                        f"the external data {quote(location)} is a Git LFS pointer. Fetch it with "
-                        "`git lfs pull`."
-                    )
-            self._found[location] = SideFile(location, path)
+            file = SideFile(location, self._find(location))
+            if head_of(FileRange(file, 0, file.size), len(LFS_POINTER)) == LFS_POINTER:
+                raise InvalidModelError(
+                    f"the external data {quote(location)} is a Git LFS pointer. Fetch it with "
+                    "`git lfs pull`."
+                )
+            self._found[location] = file
         return self._found[location]
 
     def _find(self, location: str) -> Path:

@@ -1,22 +1,20 @@
 """Let long loops tell a progress bar how far they are, from however deep they run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from ort_convert.results import Progress
-
+Progress = Callable[[str, float], None]  # Gets a stage's name, and the share of it that is done.
 T = TypeVar("T")
 ONE_WEIGHT = "a large weight"  # This stage is shown only when no other makes progress.
 FEW = 16  # A loop of so few steps is not worth a bar.
 
-listener: ContextVar["Progress | None"] = ContextVar("listener", default=None)
+listener: ContextVar[Progress | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def listening(on_progress: "Progress | None") -> Iterator[None]:
+def listening(on_progress: Progress | None) -> Iterator[None]:
     """Report progress to this function, or if it is None, to the one that listens already."""
     token = listener.set(on_progress or listener.get())
     try:

@@ -4,16 +4,13 @@ Files are not mapped, since reading a mapped file that has shrunk kills the proc
 """
 
 import io
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ort_convert.errors import InvalidModelError, quote
-
-if TYPE_CHECKING:
-    import mmap
 
 StrPath = str | os.PathLike[str]
 WINDOW_SIZE = 1 << 14
@@ -51,7 +48,7 @@ class Source:
         """Lets a reader treat an open file and a `SideFile` alike."""
         return nullcontext(self)
 
-    def use_mapping(self, mapping: "mmap.mmap") -> None:
+    def use_mapping(self, mapping: mmap.mmap) -> None:
         """Serve all further reads from a mapping, which outlives the open file."""
         self._window, self._window_start = mapping, 0
 
