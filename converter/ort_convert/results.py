@@ -48,6 +48,8 @@ class StoredWeight:
     stored_bytes: int
     relative_error: float
     """The RMS change of its numbers, over their RMS."""
+    rounds_input: bool = False
+    """Whether the layers that read it also round their input to bytes."""
     reason: str = ""
     """Why the form is wider than the one that was asked for."""
 

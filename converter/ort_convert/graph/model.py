@@ -195,6 +195,7 @@ class Model:
         self.doc_string = ""
         self.graph_doc_string = ""
         self.metadata: list[tuple[str, str]] = []
+        self.scopes: dict[str, str] = {}  # By a node's first output, PyTorch's modules around it.
 
     def with_graph(self, graph: Graph, opsets: dict[str, int]) -> "Model":
         """A model of neither format, with the same description and another graph."""
@@ -210,6 +211,7 @@ class Model:
         self.doc_string = other.doc_string
         self.graph_doc_string = other.graph_doc_string
         self.metadata = list(other.metadata)
+        self.scopes = other.scopes
 
 
 class OnnxGraph(Graph):

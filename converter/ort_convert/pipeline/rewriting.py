@@ -75,7 +75,9 @@ def _converted(
     if options.weights:
         from ort_convert.passes import compressing
 
-        names = compressing.Names(draft.model.graph)  # The optimiser renames the weights.
+        names = compressing.Names(draft.model)  # The optimiser renames the weights.
+        if options.weights != "float16" and options.level and not target.build:
+            compressing.unfuse(draft, spells_steps=options.level == CPU)
     rounded = {node.outputs[0] for node in rounded_products(draft, target)}
     keeps_float16 = target.provider_keeps_float16 and not is_cast
     if not (keeps_float16 or is_cast):

@@ -228,11 +228,11 @@ def test_a_sound_file_has_no_location():
 
 def test_the_layer_that_loses_most_comes_first_and_its_remedy_works():
     text = """g (float[N, 64] x) => (float[] y) {
-        [a] p = MatMul(x, u) s = Mul(p, spike) t = Abs(s) [b] q = MatMul(t, v) r = Abs(q)
+        [a] p = MatMul(x, u) s = Mul(p, mute) t = Abs(s) [b] q = MatMul(t, v) r = Abs(q)
         [c] y = MatMul(r, w) }"""
     u, v, w = (floats(64, 64, seed=seed) for seed in range(3))
-    v[0] = 0  # The spike coarsens this layer's input, and adds nothing to its result.
-    source = save(model(text, u=u, v=v, w=w, spike=np.float32([20] + [1] * 63)))
+    v[0] = 20  # These weights coarsen the others, and meet an input of zero.
+    source = save(model(text, u=u, v=v, w=w, mute=np.float32([0] + [1] * 63)))
     result = ort_convert.verify(source, weights="int8", locate=True)
     assert [place.node for place in result.layer_errors][:1] == ["b"]
     assert result.layer_errors[0].remedy == "--keep-float b"

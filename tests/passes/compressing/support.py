@@ -3,10 +3,15 @@
 import numpy as np
 
 import ort_convert
-from tests.support import RELEASE, floats, run
+from tests.support import RELEASE, floats, model, run
 
 W = floats(256, 512) / 16
 LAYER = "g (float[N, 256] x) => (float[] y) { [fc] y = MatMul(x, w) }"
+
+
+def behind_a_norm(w):
+    text = "g (float[N, 256] x) => (float[] y) { n = LayerNormalization(x, gain) y = MatMul(n, w) }"
+    return model(text, w=w, gain=np.ones(256, "f"))
 
 
 def shrunk(proto, form="int8", **options):

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import ort_convert
-from tests.passes.compressing.support import LAYER, W, error, shrunk
+from tests.passes.compressing.support import LAYER, W, behind_a_norm, error, shrunk
 from tests.support import floats, model, needs, op_types, tables
 
 PRODUCT, LOOKUP = "y = MatMul(x, w)", "y = Gather(w, i)"
+NORMED = "n = LayerNormalization(x, gain) "
 BY_CONCAT = PRODUCT + " present = Concat<axis=2>(past, past)"
 BY_ATTENTION = (
     PRODUCT + " present = com.microsoft.MultiHeadAttention<num_heads=1>(query, past, past)"
@@ -43,8 +44,8 @@ def test_four_bits_lose_less_than_a_grid_over_each_blocks_whole_range(weights):
 @pytest.mark.parametrize(
     ("nodes", "shape", "block"),
     [
-        (PRODUCT, (256, 32), 128),
-        (PRODUCT, (64, 64), 32),
+        (PRODUCT, (256, 32), 64),
+        (PRODUCT, (32, 64), 32),
         (BY_CONCAT, (256, 32), 32),
         (BY_ATTENTION, (256, 32), 32),
         (LOOKUP, (8192, 128), 32),
@@ -81,7 +82,7 @@ def test_an_output_whose_weights_are_all_zero_keeps_no_layer_wide(form):
 
 
 def test_a_file_for_arm_uses_the_whole_range_of_bytes():
-    shrunk(model(LAYER, w=abs(W)), target_platform="arm")
+    shrunk(behind_a_norm(abs(W)), target_platform="arm")
     assert (stored(np.int8).max(0) == 127).all()
 
 
@@ -101,13 +102,14 @@ BOTH_WAYS = "h = MatMul(x, w) s = Tanh(h) y = Gemm<transB=1>(s, w)"
     ("nodes", "shape", "asked", "form", "reason"),
     [
         (TIED, (16384, 64), "int4", "int8", "also scores"),
-        (LOOKUP, (64, 64), "int4", "int8", "so small a table"),
+        (LOOKUP, (64, 64), "int4", "int8", "most of the model"),
         ("y = Conv(x, w)", (16, 16, 3, 3), "int8", "float16", "so small a convolution"),
         (BOTH_WAYS, (64, 64), "int8", "float16", "different shapes"),
         (PRODUCT, (8, 512), "int8", "float16", "too short"),
         (PRODUCT, ((1 << 20) + 2, 1), "int8", "float16", "too long"),
         ("y = ConvTranspose(x, w)", (64, 32, 3, 3), "int8", "int8", ""),
-        ("e = Gather(w, i) h = MatMul(e, x) y = Sin(h)", (64, 64), "int8", "int8", ""),
+        ("e = Gather(w, i) h = MatMul(e, x) y = Sin(h)", (64, 64), "int8", "float32", "angles"),
+        (PRODUCT, (64, 64), "int8", "int8", ""),
     ],
 )
 def test_the_form_follows_the_weights_size_and_readers(nodes, shape, asked, form, reason):
@@ -139,7 +141,7 @@ def test_a_weight_that_may_be_needed_exactly_is_not_rounded(proto, reason):
 
 
 def test_a_matrix_that_is_also_the_bias_of_a_replaced_product_stays():
-    proto = layer("h = Gemm(x, w, b) y = MatMul(h, b)", floats(32, 64), b=floats(64, 64))
+    proto = layer("h = Gemm(x, w, b) y = MatMul(h, b)", floats(256, 64), b=floats(64, 64))
     assert {w.name: w.form for w in shrunk(proto).weights} == {"w": "int8", "b": "float32"}
 
 
@@ -166,14 +168,22 @@ def test_a_build_without_integer_products_gets_expanded_bytes():
     ("nodes", "x", "level", "operator", "count"),
     [
         (PRODUCT, "float[1, 256]", "cpu", "ReduceMax", 0),
-        ("a = MatMul(x, w) b = MatMul(x, v) y = Mul(a, b)", "float[N, 256]", "cpu", "ReduceMax", 1),
-        (PRODUCT, "float[]", "cpu", "Slice", 1),
+        (PRODUCT, "float[N, 256]", "cpu", "If", 1),
+        (PRODUCT, "float[100, 256]", "cpu", "MatMul", 1),
+        (
+            NORMED + "a = MatMul(n, w) b = MatMul(n, v) y = Mul(a, b)",
+            "float[N, 256]",
+            "cpu",
+            "Abs",
+            1,
+        ),
+        (PRODUCT, "float[]", "cpu", "MatMul", 1),
         (PRODUCT, "float[N, 256]", "standard", "DequantizeLinear", 1),
     ],
-    ids=["one row", "shared ranges", "unknown rank in old releases", "standard"],
+    ids=["one row", "open rows", "many rows", "shared ranges", "unknown rank", "standard"],
 )
 def test_the_nodes_around_eight_bit_weights(nodes, x, level, operator, count):
-    shrunk(layer(nodes, W, x, v=-W), optimize=level)
+    shrunk(layer(nodes, W, x, v=-W, gain=np.ones(256, "f")), optimize=level)
     assert op_types(graph()).count(operator) == count
 
 

@@ -12,7 +12,7 @@ import pytest
 import ort_convert
 from ort_convert import UnsupportedModelError
 from ort_convert.cli import main
-from tests.passes.compressing.support import LAYER, W, error, shrunk
+from tests.passes.compressing.support import LAYER, W, behind_a_norm, error, shrunk
 from tests.support import RELEASE, floats, model, needs, op_types, run, save, tables
 
 FORMS = {"int8": 0.03, "int4": 0.25, "float16": 0.002}  # With the error that each may cause.
@@ -109,7 +109,7 @@ def test_an_empty_input_of_unknown_rank_gives_an_empty_result():
 
 
 def test_no_two_neighbours_can_saturate_x86():
-    shrunk(model(LAYER, w=abs(W)))
+    shrunk(behind_a_norm(abs(W)))
     (codes,) = (w for w in ort_convert.weights("small.ort").values() if w.dtype == np.int8)
     assert 120 < abs(codes[::2].astype(int) + codes[1::2]).max() <= 128
 
@@ -152,7 +152,7 @@ def test_thresholds_stay_exact():
 @pytest.mark.parametrize("pattern", ["head/Conv", "head/*", "head", "filters", "filt?rs"])
 def test_names_exempt_a_layer_that_was_fused(pattern):
     text = """g (float[1, 64, 12, 12] x) => (float[] y) {
-        a = Conv(x, early) b = Sin(a) c = Conv(b, filters) d = Mul(c, s) y = Relu(d) }"""
+        a = Conv(x, early) b = Softsign(a) c = Conv(b, filters) d = Mul(c, s) y = Relu(d) }"""
     weights = {
         "early": floats(64, 64, 3, 3),
         "filters": floats(32, 64, 3, 3),
@@ -199,7 +199,7 @@ def test_a_decoder_is_told_of_eight_bits():
 
 
 def test_weights_are_widened_just_before_their_readers():
-    text = "g (float[N, 256] x) => (float[] y) { a = MatMul(x, v) b = Sin(a) y = MatMul(b, w) }"
+    text = "g (float[N, 256] x) => (float[] y) { a = MatMul(x, v) b = Tanh(a) y = MatMul(b, w) }"
     shrunk(model(text, v=floats(256, 64), w=floats(64, 256)), "float16")
     with open("small.ort", "rb") as file:
         assert op_types(tables(file.read()).graph)[:2] == ["Cast", "Cast"]

@@ -49,6 +49,7 @@ LIST_ENCODINGS = {
 LIST_TAGS = {ATTRIBUTE.floats, ATTRIBUTE.ints}
 
 SMALL_ATTRIBUTE = 128  # Up to this many bytes, an attribute is graph rather than weights.
+TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
 SMALL_NODE = 4096
 MAX_GRAPH_DEPTH = MAX_DEPTH // 3  # A graph, a node and an attribute per level.
 
@@ -70,6 +71,7 @@ class ModelReader(TensorReader):
         self._operations: dict[tuple[object, ...], Operation] = {}
         self._tails: dict[bytes, Operation] = {}  # By the bytes that follow a node's names.
         self._graph_doc_string = ""
+        self._scopes: dict[str, str] = {}
 
     def model(self) -> OnnxModel:
         wanted = {MODEL.graph, MODEL.training_info, MODEL.functions}
@@ -86,7 +88,7 @@ class ModelReader(TensorReader):
         model.domain = as_text(proto.domain)
         model.model_version = proto.model_version
         model.doc_string = as_text(proto.doc_string)
-        model.graph_doc_string = self._graph_doc_string
+        model.graph_doc_string, model.scopes = self._graph_doc_string, self._scopes
         model.metadata = [(as_text(e.key), as_text(e.value)) for e in proto.metadata_props]
         self._locate_description()
         model.functions = dict(map(self.function, parts[MODEL.functions]))
@@ -184,13 +186,17 @@ class ModelReader(TensorReader):
         has_names = not NODE_NAMES.isdisjoint(parts)
         is_small = all(b - a <= SMALL_ATTRIBUTE for a, b in parts[NODE.attribute])
         attributes = [self.attribute(span, depth) for span in parts[NODE.attribute]]
-        operation = self._operation(parse(onnx.NodeProto, rest, start), attributes)
+        proto = parse(onnx.NodeProto, rest, start)
+        operation = self._operation(proto, attributes)
         if has_names:
             inputs += [self.text(*span) for span in parts[NODE.input]]
             outputs += [self.text(*span) for span in parts[NODE.output]]
             name = self.text(*parts[NODE.name][-1]) if parts[NODE.name] else name
-        elif tail and is_small and not operation.subgraphs:
+        elif tail and is_small and not (operation.subgraphs or proto.metadata_props):
             self._tails[tail] = operation
+        for entry in proto.metadata_props:
+            if entry.key == TORCH_SCOPES and outputs:
+                self._scopes[outputs[0]] = as_text(entry.value)
         return Node(operation, inputs, outputs, name, index)
 
     def attribute(self, span: Span, depth: int) -> Attribute:

@@ -6,12 +6,13 @@ from ort_convert.passes.compressing import advice
 from ort_convert.passes.compressing.applying import apply
 from ort_convert.passes.compressing.choosing import WeightRequest, choose
 from ort_convert.passes.compressing.names import Names
+from ort_convert.passes.compressing.unfusing import unfuse
 from ort_convert.passes.optimizing.context import Policy
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.results import StoredWeight
 
-__all__ = ["Names", "WeightRequest", "compress"]
+__all__ = ["Names", "WeightRequest", "compress", "unfuse"]
 
 
 def compress(
@@ -19,9 +20,11 @@ def compress(
 ) -> tuple[list[StoredWeight], list[str]]:
     """Return each weight's form, and notes for the user."""
     root = Editor(draft)
-    policy = policy._replace(providers=(), heeds_build=True, is_last=True)
+    providers = policy.providers if policy.target.provider else ()
+    policy = policy._replace(providers=providers, heeds_build=True, is_last=True)
     with np.errstate(all="ignore"):  # A weight's loss shows whether it overflows.
         recipe = choose(root, policy, request)
+        advice.check_provider(recipe, policy)
         weights = [choice.described(request.names) for choice in recipe.choices]
         notes = list(advice.on_speed(root, recipe, request.form, policy))
         draft.warnings += advice.warnings(root, recipe, request, policy, weights)

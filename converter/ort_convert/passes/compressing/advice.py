@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from math import prod
 
-from ort_convert.errors import quote
+from ort_convert.errors import UnsupportedModelError, quote
 from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
+from ort_convert.passes.compressing.applying import PROVIDER_REFUSES
 from ort_convert.passes.compressing.choosing import WeightRequest
 from ort_convert.passes.compressing.recipe import WeightRecipe
 from ort_convert.passes.compressing.uses import LEAST_WEIGHTS, Role, WeightUse, has_cache
 from ort_convert.passes.optimizing.context import CPU, Policy
-from ort_convert.passes.optimizing.matching import fixed
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.results import StoredWeight
 
@@ -27,6 +26,11 @@ def on_speed(root: Editor, recipe: WeightRecipe, form: str, policy: Policy) -> I
             "each weight serves only a few rows here, as in a decoder, so float16 can take twice "
             "as long as float; --weights int8 is smaller and faster"
         )
+    elif any(uses[0].node.operation.label in ("LSTM", "GRU") for uses in groups):
+        yield (
+            "a recurrent layer expands its weights in each run, which is slow for a single step; "
+            "if your app streams, use int8 and fix the steps with --dim or --shape"
+        )
     elif form == "int8" and policy.level != CPU:
         yield (
             "in standard operators, the CPU expands each weight at each run, and a provider may "
@@ -36,13 +40,24 @@ def on_speed(root: Editor, recipe: WeightRecipe, form: str, policy: Policy) -> I
 
 def _reads_weights_once(root: Editor, groups: list[list[WeightUse]]) -> bool:
     def has_few_rows(use: WeightUse) -> bool:
-        rows = fixed((use.graph.shape(use.node.inputs[0]) or (None, None))[:-1])
-        return use.role is Role.PRODUCT and rows is not None and prod(rows) <= FEW_ROWS
+        return use.role is Role.PRODUCT and use.rows is not None and use.rows <= FEW_ROWS
 
     counts = [(uses[0].tensor.element_count, any(map(has_few_rows, uses))) for uses in groups]
-    return 2 * sum(n for n, is_few in counts if is_few) > sum(n for n, _ in counts) or has_cache(
-        root
-    )
+    is_most = 2 * sum(n for n, is_few in counts if is_few) > sum(n for n, _ in counts)
+    return is_most or has_cache(root)
+
+
+def check_provider(recipe: WeightRecipe, policy: Policy) -> None:
+    """Refuse where the provider leaves too little to shrink."""
+    sizes = Counter[bool]()
+    for choice in recipe.choices:
+        sizes[choice.reason.endswith(PROVIDER_REFUSES)] += choice.uses[0].tensor.expected_length
+    if policy.target.provider and sizes[True] > sizes[False]:
+        raise UnsupportedModelError(
+            f"{policy.target.provider.name} takes no layer whose weights are expanded in each run, "
+            f"and such layers hold {sizes[True] / sizes.total():.0%} of the weights. Leave out "
+            "--weights, or leave out --provider to run on the CPU."
+        )
 
 
 def warnings(

@@ -1,34 +1,54 @@
 """Write a recipe into the graph: each weight's readers get its rounded form."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import count
 
-from ort_convert.graph.elements import FLOAT, FLOAT16, UINT8
+import numpy as np
+
+from ort_convert.graph.elements import FLOAT, FLOAT16, INT32, INT64, UINT8
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array
 from ort_convert.passes.compressing.recipe import Choice, Form, WeightRecipe
 from ort_convert.passes.compressing.rounding import Rounded, in_steps
 from ort_convert.passes.compressing.uses import Role, WeightUse
-from ort_convert.passes.optimizing.context import Context, Policy
-from ort_convert.passes.optimizing.matching import fixed, input_at
-from ort_convert.passes.optimizing.quantized.blocks import INT8_PRODUCTS, block_product
+from ort_convert.passes.optimizing.context import CPU, Context, Policy
+from ort_convert.passes.optimizing.matching import input_at
+from ort_convert.passes.optimizing.quantized.blocks import (
+    FLOAT_PRODUCTS,
+    INT8_PRODUCTS,
+    block_product,
+)
 from ort_convert.passes.optimizing.quantized.packing import Packed, paired
 from ort_convert.passes.optimizing.rule import RULES, Rewriter, Setback
 from ort_convert.passes.optimizing.sharing import share_names
 from ort_convert.passes.optimizing.weights import derived, tiles, transposed
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.passes.rewriting.reasons import NotExpressibleError
+from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 
-LEAST_RANGE = 1e-30  # This keeps the range of a row of zeros positive.
+TRACE = 1e-30  # So small a share of a number adds nothing, unless it is NaN or infinite.
 STRIP = 3 << 15  # So many weights fit a core's cache in float32.
 LANES = 16
-RANGING = ("Abs", "ReduceMax", "Add", "Div")
+PROVIDER_REFUSES = "would not take the layer"
+MOST_SPLIT_ROWS = 16  # For more rows, expanding the weights is faster than three products.
+# Products of one input share the nodes that prepare it.
+RANGING = (
+    "Abs",
+    "ReduceMax",
+    "ReduceSum",
+    "ReduceL1",
+    "Add",
+    "Mul",
+    "Div",
+    "Cast",
+    "QuantizeLinear",
+)
 # A writer returns a reader's new result and True, or a value for the weight and False.
 Writer = Callable[[Rewriter, WeightUse], tuple[str, bool]]
 
 
 def apply(root: Editor, recipe: WeightRecipe, policy: Policy) -> None:
-    context = Context.fresh(policy._replace(releases=recipe.releases), root)
+    context = Context.fresh(policy._replace(releases=recipe.releases, providers=()), root)
     for choice in (choice for choice in recipe.choices if choice.form):
         write, drafts = _writer(choice), []
         for use in choice.uses:
@@ -50,10 +70,21 @@ def rehearse(choice: Choice, policy: Policy) -> Setback | None:
         g = Rewriter(use.graph, use.node, Context.fresh(policy, use.graph))
         g.fresh_name = lambda stem: f"{stem}?{next(numbers)}"
         try:
-            write(g, use)
+            value, is_result = write(g, use)
+            _check_provider(g, use, value, is_result)
         except NotExpressibleError as error:
             return Setback(str(error), error.cause, g.later_releases.oldest)
     return None
+
+
+def _check_provider(g: Rewriter, use: WeightUse, value: str, is_result: bool) -> None:
+    """Raise if the provider takes the reader now, and would not take what is written."""
+    for provider in g.policy.providers:
+        inputs = [value if n == use.position else x for n, x in enumerate(use.node.inputs)]
+        reader = Node(use.node.operation, inputs, use.node.outputs)
+        work = g.drafted_for({value})[-1:] if is_result else [reader]
+        if provider.takes(g, [use.node]) and not provider.takes(g, work):
+            raise NotExpressibleError(f"{provider.name} {PROVIDER_REFUSES}", Cause.PROVIDER)
 
 
 def _writer(choice: Choice) -> Writer:
@@ -65,7 +96,7 @@ def _writer(choice: Choice) -> Writer:
     pairs = zeros and _paired(zeros)
     if scales and not zeros:
         if first.is_by_column:  # Transposing there and back would take twice the memory.
-            codes = in_steps(first.in_float, scales)
+            codes = in_steps(first.in_float, first.layout, scales)
         elif form is Form.MULTIPLIED_BYTES:
             codes = transposed(codes, (1, 0))
 
@@ -74,13 +105,21 @@ def _writer(choice: Choice) -> Writer:
             is_turned = use.is_turned or form is Form.MULTIPLIED_BYTES
             return _looked_up(g, use, rounded, codes if is_turned else None), True
         if form in (Form.EXPANDED_BYTES, Form.HALVES):
-            return _expanded(g, use, codes._replace(dims=use.tensor.dims), scales), False
+            dims, element = use.tensor.dims, g.element(use.node.inputs[use.position])
+            if scales is None:
+                return g.cast(g.tensor(codes._replace(dims=dims)), element), False
+            spread = tuple(size if axis in use.outputs else 1 for axis, size in enumerate(dims))
+            whole = _expanded(g, codes._replace(dims=dims), scales._replace(dims=spread))
+            return g.cast(whole, element), False
         x = g.cast(use.node.inputs[0], FLOAT)
         if scales and pairs:
             packed = Packed(codes, scales, pairs, 4, 2 * codes.dims[2])
-            y = block_product(g, x, packed, (codes.dims[0], use.row_length), INT8_PRODUCTS)
+            accuracy = INT8_PRODUCTS if choice.rounds_input else FLOAT_PRODUCTS
+            y = block_product(g, x, packed, (codes.dims[0], use.row_length), accuracy)
+        elif scales and choice.rounds_input:
+            y = _times_rounded(g, x, codes, scales)
         else:
-            y = _times_bytes(g, x, codes, scales) if scales else _times_halves(g, x, strips)
+            y = _times_whole(g, use, x, codes, scales) if scales else _times_halves(g, x, strips)
         return _finished(g, use.node, y), True
 
     return write
@@ -108,24 +147,17 @@ def _paired(zeros: Tensor) -> Tensor:
     return derived(UINT8, (length,), [zeros], lambda: (paired(tile) for _, tile in tiles(zeros)))
 
 
-def _expanded(g: Rewriter, use: WeightUse, codes: Tensor, scales: Tensor | None) -> str:
-    """The whole weight in float, for a reader that stays."""
-    stored, element = g.tensor(codes), g.element(use.node.inputs[use.position])
-    if scales is None:
-        return g.cast(stored, element)
-    kept = 1 if use.role is Role.FILTER else len(codes.dims) - 1
-    spread = (*codes.dims[:kept], *[1] * (len(codes.dims) - kept))
-    scales = scales._replace(dims=(1, *codes.dims[1:]) if use.is_by_column else spread)
+def _expanded(g: Rewriter, codes: Tensor, scales: Tensor) -> str:
+    """The whole weight in float32. The scales broadcast to the codes."""
+    stored = g.tensor(codes)
     axes = [axis for axis, size in enumerate(scales.dims) if size != 1]
-    if len(axes) == 1 and g.opset >= 13:
+    # Along the last axis, the CPU's DequantizeLinear takes ten times as long as Cast and Mul.
+    is_slow = g.policy.level == CPU and scales.dims[-1] > 1 and not g.policy.build
+    if len(axes) == 1 and g.opset >= 13 and not is_slow:
         row = g.tensor(scales._replace(dims=(scales.element_count,)))
-        y = g.either(
-            lambda: g.DequantizeLinear(stored, row, axis=axes[0]),
-            lambda: g.Mul(g.cast(stored, FLOAT), g.tensor(scales)),
-        )
-    else:
-        y = g.Mul(g.cast(stored, FLOAT), g.tensor(scales))
-    return g.cast(y, element)
+        with suppress(NotExpressibleError):
+            return g.DequantizeLinear(stored, row, axis=axes[0])
+    return g.Mul(g.cast(stored, FLOAT), g.tensor(scales))
 
 
 def _looked_up(g: Rewriter, use: WeightUse, table: Rounded, by_columns: Tensor | None) -> str:
@@ -161,16 +193,40 @@ def _last_axis(g: Rewriter, x: str) -> int:
     return -1 if g.opset >= 11 else g.rank(x) - 1
 
 
-def _times_bytes(g: Rewriter, x: str, by_columns: Tensor, scales: Tensor) -> str:
-    """The kernel rounds its input with one scale, so all rows first get the same range."""
-    weights, shape = (g.tensor(by_columns), g.tensor(scales)), g.shape(x)
-    if shape is not None and set(fixed(shape[:-1]) or [0] * len(shape[:-1])) <= {1}:
-        return g.ms.DynamicQuantizeMatMul(x, *weights)
-    largest = g.with_axes("ReduceMax", g.Abs(x), [_last_axis(g, x)])
-    if shape is None:  # Many releases leave the last axis of an empty input as it is.
-        largest = g.slice(largest, -1, 0, 1)
-    ranges = g.Add(largest, g.constant(LEAST_RANGE))
-    return g.Mul(g.ms.DynamicQuantizeMatMul(g.Div(x, ranges), *weights), ranges)
+def _times_rounded(g: Rewriter, x: str, by_columns: Tensor, scales: Tensor) -> str:
+    """Round each row of x to bytes by its own range, so that no other row has a say in it."""
+    sizes, last = g.Abs(x), [_last_axis(g, x)]
+    # The sum carries a NaN into the range, which bytes cannot hold and a maximum may skip.
+    total = g.times(g.with_axes("ReduceSum", sizes, last), TRACE)
+    # A row of zeros gets arbitrary bytes, whose product its range of zero cancels.
+    ranges = g.Add(g.with_axes("ReduceMax", sizes, last), total)
+    step, zero = g.constant(1 / 127), g.constant(128, UINT8)
+    codes = g.QuantizeLinear(g.Div(x, ranges), step, zero)
+    y = g.ms.MatMulIntegerToFloat(codes, g.tensor(by_columns), step, g.tensor(scales), zero)
+    return g.Mul(y, ranges)
+
+
+def _times_whole(g: Rewriter, use: WeightUse, x: str, by_columns: Tensor, scales: Tensor) -> str:
+    """Multiply without rounding x: by its digits for a few rows, and else in float."""
+
+    def by_digits() -> str:
+        # Each row is scaled into [1, 3], and three digits of that number are multiplied apart.
+        # Digits of seven bits saturate on no CPU, whatever the weights.
+        worth = np.reshape(128.0 ** -np.arange(3) / 32, (3, *[1] * g.rank(x)))
+        units = g.Mul(g.with_axes("ReduceL1", x, [g.rank(x) - 1]), g.constant(worth))
+        places = g.cast(g.Add(g.Div(x, units), g.constant(64 * worth.sum() / worth)), INT32)
+        digits = g.cast(g.Mod(places, g.constant(128, INT32)), UINT8)
+        one, zero = g.constant(1), g.constant(64, UINT8)
+        sums = g.ms.MatMulIntegerToFloat(digits, g.tensor(by_columns), one, g.tensor(scales), zero)
+        return g.with_axes("ReduceSum", g.Mul(sums, units), [0], keepdims=0)
+
+    def in_float() -> str:
+        return g.Mul(g.MatMul(x, g.cast(g.tensor(by_columns), FLOAT)), g.tensor(scales))
+
+    if use.rows is not None:
+        return by_digits() if use.rows <= MOST_SPLIT_ROWS else in_float()
+    is_short = g.Less(g.Size(x), g.constant(MOST_SPLIT_ROWS * use.row_length + 1, INT64))
+    return g.branch(is_short, by_digits, in_float)
 
 
 def _times_halves(g: Rewriter, x: str, strips: list[Tensor]) -> str:
@@ -194,7 +250,7 @@ def _tidy(root: Editor, context: Context) -> None:
     graphs = list(root.walk())
     for graph in graphs:
         share_names(graph)
-        for node in graph.nodes():  # Products of one input take the same ranges of its rows.
+        for node in graph.nodes():
             if node.operation.label in RANGING and node in graph:
                 RULES["share_equal_nodes"].apply(Rewriter(graph, node, context), node)
     for graph in reversed(graphs):

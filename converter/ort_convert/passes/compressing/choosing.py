@@ -11,35 +11,39 @@ from ort_convert.graph.model import Node
 from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.walk import node_place
 from ort_convert.passes.compressing.applying import STRIP, rehearse, strip_width
+from ort_convert.passes.compressing.bounds import BoundedValues
+from ort_convert.passes.compressing.guards import Guards, is_signal
 from ort_convert.passes.compressing.names import Names
 from ort_convert.passes.compressing.recipe import Choice, Form, WeightRecipe
 from ort_convert.passes.compressing.rounding import (
     LONGEST_ROW,
-    Loss,
     Rounded,
     to_bytes,
     to_halves,
     to_nibbles,
 )
 from ort_convert.passes.compressing.ties import tied_again
-from ort_convert.passes.compressing.uses import Role, WeightUse, has_cache, uses_by_weight
+from ort_convert.passes.compressing.uses import (
+    LEAST_MULTIPLIED,
+    Role,
+    WeightUse,
+    has_cache,
+    uses_by_weight,
+)
 from ort_convert.passes.optimizing.context import CPU, Policy
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.passes.rewriting.jumps import jumping_values, upstream
-from ort_convert.passes.rewriting.noise import Value, home, is_trained
 from ort_convert.passes.rewriting.reasons import Cause
 from ort_convert.running.measures import LEAST_MASK
 from ort_convert.target.operators.releases import releases_from
-from ort_convert.target.operators.traits import Trait, has
 
 # The mean error that a form may leave, over the mean weight: some four times the usual.
 MOST_LOST = {"int4": 0.25, "int8": 0.05, "float16": 0.002}
-WAVES = ("Sin", "Cos", "Tan")
-JUMPS = "the result reaches an operator that jumps, such as Floor, ArgMax or a comparison"
-BLOCK, FAST_BLOCK = 32, 128
+MOST_LOST_BY_INPUT = {"int4": 0.25, "int8": 0.03, "float16": 0.002}
+BLOCK, FAST_BLOCK = 32, 64
 MOST_STRIPS = 32
 LARGE_FILTERS = 1 << 14  # Fewer weights have little to gain from eight bits, and much to lose.
 LARGE_TABLE = 1 << 20  # A smaller table has little to gain from four bits.
+TABLE_SHARE = 2 / 3  # A table's error reaches every layer, so four bits must save much.
 SHORTEST_ROW = 16  # Shorter rows spend much on their scales.
 
 
@@ -53,7 +57,8 @@ def choose(root: Editor, policy: Policy, request: WeightRequest) -> WeightRecipe
     groups = [g for g in tied_again(uses_by_weight(root)) if g[0].role is not Role.SCALES]
     # A product's other inputs come first, since its matrix replaces the node itself.
     groups.sort(key=lambda uses: any(use.role is Role.PRODUCT for use in uses))
-    chooser, choices = _Chooser(root, policy, request), []
+    total = sum(uses[0].tensor.element_count for uses in groups)
+    chooser, choices = _Chooser(root, policy, request, total), []
     for done, uses in enumerate(groups):
         report_progress("shrinking", done / len(groups))
         choices.append(chooser.choose(uses))
@@ -61,10 +66,9 @@ def choose(root: Editor, policy: Policy, request: WeightRequest) -> WeightRecipe
 
 
 class _Chooser:
-    def __init__(self, root: Editor, policy: Policy, request: WeightRequest) -> None:
-        self.policy, self.request = policy, request
-        self.sensitive = upstream(jumping_values(root))
-        self.angles = _angles(root)
+    def __init__(self, root: Editor, policy: Policy, request: WeightRequest, total: int) -> None:
+        self.policy, self.request, self.total = policy, request, total
+        self.guards, self.bounded = Guards(root), BoundedValues()
         self.is_decoder = has_cache(root)
         self.exempt = set[str]().union(*map(request.names.matching, request.keep_float))
         self.replaced: set[Node] = set()
@@ -73,14 +77,18 @@ class _Chooser:
         smallest, reason = self._limit(uses)
         reasons = {self.request.form: reason} if reason else {}
         is_half = uses[0].tensor.element == FLOAT16 and not any(use.is_turned for use in uses)
+        products = [use for use in uses if use.role is Role.PRODUCT]
+        is_bounded = all(self.bounded.has(use.graph, use.node.inputs[0]) for use in products)
         choice = Choice(uses)
         for form in self._forms(smallest):
             if is_half and form.type_name == "float16":
                 reasons.pop(form.type_name, None)
                 break
-            if not (obstacle := _misfit(form, uses)):
-                tried = Choice(uses, form, rounded := self._rounded(form, uses))
-                obstacle = _too_lossy(rounded.loss, form.type_name, uses) or self._lack(tried)
+            is_integer = form in (Form.NIBBLES, Form.MULTIPLIED_BYTES) and bool(products)
+            tried = Choice(uses, form, rounds_input=is_bounded and is_integer)
+            if not (obstacle := self._misfit(tried)):
+                tried = tried._replace(rounded=self._rounded(tried))
+                obstacle = self._too_lossy(tried) or self._lack(tried)
             if not obstacle:
                 choice = tried
                 reasons.pop(form.type_name, None)
@@ -91,22 +99,19 @@ class _Chooser:
 
     def _limit(self, uses: list[WeightUse]) -> tuple[str, str]:
         """The smallest type that the weight may take, and why it is no smaller."""
-        known = self.request.names.of(uses[0].tensor.payload)
-        if not self.exempt.isdisjoint((*known.weights, *known.layers)):
+        names, tensor = self.request.names, uses[0].tensor
+        if not all(map(self.exempt.isdisjoint, names.of(tensor.payload))):
             return "", "--keep-float names it"
-        if any(use.role in (Role.EXACT, Role.SCALES) for use in uses):
-            return "", "it is an output, or its reader may need it exact"
         if any(use.node in self.replaced for use in uses):
             return "", "its reader has taken another weight in"
-        if any(home(use.graph, x) in self.sensitive for use in uses for x in use.node.outputs):
-            is_layer = is_trained(uses[0].tensor) and all(u.role is not Role.OTHER for u in uses)
-            return "float16" if is_layer else "", JUMPS
-        if any(
-            use.role in (Role.OTHER, Role.TABLE)
-            and home(use.graph, use.node.outputs[0]) in self.angles
-            for use in uses
-        ):
-            return "", "it makes angles, whose error a sine does not scale down"
+        if limit := self.guards.limit(uses):
+            return limit
+        if self.request.form != "float16" and names.was_filter(tensor.payload):
+            if tensor.element_count < LARGE_FILTERS:
+                return "float16", "so small a convolution has little to gain"
+            return "int8", "a convolution loses too much in four bits" * (
+                self.request.form != "int8"
+            )
         return self.request.form, ""
 
     def _forms(self, smallest: str) -> Iterator[Form]:
@@ -117,19 +122,70 @@ class _Chooser:
             if is_allowed and types.index(form.type_name) >= types.index(smallest):
                 yield form
 
-    def _rounded(self, form: Form, uses: list[WeightUse]) -> Rounded:
-        first = uses[0]
+    def _misfit(self, choice: Choice) -> str:
+        """Why a weight with these readers cannot take the form."""
+        form, uses = choice.form, choice.uses
+        first, roles = uses[0], {use.role for use in uses}
+        count = first.tensor.element_count
+        if form is Form.HALVES:
+            return ""
+        if form is Form.STRIPS:
+            return "" if _gains_from_strips(uses) else "it is no matrix that gains from strips"
+        if form is Form.NIBBLES:
+            if not roles <= {Role.PRODUCT, Role.TABLE}:
+                return "only products and tables take four bits"
+            if len(roles) > 1:
+                return "a table that also scores the result loses too much in four bits"
+            if first.role is Role.TABLE and count < max(LARGE_TABLE, TABLE_SHARE * self.total):
+                return "a table gets four bits only where it is most of the model"
+        elif form is Form.MULTIPLIED_BYTES:
+            if roles - {Role.TABLE} != {Role.PRODUCT}:
+                return "no integer product reads it"
+            if count < LEAST_MULTIPLIED:
+                return "so small a matrix gains nothing from an integer product"
+        elif Role.OTHER in roles:
+            return "it is no layer's matrix"
+        if len({use.layout for use in uses}) > 1:
+            return "its readers see it in different shapes"
+        is_modest = SHORTEST_ROW <= first.row_length <= LONGEST_ROW
+        return "" if is_modest else "its rows are too short or too long"
+
+    def _rounded(self, choice: Choice) -> Rounded:
+        form, uses, first = choice.form, choice.uses, choice.uses[0]
+        assert form
         if form.type_name == "float16":
-            return to_halves(first.in_float)
+            is_judged = self._reads_raw_input(uses) and first.row_length <= LONGEST_ROW
+            return to_halves(first.in_float, first.by_rows if is_judged else None)
         rows = first.by_rows
         if form is Form.MULTIPLIED_BYTES:
-            return to_bytes(rows, not self.policy.target.platform.multiplies_signed_bytes)
+            may_saturate = choice.rounds_input and self.policy.target.platform.may_saturate
+            return to_bytes(rows, limits_pairs=may_saturate)
         if form is Form.EXPANDED_BYTES:
-            return to_bytes(rows, balances=first.role is Role.FILTER)
+            return to_bytes(rows, balances=first.role is Role.FILTER and not first.is_by_column)
         # With small blocks, x86 multiplies many rows a third slower than in float. A decoder has
         # few rows, and outliers among its inputs, which the kernel rounds by the same blocks.
         is_fast = not (first.role is Role.TABLE or self.is_decoder) and rows.dims[1] >= FAST_BLOCK
         return to_nibbles(rows, FAST_BLOCK if is_fast else BLOCK)
+
+    def _reads_raw_input(self, uses: list[WeightUse]) -> bool:
+        """Whether it is a layer on the model's own inputs, whose sizes may differ without bound."""
+        layers = (use for use in uses if use.outputs and use.role is not Role.TABLE)
+        return any(is_signal(use.graph, use.node.inputs[not use.position]) for use in layers)
+
+    def _too_lossy(self, choice: Choice) -> str:
+        assert choice.form and choice.rounded
+        loss, form, uses = choice.rounded.loss, choice.form.type_name, choice.uses
+        if not np.isfinite(loss.absolute):
+            return f"it holds NaN or infinity, or would overflow in {form}"
+        if loss.absolute > MOST_LOST[form]:
+            return f"{form} would change its weights by {loss.absolute:.1%} on average"
+        is_factor = any(use.node.operation.label == "Mul" for use in uses)
+        if loss.by_input > MOST_LOST_BY_INPUT[form] and (is_factor or self._reads_raw_input(uses)):
+            return f"{form} would lose its small weights, whose inputs may be large"
+        is_table = any(use.role is Role.TABLE for use in uses)
+        if form != "float16" and is_table and loss.largest >= LEAST_MASK:
+            return f"it holds masks, beside which {form} would lose the rest of a row"
+        return ""
 
     def _lack(self, choice: Choice) -> str:
         """What the target lacks for this form. Only four bits may cost the file a release."""
@@ -151,59 +207,11 @@ def _replaces(form: Form, use: WeightUse) -> bool:
     return use.role is Role.TABLE or form not in (Form.EXPANDED_BYTES, Form.HALVES)
 
 
-def _misfit(form: Form, uses: list[WeightUse]) -> str:
-    """Why a weight with these readers cannot take the form."""
-    first, roles = uses[0], {use.role for use in uses}
-    count = first.tensor.element_count
-    if form is Form.HALVES:
-        return ""
-    if form is Form.STRIPS:
-        is_plain = all(
-            use.is_by_column and not use.is_turned and use.tensor.dims == first.tensor.dims
-            for use in uses
-        )
-        if not is_plain or not 2 * STRIP <= count <= MOST_STRIPS * STRIP:
-            return "it is no product's matrix, or of no size that gains"
-        depth, columns = first.tensor.dims
-        fits = 1 < -(-columns // strip_width(depth)) <= 2 * MOST_STRIPS
-        return (
-            "" if fits and 4 * columns <= MOST_STRIPS * STRIP else "it has too few or many columns"
-        )
-    if form is Form.NIBBLES:
-        if not roles <= {Role.PRODUCT, Role.TABLE}:
-            return "only products and tables take four bits"
-        if len(roles) > 1:
-            return "a table that also scores the result loses too much in four bits"
-        if first.role is Role.TABLE and count < LARGE_TABLE:
-            return "so small a table has little to gain"
-    elif form is Form.MULTIPLIED_BYTES:
-        if roles - {Role.TABLE} != {Role.PRODUCT}:
-            return "no integer product reads it"
-    elif Role.OTHER in roles:
-        return "it is no layer's matrix"
-    elif first.role is Role.FILTER and count < LARGE_FILTERS:
-        return "so small a convolution has little to gain"
-    if len({(use.tensor.dims, use.is_by_column) for use in uses}) > 1:
-        return "its readers see it in different shapes"
-    is_modest = SHORTEST_ROW <= first.row_length <= LONGEST_ROW
-    return "" if is_modest else "its rows are too short or too long"
-
-
-def _too_lossy(loss: Loss, form: str, uses: list[WeightUse]) -> str:
-    if not np.isfinite(loss.absolute):
-        return f"it holds NaN or infinity, or would overflow in {form}"
-    if loss.absolute > MOST_LOST[form]:
-        return f"{form} would change its weights by {loss.absolute:.1%} on average"
-    if form != "float16" and loss.largest >= LEAST_MASK and any(u.role is Role.TABLE for u in uses):
-        return f"it holds masks, beside which {form} would lose the rest of a row"
-    return ""
-
-
-def _angles(root: Editor) -> set[Value]:
-    """The values that reach a sine with no layer between."""
-    nodes = [(graph, node) for graph in root.walk() for node in graph.nodes()]
-    waves = [(graph, node.inputs[0]) for graph, node in nodes if node.operation.label in WAVES]
-    layers = {
-        (g, x) for g, node in nodes if has(node.operation.label, Trait.WEIGHS) for x in node.outputs
-    }
-    return upstream(waves, layers)
+def _gains_from_strips(uses: list[WeightUse]) -> bool:
+    matrix = uses[0].tensor
+    if not all(u.role is Role.PRODUCT and u.layout == (*matrix.dims, 1) for u in uses):
+        return False
+    depth, columns = matrix.dims
+    is_middling = 2 * STRIP <= matrix.element_count <= MOST_STRIPS * STRIP
+    strips = -(-columns // strip_width(depth))
+    return is_middling and 1 < strips <= 2 * MOST_STRIPS and 4 * columns <= MOST_STRIPS * STRIP

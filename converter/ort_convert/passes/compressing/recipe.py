@@ -29,6 +29,7 @@ class Choice(NamedTuple):
     uses: list[WeightUse]
     form: Form | None = None  # None leaves the weight as it is.
     rounded: Rounded | None = None
+    rounds_input: bool = False  # Whether its products may round their input to bytes too.
     reason: str = ""  # Why the weight is wider than asked.
 
     def described(self, names: Names) -> StoredWeight:
@@ -36,10 +37,11 @@ class Choice(NamedTuple):
         known, own = names.of(tensor.payload), "float16" if tensor.element == FLOAT16 else "float32"
         return StoredWeight(
             name=(*known.weights, tensor.name)[0],
-            layers=tuple(known.layers),
+            layers=(*known.layers, *known.modules[-1:]),
             form=self.form.type_name if self.form else own,
             stored_bytes=self.rounded.size if self.rounded else tensor.expected_length,
             relative_error=self.rounded.loss.rms if self.rounded else 0,
+            rounds_input=self.rounds_input,
             reason=self.reason,
         )
 

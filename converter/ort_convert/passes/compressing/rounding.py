@@ -28,6 +28,7 @@ class Loss(NamedTuple):
     rms: float
     absolute: float  # Unlike in `rms`, a few huge weights do not hide the loss of the rest.
     largest: float = 0  # The size of the largest weight.
+    by_input: float = 0  # The error if each input is as large as its weights are small.
 
 
 class Rounded(NamedTuple):
@@ -42,19 +43,27 @@ class Rounded(NamedTuple):
 
 
 def _loss(pairs: Iterable[tuple[Array, Array]]) -> Loss:
-    sums, largest = np.zeros(4), 0.0
+    """The loss of a matrix, from its rows and their rounded forms."""
+    squares: Array = np.zeros((2, 1))
+    sums, largest = np.zeros(2), 0.0
     for exact, restored in pairs:
-        largest = max(largest, float(exact.max()), -float(exact.min()))
-        for at, part in enumerate((exact - restored, exact)):
-            sizes = np.abs(part).astype(np.float64)
-            sums[at::2] += (sizes * sizes).sum(), sizes.sum()
-    squares, absolute = sums[::2] / np.maximum(sums[1::2], 1e-300)
-    return Loss(float(np.sqrt(squares)), float(absolute), largest)
+        sizes = np.abs(np.stack([exact - restored, exact])).reshape(2, len(exact), -1)
+        largest = max(largest, float(sizes[1].max()))
+        squares = squares + np.square(sizes, dtype=np.float64).sum(1)
+        sums += sizes.sum((1, 2), np.float64)
+    errors, weights = squares[0], np.maximum(squares[1], 1e-300)
+    rms, by_input = np.sqrt([errors.sum() / weights.sum(), (errors / weights).mean()])
+    return Loss(float(rms), float(sums[0] / max(sums[1], 1e-300)), largest, float(by_input))
 
 
-def to_halves(tensor: Tensor) -> Rounded:
-    parts = (tile for _, tile in tiles(tensor, CHUNK_SIZE // 4))
-    loss = _loss((part, part.astype(np.float16).astype(np.float32)) for part in parts)
+def to_halves(tensor: Tensor, by_rows: Tensor | None) -> Rounded:
+    """A tensor that is no layer's matrix has each of its numbers counted as an input."""
+    if by_rows:
+        loss = _loss((rows, rows.astype(np.float16).astype(np.float32)) for rows in _rows(by_rows))
+    else:
+        parts = (tile.reshape(1, -1) for _, tile in tiles(tensor, CHUNK_SIZE // 8))
+        losses = [_loss([(part, part.astype(np.float16).astype(np.float32))]) for part in parts]
+        loss = Loss(*np.max(losses, 0).tolist())
     return Rounded(cast(tensor, FLOAT16), loss)
 
 
@@ -83,14 +92,15 @@ def to_bytes(matrix: Tensor, limits_pairs: bool = False, balances: bool = False)
     return Rounded(codes, loss, Tensor("", FLOAT, matrix.dims[:1], b"".join(map(bytes, steps))))
 
 
-def in_steps(matrix: Tensor, steps: Tensor) -> Tensor:
-    """The codes that `to_bytes` gives the transposed matrix, in this one's order."""
+def in_steps(tensor: Tensor, layout: tuple[int, int, int], steps: Tensor) -> Tensor:
+    """The codes that `to_bytes` gives the tensor by rows, in the tensor's own order."""
 
     def produce() -> Iterator[Array]:
-        row = array_of(steps)
-        return (np.rint(tile / row[place[1]]) for place, tile in tiles(matrix, CHUNK_SIZE // 4))
+        row = array_of(steps)[:, None]
+        parts = tiles(tensor._replace(dims=layout), CHUNK_SIZE // 4)
+        return (np.rint(tile / row[place[1]]) for place, tile in parts)
 
-    return derived(INT8, matrix.dims, [matrix], produce)
+    return derived(INT8, tensor.dims, [tensor], produce)
 
 
 def _bytes(rows: Array, limits_pairs: bool, balances: bool) -> tuple[Array, Array]:

@@ -18,8 +18,13 @@ def tied_again(groups: dict[Payload, list[WeightUse]]) -> list[list[WeightUse]]:
             use.role is Role.TABLE and use.tensor.dims == uses[0].tensor.dims for use in uses
         )
         if is_table and (tied := products.get(_original(uses[0]))):
-            tensor, is_turned = tied[0].tensor, tied[0].is_by_column
-            tied += (use._replace(tensor=tensor, is_turned=is_turned) for use in uses)
+            first = tied[0]
+            tied += (
+                use._replace(
+                    tensor=first.tensor, outputs=first.outputs, is_turned=first.is_by_column
+                )
+                for use in uses
+            )
         else:
             kept.append(uses)
     return kept

@@ -9,18 +9,24 @@ from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import Payload
 from ort_convert.passes.optimizing.failing_branches import editable
+from ort_convert.passes.optimizing.matching import fixed
 from ort_convert.passes.optimizing.weights import cast, transposed
 from ort_convert.passes.optimizing.windows import CONVS
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.noise import home
-from ort_convert.target.operators.traits import Trait, has
+from ort_convert.target.operators.labels import labels_in
+from ort_convert.target.operators.traits import Trait, has, labels_with
 
 LEAST_WEIGHTS = 2048  # Fewer weights do not pay for the nodes that restore them.
+LEAST_MULTIPLIED = 1 << 14  # Fewer weights are expanded sooner than an input is made into bytes.
 PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm")
-# The inputs of other operators whose rows are summed with an input.
-MATRICES = {"Einsum": (0, 1), "Transpose": (0,), **dict.fromkeys(("GRU", "LSTM", "RNN"), (1, 2))}
-MATRICES |= dict.fromkeys(PRODUCTS, (0, 1))
-DIVISORS = (("Div", 1), ("Reciprocal", 0))  # In a divisor, the smallest numbers count most.
+NORMS = labels_in(
+    "LayerNormalization RMSNormalization SimplifiedLayerNormalization ms.SkipLayerNormalization "
+    "ms.SkipSimplifiedLayerNormalization"
+)
+MOVING = {x for trait in (Trait.REORDERS, Trait.SELECTS, Trait.REPEATS) for x in labels_with(trait)}
+# In these inputs the smallest numbers count most, or a mean may dwarf the signal.
+EXACT_INPUTS = {"Div": (1,), "Reciprocal": (0,), "BatchNormalization": (3, 4)}
 QUANTIZED = ("Quantize", "quantize", "Integer", "NBits", "Bnb4", "QGemm", "QLinear", "QAttention")
 
 
@@ -40,14 +46,18 @@ class WeightUse(NamedTuple):
     position: int
     tensor: Tensor
     role: Role
+    outputs: range = range(0)  # The weight's axes that count outputs, and so may have scales.
     is_turned: bool = False  # Whether the node is a Gather, and `tensor` the transposed table.
 
     @property
+    def layout(self) -> tuple[int, int, int]:
+        """The weights before, along and behind the axes of the outputs."""
+        dims, start, stop = self.tensor.dims, self.outputs.start, self.outputs.stop
+        return prod(dims[:start]), prod(dims[start:stop]), prod(dims[stop:])
+
+    @property
     def is_by_column(self) -> bool:
-        """Whether an output has a column of the weights, and not a row."""
-        if self.role is Role.PRODUCT:
-            return not self.node.operation.get("transB")
-        return self.is_turned
+        return self.outputs.start > 0
 
     @property
     def in_float(self) -> Tensor:
@@ -56,14 +66,22 @@ class WeightUse(NamedTuple):
     @property
     def row_length(self) -> int:
         """The weights that one output sums."""
-        dims = self.tensor.dims
-        return prod(dims[1:]) if self.role is Role.FILTER else dims[0 if self.is_by_column else -1]
+        return self.layout[0] * self.layout[2]
 
     @property
     def by_rows(self) -> Tensor:
         """The weights as a float32 matrix with a row for each output."""
-        tensor = transposed(self.in_float, (1, 0)) if self.is_by_column else self.in_float
-        return tensor._replace(dims=(tensor.element_count // self.row_length, self.row_length))
+        tensor, (before, count, behind) = self.in_float, self.layout
+        if before > 1:
+            dims = (before, count, behind)[: 2 + (behind > 1)]
+            tensor = transposed(tensor._replace(dims=dims), (1, 0, 2)[: len(dims)])
+        return tensor._replace(dims=(count, self.row_length))
+
+    @property
+    def rows(self) -> int | None:
+        """How many rows a product's input has, if that is fixed."""
+        sizes = fixed((self.graph.shape(self.node.inputs[0]) or (None, None))[:-1])
+        return None if sizes is None else prod(sizes)
 
 
 def uses_by_weight(root: Editor) -> dict[Payload, list[WeightUse]]:
@@ -101,9 +119,9 @@ def _uses(graph: Editor) -> Iterator[WeightUse]:
                 and tensor.element in (FLOAT, FLOAT16)
                 and tensor.element_count >= LEAST_WEIGHTS
             ):
-                owner = home(graph, name)[0]
-                role = Role.EXACT if owner.is_output(name) else _role(graph, node, position, tensor)
-                yield WeightUse(graph, node, position, tensor, role)
+                role, outputs = _role(graph, node, position, len(tensor.dims))
+                role = Role.EXACT if home(graph, name)[0].is_output(name) else role
+                yield WeightUse(graph, node, position, tensor, role, outputs)
 
 
 def _behind_cast(graph: Editor, name: str) -> Tensor | None:
@@ -114,22 +132,40 @@ def _behind_cast(graph: Editor, name: str) -> Tensor | None:
     return tensor if tensor and (tensor.element, owner.element(name)) == (FLOAT16, FLOAT) else None
 
 
-def _role(graph: Editor, node: Node, position: int, tensor: Tensor) -> Role:
-    operation, rank = node.operation, len(tensor.dims)
-    label = operation.label
+def _role(graph: Editor, node: Node, position: int, rank: int) -> tuple[Role, range]:
+    operation, label, none = node.operation, node.operation.label, range(0)
     if any(part in label for part in QUANTIZED):
-        return Role.SCALES
-    if label == "Gather" and rank > 1 and operation.get("axis") in (0, -rank):
-        return Role.TABLE if rank == 2 else Role.OTHER
-    is_plain = not any(map(operation.get, ("transA", "transBatchA", "transBatchB")))
-    is_single = node.inputs.count(node.inputs[position]) == 1 and not graph.constant(node.inputs[0])
-    if label in PRODUCTS and (position, rank) == (1, 2) and is_plain and is_single:
-        return Role.PRODUCT
-    if label in (*CONVS, "ConvTranspose") and position == 1:
-        return Role.FILTER
-    if position in MATRICES.get(label, ()) and rank > 1:
-        return Role.MATRIX
-    if (label, position) in DIVISORS:
-        return Role.EXACT
+        return Role.SCALES, none
+    if label == "Gather" and rank == 2 and operation.get("axis") in (0, -2):
+        return Role.TABLE, range(1)
+    if outputs := _output_axes(node, position, rank) if rank > 1 else none:
+        is_plain = not any(map(operation.get, ("transA", "transBatchA", "transBatchB")))
+        x = node.inputs[0]
+        is_single = node.inputs.count(node.inputs[position]) == 1 and not graph.constant(x)
+        if label in PRODUCTS and (position, rank) == (1, 2) and is_plain and is_single:
+            return Role.PRODUCT, outputs
+        return Role.FILTER if "Conv" in label else Role.MATRIX, outputs
     is_smooth = has(label, Trait.SMOOTH) or (has(label, Trait.SMOOTH_IN_DATA) and not position)
-    return Role.OTHER if is_smooth else Role.EXACT
+    is_exact = not is_smooth or position in EXACT_INPUTS.get(label, ())
+    return Role.EXACT if is_exact else Role.OTHER, none
+
+
+def _output_axes(node: Node, position: int, rank: int) -> range:
+    """The axes of a layer's weights that it does not sum over. None, where it is no layer."""
+    label, get = node.operation.label, node.operation.get
+    if label in PRODUCTS and position < 2:
+        is_last = bool(position) != bool(get("transB" if position else "transA"))
+        return range(rank - 1, rank) if is_last else range(rank - 1)
+    if (label, position) in (("com.microsoft.Attention", 1), ("ConvTranspose", 1)):
+        return range(1, 2) if get("group", 1) == 1 else range(0)
+    if label in CONVS and position == 1:
+        return range(1)
+    if label == "Transpose" or (label in ("GRU", "LSTM", "RNN") and position in (1, 2)):
+        return range(rank - 1)
+    if label == "Einsum":
+        terms, arrow, result = get("equation").replace(" ", "").partition("->")
+        own = terms.split(",")[position]
+        kept = [n for n, x in enumerate(own) if (x in result if arrow else terms.count(x) == 1)]
+        if len(own) == rank and 0 < len(kept) < rank and kept[-1] - kept[0] < len(kept):
+            return range(kept[0], kept[-1] + 1)
+    return range(0)

@@ -56,7 +56,7 @@ def _rewrite_graph(graph: Editor, portable: bool, place: str) -> None:
         if not (is_lax or needs_rewrite(operation, opset, portable)):
             continue
         try:
-            _apply_rule(graph, node)
+            lift_node(graph, node)
         except NotExpressibleError as reason:
             remedy = "Leave out --portable to keep it" if operation.domain else "Keep the .ort file"
             raise UnsupportedModelError(
@@ -66,7 +66,7 @@ def _rewrite_graph(graph: Editor, portable: bool, place: str) -> None:
             ) from None
 
 
-def _apply_rule(graph: Editor, node: Node) -> None:
+def lift_node(graph: Editor, node: Node) -> None:
     operation = node.operation
     schema = find_schema(operation.domain, operation.op_type, operation.since_version)
     if operation.label not in RULES or schema is None:

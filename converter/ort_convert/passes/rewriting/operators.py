@@ -73,6 +73,7 @@ class StandardOperators(Operators):
     STFT: Emit
     Shape: Emit
     Sigmoid: Emit
+    Size: Emit
     Slice: Emit
     Softmax: Emit
     Softplus: Emit

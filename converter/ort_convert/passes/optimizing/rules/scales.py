@@ -145,6 +145,8 @@ def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
         step = composed(earlier, step)
     is_safe = not step.shift.any() or (not cancels(step.shift) and _is_rounded(g, step))
     g.require(is_safe, "the layer would subtract large numbers, and lose precision", Cause.ROUNDING)
+    is_uneven = g.policy.will_shrink and (step.shift.any() or step.scale.size > 1)
+    g.require(not is_uneven, "the weights would then lose more to rounding", Cause.ROUNDING)
     if not 1 / MOST_MOVED <= abs(step.scale).max(initial=0) <= MOST_MOVED:
         return False
     if takes_shift(node) or not step.shift.any():
