@@ -5,6 +5,7 @@ import pytest
 
 import ort_convert
 from ort_convert.cli import main
+from ort_convert.pipeline.fitting import Coverage
 from ort_convert.target.facts import PROVIDERS
 from tests.passes.optimizing.fusion_cases import case
 from tests.passes.optimizing.support import optimized
@@ -110,6 +111,38 @@ def test_what_is_refused_is_written_another_way(provider, source):
 def test_a_lone_node_becomes_no_partition():
     source = case("a = Erf(x) h = HardSigmoid(a) y = Erf(h)", inputs=IMAGE)
     assert partitions(ort_convert.dumps(source.model(), provider="nnapi"), "nnapi") == (0, 3)
+
+
+def test_an_equivalent_that_only_begins_a_partition_is_not_kept():
+    """The Reshape would be taken, but not alone, so the rule cannot tell from its neighbours."""
+    nodes = "a = Erf(x) r = Reshape(a, s) h = HardSigmoid(r) y = Erf(h)"
+    source = case(nodes, inputs="x[2,8]", s=np.int64([4, 4]))
+    assert partitions(ort_convert.dumps(source.model(), provider="nnapi"), "nnapi") == (0, 4)
+
+
+@pytest.mark.parametrize("options", [{"provider": "coreml"}, {"optimize": "standard"}])
+def test_a_lost_partition_gets_a_warning(options):
+    """Without the Identity, the Erf reads the output `y`, whose rank may not be declared."""
+    nodes = "a = Relu(x) y = Identity(a) e = Erf(a) z = Tanh(e)"
+    for shape, expected in (("", 1), ("2", 0)):
+        source = save(model(f"g (float[2] x) => (float[{shape}] y, float[2] z) {{ {nodes} }}"))
+        warnings = ort_convert.to_ort(source, **options).warnings
+        assert sum("coreml takes 0% of the work in 2 partitions" in w for w in warnings) == expected
+        assert not ort_convert.to_ort(source).warnings
+
+
+@pytest.mark.parametrize(
+    ("now", "is_as_good"),
+    [
+        (Coverage(0.5, 2, 50), True),
+        (Coverage(0.5, 3, 50), False),
+        (Coverage(0.6, 3, 40), True),
+        (Coverage(0.4, 1, 60), False),
+        (Coverage(0.4, 2, 50), True),
+    ],
+)
+def test_the_work_counts_before_the_partitions(now, is_as_good):
+    assert now.is_as_good_as(Coverage(share=0.5, partitions=2, work_left=50)) == is_as_good
 
 
 def test_nnapi_gets_unsigned_activations():
