@@ -151,11 +151,27 @@ def test_nnapi_takes_or_leaves_a_quantised_group_whole():
         ("float[?,4] x", "y = Relu(x)", "--shape x=N,4"),
         ("float[] x", "y = Relu(x)", "--shape x=N,..."),
         ("float[N] x", "i = NonZero(x) c = Cast<to=1>(i) y = Relu(c)", None),
+        ("float[N] x, int64[2] n", "r = Reshape(x, n) y = Relu(r)", None),
+        ("float[N] x, int64[1] n", "s = Neg(n) r = ConstantOfShape(s) y = Relu(r)", None),
+        ("float[N] x", "s = Shape(x) r = ConstantOfShape(s) y = Relu(r)", "--dim N=N"),
+        ("float[N,M] x", "t = ReduceMax<axes=[0], keepdims=0>(x) y = Relu(t)", "--dim M=N"),
     ],
 )
 def test_a_refusal_names_the_flags_that_fix_it(inputs, nodes, remedy):
     (refusal,) = (r for r in estimate(graph(inputs, nodes), NNAPI).refusals if r.op_type == "Relu")
     assert (refusal.kind, refusal.remedy) == ("shape", remedy)
+    assert refusal.reason.endswith("depends on the data") == (remedy is None)
+    assert refusal.first_node == "y"
+
+
+def test_no_flag_helps_where_the_operator_or_the_data_is_the_cause():
+    source = graph("float[2] x, int64[1] n", "e = Sign(x) y = Reshape(e, n)")
+    source.graph.node[0].name = "first"
+    found = {(r.reason, r.remedy, r.first_node) for r in estimate(source, PROGRAM).refusals}
+    assert found == {
+        ("the provider lacks the operator", None, "first"),
+        ("its shape must be constant", None, "y"),
+    }
 
 
 @pytest.mark.parametrize("size", ["n{}", "?"])

@@ -124,11 +124,14 @@ def test_an_equivalent_that_only_begins_a_partition_is_not_kept():
 def test_a_lost_partition_gets_a_warning(options):
     """Without the Identity, the Erf reads the output `y`, whose rank may not be declared."""
     nodes = "a = Relu(x) y = Identity(a) e = Erf(a) z = Tanh(e)"
-    for shape, expected in (("", 1), ("2", 0)):
-        source = save(model(f"g (float[2] x) => (float[{shape}] y, float[2] z) {{ {nodes} }}"))
-        warnings = ort_convert.to_ort(source, **options).warnings
-        assert sum("coreml takes 0% of the work in 2 partitions" in w for w in warnings) == expected
-        assert not ort_convert.to_ort(source).warnings
+    ranked, unranked = (
+        model(f"g (float[2] x) => (float[{shape}] y, float[2] z) {{ {nodes} }}")
+        for shape in ("2", "")
+    )
+    assert not ort_convert.to_ort(save(ranked), **options).warnings
+    (warning,) = ort_convert.to_ort(save(unranked), **options).warnings
+    assert "coreml takes 0% of the work in 2 partitions, where it takes 0% in 1" in warning
+    assert not ort_convert.to_ort(save(unranked)).warnings
 
 
 @pytest.mark.parametrize(
@@ -139,6 +142,7 @@ def test_a_lost_partition_gets_a_warning(options):
         (Coverage(0.6, 3, 40), True),
         (Coverage(0.4, 1, 60), False),
         (Coverage(0.4, 2, 50), True),
+        (Coverage(0.5, 2, 60), True),
     ],
 )
 def test_the_work_counts_before_the_partitions(now, is_as_good):

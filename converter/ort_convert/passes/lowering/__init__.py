@@ -24,8 +24,6 @@ from ort_convert.target.operators.traits import DEQUANTIZE
 from ort_convert.target.operators.typed_node import element_of
 from ort_convert.target.target import Target
 
-Pass = Callable[[Editor], None]
-
 
 def resolve(
     source: OnnxModel, target: Target, report: Reporter = raise_error, sizing: Sizing = NO_SIZING
@@ -68,7 +66,7 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     """Do what the runtime does at load to every ONNX model, but to no ORT file, in its order."""
     if target.repacks:
         _refuse_four_bits(draft)
-    passes: list[Pass] = []
+    passes: list[Callable[[Editor], None]] = []
     if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
         passes.append(unshare_dequantize_nodes)
     if not is_widened and needs_casts(draft, target):
@@ -105,7 +103,7 @@ def needs_casts(draft: Draft, target: Target) -> bool:
     return FLOAT16 in map(element_of, types) and not target.allow_unsupported
 
 
-def _run(draft: Draft, passes: list[Pass]) -> None:
+def _run(draft: Draft, passes: list[Callable[[Editor], None]]) -> None:
     root = Editor(draft)
     for editor in root.walk():
         for lowering_pass in passes:

@@ -23,7 +23,7 @@ from ort_convert.target.operators.catalogue import (
     check_onnx_knows,
     find_schema,
     newest_opset,
-    operator_version,
+    releases_with_kernel,
 )
 from ort_convert.target.operators.contents import Integers
 from ort_convert.target.operators.inference import stand_in_node
@@ -64,47 +64,37 @@ class NodePlanner:
         self.plans: dict[tuple[object, ...], NodePlan] = self.shapes.new_cache()
         self.inlined_nodes = self.inlined_calls = 0
         self.warnings: list[str] = []
-        self._opsets = dict(model.opsets)
+        self.opsets = dict(model.opsets)
         self._used_domains = {""}
         self._completed: dict[Operation, Operation] = {}
         self._signatures: dict[tuple[Operation, Signature], Operation] = {}
 
     def opset(self, domain: str) -> int:
-        if domain not in self._opsets:
+        if domain not in self.opsets:
             # The runtime assumes the same version, so such models exist.
             is_known = domain in RUNTIME_DOMAINS
             version = newest_opset(domain, self.target.release) if is_known else 1
-            self._opsets[domain] = version
+            self.opsets[domain] = version
             self.warnings.append(
                 f"The model imports no opset for {quote(domain or 'ai.onnx')}: {version} is used."
             )
-        if self._opsets[domain] < 1 and domain in RUNTIME_DOMAINS:
+        if self.opsets[domain] < 1 and domain in RUNTIME_DOMAINS:
             raise InvalidModelError(
-                f"opset {self._opsets[domain]} does not exist. Export the model again."
+                f"opset {self.opsets[domain]} does not exist. Export the model again."
             )
-        check_onnx_knows(domain, self._opsets[domain])
-        return self._opsets[domain]
+        check_onnx_knows(domain, self.opsets[domain])
+        return self.opsets[domain]
 
     def used_opsets(self) -> dict[str, int]:
         # Layout passes on the device need the default domain, used or not.
-        opsets = {"": FALLBACK_OPSET} | self._opsets
+        opsets = {"": FALLBACK_OPSET} | self.opsets
         return {domain: opsets[domain] for domain in sorted(self._used_domains)}
-
-    def import_opsets(self, function: Function) -> None:
-        self._opsets = function.opsets | self._opsets
 
     def schema(self, operation: Operation) -> Schema | None:
         domain = operation.domain
-        if domain not in self._opsets and domain not in RUNTIME_DOMAINS:
+        if domain not in self.opsets and domain not in RUNTIME_DOMAINS:
             return None
         return find_schema(domain, operation.op_type, self.opset(domain), self.target.release)
-
-    def has_kernel(self, operation: Operation, signature: Signature) -> bool:
-        schema = self.schema(operation)
-        if schema is None:
-            return True  # A custom operator's library decides that.
-        releases = kernel_releases(operation, signature, resolver_entry(schema))
-        return bool(releases & self.target.release)
 
     def plan(self, node: TypedNode) -> NodePlan:
         """The types of outputs that a subgraph decides are left open."""
@@ -126,25 +116,24 @@ class NodePlanner:
     def _body_to_inline(
         self, schema: Schema, node: TypedNode, signature: Signature
     ) -> Function | None:
-        standard = schema.standard
+        """A node is inlined if the operator has a function body, and no kernel for the node."""
+        standard, operation, entry = schema.standard, node.operation, resolver_entry(schema)
         if standard and not (standard.has_function or standard.has_context_dependent_function):
             return None
         if self.target.allow_unsupported:
             # Another provider may well have a kernel for the types that the CPU lacks.
-            kernels = operator_version(schema.domain, schema.name, schema.since_version).kernels
-            if any(kernel.releases & self.target.release for kernel in kernels):
-                return None
-        elif self.has_kernel(node.operation, signature):
-            return None
+            releases = releases_with_kernel(operation)
+        else:
+            releases = kernel_releases(operation, signature, entry)
         opset = self.opset(schema.domain)
-        body = operator_body(schema, node, opset)
-        if not (body and fits_opsets(body, self._opsets)):
+        body = None if releases & self.target.release else operator_body(schema, node, opset)
+        if not (body and fits_opsets(body, self.opsets)):
             return None
-        if HALF in signature.inputs and self.has_kernel(node.operation, signature.widened()):
-            # Casts can serve too, so the choice follows the runtime's.
-            return (
-                body if runtime_inlines(schema, body, opset) and not _flattens_gain(node) else None
-            )
+        # Where casts to float32 can serve too, the choice follows the runtime's.
+        widened = kernel_releases(operation, signature.widened(), entry)
+        if HALF in signature.inputs and widened & self.target.release:
+            is_inlined = runtime_inlines(schema, body, opset) and not _flattens_gain(node)
+            return body if is_inlined else None
         return body
 
     def _complete(self, schema: Schema, operation: Operation, signature: Signature) -> Operation:
@@ -158,7 +147,7 @@ class NodePlanner:
                     f"{operation.label} (version {schema.since_version}) {faults}. Fix the node, "
                     "or export the model again."
                 )
-            # Only the targeted release is too old for it, which the check of support will say.
+            # Only the targeted release is too old for the node, which `check_support` will say.
             return as_stored(operation, newest)
         return self._completed[operation]
 
@@ -169,9 +158,8 @@ class NodePlanner:
         _check_attributes(operation)
         self.opset(domain)
         self._used_domains.add(domain)
-        custom = node.operation = Operation(
-            operation.op_type, operation.attributes, domain, CUSTOM_VERSION
-        )
+        custom = Operation(operation.op_type, operation.attributes, domain, CUSTOM_VERSION)
+        node.operation = custom
         if self.target.custom_output_types and not operation.subgraphs:
             learnt = iter(self.target.custom_output_types(self._probe(node)))
             found = [without_symbols(next(learnt)) if name else None for name in node.outputs]

@@ -245,7 +245,7 @@ class GraphResolver:
             )
         # Operators' own bodies, and graphs that are passed to a function, were not counted ahead.
         check_counts(planner.inlined_nodes, planner.inlined_calls, "at least ")
-        planner.import_opsets(function)
+        planner.opsets = function.opsets | planner.opsets
         nodes = inline(call, function, planner.fresh_name)
         # The body takes the place of a call, which was counted if another body had brought it.
         count = sum(len(graph.nodes) for graph in all_graphs(Graph(nodes)))

@@ -140,7 +140,7 @@ class _BuildReader:
         self._add(domain, opsets, names)
 
     def _entries(self, text: str) -> Iterator[tuple[str, str]]:
-        """Each name with its JSON, if it has any."""
+        """Give each operator's name with its types in JSON, if it has any."""
         if "{" in text:
             self.first_typed_line = self.first_typed_line or self.number
         start = 0

@@ -128,10 +128,10 @@ _REGISTERED_AT = {
     (STANDARD, "Min"): range(6, 8),
     (ML, "LabelEncoder"): range(2, 2**31),
 }
-# Types that run on a kernel which is registered under another type's name.
+# These types run on a kernel that is registered under another type's name.
 REGISTERED_AS = {(STANDARD, "MatMul"): {"uint32_t": "int32_t", "uint64_t": "int64_t"}}
 _INDEX_TYPES = frozenset({"int32_t", "int64_t"})
-# Types that a build keeps whatever the config says.
+# A build keeps these types whatever the config says.
 ALWAYS_KEPT = {
     **{
         ((STANDARD, name), INPUT_0): _INDEX_TYPES

@@ -33,7 +33,7 @@ LAYOUT_OPERATORS = {
 
 
 def model_shortfall(build: OperatorConfig, needs: set[KernelNeed]) -> tuple[list[str], list[str]]:
-    """What the build lacks, and warnings of what it lacks only below the default level."""
+    """List what the build lacks, and warn of what it lacks only below the default level."""
     needs = {n for n in needs if n.when == NeededWhen.ALWAYS or n.operator not in LAYOUT_OPERATORS}
     unmoved = {need for need in needs if need.when == NeededWhen.REPLAYED_WITHOUT_NHWC}
     missing = _lacks(build, needs - unmoved)
@@ -48,7 +48,7 @@ def model_shortfall(build: OperatorConfig, needs: set[KernelNeed]) -> tuple[list
 
 
 def config_shortfall(build: OperatorConfig, needed: OperatorConfig) -> list[str]:
-    """What a build from `needed` would have, and this one lacks."""
+    """List what a build from `needed` would have, and this build lacks."""
     missing = _lacks(build, _needs_in(needed)) + _unserved(build, loans_of_config(needed))
     if not needed.keeps_all_operators:
         return missing

@@ -15,8 +15,8 @@ from ort_convert.target.faults.fault import KernelFault
 from ort_convert.target.operators.catalogue import (
     RUNTIME_DOMAINS,
     newest_opset,
-    operator_version,
     releases_with_element,
+    releases_with_kernel,
     releases_with_opset,
 )
 from ort_convert.target.operators.releases import ALL_RELEASES, NEWEST_RELEASE, Releases
@@ -201,8 +201,7 @@ def _missing_kernel(
     if _releases(node, signature, model, with_arm) & target.release:
         lack = f"has a CPU kernel for {operator} as {signature} only on ARM"
         return lack, "Convert with --target-platform arm"
-    kernels = operator_version(operation.domain, operation.op_type, operation.since_version).kernels
-    if any(kernel.releases & target.release for kernel in kernels):
+    if releases_with_kernel(operation) & target.release:
         schema = schema_of(operation, target.release)
         for fault in schema_faults(schema, operation, signature) if schema else ():
             return f"has an earlier form of {operator}, which {fault}", "Export it in that form"

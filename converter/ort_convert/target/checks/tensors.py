@@ -1,6 +1,7 @@
 """Check tensors against their shapes and the format, and read those of Constant nodes."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +19,6 @@ from ort_convert.graph.streams.payloads import (
 
 REMEDY = "Export the model again."
 FOUR_BIT_REMEDY = "If they are weights for DequantizeLinear, convert without --optimize none"
-CONSTANT_KINDS = {
-    *(Kind.TENSOR, Kind.SPARSE_TENSOR, Kind.FLOAT, Kind.FLOATS),
-    *(Kind.INT, Kind.INTS, Kind.STRING, Kind.STRINGS),
-}
 
 
 def check_payload(tensor: Tensor) -> None:
@@ -90,19 +87,20 @@ def check_sparse_indices(sparse: SparseTensor) -> None:
 def constant_tensor(operation: Operation) -> Tensor | SparseTensor:
     """The tensor that a Constant node gives. The runtime has no kernel for those."""
     forms = operation.attributes  # The runtime goes by the attribute's kind, not by its name.
-    form = forms[0] if len(forms) == 1 else None
-    if form is None or form.kind not in CONSTANT_KINDS or form.value is None:
-        raise InvalidModelError(f"Constant needs exactly one value attribute. {REMEDY}")
-    kind, value = form.kind, form.value
+    value: Any = forms[0].value if len(forms) == 1 else None
     if isinstance(value, Tensor | SparseTensor):
         return value
-    if kind == Kind.FLOAT:
-        return Tensor("", FLOAT, (), pack_floats([value]))
-    if kind == Kind.INT:
-        return Tensor("", INT64, (), pack_ints([value]))
-    if kind == Kind.STRING:
-        return Tensor("", STRING, (), strings=(value,))
-    if kind == Kind.STRINGS:
-        return Tensor("", STRING, (len(value),), strings=tuple(value))
-    element, width = (FLOAT, 4) if kind == Kind.FLOATS else (INT64, 8)
-    return Tensor("", element, (len(value) // width,), value)
+    match None if value is None else forms[0].kind:
+        case Kind.FLOAT:
+            return Tensor("", FLOAT, (), pack_floats([value]))
+        case Kind.FLOATS:
+            return Tensor("", FLOAT, (len(value) // 4,), value)
+        case Kind.INT:
+            return Tensor("", INT64, (), pack_ints([value]))
+        case Kind.INTS:
+            return Tensor("", INT64, (len(value) // 8,), value)
+        case Kind.STRING:
+            return Tensor("", STRING, (), strings=(value,))
+        case Kind.STRINGS:
+            return Tensor("", STRING, (len(value),), strings=tuple(value))
+    raise InvalidModelError(f"Constant needs exactly one value attribute. {REMEDY}")

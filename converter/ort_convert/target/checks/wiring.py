@@ -99,7 +99,7 @@ class _Wiring:
         operation = node.operation
         schema = schema_of(operation, self.release)
         entry = resolver_entry(schema) if schema else _custom_entry(node)
-        for key in [operation.identifier] if schema else custom_keys(operation, self.opsets):
+        for key in [operation.identifier] if schema else _custom_keys(operation, self.opsets):
             self.resolver[key] = self.resolver.get(key, {}) | entry
         if schema:
             return schema.input_arg_counts(len(node.inputs))
@@ -147,7 +147,7 @@ def derive_edges(graph: OrtGraph) -> tuple[Edges, Edges]:
     return incoming, outgoing
 
 
-def custom_keys(operation: Operation, opsets: dict[str, int]) -> list[str]:
+def _custom_keys(operation: Operation, opsets: dict[str, int]) -> list[str]:
     """A full build goes by the start version in the library, which may be any up to the opset."""
     opset = opsets.get(operation.domain, 1)
     versions = {*range(1, min(opset, MOST_CUSTOM_VERSIONS) + 1), opset, operation.since_version}

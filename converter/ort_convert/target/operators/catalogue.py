@@ -5,14 +5,15 @@ An operator's line of the catalogue is decoded when a model first uses it.
 
 import json
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import onnx
 
 from ort_convert.errors import UnsupportedModelError
 from ort_convert.formats.onnx.read_model import read_attribute
-from ort_convert.graph.model import Argument, Attribute, TypeArguments
+from ort_convert.graph.model import Argument, Attribute, Operation, TypeArguments
 from ort_convert.target.operators.releases import (
     CATALOGUE,
     HEADER,
@@ -31,7 +32,7 @@ SINGLE = 0  # The `option` of a parameter that is neither optional nor variadic.
 
 
 def newest_opset(domain: str, release: Releases) -> int:
-    version: int = HEADER["opsets"][domain][release.mask.bit_length() - 1]
+    version: int = HEADER["opsets"][domain][release.bit_length() - 1]
     return version
 
 
@@ -147,6 +148,12 @@ def operator_version(domain: str, name: str, since_version: int) -> OperatorVers
     )
 
 
+def releases_with_kernel(operation: Operation) -> Releases:
+    """The releases that have a kernel for the operation, whatever its types."""
+    version = operator_version(operation.domain, operation.op_type, operation.since_version)
+    return reduce(or_, (kernel.releases for kernel in version.kernels), NO_RELEASES)
+
+
 @cache
 def arm_kernels() -> dict[str, list[Kernel]]:
     """The kernels that the aarch64 wheels have and x86 lacks, by `Operation.identifier`."""
@@ -169,7 +176,7 @@ def find_schema(
         if standard and standard.since_version > since:
             return _describe(standard)
     schemas = operator_version(domain, name, since).schemas
-    newest = max(schemas, key=lambda schema: schema.releases.mask, default=None)
+    newest = max(schemas, key=lambda schema: schema.releases, default=None)
     return next((schema for schema in schemas if schema.releases & release), newest)
 
 

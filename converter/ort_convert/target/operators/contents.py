@@ -40,8 +40,7 @@ class KnownContents:
         return tensor
 
     def integers(self, name: str) -> Integers | None:
-        tensor = self.constants.get(name)
-        if tensor is None:
+        if (tensor := self.constants.get(name)) is None:
             return self.computed.get(name)
         return integers_of(self.small(name)) if tensor.element in INTEGER_CODES else None
 

@@ -97,7 +97,7 @@ def _bound_type(schema: Schema, node: TypedNode, output: Parameter) -> ValueType
 
 
 @lru_cache(4096)
-def type_proto(value_type: ValueType) -> onnx.TypeProto:
+def _type_proto(value_type: ValueType) -> onnx.TypeProto:
     return onnx.TypeProto.FromString(write_type(value_type))
 
 
@@ -114,7 +114,7 @@ def _ask_onnx(schema: onnx.defs.OpSchema, typed: TypedNode) -> dict[str, onnx.Ty
         raise misfit_error(operation.label, fault)
     if any(attribute.kind == Kind.TENSOR for attribute in operation.attributes):
         node.operation = operation.with_attributes([*map(_without_weights, operation.attributes)])
-    types = {x: type_proto(t) for x, t in zip(node.inputs, typed.inputs, strict=True) if t}
+    types = {x: _type_proto(t) for x, t in zip(node.inputs, typed.inputs, strict=True) if t}
     data = {x: _tensor_proto(t) for x, t in zip(node.inputs, typed.constants, strict=False) if t}
     try:
         proto = onnx.NodeProto.FromString(joined(write_node(node)))

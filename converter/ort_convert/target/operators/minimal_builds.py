@@ -7,7 +7,11 @@ from ort_convert.graph.model import Attribute, Kind, Node, Operation
 from ort_convert.graph.streams.payloads import read_all
 
 TREES = {"ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor"}
-OPERATORS = {*TREES, "BatchNormalization", "ai.onnx.ml.TreeEnsemble", "com.microsoft.MatMulFpQ4"}
+MISSING = {
+    "ai.onnx.ml.TreeEnsemble": "has no TreeEnsemble. Export for opset 3 of ai.onnx.ml",
+    "com.microsoft.MatMulFpQ4": "has no MatMulFpQ4. Quantise to MatMulNBits",
+}
+OPERATORS = {*TREES, *MISSING, "BatchNormalization"}
 AS_TENSOR = "_as_tensor"
 UNREAD = "nodes_hitrates_as_tensor"  # No kernel reads this attribute.
 
@@ -41,19 +45,14 @@ def _floats(attribute: Attribute) -> bytes:
 
 def full_build_reason(node: Node) -> str | None:
     """Say how a minimal build fails on a node that a full one runs, and give the remedy."""
-    operation = node.operation
-    label = operation.label
+    operation, label = node.operation, node.operation.label
     if label in TREES:
         for attribute in operation.attributes:
             name = attribute.name
             if attribute.kind == Kind.TENSOR and name != UNREAD and attribute.value.element_count:
                 return f"ignores {name}. Export the model in float32"
-    if label == "ai.onnx.ml.TreeEnsemble":
-        return "has no TreeEnsemble. Export for opset 3 of ai.onnx.ml"
-    if label == "com.microsoft.MatMulFpQ4":
-        return "has no MatMulFpQ4. Quantise to MatMulNBits"
     if label == "BatchNormalization":
         is_old = operation.since_version < 14
         if len(node.outputs) > 1 if is_old else operation.get("training_mode") == 1:
             return "has no training mode of BatchNormalization. Export the model for inference"
-    return None
+    return MISSING.get(label)

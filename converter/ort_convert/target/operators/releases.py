@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
 
 CATALOGUE = Path(__file__).with_name("catalogue.txt")
 with CATALOGUE.open("rb") as _file:
@@ -10,20 +9,17 @@ with CATALOGUE.open("rb") as _file:
 RELEASES: list[str] = HEADER["releases"]  # The oldest comes first.
 
 
-class Releases(NamedTuple):
-    mask: int  # Bit n stands for `RELEASES[n]`, as in the catalogue.
+class Releases(int):
+    """A set of releases. Bit n stands for `RELEASES[n]`, as in the catalogue."""
 
-    def __and__(self, other: "Releases") -> "Releases":
-        return Releases(self.mask & other.mask)
+    def __and__(self, other: int) -> "Releases":
+        return Releases(int.__and__(self, other))
 
-    def __or__(self, other: "Releases") -> "Releases":
-        return Releases(self.mask | other.mask)
+    def __or__(self, other: int) -> "Releases":
+        return Releases(int.__or__(self, other))
 
-    def __sub__(self, other: "Releases") -> "Releases":
-        return Releases(self.mask & ~other.mask)
-
-    def __bool__(self) -> bool:
-        return self.mask != 0
+    def __sub__(self, other: int) -> "Releases":
+        return self & ~other
 
     @property
     def oldest(self) -> str | None:
@@ -31,20 +27,20 @@ class Releases(NamedTuple):
 
     @property
     def newest(self) -> str | None:
-        return RELEASES[self.mask.bit_length() - 1] if self else None
+        return RELEASES[self.bit_length() - 1] if self else None
 
     @property
     def first(self) -> "Releases":
-        return Releases(self.mask & -self.mask)
+        return self & -self
 
     def unbroken(self) -> "Releases":
         """Keep the releases since the last gap, of which "this one or later" is true."""
-        gaps = ~self.mask & ((1 << self.mask.bit_length()) - 1)
-        return Releases(self.mask >> gaps.bit_length() << gaps.bit_length())
+        gaps = ~self & ((1 << self.bit_length()) - 1)
+        return Releases(self >> gaps.bit_length() << gaps.bit_length())
 
     def and_later(self) -> "Releases":
         """Add every release that is newer than the oldest of these."""
-        return Releases(ALL_RELEASES.mask & (self.mask | -self.mask))
+        return ALL_RELEASES & (self | -self)
 
 
 NO_RELEASES, ALL_RELEASES = Releases(0), Releases((1 << len(RELEASES)) - 1)

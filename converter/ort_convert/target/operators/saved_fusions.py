@@ -1,8 +1,6 @@
 """Which releases can replay a saved fusion. A release that cannot refuses the whole file."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from operator import or_
 
 from ort_convert.graph.model import (
     Attribute,
@@ -13,7 +11,7 @@ from ort_convert.graph.model import (
     OrtGraph,
     SavedOptimization,
 )
-from ort_convert.target.operators.catalogue import operator_version
+from ort_convert.target.operators.catalogue import releases_with_kernel
 from ort_convert.target.operators.releases import (
     ALL_RELEASES,
     NO_RELEASES,
@@ -53,7 +51,7 @@ def needs_full_build(record: SavedOptimization) -> bool:
 
 
 def fused_nodes(graph: Graph) -> Iterator[tuple[SavedOptimization, list[Node]]]:
-    """Each saved fusion, with the nodes that it selects."""
+    """Give each saved fusion with the nodes that it selects."""
     if isinstance(graph, OrtGraph) and graph.saved_optimizations:
         nodes = {node.number: node for node in graph.nodes}
         for record in graph.saved_optimizations:
@@ -61,7 +59,7 @@ def fused_nodes(graph: Graph) -> Iterator[tuple[SavedOptimization, list[Node]]]:
 
 
 def replayed_convolutions(graph: Graph) -> Iterator[tuple[SavedOptimization, Node, Operation]]:
-    """Each Conv that a saved fusion gives an activation, and the FusedConv that it becomes."""
+    """Give each Conv to which a saved fusion adds an activation, and the FusedConv it becomes."""
     for record, members in fused_nodes(graph):
         if record.optimizer == CONV_ACTIVATION and len(members) > 1:
             conv = members[0]
@@ -77,10 +75,7 @@ def replaying_releases(record: SavedOptimization) -> Releases:
         return NO_RELEASES
     releases = ACTIONS[record.optimizer].get(record.action, NO_RELEASES)
     for made in map(produced_operation, record.produced):
-        kernels = (
-            operator_version(made.domain, made.op_type, made.since_version).kernels if made else []
-        )
-        releases &= reduce(or_, (kernel.releases for kernel in kernels), NO_RELEASES)
+        releases &= releases_with_kernel(made) if made else NO_RELEASES
     return releases
 
 

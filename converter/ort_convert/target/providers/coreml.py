@@ -136,7 +136,7 @@ def _network_cast(node: OfferedNode) -> None:
     if not maker or maker.operation.label != "ArgMax":
         raise RefusedError("it must follow an ArgMax")
     need(node.get("to", 0) == INT32, "it must cast to int32")
-    arg_max = NodeUnit(maker, [Port(name) for name in maker.inputs], node.port(0))
+    arg_max = NodeUnit(maker, [Port(name) for name in maker.inputs], node.port(0), [maker])
     try:
         _check_network(OfferedNode(arg_max, node.values, node.release))
     except RefusedError:

@@ -40,23 +40,22 @@ def partition_numbers(model: Model, provider: Provider, release: Releases) -> di
 def _refusals(
     placement: Placement, remedies: RemedyFinder, work: dict[Node, int]
 ) -> tuple[Refusal, ...]:
-    groups: dict[tuple[str, str, str, bool], list[Node]] = {}
-    causes: dict[tuple[str, str, str, bool], set[CauseTree]] = {}
+    """Group the refused nodes by their operator, their reason, and whether flags would help."""
+    groups: dict[tuple[str, str, str, bool], dict[Node, CauseTree]] = {}
     for node, reason in placement.reasons.items():
         found, text = remedies.of(reason), reason.text
         if reason.kind == "shape" and found is None:
             text += " that depends on the data"
         op_type = placement.leaders.get(node, node).operation.op_type
         key = (op_type, reason.kind, text, found not in (None, NONE))
-        groups.setdefault(key, []).append(node)
-        causes.setdefault(key, set()).add(found or NONE)
+        groups.setdefault(key, {})[node] = found or NONE
     refusals = (
         Refusal(
             *key[:3],
-            remedy=" ".join(flags_for(causes[key])) or None,
+            remedy=" ".join(flags_for(nodes.values())) or None,
             node_count=len(nodes),
             multiply_adds=sum(work.get(node, 0) for node in nodes),
-            first_node=nodes[0].name or next(iter(nodes[0].outputs), ""),
+            first_node=next(node.name or next(iter(node.outputs), "") for node in nodes),
         )
         for key, nodes in groups.items()
     )

@@ -72,7 +72,6 @@ class RemedyFinder:
     def _add_input(self, name: str) -> None:
         shape = self._values.shape(name)
         self._of_contents[name] = DATA
-
         symbols = [size for size in shape or () if isinstance(size, str) and size]
         fixed = [size for size in shape or () if isinstance(size, int) and size >= 0]
         if shape is None or len(symbols) + len(fixed) < len(shape):

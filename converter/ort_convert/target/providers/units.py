@@ -1,6 +1,7 @@
 """What a provider takes or leaves as a whole: a node, or a node with its quantisation."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
@@ -17,14 +18,12 @@ class Port(NamedTuple):
     zero_point: str = ""
 
 
+@dataclass(eq=False)
 class NodeUnit:
-    def __init__(
-        self, node: Node, inputs: Sequence[Port], output: Port, around: Sequence[Node] = ()
-    ) -> None:
-        self.node = node
-        self.inputs = inputs
-        self.output = output
-        self.nodes = [node, *around]
+    node: Node
+    inputs: Sequence[Port]
+    output: Port
+    nodes: list[Node]  # The node itself, and those that quantise around it.
 
 
 RANGES = {UINT8: (0, 255), INT8: (-128, 127), UINT16: (0, 65535), INT16: (-32768, 32767)}
@@ -87,14 +86,13 @@ def parameters(values: GraphValues, port: Port) -> tuple[float, float] | None:
 def _single(node: Node) -> NodeUnit:
     names, result = node.inputs, node.outputs[0] if node.outputs else ""
     if node.operation.op_type == "QuantizeLinear":
-        return NodeUnit(node, [Port(*names[:1])], Port(result, *names[1:3]))
+        return NodeUnit(node, [Port(*names[:1])], Port(result, *names[1:3]), [node])
     end = 3 * QUANTIZED_INPUTS.get(node.operation.op_type, 0)
     if not end:
-        return NodeUnit(node, [Port(name) for name in names], Port(result))
+        return NodeUnit(node, [Port(name) for name in names], Port(result), [node])
     inputs = [Port(*names[start : start + 3]) for start in range(0, end, 3)]
-    return NodeUnit(
-        node, [*inputs, *map(Port, names[end + 2 :])], Port(result, *names[end : end + 2])
-    )
+    inputs += map(Port, names[end + 2 :])
+    return NodeUnit(node, inputs, Port(result, *names[end : end + 2]), [node])
 
 
 def _sole_reader(values: GraphValues, name: str) -> Node | None:
@@ -124,7 +122,7 @@ def _group(values: GraphValues, node: Node) -> NodeUnit | None:
         return None
     if clip and not _clips_nothing(values, clip, output):
         return None
-    return NodeUnit(node, inputs, output, [*before.values(), *filter(None, [clip]), *after])
+    return NodeUnit(node, inputs, output, [node, *before.values(), *filter(None, [clip]), *after])
 
 
 def _types_fit(values: GraphValues, node: Node, inputs: list[Port], output: Port) -> bool:

@@ -81,12 +81,6 @@ def assumed(value_type: ValueType) -> ValueType:
     return proved(value_type)
 
 
-def ends_of(value_type: ValueType | None) -> ShapeEnds:
-    if (shape := shape_of(value_type)) is not None:
-        return ShapeEnds(shape, shape)
-    return value_type.ends if isinstance(value_type, AssumingType) else NO_ENDS
-
-
 def only_assumed(value_type: ValueType) -> ValueType:
     return assuming(with_shape(value_type, None), value_type)
 

@@ -236,13 +236,6 @@ def _ends(node: SymbolicNode) -> ShapeEnds:
         return NO_ENDS
 
 
-def _fits(sizes: SizeAlgebra, value: Dimension, element: int) -> bool:
-    bits = 32 if element == INT32 else 64
-    if isinstance(value, str):
-        return sizes.fits(value, bits)
-    return value is not None and -(2 ** (bits - 1)) <= value < 2 ** (bits - 1)
-
-
 def _follow(node: SymbolicNode, element: int, dims: Dims) -> Integers | None:
     """Compute the contents of a small integer output."""
     try:
@@ -252,6 +245,7 @@ def _follow(node: SymbolicNode, element: int, dims: Dims) -> Integers | None:
         values = tuple(INTEGER_RULES[node.operation.op_type](node, shape))
     except NOT_KNOWN:
         return None
-    values = tuple([v if _fits(node.sizes, v, element) else None for v in values])
+    bits = 32 if element == INT32 else 64
+    values = tuple([value if node.sizes.fits(value, bits) else None for value in values])
     is_empty = bool(values) and values.count(None) == len(values)
     return None if is_empty or len(values) != prod(shape) else values

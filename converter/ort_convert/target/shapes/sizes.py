@@ -181,9 +181,11 @@ class SizeAlgebra:
         difference = collected(self._terms(right) + times(self._terms(left), (((), -1),)))
         return self._lowest_sum(difference) >= 0
 
-    def fits(self, symbol: str, bits: int) -> bool:
+    def fits(self, size: Dimension, bits: int) -> bool:
         """Modest multiples of sizes are taken to fit in so many bits. Powers and hashes are not."""
-        terms = self._terms(symbol)
+        if not isinstance(size, str):
+            return size is not None and -(2 ** (bits - 1)) <= size < 2 ** (bits - 1)
+        terms = self._terms(size)
         power = max(atoms.count(atom) for atoms, _ in terms for atom in atoms)
         is_modest = all(abs(factor) <= MODEST_FACTOR for _, factor in terms)
         return (is_modest and power == 1) if bits == 32 else power <= 1 + is_modest

@@ -17,7 +17,7 @@ from ort_convert.graph.value_types import Dimension, Shape, shape_of
 from ort_convert.target.operators.contents import MAX_INTEGERS, Integers
 from ort_convert.target.operators.releases import Releases, releases_from
 from ort_convert.target.operators.typed_node import TypedNode
-from ort_convert.target.shapes.assumptions import ShapeEnds, ends_of
+from ort_convert.target.shapes.assumptions import NO_ENDS, AssumingType, ShapeEnds
 from ort_convert.target.shapes.dims import Dims, fixed
 from ort_convert.target.shapes.sizes import SizeAlgebra
 
@@ -55,7 +55,10 @@ class SymbolicNode(TypedNode):
         return shape_of(self.inputs[index]) is not None
 
     def ends(self, index: int) -> ShapeEnds:
-        return ends_of(self.inputs[index])
+        found = self.inputs[index]
+        if (shape := shape_of(found)) is not None:
+            return ShapeEnds(shape, shape)
+        return found.ends if isinstance(found, AssumingType) else NO_ENDS
 
     def shape(self, index: int, rank: int | None = None) -> Dims:
         """Give `rank` if the kernel takes no other."""

@@ -148,7 +148,7 @@ def _attend(
 
 
 def _penalties(g: Lifter, query: str, key: str, mask: str, past_length: str) -> str:
-    """What the mask and causality add to the scores. Where picks it, as it may be infinite."""
+    """What the mask and causality add to the scores. It may be infinite, so no Mul applies it."""
     penalty = g.attribute("mask_filter_value", DEFAULT_MASK_VALUE)
     is_causal = g.attribute("unidirectional") == 1
     if not (mask or is_causal):
