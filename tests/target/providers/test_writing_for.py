@@ -189,3 +189,9 @@ def test_known_sizes_are_folded(provider):
     source = case("s = Shape(x) n = Gather(s, i) c = Cast<to=1>(n) y = Mul(x, c)", i=np.int64(1))
     result = optimized(source.model(), *source.feeds(), level="standard", provider=provider)
     assert result.operators == {"Mul": 1}
+
+
+def test_large_float16_weights_are_widened_for_a_provider_that_wants_them_constant():
+    text = "g (float16[1, 256] x) => (float16[1, 256] y) { y = MatMul(x, w) }"
+    source = save(model(text, w=floats(256, 256).astype(np.float16)))
+    assert ort_convert.to_ort(source, provider="nnapi").provider.multiply_add_share == 1
