@@ -16,6 +16,17 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Flip:
+    """A sample on which the converted model chooses otherwise than the source."""
+
+    sample: str
+    changed: int
+    choices: int
+    margin: float | None
+    """The source's top score less its second, the largest of the changed rows. None for labels."""
+
+
+@dataclass(frozen=True)
 class OutputComparison:
     """One output of the source and of the converted model, run on the same inputs."""
 
@@ -33,12 +44,22 @@ class OutputComparison:
     judged: bool = True
     """If false, so is `matches`, yet no difference was found: the runs prove nothing about it."""
     relative_error: float | None = None
-    """The RMS difference over the output's RMS, across all samples. For floats only."""
+    """The RMS difference over the output's RMS, across all samples.
+
+    For labels it is the share that changed.
+    """
     cosine: float | None = None
     """The lowest cosine similarity of any sample."""
     agreement: float | None = None
     """The share of equal labels, or of scores with the same top choice. None for other outputs."""
     worst_sample: str = ""
+    samples: int = 0
+    sample_agreement: float | None = None
+    """The share of samples on which every choice is the same."""
+    flips: tuple[Flip, ...] = ()
+    """The other samples, the one with the largest margin first."""
+    by_spectrum: bool = False
+    """The output is a waveform, so the relative error and the cosine are of its spectrum."""
 
 
 @dataclass(frozen=True, kw_only=True)

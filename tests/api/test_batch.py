@@ -4,11 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ort_convert
-from tests.support import (
-    branching,
-    linear,
-    save,
-)
+from ort_convert.cli import main
+from tests.support import branching, floats, linear, model, save
 
 
 def assert_converts_all(executor):
@@ -40,3 +37,18 @@ def test_convert_all_on_dask():
         n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
     ) as client:
         assert_converts_all(client.get_executor())
+
+
+def test_weights_that_several_models_hold_are_counted(capsys):
+    text = "g (float[N, 512] x) => (float[] y) { h = MatMul(x, u) r = Relu(h) y = MatMul(r, v) }"
+    shared, tuned = floats(512, 512), floats(512, 512)
+    tuned[-1] += 1  # It starts as the shared one does.
+    for seed, (name, u) in enumerate({"decoder": shared, "twin": shared, "other": tuned}.items()):
+        save(model(text, u=u, v=floats(512, 64, seed=seed)), f"models/{name}.onnx")
+    decoder, other, twin = (
+        report.notes for report in ort_convert.convert_all("models", optimize=None)
+    )
+    assert decoder == twin and not other
+    assert "1,048,576 bytes" in decoder[0] and "merged export" in decoder[0]
+    assert main(["to-ort", "models", "--jobs", "1"]) == 0
+    assert capsys.readouterr().err.count("1,048,576 bytes") == 1

@@ -8,8 +8,9 @@ from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.graph.streams.source import Source
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import drafted, lower
+from ort_convert.running.accuracy import Accuracy
 from ort_convert.running.inner_values import InnerValues
-from ort_convert.running.measures import OutputAccuracy, masks_in
+from ort_convert.running.measures import masks_in
 from ort_convert.running.session import Session
 from tests.support import RELEASE, floats, model, save
 
@@ -38,13 +39,13 @@ def test_inner_values_are_read_and_replaced(stage):
 def test_the_error_of_a_model_in_memory_is_that_which_verify_reports():
     source = staged(drafted)
     exact, rounded = Session(source), Session(staged(lower, weights="int8"))
-    accuracy = OutputAccuracy(source.graph, "y")
+    accuracy = Accuracy(source.graph, ["y"])
     for feeds in SAMPLES:
-        accuracy.add("", exact.run(feeds)["y"], rounded.run(feeds)["y"])
+        accuracy.add("", exact.run(feeds), rounded.run(feeds))
     result = ort_convert.verify(
         save(LAYER), inputs=SAMPLES, weights="int8", runtime_version=RELEASE
     )
-    assert accuracy.relative_error == result.outputs[0].relative_error > 0
+    assert accuracy.error == result.outputs[0].relative_error > 0
 
 
 @pytest.mark.parametrize(

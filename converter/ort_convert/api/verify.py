@@ -1,7 +1,7 @@
 """The functions that prove a conversion: `verify` and `diff`."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from ort_convert.formats.storage.formats import identify, require_ort
 from ort_convert.formats.storage.ort_file import check_not_cut_off, read_ort
 from ort_convert.formats.supplement.footer import read_footer
 from ort_convert.formats.supplement.restore import Supplement
+from ort_convert.graph.model import SHRUNK_TO
 from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.graph.streams.progress import Progress, listening
 from ort_convert.graph.streams.source import Source, StrPath, open_source
@@ -43,8 +44,10 @@ def verify(
     run: bool = False,
     inputs: Mapping[str, Any] | StrPath | None = None,
     tolerance: float | None = None,
+    max_error: float | None = None,
     min_cosine: float | None = None,
     min_agreement: float | None = None,
+    outputs: str | Iterable[str] = (),
     locate: bool = False,
     on_progress: Progress | None = None,
     **options: Any,
@@ -58,17 +61,22 @@ def verify(
         run: Also run both in ONNX Runtime and compare their outputs. Needs the `runtime` extra.
             A file without a supplement is then judged by its outputs alone. Without `converted`,
             a model whose file the installed release could not run is converted for that release.
+            A file with smaller weights is always run, and is judged only on `inputs`.
         inputs: Values to run on, an `.npz` file of them, or a folder of such files or of ONNX's
-            `test_data_set_*` folders. The other inputs are made up. Implies `run`.
+            `test_data_set_*` folders. The other inputs are made up. Implies `run`. For a
+            folder of models, a folder with `NAME/` or `NAME.npz` for each `NAME.onnx`.
         dims: Sizes for symbolic dimensions of made-up inputs; varied otherwise, unless the `.ort`
             file has fixed them. Without `converted`, it is converted with them. Implies `run`.
         shapes: Whole shapes for inputs, likewise.
         custom_op_library: The library of the model's custom operators.
         tolerance: The largest absolute difference to allow in any output, in place of the
             automatic rule. Implies `run`.
-        min_cosine: Judge by accuracy instead: the least cosine similarity of any float output on
-            any sample. Implies `run`, as do the next two.
+        max_error: Judge by accuracy instead: the largest relative error of any output, over all
+            samples. Implies `run`, as do the next four. Without a limit, a file with smaller
+            weights is `ok` up to 0.1, and unjudged above.
+        min_cosine: Likewise, the least cosine similarity of any float output on any sample.
         min_agreement: Likewise, the least share of labels or top choices that stay the same.
+        outputs: Judge only the outputs that match these patterns, in which `*` is any text.
         locate: Find the node at which a difference begins. For a file with smaller weights, rank
             the layers by the error that they add.
         options: The other options of `to_ort`. Only without `converted`.
@@ -78,27 +86,30 @@ def verify(
         raise ValueError(f"{', '.join(asked)}: this says how to convert, so leave out `converted`")
     dims, shapes = options.get("dims"), options.get("shapes")
     custom_op_library = options.get("custom_op_library")
-    if tolerance is not None and not 0 <= tolerance < float("inf"):
-        raise ConvertError(f"the tolerance is {tolerance}. Give a finite number, 0 or more.")
+    for name, most in (("the tolerance", tolerance), ("max_error", max_error)):
+        if most is not None and not 0 <= most < float("inf"):
+            raise ConvertError(f"{name} is {most}. Give a finite number, 0 or more.")
     for name, least in (("min_cosine", min_cosine), ("min_agreement", min_agreement)):
         if least is not None and not 0 <= least <= 1:
             raise ConvertError(f"{name} is {least}. Give a number from 0 to 1.")
     limits: dict[str, Any] = {
         "tolerance": tolerance,
+        "max_error": max_error,
         "min_cosine": min_cosine,
         "min_agreement": min_agreement,
     }
+    patterns = [outputs] if isinstance(outputs, str) else list(outputs)
+    run = run or locate or bool(dims or shapes or patterns)
+    run = run or any(given is not None for given in (inputs, *limits.values()))
     if os.path.isdir(source):
-        if converted is None or not os.path.isdir(converted) or inputs or dims or shapes or locate:
+        if converted is None or not os.path.isdir(converted) or dims or shapes or locate:
             raise ConvertError(
-                "a folder of sources needs the folder of their outputs, and takes no inputs, "
-                "sizes or --locate. Verify a single model with those.",
+                "a folder of sources needs the folder of their outputs, and takes no sizes or "
+                "--locate. Verify a single model with those.",
                 str(source),
             )
         each = partial(verify, run=run, custom_op_library=custom_op_library, **limits)
-        return verify_folders(Path(source), Path(converted), each, on_progress)
-    run = run or locate or bool(dims or shapes)
-    run = run or any(given is not None for given in (inputs, *limits.values()))
+        return verify_folders(Path(source), Path(converted), inputs, patterns, each, on_progress)
     fired: list[str] = []
     used = None
     with listening(on_progress), open_source(source) as original, TemporaryDirectory() as scratch:
@@ -109,16 +120,16 @@ def verify(
                 converted = Path(scratch, "converted.ort")
                 fired, used = _convert(original, converted, options, run)
         restoring = _check_restoring(original, converted, run)
-        if not run:
+        if not (run or restoring.by_accuracy):
             return restoring
         from ort_convert.examining.verifying.comparing import compare_runs
-        from ort_convert.examining.verifying.judging import AccuracyLimits
+        from ort_convert.examining.verifying.gating import AccuracyLimits
         from ort_convert.examining.verifying.pair import ModelPair
 
         with open_source(converted) as file:
             settings = used or Options.of({name: options.get(name) for name in RUN_OPTIONS})
             pair = ModelPair(original, file, settings, options_made_file=used is not None)
-            running = compare_runs(pair, inputs, AccuracyLimits(**limits), locate)
+            running = compare_runs(pair, inputs, AccuracyLimits(**limits), patterns, locate)
     notes = (*restoring.notes, *running.notes)
     if fired and has_wrong_output(running) and not (running.location or running.by_accuracy):
         rules = ", ".join(fired)
@@ -160,7 +171,9 @@ def _check_restoring(original: Source, converted: StrPath, will_run: bool) -> Ve
     with naming(converted), open_source(converted) as result:
         require_ort(result)
         if (footer := read_footer(result)) is None:
-            check_not_cut_off(result, read_ort(result))
+            check_not_cut_off(result, stored := read_ort(result))
+            if SHRUNK_TO in dict(stored.model.metadata):  # Only a run can check a lossy file.
+                return Verification(True, False, (), (), (), by_accuracy=True)
             if will_run:
                 return Verification(True, False, (), (), (ONLY_OUTPUTS,))
             return Verification(False, False, (NO_SUPPLEMENT,), (), ())

@@ -101,6 +101,7 @@ def _convert(
     if not jobs:
         return {}
     from ort_convert.api.batch.converting import convert_one, for_jobs
+    from ort_convert.api.batch.shared_weights import noting_shared_weights
 
     checked = for_jobs(Options.of(keywords), all_jobs)
     convert = partial(convert_one, options=checked, with_digest=arguments.json)
@@ -123,7 +124,7 @@ def _convert(
                 say(f"error: {report.source}: {report.error}")
             elif ledger:
                 ledger.record(report)
-    return reports
+    return dict(zip(reports, noting_shared_weights([*reports.values()]), strict=True))
 
 
 def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, removed: int) -> None:
@@ -143,7 +144,7 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
             show(f"{report.destination}: " * is_batch + _describe_provider(report.provider))
     if arguments.weights and written and not arguments.json:
         command = _verify_command(arguments, written[0])
-        show(f"This changes the results a little. Measure by how much: {command}")
+        show(f"The cost in accuracy has not been measured. Measure it: {command}")
     for report in () if arguments.json else written:
         if report.explanation:
             show("")
@@ -164,7 +165,7 @@ def _verify_command(arguments: Namespace, first: "Report") -> str:
         source = "SOURCE.onnx"
     paths = (os.path.join(os.curdir, p) if p.startswith("-") else p for p in (source, destination))
     library = arguments.custom_op_library
-    flags = ["--run", *[f"--custom-op-library={library}"] * bool(library)]
+    flags = ["--inputs", "SAMPLES", *[f"--custom-op-library={library}"] * bool(library)]
     return shlex.join(["ort-convert", "verify", *paths, *flags])
 
 

@@ -1,8 +1,11 @@
 """ort-convert verify"""
 
+import math
 import os
+import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -17,7 +20,10 @@ if TYPE_CHECKING:
 
 HELP = "check that an .ort file restores to its source, and with --run, computes the same"
 CANNOT_JUDGE = 3
-MOST_LAYERS, MOST_NODES = 10, 6
+MOST_LAYERS, MOST_NODES, MOST_FLIPS = 10, 6, 10
+LEAST_FAMILY = 4  # So many outputs of numbered layers share a line, as a cache's always do.
+CACHE_WORDS = re.compile("present|past|cache", re.IGNORECASE)
+AMOUNT = options.number("a number, 0 or more")
 SHARE = options.number("a number from 0 to 1", most=1)
 
 
@@ -34,16 +40,29 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--run", action="store_true", help="run both and compare the outputs (needs onnxruntime)")
     options.add_inputs(parser)
     add(
+        "--outputs",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="judge only these outputs, where * is any text; may be repeated",
+    )
+    add(
         "--tolerance",
-        type=options.number("a number, 0 or more"),
+        type=AMOUNT,
         metavar="T",
         help="the largest absolute difference to allow (default: what rounding explains)",
+    )
+    add(
+        "--max-error",
+        type=AMOUNT,
+        metavar="E",
+        help="judge by accuracy instead: fail if an output's relative error is larger",
     )
     add(
         "--min-cosine",
         type=SHARE,
         metavar="C",
-        help="judge by accuracy instead: fail if a float output's cosine similarity is lower",
+        help="likewise, if a float output's cosine similarity is lower on any sample",
     )
     add(
         "--min-agreement",
@@ -79,8 +98,10 @@ def run(arguments: Namespace) -> int:
             run=arguments.run,
             inputs=arguments.inputs,
             tolerance=arguments.tolerance,
+            max_error=arguments.max_error,
             min_cosine=arguments.min_cosine,
             min_agreement=arguments.min_agreement,
+            outputs=arguments.outputs,
             locate=arguments.locate,
             on_progress=on_progress,
             **keywords,
@@ -115,10 +136,20 @@ def _show(result: "Verification", has_inputs: bool) -> None:
         say(f"note: {note}")
     for difference in result.differences:
         show(f"{difference.path}: {difference.description}")
-    for output in result.outputs:
-        show(f"output {quote(output.name)}: {_finding(output, result.by_accuracy)}")
-        if (has_inputs or result.by_accuracy) and output.largest_error != 0:
-            show(f"  {', '.join(_figures(output, len(result.input_sets)))}")
+    for family in _families(result.outputs):
+        worst = max(family, key=_gravity)
+        finding = f"{quote(worst.name)}: {_finding(worst, result.by_accuracy)}"
+        has_figures = (
+            (has_inputs or result.by_accuracy) and worst.samples and worst.largest_error != 0
+        )
+        if len(family) > 1:
+            passed = f"{len(family)} outputs, of which {sum(o.matches for o in family)} pass"
+            error = f", {next(_figures(worst))}" if has_figures else ""
+            show(f"{passed}; the worst is {finding}{error}")
+            continue
+        show(f"output {finding}")
+        for line in (", ".join(_figures(worst)), *_flips(worst)) if has_figures else ():
+            show(f"  {line}")
     print_sections(_places(result), MOST_LAYERS, LONGEST_FLAGS)
     for reason in result.unjudged:
         say(f"cannot judge: {reason}")
@@ -128,14 +159,42 @@ def _show(result: "Verification", has_inputs: bool) -> None:
         show("CANNOT JUDGE" if result.unjudged else "DIFFERENT")
 
 
-def _figures(output: "OutputComparison", samples: int) -> Iterator[str]:
+def _families(outputs: "Iterable[OutputComparison]") -> "Iterator[list[OutputComparison]]":
+    """The outputs in groups: each model's cache, each run such as `hidden.N`, or one alone."""
+    families = defaultdict(list)
+    for output in outputs:
+        model, _, name = output.name.rpartition(" › ")
+        stem = None if CACHE_WORDS.search(name) else re.sub(r"\.[0-9].*", ".", name)
+        families[model, stem].append(output)
+    for (_, stem), family in families.items():
+        is_one = stem is None or len(family) >= LEAST_FAMILY
+        yield from [family] if is_one else ([output] for output in family)
+
+
+def _gravity(output: "OutputComparison") -> tuple[bool, bool, float]:
+    error = output.relative_error if output.samples else output.largest_error
+    return not output.matches, output.judged, math.inf if error is None else error
+
+
+def _figures(output: "OutputComparison") -> Iterator[str]:
     if output.relative_error is not None:
-        yield f"relative error {output.relative_error:.3g}"
+        yield f"relative error {output.relative_error:.3g}{' of its spectrum' * output.by_spectrum}"
     if output.cosine is not None:
         yield f"lowest cosine {output.cosine:.6f}"
     if output.agreement is not None:
         yield f"same choice {output.agreement:.1%}"
-    yield f"worst of {counted(samples, 'sample')}: {output.worst_sample}"
+    yield f"worst of {counted(output.samples, 'sample')}: {output.worst_sample}"
+
+
+def _flips(output: "OutputComparison") -> Iterator[str]:
+    if output.sample_agreement is not None:
+        same = output.samples - len(output.flips)
+        yield f"every choice is the same in {same:,} of {counted(output.samples, 'sample')}"
+    for flip in output.flips[:MOST_FLIPS]:
+        margin = "" if flip.margin is None else f", margin in the source {flip.margin:.3g}"
+        yield f"  {flip.sample}: {flip.changed:,} of {flip.choices:,} changed{margin}"
+    if len(output.flips) > MOST_FLIPS:
+        yield f"  and {len(output.flips) - MOST_FLIPS:,} more, which --json lists"
 
 
 def _places(result: "Verification") -> Iterator[Section]:

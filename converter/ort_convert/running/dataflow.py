@@ -31,16 +31,13 @@ SHAPERS = {
     **dict.fromkeys(("ConstantOfShape", "EyeLike", "RandomNormalLike", "RandomUniformLike"), 0),
     **dict.fromkeys(("CastLike", "Expand", "Reshape", "Tile"), 1),
 }
+ROUNDERS = ("Ceil", "Floor", "Round")
 RANDOM_OPERATORS = op_types_with(Trait.RANDOM)
 
 
 def draws_random(node: Node) -> bool:
     may_train = node.operation.label == "Dropout" and any(node.inputs[2:])
     return may_train or node.operation.op_type in RANDOM_OPERATORS
-
-
-def is_random(model: Model) -> bool:
-    return any(map(draws_random, _all_nodes(model)))
 
 
 def with_inner(node: Node) -> list[Node]:
@@ -108,6 +105,14 @@ def steering_values(model: Model) -> set[str]:
     conditions = [name for loop in loops for body in _bodies(loop, {}) for name in body.outputs[:1]]
     names = [*_operands(model, WORK_OPERANDS), *conditions]
     return upstream(names, origins_of(model, SHAPE_READERS))
+
+
+def durations(model: Model) -> list[str]:
+    """The values that are rounded from the data and set a size, as a voice's phonemes' lengths."""
+    rounded = [node.outputs[0] for node in model.graph.nodes if node.operation.label in ROUNDERS]
+    origins, steering = origins_of(model, SHAPE_READERS), steering_values(model)
+    data = {*model.graph.inputs} - {*model.graph.constant_names}
+    return [name for name in rounded if name in steering and data & upstream([name], origins)]
 
 
 def values_reaching(model: Model, slots: Mapping[str, tuple[int, ...]]) -> set[str]:

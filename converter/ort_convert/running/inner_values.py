@@ -1,21 +1,28 @@
 """Run a model for its inner values, and with other values in their place."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import copy
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
+from ort_convert.errors import UnsupportedModelError
 from ort_convert.graph.elements import BFLOAT16, STRING
 from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel
 from ort_convert.graph.streams.source import StrPath
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, defined_names, make_node_names_unique, renamed
-from ort_convert.running.dataflow import DataFlow
+from ort_convert.running.dataflow import DataFlow, durations
+from ort_convert.running.measures import largest_difference
+from ort_convert.running.noise import repeatable
 from ort_convert.running.session import Session, Values
 from ort_convert.target.checks.wiring import wire
 from ort_convert.target.operators.catalogue import find_schema
 
 FED = "ort_convert/fed/"  # The prefix of an input that stands in for an inner value.
+MOST_TIES = 0.05  # If more durations than this share differ, near ties do not explain it.
 
 
 class InnerValues:
@@ -39,6 +46,26 @@ class InnerValues:
         """These values and the outputs. A node that reads a value in `fed` gets it from there."""
         session = self._session(tuple(dict.fromkeys([*self.graph.outputs, *names])), tuple(fed))
         return session.run(feeds | {FED + name: value for name, value in fed.items()})
+
+    def session(self) -> Session:
+        return self._session(tuple(self.graph.outputs), ())
+
+    @cached_property
+    def durations(self) -> list[str]:
+        return [name for name in durations(self.model) if name in self.tensors]
+
+    def run_in_step(self, source: "InnerValues", feeds: Values) -> Values:
+        """The outputs, with the source's durations if only near ties were rounded the other way.
+
+        One frame more shifts all that follows, and gives it other noise.
+        """
+        if names := [name for name in self.durations if name in source.durations]:
+            theirs = source.run(feeds, names)
+            with suppress(UnsupportedModelError):  # Durations of another shape do not fit.
+                found = self.run(feeds, names, {name: theirs[name] for name in names})
+                if all(_differ_by_ties(theirs[name], found[name]) for name in names):
+                    return {name: found[name] for name in self.graph.outputs}
+        return self.run(feeds, ())
 
     def without_ifs(self, feeds: Values) -> "InnerValues":
         """The model with each If replaced by the branch that these inputs take."""
@@ -66,7 +93,7 @@ class InnerValues:
         for each in all_graphs(graph):
             each.name = each.name or "graph"  # ONNX demands a name.
         runnable = wire(model) if isinstance(model, OrtModel) else model
-        return Session(runnable, self._name, library=self._library)
+        return repeatable(runnable, self._name, library=self._library)
 
     def _inline_branches(self, true_conditions: frozenset[str]) -> "InnerValues":
         graph = renamed(self.graph, str)
@@ -88,6 +115,11 @@ class InnerValues:
             graph.sparse_initializers += branch.sparse_initializers
             graph.types = branch.types | graph.types
         return self.with_graph(graph)
+
+
+def _differ_by_ties(expected: Any, actual: Any) -> bool:
+    is_near = largest_difference(expected, actual) <= 1
+    return is_near and np.sum(expected != actual) <= max(1, MOST_TIES * expected.size)
 
 
 def _without_clashes(branch: Graph, outer: Graph, suffix: str) -> Graph:

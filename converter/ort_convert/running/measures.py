@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_convert.formats.onnx.arrays import Array, largest_error
-from ort_convert.graph.model import Graph
 from ort_convert.target.operators.traits import Trait, labels_with
 
 TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-3  # Rounding moves a value by this share of its largest.
@@ -18,7 +17,6 @@ LEAST_MASK = 9e3  # The smallest usual mask is -10000 plus a bias. No trained we
 SURE_MASK = 1e6  # An element of this size is a mask, whatever lies beside it.
 REARRANGING = {*labels_with(Trait.RESHAPES), "Identity", "Transpose"}
 KEEPING_VALUES = {*REARRANGING, "Cast", "DequantizeLinear", "QuantizeLinear"}
-SCORE_WORDS = ("logit", "score", "prob", "class")
 
 
 def flatten(value: Any) -> list[Array]:
@@ -194,71 +192,3 @@ def dot_products(expected: Any, actual: Any) -> DotProducts:
             a, b = a[kept], b[kept]
             total += a @ a, b @ b, a @ b, (a - b) @ (a - b)
     return DotProducts(*total.tolist()) if np.isfinite(total).all() else UNLIKE
-
-
-class OutputAccuracy:
-    """The measures of one output over many samples. No sample's values are kept."""
-
-    def __init__(self, graph: Graph, name: str) -> None:
-        self._class_axis = _class_axis(graph, name)
-        self._total = DotProducts(0, 0, 0, 0)
-        self.largest_difference = 0.0
-        self.cosines: list[float] = []
-        self.worst_sample, self.worst_error = "", -1.0
-        self.choices = self.same_choices = 0  # A choice is a label, or the top score of a row.
-        self.marks = self.same_marks = 0  # A mark is a label that is not 0 on both sides.
-        self.is_float = self.is_resized = False
-
-    @property
-    def relative_error(self) -> float:
-        """The RMS difference over the output's RMS, across all samples."""
-        return self._total.relative_error
-
-    @property
-    def agreement(self) -> float | None:
-        return self.same_choices / self.choices if self.choices else None
-
-    def add(self, label: str, expected: Any, actual: Any) -> None:
-        products, left, right = dot_products(expected, actual), flatten(expected), flatten(actual)
-        is_alike = same_shapes(left, right)
-        self.is_float |= any(array.dtype.kind == "f" for array in left)
-        self.is_resized |= not is_alike and same_ranks(left, right)
-        self._total = DotProducts(*map(sum, zip(self._total, products, strict=True)))
-        self.largest_difference = max(self.largest_difference, largest_difference(left, right))
-        self.cosines.append(products.cosine)
-        if products.relative_error > self.worst_error:
-            self.worst_sample, self.worst_error = label, products.relative_error
-        if len(left) != 1 or (chosen := self._chosen(left[0])) is None:
-            return
-        self.choices += chosen.size
-        if is_alike:
-            self.same_choices += int(np.sum(chosen == self._chosen(right[0])))
-        if is_alike and left[0].dtype.kind in "iub":
-            is_marked = (left[0] != 0) | (right[0] != 0)
-            self.marks += int(np.sum(is_marked))
-            self.same_marks += int(np.sum(is_marked & (left[0] == right[0])))
-
-    def _chosen(self, array: Array) -> Array | None:
-        axis = self._class_axis
-        if array.dtype.kind != "f":
-            return array
-        is_choice = axis is not None and -array.ndim <= axis < array.ndim and array.shape[axis] > 1
-        return np.asarray(array.argmax(axis)) if is_choice else None
-
-
-def _class_axis(graph: Graph, name: str) -> int | None:
-    """The axis of an output's classes, if its last nodes or its name show that it holds scores."""
-    producers = {output: node for node in graph.nodes for output in node.outputs}
-    node, is_moved = producers.get(name), False
-    while node and node.operation.label in KEEPING_VALUES:
-        is_moved |= node.operation.label == "Transpose"
-        node = producers.get(node.inputs[0])
-    label = node.operation.label if node else ""
-    if node and label in ("Softmax", "LogSoftmax"):
-        return None if is_moved else int(node.operation.get("axis", -1))
-    terms = [producers.get(x) for x in node.inputs] if node and label == "Add" else [node]
-    found = {term.operation.label for term in terms if term} - {"Constant"}
-    is_linear = found in ({"Gemm"}, {"MatMul"}) and not is_moved
-    if not is_linear and not any(word in name.lower() for word in SCORE_WORDS):
-        return None
-    return 1 if label in ("Conv", "ConvTranspose", "Resize") and not is_moved else -1

@@ -71,7 +71,7 @@ class Session:
         remedy: str = "Run `validate` on it to see what else is known.",
     ) -> None:
         runtime, self.name = require(), model.name if isinstance(model, Path) else name
-        source, kind = _loadable(model)
+        source, kind = loadable(model)
         options = runtime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, threads
         # Apps have an arena, but it would never give back the memory of a run's inner values.
@@ -121,7 +121,7 @@ class Session:
             return clock() - start
 
 
-def _loadable(model: Path | bytes | Model) -> tuple[str | bytes, str]:
+def loadable(model: Path | bytes | Model) -> tuple[str | bytes, str]:
     """What the runtime takes for a model, and its format, which a file's suffix may belie."""
     if isinstance(model, OrtModel):
         file = build_file(model)

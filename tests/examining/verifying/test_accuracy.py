@@ -115,7 +115,7 @@ def test_a_broken_output_that_no_gate_covers_is_no_pass(nodes, gate):
     samples(4)
     assert lossy(text, {"w": W}, {"w": W}, **options).ok
     result = lossy(text, {"w": W}, {"w": -W}, **options)
-    assert not (result.ok or result.unjudged)
+    assert "above 0.1" in result.unjudged[0]
     ort_convert.to_ort(model(text, w=-W), "other.ort", supplement=False)
     assert ort_convert.verify("model.onnx", "other.ort", inputs="data", **options).unjudged
 
@@ -233,10 +233,11 @@ def test_the_layer_that_loses_most_comes_first_and_its_remedy_works():
     u, v, w = (floats(64, 64, seed=seed) for seed in range(3))
     v[0] = 20  # These weights coarsen the others, and meet an input of zero.
     source = save(model(text, u=u, v=v, w=w, mute=np.float32([0] + [1] * 63)))
-    result = ort_convert.verify(source, weights="int8", locate=True)
+    options = {"weights": "int8", "inputs": samples(2), "locate": True}
+    result = ort_convert.verify(source, **options)
     assert [place.node for place in result.layer_errors][:1] == ["b"]
     assert result.layer_errors[0].remedy == "--keep-float b"
-    spared = ort_convert.verify(source, weights="int8", keep_float="b", locate=True)
+    spared = ort_convert.verify(source, keep_float="b", **options)
     assert {place.node for place in spared.layer_errors} == {"a", "c"}
     assert spared.outputs[0].relative_error < result.outputs[0].relative_error
 
@@ -278,7 +279,7 @@ def test_the_printed_remedies_can_be_pasted(capsys):
     proto = three_layers()
     for node, name in zip(proto.graph.node[::2], ("-a", "[b]'\x1b\n", "c" * 300), strict=True):
         node.name = name
-    assert main(["verify", str(save(proto)), "--weights", "int8", "--locate"]) == 0
+    assert main(["verify", str(save(proto)), "--weights", "int8", "--locate"]) == 3
     rows = [line.partition("MatMul")[2] for line in capsys.readouterr().out.splitlines()]
     assert main(["to-ort", "model.onnx", "--weights", "int8", *shlex.split(" ".join(rows))]) == 0
     assert {w.dtype.name for w in ort_convert.weights("model.ort").values()} == {"float32"}

@@ -213,8 +213,9 @@ def test_chance_excuses_only_the_values_that_it_touches():
         )
 
     result = against(drawing(1), drawing(2))
-    assert result.ok and "random" in result.notes[-1]
-    assert [o.matches for o in against(drawing(1), drawing(2, "Abs")).outputs] == [True, False]
+    assert [o.judged for o in result.outputs] == [False, True]
+    assert against(drawing(1), drawing(1)).ok
+    assert [o.matches for o in against(drawing(1), drawing(1, "Abs")).outputs] == [True, False]
     assert [o.matches for o in against(drawing(1), drawing(2, shape=4)).outputs] == [False, True]
 
 

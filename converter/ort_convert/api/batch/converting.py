@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ort_convert.api.batch.jobs import Job, plan_jobs
 from ort_convert.api.batch.shared_sizes import with_shared_sizes
+from ort_convert.api.batch.shared_weights import noting_shared_weights
 from ort_convert.errors import ConvertError, describe_error
 from ort_convert.graph.streams.payloads import FileRange
 from ort_convert.graph.streams.source import StrPath, open_source
@@ -53,7 +54,7 @@ def convert_all(
             reports.append(report)
             if on_report:
                 on_report(report)
-    return reports
+    return noting_shared_weights(reports)
 
 
 def for_jobs(options: Options, jobs: list[Job]) -> Options:

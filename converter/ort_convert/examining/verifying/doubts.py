@@ -36,6 +36,10 @@ class Doubts:
         for name, value in source_outputs.items():
             self._ranges[name].add(value)
 
+    def ask_for_samples(self, form: str) -> None:
+        cause = f"The weights are {form}, and made-up inputs say nothing of what that costs."
+        self.reasons.append(f"{cause} {self._ask_for(self._sets.made_up)}.")
+
     def conclude(
         self, outputs: dict[str, OutputComparison], causes: Mapping[str, str]
     ) -> tuple[OutputComparison, ...]:
@@ -50,11 +54,11 @@ class Doubts:
                 f"Only the safe values could be tried for {unvaried}. Pass real ones with --inputs."
             )
         unsure = defaultdict(list)
-        for name in (name for name, output in outputs.items() if not output.judged):
-            unsure[causes.get(name, "Rounding may explain the difference")].append(name)
+        for name in (name for name in causes if not outputs[name].judged):
+            unsure[causes[name]].append(name)
         self.reasons += (
             f"{cause}, so a fault could hide in output {listed(names)}. Say what you accept with "
-            "--tolerance, --min-cosine or --min-agreement."
+            "--tolerance or --max-error."
             for cause, names in unsure.items()
         )
         blanks: dict[tuple[str, bool], dict[str, list[str]]] = defaultdict(dict)

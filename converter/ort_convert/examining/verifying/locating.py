@@ -65,8 +65,7 @@ def located(found: Verification, pair: ModelPair, feeds: Values, is_shrunk: bool
 def _errors(twins: Twins, found: Values) -> dict[str, float]:
     """Each twin's relative error, in running order."""
     names = dict.fromkeys([*twins.tensors, *twins.source_names])
-    compared = (name for name in names if name not in twins.random_draws)
-    return {n: dot_products(twins.expected[n], found[n]).relative_error for n in compared}
+    return {n: dot_products(twins.expected[n], found[n]).relative_error for n in names}
 
 
 def _rounding(twins: Twins, name: str) -> float:

@@ -3,12 +3,14 @@
 from functools import cached_property, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from ort_convert.errors import naming
 from ort_convert.examining.inspecting.weights import Weights, mapped
 from ort_convert.examining.verifying.twins import Twins, made_exact, rounds_input, weight_count
 from ort_convert.formats.storage.onnx_file import read_onnx
 from ort_convert.formats.storage.ort_file import read_ort
+from ort_convert.graph.model import SHRUNK_TO
 from ort_convert.graph.streams.payloads import joined
 from ort_convert.graph.streams.source import Source
 from ort_convert.graph.walk import all_graphs
@@ -16,6 +18,7 @@ from ort_convert.passes.lowering import legalize, resolve
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.running.inner_values import InnerValues
+from ort_convert.running.noise import random_nodes, repeatable
 from ort_convert.running.session import Session, Values, installed_release
 from ort_convert.target.checks.support import lacks_float16_casts
 from ort_convert.target.operators.saved_fusions import saved_fusions
@@ -39,16 +42,34 @@ class ModelPair:
         self.constants = Weights(self.source.graph, original, mapped(original.path))
         self.has_fusions = any(map(saved_fusions, all_graphs(self.converted.graph)))
         self.needs_casts = lacks_float16_casts(self.converted)
+        self._draws = {node.outputs[0] for node in random_nodes(self.converted)}
+        self.form = dict(self.converted.metadata).get(SHRUNK_TO, "")  # Empty unless it is lossy.
         self._made_exact = lru_cache(2)(made_exact)
 
     def load_source(self) -> Session:
+        if self._draws:
+            return self._inner_source.session()
         return Session(self._source_path, library=self._library)
 
     def load_converted(self, is_replayed: bool) -> Session:
-        model = self._as_onnx() if self.needs_casts else self._file_path
+        options: dict[str, Any] = {"library": self._library, "optimizes": is_replayed}
         with naming(REPLAYED * is_replayed):
-            name = self._file_path.name
-            return Session(model, name, library=self._library, optimizes=is_replayed)
+            if self._draws and self.needs_casts:
+                return self._inner_converted.session()
+            if self._draws:
+                return repeatable(self.converted, self._file_path.name, **options)
+            model = self._as_onnx() if self.needs_casts else self._file_path
+            return Session(model, self._file_path.name, **options)
+
+    def run_in_step(self, feeds: Values, is_replayed: bool) -> Values:
+        converted = self._inner_replayed if is_replayed else self._inner_converted
+        return converted.run_in_step(self._inner_source, feeds)
+
+    @cached_property
+    def has_other_noise(self) -> bool:
+        """Whether the file's random nodes have other names than the source's, so other seeds."""
+        theirs = random_nodes(self._inner_source.model) if self._draws else ()
+        return not self._draws <= {node.outputs[0] for node in theirs}
 
     def twins(self, feeds: Values, is_replayed: bool = False, is_exact: bool = True) -> Twins:
         converted = self._inner_replayed if is_replayed else self._inner_converted

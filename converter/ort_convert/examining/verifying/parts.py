@@ -47,7 +47,6 @@ class PartJudge:
         kept = {*twins.converted.graph.outputs, *twins.choices()}
         twins.actual = {name: value for name, value in twins.actual.items() if name in kept}
         self._steps = _quantisation_steps(twins.source.graph, pair.constants)
-        self._after_random = twins.source.flow.values_after(draws_random)
         self._after_quantiser = twins.source.flow.values_after(_quantises)
         self._after_half = twins.source.flow.values_after(twins.is_half)
         self._after_rounded_input = twins.plain_converted.flow.values_after(rounds_input)
@@ -71,7 +70,7 @@ class PartJudge:
         values on as they are. If one was wrong, that shows in the parts behind it.
         """
         twins, best = self._twins, dict.fromkeys(outputs, DIFFERENT)
-        inner = set(twins.tensors) - {*twins.source.graph.outputs, *twins.random_draws}
+        inner = set(twins.tensors) - set(twins.source.graph.outputs)
         passed_on: Values = {}
         for rounds_left in reversed(range(MOST_ROUNDS)):
             found = twins.run_parts(passed_on)
@@ -95,8 +94,6 @@ class PartJudge:
 
     def _judge_part(self, name: str, found: Any, is_strict: bool) -> Finding:
         twins, wanted = self._twins, self._twins.expected[name]
-        if name in twins.random_draws:
-            return SAME if same_shapes(wanted, found) else DIFFERENT
         if deviation(wanted, found, is_strict=is_strict).ratio <= 1:
             return SAME
         part, own = twins.source_part(name), twins.source_names[name]
@@ -109,7 +106,7 @@ class PartJudge:
         if (ratio := deviation(wanted, found, *limits).ratio) <= 1:
             return SAME
         place = quote(name_of(part[-1]) if part else name)
-        if any(map(draws_random, nodes)):
+        if any(map(draws_random, nodes)) and same_shapes(wanted, found):
             return unsure(f"the random numbers before {place} cannot be repeated")
         rounds_inside = len(quantisers) > bool(step)  # `step` has allowed for the last quantiser.
         if not (rounds_inside and dot_products(wanted, found).relative_error <= QUANTISED_DRIFT):
@@ -128,16 +125,14 @@ class PartJudge:
     def _drift(self, output: str, actual: Any) -> Iterator[Finding]:
         """What speaks against an output whose parts are all sound."""
         twins = self._twins
-        if output in self._after_random:
-            actual = twins.actual[output]
-        elif not self._reads_source_right(output):
+        if not self._reads_source_right(output):
             yield DIFFERENT
         elif output not in self._after_rounded_input and _differs(twins.actual[output], actual):
             flow = twins.plain_converted.flow
             overflows = output in flow.values_after(lambda node: node.operation.label in KERNELS)
             yield unsure(OVERFLOW) if overflows else DIFFERENT
         yield from filter(None, map(self._inner_faults.get, twins.leading_to(output)))
-        if output not in twins.random_draws and self._has_drifted(output, actual):
+        if self._has_drifted(output, actual):
             yield unsure("the model magnifies rounding")
 
     def _reads_source_right(self, output: str) -> bool:
@@ -205,8 +200,6 @@ class PartJudge:
         return "" if is_default else ", ".join(map(quote, counts or [name]))
 
     def _explanation(self, output: str) -> str:
-        if output in self._after_random:
-            return "The model draws random numbers. The file was judged on those of the source."
         if output in self._after_rounded_input:
             return "The file rounds the inputs of some products, as the runtime does by default."
         if _differs(self._inputs.expected[output], self._twins.expected[output]):

@@ -16,7 +16,6 @@ from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, renamed
 from ort_convert.passes.lifting.casts import RUNTIME_PREFIX
 from ort_convert.passes.optimizing.quantized.saturation import KERNELS
-from ort_convert.running.dataflow import draws_random
 from ort_convert.running.inner_values import InnerValues
 from ort_convert.running.measures import same_shapes
 from ort_convert.running.session import Values
@@ -52,14 +51,7 @@ class Twins:
         unmatched = [name for name in _quantised(converted) if name not in named]
         candidates = _quantised(source) if unmatched else []
         self.in_source = source.run(feeds, [*named.values(), *candidates])
-        self.random_draws = {
-            name: self.in_source[own]
-            for name, own in named.items()
-            if draws_random(source.flow.producers[own])
-            and draws_random(converted.flow.producers[name])
-        }
-        # The converted file computes these by itself, given only the source's random numbers.
-        self.actual = converted.run(feeds, [*named, *unmatched], self.random_draws)
+        self.actual = converted.run(feeds, [*named, *unmatched])
         self.source_names = {
             n: own for n, own in named.items() if same_shapes(self.actual[n], self.in_source[own])
         }
@@ -75,7 +67,7 @@ class Twins:
         return {
             name: node
             for name in self.tensors
-            if (node := producers.get(self.source_names[name])) and name not in self.random_draws
+            if (node := producers.get(self.source_names[name]))
             if self.expected[name].dtype.kind != "f" or node.operation.label in JUMPING
         }
 
