@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ort_convert
 from ort_convert import UnsupportedModelError
 from tests.passes.compressing.support import LAYER, W, error, shrunk
-from tests.support import floats, model, op_types, run, tables
+from tests.support import floats, model, needs, op_types, run, tables
 
 LIMITS = {"int8": 0.03, "int4": 0.2, "float16": 0.002}
 FRONTS = {
@@ -70,6 +70,14 @@ def test_uneven_channels_and_bad_rows_do_no_harm(
     assert np.isfinite(actual[0]).all() == np.isfinite(expected[0]).all()
 
 
+@pytest.mark.parametrize("opset", [17, 21, 23])
+def test_integer_products_need_no_named_release(opset):
+    needs("opset 23", onnx="1.18")
+    text = "g (float[N, 256] x) => (float[] y) { h = LayerNormalization(x, ones) y = MatMul(h, w) }"
+    proto = model(text, opset, w=W, ones=np.ones(256, "f"))
+    assert ort_convert.to_ort(proto, "small.ort", weights="int8").weights[0].rounds_input
+
+
 @pytest.mark.parametrize(("front", "rounds"), [("norm", True), ("norm with a huge gain", False)])
 def test_an_input_is_rounded_only_behind_an_even_norm(front, rounds):
     text = f"g (float[N, 256] x) => (float[] y) {{ {FRONTS[front]} y = MatMul(h, w) }}"
@@ -99,6 +107,13 @@ def test_numbers_that_were_not_trained_stay_exact(nodes, w, reason, form):
     (found,) = shrunk(model(text, w=w), form).weights
     assert found.form == "float32"
     assert reason in found.reason
+
+
+def test_a_table_is_no_offset_of_an_input_that_only_gives_a_size():
+    text = """g (float[N, P] past, int64[N] i) => (float[] y) {
+        e = Gather(w, i) n = Shape<start=1>(past) p = Gather(places, n) y = Add(e, p) }"""
+    (found,) = shrunk(model(text, w=W, places=floats(2, 512))).weights
+    assert found.form == "int8"
 
 
 def test_each_output_of_a_transposed_convolution_has_its_own_scale():

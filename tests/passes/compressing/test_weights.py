@@ -223,9 +223,7 @@ def test_the_command_says_that_it_is_lossy(capsys):
     printed = capsys.readouterr().out
     assert "524.4 kB -> 13" in printed
     assert "lossy" in printed
-    assert "ort-convert verify model.onnx model.ort --run" in printed
-    assert main(["verify", source, "model.ort", "--run"]) == 0
-    assert "lowest cosine 0.99" in capsys.readouterr().out
+    assert "ort-convert verify model.onnx model.ort --inputs SAMPLES" in printed
     assert main(["to-ort", source, "--weights", "int4", "--json"]) == 0
     ((weight,),) = (report["weights"] for report in json.loads(capsys.readouterr().out))
     assert (weight["name"], weight["form"]) == ("w", "int4")
@@ -234,7 +232,9 @@ def test_the_command_says_that_it_is_lossy(capsys):
 
 def test_verify_fails_a_file_of_another_model():
     shrunk(model(LAYER, w=floats(256, 512, seed=1) / 16))
-    result = ort_convert.verify(save(model(LAYER, w=W)), "small.ort", run=True)
+    result = ort_convert.verify(
+        save(model(LAYER, w=W)), "small.ort", inputs={"x": floats(4, 256)}, max_error=0.5
+    )
     assert result.by_accuracy
     assert not result.ok
     assert not result.unjudged
@@ -325,6 +325,8 @@ def test_the_suggested_command_runs(models, capsys):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(model(LAYER, w=W).SerializeToString())
     assert main(["to-ort", "--weights", "int8", "--jobs", "1", "-o", "out/", "--", *models]) == 0
+    Path("SAMPLES").mkdir()
+    np.savez("SAMPLES/m.npz", x=floats(4, 256))
     assert main(shlex.split(capsys.readouterr().out.partition("ort-convert")[2])) == 0
 
 

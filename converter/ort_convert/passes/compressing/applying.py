@@ -193,6 +193,14 @@ def _last_axis(g: Rewriter, x: str) -> int:
     return -1 if g.opset >= 11 else g.rank(x) - 1
 
 
+def quantize(g: Rewriter, *inputs: str, op_type: str = "QuantizeLinear", **attributes: int) -> str:
+    """The runtime's own operator serves where the opset, or a release at that opset, has none."""
+    return g.either(
+        lambda: g.emit(op_type, inputs, attributes)[0],
+        lambda: g.emit(f"com.microsoft.{op_type}", inputs, attributes)[0],
+    )
+
+
 def _times_rounded(g: Rewriter, x: str, by_columns: Tensor, scales: Tensor) -> str:
     """Round each row of x to bytes by its own range, so that no other row has a say in it."""
     sizes, last = g.Abs(x), [_last_axis(g, x)]
@@ -201,7 +209,7 @@ def _times_rounded(g: Rewriter, x: str, by_columns: Tensor, scales: Tensor) -> s
     # A row of zeros gets arbitrary bytes, whose product its range of zero cancels.
     ranges = g.Add(g.with_axes("ReduceMax", sizes, last), total)
     step, zero = g.constant(1 / 127), g.constant(128, UINT8)
-    codes = g.QuantizeLinear(g.Div(x, ranges), step, zero)
+    codes = quantize(g, g.Div(x, ranges), step, zero)
     y = g.ms.MatMulIntegerToFloat(codes, g.tensor(by_columns), step, g.tensor(scales), zero)
     return g.Mul(y, ranges)
 

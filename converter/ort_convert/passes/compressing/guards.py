@@ -100,7 +100,7 @@ def is_signal(graph: Editor, name: str) -> bool:
             and not (has(label, Trait.WEIGHS) or label in BOUNDING)
             and len(pending) < MOST_SEEN
         ):
-            pending += [home(owner, earlier) for earlier in node.inputs if earlier]
+            pending += [home(owner, n) for n in node.inputs if owner.element(n) in REALS]
     return False
 
 
