@@ -55,6 +55,32 @@ class StoredWeight:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CalibratedLayer:
+    """A node of the source that has weights."""
+
+    name: str
+    operator: str
+    form: str
+    """`integer` if it reads and writes bytes, and otherwise how its weights are stored."""
+    computes_in_float: bool
+    reason: str
+    """Why it computes in float, or why its weights are wider than was asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """What `calibrate=` has chosen, and measured on the samples that it did not fit to."""
+
+    fitted_samples: int
+    checked_samples: int
+    relative_error: float | None
+    """That of the worst output, as `verify` measures it. None if it is infinite."""
+    agreement: float | None
+    """The lowest share of same choices, among the outputs that hold labels or scores."""
+    layers: tuple[CalibratedLayer, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Obstacle:
     """Why a rule gave up on nodes whose pattern it had recognised."""
 
@@ -114,6 +140,8 @@ class Report:
     """The exporter's stack traces and paths that the file lacks, or that did not come back."""
     weights: tuple[StoredWeight, ...] = ()
     """With `weights=`: each float tensor that was large enough to consider."""
+    calibration: Calibration | None = None
+    """With `calibrate=`."""
     explanation: Explanation | None = None
     """With `explain=True`."""
     provider: ProviderEstimate | None = None

@@ -102,4 +102,5 @@ def _read(path: Path, options: Options) -> OperatorConfig | set[KernelNeed]:
             return parse_config(source.read(0, source.size))
         if identify(source) == "ort":
             return needs_of(read_ort(source).model)
+        options = options.for_model(path)
         return needs_of(lower(read_onnx(source).model, options.target(), options).model)

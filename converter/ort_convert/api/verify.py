@@ -99,6 +99,8 @@ def verify(
         "min_agreement": min_agreement,
     }
     patterns = [outputs] if isinstance(outputs, str) else list(outputs)
+    if options.get("calibrate") is not None:  # The file is made for the limit that it is held to.
+        options |= {"max_error": max_error, "outputs": patterns}
     run = run or locate or bool(dims or shapes or patterns)
     run = run or any(given is not None for given in (inputs, *limits.values()))
     if os.path.isdir(source):

@@ -33,11 +33,16 @@ UNESCAPABLE = re.compile(r"[\x00-\x1f\\;=|%]|^~|[)&]$")
 
 
 class Depfile:
-    def __init__(self, path: str, *shared: str | None) -> None:
+    def __init__(self, path: str, samples: str | None, *shared: str | None) -> None:
         if names_folder(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         self._path = Path(path)
         self._shared = list(map(Path, filter(None, shared)))  # What all outputs depend on.
+        self._samples: list[Path] = []
+        if samples:
+            from ort_convert.running.samples import sample_paths
+
+            self._samples = sample_paths(samples)
         self._folder_of_links = _plain_route(self._path.parent / LINKS)
         self._links: dict[Path, Path] = {}  # Each link's target.
 
@@ -45,7 +50,7 @@ class Depfile:
         self, jobs: Sequence[Job], known: Mapping[Job, Report], others: Iterable[Path]
     ) -> None:
         """Refuse ahead of the work: Make would take an output without its depfile for current."""
-        inputs = list(self._shared)
+        inputs = [*self._shared, *filter(Path.is_file, self._samples)]
         for job in jobs:
             inputs += (
                 [job[0], *map(Path, known[job].side_files)] if job in known else _files_read(job[0])
@@ -67,7 +72,8 @@ class Depfile:
         for report in reports:
             destination = Path(report.destination)
             if not report.error:
-                source, side_files = Path(str(report.source)), list(map(Path, report.side_files))
+                source = Path(str(report.source))
+                side_files = [*map(Path, report.side_files), *self._samples]
                 listed = list(map(self._listed, [source, *side_files, *self._shared]))
                 optional = listed[1 : 1 + len(side_files)]
             elif os.path.exists(destination):  # A missing input keeps the stale output due.

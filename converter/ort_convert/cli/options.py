@@ -2,7 +2,7 @@
 
 import sys
 from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -18,16 +18,19 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def add_conversion(parser: ArgumentParser, description: str | None = None) -> None:
-    """The flags that decide what `to-ort` writes. `keywords` reads them."""
+def add_conversion(
+    parser: ArgumentParser, description: str | None = None, own: Sequence[str] = ()
+) -> None:
+    """The flags that decide what `to-ort` writes, but for the command's own."""
     group = parser.add_argument_group("how to convert", description)
-    add_flags(group, *(name for name in FLAGS if name not in ONLY_FOR_WRITING))
+    add_flags(group, *(name for name in FLAGS if name not in (*ONLY_FOR_WRITING, *own)))
 
 
 def add_flags(parser: "_ActionsContainer", *names: str) -> None:
     """The flags for these fields of `Options`."""
     special: dict[str, dict[str, Any]] = {
         "optimize": {"nargs": "?", "const": "cpu", "default": SUPPRESS},
+        "max_error": {"type": number("a number above 0")},
         "dims": {"action": _AddPair, "default": {}, "type": _dimension},
         "shapes": {"action": _AddPair, "default": {}, "type": _shape},
     }
@@ -44,9 +47,9 @@ def add_flags(parser: "_ActionsContainer", *names: str) -> None:
         parser.add_argument(spelling, dest=name, help=flag.help + repeats, **settings)
 
 
-def keywords(arguments: Namespace) -> dict[str, Any]:
+def keywords(arguments: Namespace, own: Sequence[str] = ()) -> dict[str, Any]:
     """The flags as keywords for the library, which picks the level if none was named."""
-    given = {name: value for name, value in vars(arguments).items() if name in FLAGS}
+    given = {name: value for name, value in vars(arguments).items() if name in FLAGS.keys() - own}
     if arguments.keep_float and not arguments.weights:
         arguments.usage_error("--keep-float goes with --weights")
     try:

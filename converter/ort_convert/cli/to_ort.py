@@ -15,12 +15,13 @@ from ort_convert.cli.explain import sections
 from ort_convert.cli.output import counted, say, show, show_json, size, with_remedy
 from ort_convert.cli.progress import following_stages, progress_bar
 from ort_convert.cli.tables import LONGEST_FLAGS, print_sections
+from ort_convert.errors import listed
 from ort_convert.pipeline.options import LEVELS, Options
 
 if TYPE_CHECKING:
     from ort_convert.api.batch.jobs import Job
     from ort_convert.api.batch.updating import Ledger
-    from ort_convert.results import ProviderEstimate, Report
+    from ort_convert.results import Calibration, ProviderEstimate, Report
 
 HELP = "convert ONNX models to optimised .ort files, ready to ship"
 LARGE_SUPPLEMENT, LARGE_SHARE = 100_000, 0.1  # A supplement over both limits gets a note.
@@ -72,7 +73,12 @@ def run(arguments: Namespace) -> int:
     if arguments.depfile:
         from ort_convert.cli.depfile import Depfile
 
-        depfile = Depfile(arguments.depfile, arguments.custom_op_library, arguments.build_config)
+        depfile = Depfile(
+            arguments.depfile,
+            arguments.calibrate,
+            arguments.custom_op_library,
+            arguments.build_config,
+        )
         depfile.check(jobs, known, [ledger.path] if ledger else [])
     removed = 0
     try:
@@ -142,7 +148,10 @@ def _print(reports: list["Report"], arguments: Namespace, is_batch: bool, remove
     for report in () if arguments.json else written:
         if report.provider:
             show(f"{report.destination}: " * is_batch + _describe_provider(report.provider))
-    if arguments.weights and written and not arguments.json:
+        if report.calibration:
+            for line in _describe_calibration(report.calibration):
+                show(f"{report.destination}: " * is_batch + line)
+    if arguments.weights and written and not (arguments.json or arguments.calibrate):
         command = _verify_command(arguments, written[0])
         show(f"The cost in accuracy has not been measured. Measure it: {command}")
     for report in () if arguments.json else written:
@@ -176,6 +185,16 @@ def _describe_provider(found: "ProviderEstimate") -> str:
     remedy = next((r.remedy for r in found.refusals if r.kind == "shape" and r.remedy), None)
     parts = counted(len(found.partitions), "partition")
     return with_remedy(f"{found.name} takes {taken} in {parts}, by an estimate", remedy)
+
+
+def _describe_calibration(found: "Calibration") -> Iterator[str]:
+    error = "infinite" if found.relative_error is None else f"{found.relative_error:.3g}"
+    agreement = "" if found.agreement is None else f", agreement {found.agreement:.1%}"
+    samples = counted(found.checked_samples, "sample")
+    yield f"Relative error {error}{agreement}, on {samples} that it was not fitted to"
+    if left := [layer.name for layer in found.layers if layer.computes_in_float]:
+        layers = counted(len(found.layers), "layer")
+        yield f"Left in float, {len(left)} of {layers}: {listed(left, most=6)}; --json says why"
 
 
 def _notes_on_supplements(reports: list["Report"]) -> Iterator[str]:

@@ -25,6 +25,12 @@ def open_ledger(arguments: Namespace) -> Ledger:
         settings["build_config"] = identity(Path(config))
     if library := arguments.custom_op_library:
         settings["custom_op_library"] = identity(Path(library))
+    if arguments.calibrate:
+        from ort_convert.running.samples import sample_paths
+
+        files = filter(Path.is_file, sample_paths(arguments.calibrate))
+        settings["calibrate"] = [(file.name, identity(file)) for file in files]
+    if library or arguments.calibrate:
         from ort_convert.running import session as runtime
 
         settings["onnxruntime"] = runtime.require().__version__

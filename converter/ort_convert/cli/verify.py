@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 HELP = "check that an .ort file restores to its source, and with --run, computes the same"
 CANNOT_JUDGE = 3
 MOST_LAYERS, MOST_NODES, MOST_FLIPS = 10, 6, 10
+OWN_OPTIONS = ("max_error", "outputs")
 LEAST_FAMILY = 4  # So many outputs of numbered layers share a line, as a cache's always do.
 CACHE_WORDS = re.compile("present|past|cache", re.IGNORECASE)
 AMOUNT = options.number("a number, 0 or more")
@@ -78,6 +79,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_conversion(
         parser,
         "As for to-ort. If you name MODEL.ort, only --dim, --shape and --custom-op-library apply.",
+        OWN_OPTIONS,
     )
     options.add_json(parser)
 
@@ -85,7 +87,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from ort_convert.api.verify import conversion_only, verify
 
-    keywords = options.keywords(arguments)
+    keywords = options.keywords(arguments, OWN_OPTIONS)
     if arguments.converted and conversion_only(keywords):
         arguments.usage_error(
             "MODEL.ort is converted already. Leave it out, or leave out flags such as --optimize "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
-from ort_convert.results import StoredWeight
+from ort_convert.results import Calibration, StoredWeight
 from ort_convert.target.checks.limits import fit_limits
 from ort_convert.target.checks.portability import portability_warnings
 from ort_convert.target.checks.support import check_support
@@ -29,6 +29,7 @@ class Lowered(NamedTuple):
     left: Sequence["LeftNode"] = ()  # The nodes that rules gave up on, with the reasons.
     touched: Mapping[int, Collection[str]] = {}  # Per node of the source, the rules that took it.
     weights: Sequence[StoredWeight] = ()
+    calibration: Calibration | None = None
 
 
 def check_and_wire(

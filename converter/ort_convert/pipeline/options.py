@@ -1,7 +1,9 @@
 """The options of a conversion, declared once: for the library, the command and the stages."""
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from ort_convert.graph.streams.source import StrPath
@@ -62,6 +64,22 @@ class Options(NamedTuple):
             "stands for any text",
             "PATTERN",
         ),
+    ] = ()
+    calibrate: Annotated[
+        StrPath | Iterable[Mapping[str, Any]] | None,
+        Flag(
+            "with smaller weights, a folder of the model's real inputs: convolutions then compute "
+            "in integers, and the error is measured (needs onnxruntime)",
+            "SAMPLES",
+        ),
+    ] = None
+    max_error: Annotated[
+        float | None,
+        Flag("with samples, write the fastest file whose relative error is within this", "E"),
+    ] = None
+    outputs: Annotated[
+        Sequence[str],
+        Flag("with samples, measure only these outputs; `*` stands for any text", "PATTERN"),
     ] = ()
     runtime_version: Annotated[
         str | None,
@@ -132,6 +150,12 @@ class Options(NamedTuple):
             options = options._replace(optimize=DefaultLevel("standard"))
         if options.keep_float and not options.weights:
             raise ValueError("keep_float exempts layers from `weights`, which is not given")
+        if options.calibrate is None and (options.max_error is not None or options.outputs):
+            raise ValueError("--max-error and --outputs need the samples of --calibrate")
+        if options.calibrate is not None and options.weights not in ("int8", "int4"):
+            raise ValueError("--calibrate goes with --weights int8 or int4")
+        if options.calibrate is not None and not options.level:
+            raise ValueError("--calibrate needs the optimiser, so leave out --optimize none")
         if options.skip_rules:
             _check_skipped(options.skip_rules, options.level)
         return options._replace(supplement=options.supplement and not options.weights)
@@ -147,6 +171,15 @@ class Options(NamedTuple):
     @property
     def sizing(self) -> Sizing:
         return Sizing(self.dims or {}, self.shapes or {}, self.shares_sizes)
+
+    def for_model(self, model: Path | None) -> "Options":
+        """Where the samples' folder has one for this model, as `verify` reads them, take that."""
+        if model and isinstance(self.calibrate, str | os.PathLike):
+            names = [*model.absolute().parent.parts[1:], model.stem]
+            for folder in (Path(self.calibrate, *names[at:]) for at in range(len(names))):
+                if os.path.isdir(folder):
+                    return self._replace(calibrate=folder)
+        return self
 
     def target(self) -> Target:
         version = self.runtime_version
@@ -181,10 +214,11 @@ def taking_options(function: Function) -> Function:
     from inspect import Parameter, signature
 
     own, defaults = signature(function), Options._field_defaults
-    shared = [Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name]) for name in FLAGS]
+    flags = {name: flag for name, flag in FLAGS.items() if name not in own.parameters}
+    shared = [Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name]) for name in flags]
     parameters = [*[*own.parameters.values()][:-1], *shared]
     vars(function)["__signature__"] = own.replace(parameters=parameters)
-    lines = (f"        {name}: {flag.help}" for name, flag in FLAGS.items())
+    lines = (f"        {name}: {flag.help}" for name, flag in flags.items())
     function.__doc__ = "\n".join([function.__doc__ or "", "    Options of a conversion:", *lines])
     return function
 
@@ -198,6 +232,8 @@ def _checked(name: str, value: Any) -> Any:
         return (value,) if isinstance(value, str) else tuple(value or ())
     if name == "runtime_version" and value:
         parse_release(value)
+    if name == "max_error" and value is not None and not 0 < value < float("inf"):
+        raise ValueError(f"the largest error is a finite number above 0, not {value}")
     if name == "dims" and value:
         return {key: _size(size) for key, size in value.items()}
     if name == "shapes" and value:

@@ -1,10 +1,12 @@
 """The stages of a conversion that optimises, shrinks the weights, or keeps to a reduced build."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError
-from ort_convert.graph.model import SHRUNK_TO
+from ort_convert.graph.model import SHRUNK_TO, Model
 from ort_convert.passes.lowering import legalize, needs_casts, widen, widen_plainly
 from ort_convert.passes.optimizing import RULES, Outcome, Policy, optimize
 from ort_convert.passes.optimizing.backends import build_backend, provider_backend
@@ -19,6 +21,9 @@ from ort_convert.target.checks.support import check_support, releases_to_keep
 from ort_convert.target.checks.wiring import wire
 from ort_convert.target.operators.releases import Releases
 from ort_convert.target.target import Target
+
+if TYPE_CHECKING:
+    from ort_convert.passes.compressing import WeightRequest
 
 FOR_THE_CPU = "optimised for the CPU, and for no other execution provider; see --provider"
 JOINING_RULE = "spell_for_the_provider"  # This rule joins partitions, but may also begin new ones.
@@ -35,7 +40,11 @@ def rewritten(draft: Draft, target: Target, options: Options, report: Reporter) 
     if providers:
         legalize(plain := draft.copy(), target._replace(repacks=False))
     before = {provider: coverage(plain.model, provider, target) for provider in providers}
-    lowered, problems = _best(draft, target, options)
+    request = _weight_request(draft, target, options) if options.weights else None
+    if request and options.calibrate is not None:
+        lowered, problems = _calibrated(draft, target, options, request)
+    else:
+        lowered, problems = _best(draft, target, options, request)
     for problem in problems:
         report(problem)
     for provider, plainly in before.items():
@@ -45,18 +54,74 @@ def rewritten(draft: Draft, target: Target, options: Options, report: Reporter) 
     return lowered
 
 
-def _best(draft: Draft, target: Target, options: Options) -> tuple[Lowered, list[ConvertError]]:
+def _weight_request(draft: Draft, target: Target, options: Options) -> "WeightRequest":
+    from ort_convert.passes import compressing
+
+    names = compressing.Names(draft.model)  # The optimiser renames the weights.
+    if options.weights != "float16" and options.level and not target.build:
+        compressing.unfuse(draft, spells_steps=options.level == CPU)
+    return compressing.WeightRequest(options.weights or "", options.keep_float, names)
+
+
+def _calibrated(
+    draft: Draft, target: Target, options: Options, weights: "WeightRequest"
+) -> tuple[Lowered, list[ConvertError]]:
+    """Fold the float model, choose on it, and then let the optimiser fuse what was chosen."""
+    from ort_convert.passes import calibrating
+    from ort_convert.running.accuracy import DEFAULT_ERROR
+
+    samples = calibrating.split_samples(options.calibrate, draft.model.graph, options.outputs)
+    widen(draft, target)
+    policy = _policy(draft, target, options, keeps_float16=False)
+    early = policy._replace(
+        skip_rules=policy.skip_rules | calibrating.LATE_RULES, heeds_build=False
+    )
+    warnings, rounded = [*draft.warnings], {n.outputs[0] for n in rounded_products(draft, target)}
+    draft, folded = optimize(draft, early, rounded)
+    draft.warnings = warnings  # The second optimiser gives its own again.
+    request = calibrating.CalibrationRequest(
+        samples, options.max_error, options.outputs, options.custom_op_library
+    )
+
+    def finish(draft: Draft, weights: "WeightRequest") -> tuple[Model, Sequence[StoredWeight]]:
+        lowered, _ = _best(draft, target, options, weights)
+        return lowered.model, lowered.weights
+
+    found = calibrating.Calibrator(draft, policy, weights, request, finish).calibrate()
+    lowered, problems = _best(found.draft, target, options, found.request)
+    error = found.report.relative_error
+    if options.max_error is None and (error is None or error > DEFAULT_ERROR):
+        lowered.warnings.append(
+            f"The relative error is above {DEFAULT_ERROR}. Set a limit with --max-error."
+        )
+    touched = {
+        at: {*folded.touched.get(at, ()), *lowered.touched.get(at, ())}
+        for at in {*folded.touched, *lowered.touched}
+    }
+    return lowered._replace(
+        optimizations=dict(
+            sorted((Counter(folded.counts) + Counter(lowered.optimizations)).items())
+        ),
+        touched=touched,
+        notes=[*samples.notes, *lowered.notes],
+        calibration=found.report,
+    ), problems
+
+
+def _best(
+    draft: Draft, target: Target, options: Options, request: "WeightRequest | None"
+) -> tuple[Lowered, list[ConvertError]]:
     """Convert once, or twice where only the whole result shows what suits the build or provider."""
     if not (target.build or target.provider):
-        return _converted(draft, target, options)
+        return _converted(draft, target, options, request)
     recast = draft.copy() if target.build and needs_casts(draft, target) else None
     if recast:
         widen_plainly(recast, target)
     # Ignore the build at first: one made for our own file lacks the kernels of the steps between.
-    convert = partial(_converted, target=target, heeds_build=False)
+    convert = partial(_converted, target=target, request=request, heeds_build=False)
     best = convert(draft.copy(), options=options)
     if target.build and target.build.lacks(best[0].model):
-        convert = partial(_converted, target=target)
+        convert = partial(_converted, target=target, request=request)
         if recast and not target.build.lacks(wire(recast.model)):  # The plain file's types fit.
             draft, convert = recast, partial(convert, is_cast=True)
         best = convert(draft.copy(), options=options)
@@ -70,14 +135,13 @@ def _best(draft: Draft, target: Target, options: Options) -> tuple[Lowered, list
 
 
 def _converted(
-    draft: Draft, target: Target, options: Options, heeds_build: bool = True, is_cast: bool = False
+    draft: Draft,
+    target: Target,
+    options: Options,
+    request: "WeightRequest | None",
+    heeds_build: bool = True,
+    is_cast: bool = False,
 ) -> tuple[Lowered, list[ConvertError]]:
-    if options.weights:
-        from ort_convert.passes import compressing
-
-        names = compressing.Names(draft.model)  # The optimiser renames the weights.
-        if options.weights != "float16" and options.level and not target.build:
-            compressing.unfuse(draft, spells_steps=options.level == CPU)
     rounded = {node.outputs[0] for node in rounded_products(draft, target)}
     keeps_float16 = target.provider_keeps_float16 and not is_cast
     if not (keeps_float16 or is_cast):
@@ -88,10 +152,11 @@ def _converted(
         draft, outcome = optimize(draft, policy, rounded)
     weights: list[StoredWeight] = []
     notes: list[str] = []
-    if options.weights:
-        request = compressing.WeightRequest(options.weights, options.keep_float, names)
-        weights, notes = compressing.compress(draft, policy, request)
-        draft.model.metadata.append((SHRUNK_TO, options.weights))
+    if request:
+        from ort_convert.passes.compressing import compress
+
+        weights, notes = compress(draft, policy, request)
+        draft.model.metadata.append((SHRUNK_TO, request.form))
     legalize(draft, target, is_widened=not keeps_float16)
     problems: list[ConvertError] = []
     lowered = check_and_wire(draft.model, target, draft.warnings, problems.append)

@@ -54,6 +54,7 @@ def write_ort(
         explanation=encoded.explanation,
         provider=_estimate(lowered, options.target()) if options.provider else None,
         weights=tuple(lowered.weights),
+        calibration=lowered.calibration,
         side_files=tuple(dict.fromkeys(map(str, encoded.side_files))),
     )
 
@@ -61,6 +62,7 @@ def write_ort(
 @contextmanager
 def encode(source: Source, options: Options) -> Iterator[Encoded]:
     """Plan the whole file, so that every refusal comes before any weight is copied."""
+    options = options.for_model(source.path)
     with ExitStack() as stack:
         if identify(source) == "ort":
             from ort_convert.pipeline.from_ort import from_ort

@@ -15,6 +15,7 @@ from ort_convert.running.measures import DotProducts, finite, flatten
 from ort_convert.running.session import Values
 from ort_convert.running.waveforms import is_waveform, spectrum
 
+DEFAULT_ERROR = 0.1  # Beyond this, a lossy file is in doubt unless the user sets a limit.
 SCORE_WORDS = ("logit", "score", "prob", "class")
 LEAST_MARKS = 20  # Fewer labels other than 0 may all be near ties.
 

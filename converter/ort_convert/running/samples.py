@@ -155,6 +155,15 @@ class Samples:
         return array
 
 
+def sample_paths(given: StrPath) -> list[Path]:
+    """The files that the samples are read from, and the folders in which new ones would show."""
+    folders: set[Path] = set()
+    found = list(_contents(Path(given), folders)) if os.path.isdir(given) else [Path(given)]
+    files = [path for path in found if path.suffix.lower() == ".npz"]
+    files += [file for path in found for file in sorted(path.glob("input_*.pb"))]
+    return [*files, *sorted(folders)]
+
+
 def _contents(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """All files at any depth, in the order of their numbers. An ONNX test set counts as a file."""
     seen.add(folder.resolve())

@@ -1,7 +1,7 @@
 """Convert many models, going on past those that fail."""
 
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -60,6 +60,8 @@ def convert_all(
 def for_jobs(options: Options, jobs: list[Job]) -> Options:
     """Raise once for what is wrong with the options, and not for each model."""
     options.target()
+    if len(jobs) > 1 and isinstance(options.calibrate, Iterator):
+        raise ValueError("an iterator has samples for one model only; give a list or a folder")
     return with_shared_sizes(options, [source for source, _ in jobs])
 
 
@@ -71,6 +73,8 @@ def _on_executor(
         options = options._replace(build_config=os.path.abspath(options.build_config))
     if options.custom_op_library:
         options = options._replace(custom_op_library=os.path.abspath(options.custom_op_library))
+    if isinstance(options.calibrate, str | os.PathLike):
+        options = options._replace(calibrate=os.path.abspath(options.calibrate))
     token = os.urandom(8)  # Dask would answer a repeated call with its earlier result.
     convert = partial(convert_one, options=options, _token=token)
     futures = [executor.submit(convert, (a.absolute(), b.absolute())) for a, b in jobs]

@@ -21,7 +21,7 @@ LEDGER = ".ort-convert.json"
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 # The ledger leaves out these fields of a report.
 PATHS = ("source", "destination", "side_files")
-REMARKS = ("warnings", "notes", "explanation", "provider")
+REMARKS = ("warnings", "notes", "explanation", "provider", "calibration")
 Entry = dict[str, Any]
 
 

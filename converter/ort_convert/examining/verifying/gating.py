@@ -9,12 +9,11 @@ from typing import NamedTuple
 from ort_convert.errors import listed
 from ort_convert.examining.verifying.pair import ModelPair
 from ort_convert.findings import OutputComparison
-from ort_convert.running.accuracy import Accuracy
+from ort_convert.running.accuracy import DEFAULT_ERROR, Accuracy
 from ort_convert.running.input_sets import InputSet
 from ort_convert.running.measures import finite
 from ort_convert.running.session import Values
 
-DEFAULT_ERROR = 0.1
 NO_FLOATS = "No output holds floats, so --min-cosine has nothing to judge. Use --min-agreement."
 NO_CHOICES = "No output is a label or a row of scores, so --min-agreement has nothing to judge."
 UNLIMITED = (

@@ -24,9 +24,9 @@ def compress(
     policy = policy._replace(providers=providers, heeds_build=True, is_last=True)
     with np.errstate(all="ignore"):  # A weight's loss shows whether it overflows.
         recipe = choose(root, policy, request)
-        advice.check_provider(recipe, policy)
-        weights = [choice.described(request.names) for choice in recipe.choices]
-        notes = list(advice.on_speed(root, recipe, request.form, policy))
+        advice.check_provider(recipe, request, policy)
+        weights = [*request.stored, *(choice.described(request.names) for choice in recipe.choices)]
+        notes = [] if request.stored else list(advice.on_speed(root, recipe, request.form, policy))
         draft.warnings += advice.warnings(root, recipe, request, policy, weights)
         apply(root, recipe, policy)
     return weights, notes

@@ -47,16 +47,18 @@ def _reads_weights_once(root: Editor, groups: list[list[WeightUse]]) -> bool:
     return is_most or has_cache(root)
 
 
-def check_provider(recipe: WeightRecipe, policy: Policy) -> None:
+def check_provider(recipe: WeightRecipe, request: WeightRequest, policy: Policy) -> None:
     """Refuse where the provider leaves too little to shrink."""
     sizes = Counter[bool]()
     for choice in recipe.choices:
         sizes[choice.reason.endswith(PROVIDER_REFUSES)] += choice.uses[0].tensor.expected_length
-    if policy.target.provider and sizes[True] > sizes[False]:
+    provider = policy.target.provider
+    if provider and sizes[True] > sizes[False] and not request.stored:
+        samples = " Its convolutions can be in integers with --calibrate." * provider.reads_qdq
         raise UnsupportedModelError(
-            f"{policy.target.provider.name} takes no layer whose weights are expanded in each run, "
+            f"{provider.name} takes no layer whose weights are expanded in each run, "
             f"and such layers hold {sizes[True] / sizes.total():.0%} of the weights. Leave out "
-            "--weights, or leave out --provider to run on the CPU."
+            f"--weights, or leave out --provider to run on the CPU.{samples}"
         )
 
 

@@ -95,7 +95,9 @@ def _writer(choice: Choice) -> Writer:
     strips = _strips(first.in_float) if form is Form.STRIPS else []
     pairs = zeros and _paired(zeros)
     if scales and not zeros:
-        if first.is_by_column:  # Transposing there and back would take twice the memory.
+        if (
+            first.is_by_column and not choice.is_fitted
+        ):  # Transposing there and back would take twice the memory.
             codes = in_steps(first.in_float, first.layout, scales)
         elif form is Form.MULTIPLIED_BYTES:
             codes = transposed(codes, (1, 0))
@@ -112,6 +114,7 @@ def _writer(choice: Choice) -> Writer:
             whole = _expanded(g, codes._replace(dims=dims), scales._replace(dims=spread))
             return g.cast(whole, element), False
         x = g.cast(use.node.inputs[0], FLOAT)
+        x = g.Mul(x, g.tensor(choice.evening)) if choice.evening else x
         if scales and pairs:
             packed = Packed(codes, scales, pairs, 4, 2 * codes.dims[2])
             accuracy = INT8_PRODUCTS if choice.rounds_input else FLOAT_PRODUCTS
@@ -120,6 +123,7 @@ def _writer(choice: Choice) -> Writer:
             y = _times_rounded(g, x, codes, scales)
         else:
             y = _times_whole(g, use, x, codes, scales) if scales else _times_halves(g, x, strips)
+        y = g.Add(y, g.tensor(choice.offset)) if choice.offset else y
         return _finished(g, use.node, y), True
 
     return write

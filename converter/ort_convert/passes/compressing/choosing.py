@@ -1,6 +1,6 @@
 """Give each weight the smallest form that is asked for, works in the target, and loses little."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +8,13 @@ import numpy as np
 from ort_convert.errors import UnsupportedModelError
 from ort_convert.graph.elements import FLOAT16
 from ort_convert.graph.model import Node
+from ort_convert.graph.streams.payloads import Payload
 from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.walk import node_place
 from ort_convert.passes.compressing.applying import STRIP, rehearse, strip_width
 from ort_convert.passes.compressing.bounds import BoundedValues
 from ort_convert.passes.compressing.guards import Guards, is_signal
-from ort_convert.passes.compressing.names import Names
+from ort_convert.passes.compressing.names import Names, made_from
 from ort_convert.passes.compressing.recipe import Choice, Form, WeightRecipe
 from ort_convert.passes.compressing.rounding import (
     LONGEST_ROW,
@@ -33,6 +34,7 @@ from ort_convert.passes.compressing.uses import (
 from ort_convert.passes.optimizing.context import CPU, Policy
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.results import StoredWeight
 from ort_convert.running.measures import LEAST_MASK
 from ort_convert.target.operators.releases import releases_from
 
@@ -51,6 +53,14 @@ class WeightRequest(NamedTuple):
     form: str
     keep_float: Sequence[str]
     names: Names
+    # Samples may show that a weight needs a wider type, and may give it better codes.
+    wider: Mapping[Payload, str] = {}
+    fitted: Mapping[Payload, Choice] = {}
+    stored: Sequence[StoredWeight] = ()  # The weights of layers that are in integers already.
+
+    @property
+    def exempt(self) -> set[str]:
+        return set[str]().union(*map(self.names.matching, self.keep_float))
 
 
 def choose(root: Editor, policy: Policy, request: WeightRequest) -> WeightRecipe:
@@ -70,7 +80,7 @@ class _Chooser:
         self.policy, self.request, self.total = policy, request, total
         self.guards, self.bounded = Guards(root), BoundedValues()
         self.is_decoder = has_cache(root)
-        self.exempt = set[str]().union(*map(request.names.matching, request.keep_float))
+        self.exempt = request.exempt
         self.replaced: set[Node] = set()
 
     def choose(self, uses: list[WeightUse]) -> Choice:
@@ -87,8 +97,8 @@ class _Chooser:
             is_integer = form in (Form.NIBBLES, Form.MULTIPLIED_BYTES) and bool(products)
             tried = Choice(uses, form, rounds_input=is_bounded and is_integer)
             if not (obstacle := self._misfit(tried)):
-                tried = tried._replace(rounded=self._rounded(tried))
-                obstacle = self._too_lossy(tried) or self._lack(tried)
+                tried = self._fitted(tried) or tried._replace(rounded=self._rounded(tried))
+                obstacle = (not tried.is_fitted and self._too_lossy(tried)) or self._lack(tried)
             if not obstacle:
                 choice = tried
                 reasons.pop(form.type_name, None)
@@ -106,6 +116,8 @@ class _Chooser:
             return "", "its reader has taken another weight in"
         if limit := self.guards.limit(uses):
             return limit
+        for source in made_from(tensor.payload, self.request.wider):
+            return self.request.wider[source], "a smaller type would exceed --max-error"
         if self.request.form != "float16" and names.was_filter(tensor.payload):
             if tensor.element_count < LARGE_FILTERS:
                 return "float16", "so small a convolution has little to gain"
@@ -149,6 +161,11 @@ class _Chooser:
             return "its readers see it in different shapes"
         is_modest = SHORTEST_ROW <= first.row_length <= LONGEST_ROW
         return "" if is_modest else "its rows are too short or too long"
+
+    def _fitted(self, choice: Choice) -> Choice | None:
+        (use, *others), found = choice.uses, self.request.fitted.get(choice.uses[0].tensor.payload)
+        fits = found and (found.form, found.uses[0].layout) == (choice.form, use.layout)
+        return found._replace(uses=[use]) if found and fits and not others else None
 
     def _rounded(self, choice: Choice) -> Rounded:
         form, uses, first = choice.form, choice.uses, choice.uses[0]

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -44,7 +44,9 @@ class Names:
 
     def of(self, payload: Payload) -> SourceNames:
         """The names of the weights that the payload was made from, the largest first."""
-        sources = sorted(dict.fromkeys(self._sources(payload)), key=length_of, reverse=True)
+        sources = sorted(
+            dict.fromkeys(made_from(payload, self._known)), key=length_of, reverse=True
+        )
         found = [self._known[source] for source in sources]
         return SourceNames(
             *(list(dict.fromkeys(x for known in found for x in known[at])) for at in range(3))
@@ -52,14 +54,7 @@ class Names:
 
     def was_filter(self, payload: Payload) -> bool:
         """Whether a convolution reads it in the source, whatever reads it now."""
-        return not self._filters.isdisjoint(self._sources(payload))
-
-    def _sources(self, payload: Payload) -> Iterator[Payload]:
-        if payload in self._known:
-            yield payload
-        elif isinstance(payload, Derived):
-            for source in payload.sources:
-                yield from self._sources(source)
+        return not self._filters.isdisjoint(made_from(payload, self._known))
 
     def matching(self, pattern: str) -> set[str]:
         """The names that the pattern matches as a whole, or else the names that contain it."""
@@ -71,3 +66,12 @@ class Names:
 
 def _matches(names: Iterable[str], pattern: str) -> set[str]:
     return {name for name in names if fnmatchcase(name, pattern)}
+
+
+def made_from(payload: Payload, known: Container[Payload]) -> Iterator[Payload]:
+    """The nearest known payloads from which the optimiser has made this one."""
+    if payload in known:
+        yield payload
+    elif isinstance(payload, Derived):
+        for source in payload.sources:
+            yield from made_from(source, known)

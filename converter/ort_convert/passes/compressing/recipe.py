@@ -4,6 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ort_convert.graph.elements import FLOAT16
+from ort_convert.graph.model import Tensor
 from ort_convert.passes.compressing.names import Names
 from ort_convert.passes.compressing.rounding import Rounded
 from ort_convert.passes.compressing.uses import WeightUse
@@ -30,6 +31,9 @@ class Choice(NamedTuple):
     form: Form | None = None  # None leaves the weight as it is.
     rounded: Rounded | None = None
     rounds_input: bool = False  # Whether its products may round their input to bytes too.
+    evening: Tensor | None = None  # A factor for each input channel, which the weights lack.
+    offset: Tensor | None = None  # What the product's result lacks on average.
+    is_fitted: bool = False  # Whether samples have moved the codes from the nearest ones.
     reason: str = ""  # Why the weight is wider than asked.
 
     def described(self, names: Names) -> StoredWeight:

@@ -42,7 +42,7 @@ class Rounded(NamedTuple):
         return sum(t.expected_length for t in (self.codes, self.scales, self.zeros) if t)
 
 
-def _loss(pairs: Iterable[tuple[Array, Array]]) -> Loss:
+def loss_of(pairs: Iterable[tuple[Array, Array]]) -> Loss:
     """The loss of a matrix, from its rows and their rounded forms."""
     squares: Array = np.zeros((2, 1))
     sums, largest = np.zeros(2), 0.0
@@ -59,10 +59,12 @@ def _loss(pairs: Iterable[tuple[Array, Array]]) -> Loss:
 def to_halves(tensor: Tensor, by_rows: Tensor | None) -> Rounded:
     """A tensor that is no layer's matrix has each of its numbers counted as an input."""
     if by_rows:
-        loss = _loss((rows, rows.astype(np.float16).astype(np.float32)) for rows in _rows(by_rows))
+        loss = loss_of(
+            (rows, rows.astype(np.float16).astype(np.float32)) for rows in _rows(by_rows)
+        )
     else:
         parts = (tile.reshape(1, -1) for _, tile in tiles(tensor, CHUNK_SIZE // 8))
-        losses = [_loss([(part, part.astype(np.float16).astype(np.float32))]) for part in parts]
+        losses = [loss_of([(part, part.astype(np.float16).astype(np.float32))]) for part in parts]
         loss = Loss(*np.max(losses, 0).tolist())
     return Rounded(cast(tensor, FLOAT16), loss)
 
@@ -87,7 +89,7 @@ def to_bytes(matrix: Tensor, limits_pairs: bool = False, balances: bool = False)
         steps.append(step)
         return rows, codes * step
 
-    loss = _loss(map(restored, _rows(matrix)))
+    loss = loss_of(map(restored, _rows(matrix)))
     codes = derived(INT8, matrix.dims, [matrix], lambda: (quantize(r)[0] for r in _rows(matrix)))
     return Rounded(codes, loss, Tensor("", FLOAT, matrix.dims[:1], b"".join(map(bytes, steps))))
 
@@ -146,9 +148,15 @@ def to_nibbles(matrix: Tensor, block: int) -> Rounded:
     def codes(blocks: Array, step: Array, zero: Array) -> Array:
         return paired(_steps_from_zero(blocks, step, zero) + zero)
 
-    loss = _loss(map(restored, _rows(matrix)))
+    loss = loss_of(map(restored, _rows(matrix)))
     scales, zeros = (part(FLOAT, dims, lambda _, s, z: s), part(UINT8, dims, lambda _, s, z: z))
     return Rounded(part(UINT8, (*dims, block // 2), codes), loss, scales, zeros)
+
+
+def nibble_grid(rows: Array, block: int) -> tuple[Array, Array]:
+    """The step and the zero point of each block."""
+    blocks = _in_blocks(rows, block)
+    return _grid(blocks, SHARES[_best_shares(blocks)])
 
 
 def _in_blocks(rows: Array, block: int) -> Array:

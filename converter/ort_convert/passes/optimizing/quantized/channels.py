@@ -23,6 +23,7 @@ from ort_convert.passes.optimizing.weights import array_of, transposed
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.operators.traits import QUANTIZE
 
+CONVS = ("QLinearConv", MS + "QLinearConv")
 POOLS = (MS + "QLinearAveragePool", MS + "QLinearGlobalAveragePool")
 # Per operator that treats all axes alike, its inputs that hold data.
 DATA_INPUTS = {
@@ -65,13 +66,13 @@ def _may_be_empty(g: Rewriter, pool: Node) -> bool:
     return has_own_pads and any(room + stride <= 0 for room, stride in axes)
 
 
-@rule("QLinearConv", *POOLS, "MaxPool", stage=Stage.LAY_OUT, level=CPU, exact=True)
+@rule(*CONVS, *POOLS, "MaxPool", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def put_channels_last(g: Rewriter, node: Node) -> bool:
     """QLinearConv(x)  →  Transpose(QLinearConv(Transpose(x))), channels last; also pools."""
     graph, label, (x, *others) = g.graph, node.operation.label, node.inputs
     if node.operation.get("channels_last") or len(node.outputs) > 1:
         return False
-    if label != "QLinearConv" and not _untransposed(graph, x):
+    if label not in CONVS and not _untransposed(graph, x):
         return False
     rank = g.rank(x)
     if label == MS + "QLinearAveragePool" and _may_be_empty(g, node):

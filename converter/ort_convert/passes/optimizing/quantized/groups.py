@@ -142,7 +142,8 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     _check_product(g, x, w, y, is_by_row=True)
     bias = input_at(node, 2) and _bias(g, x, w, y, is_by_row=True)
     inputs = (*operands(g, x), *operands(g, w), *parameters(g, y), bias)
-    return g.commit({y.value: g.again(node, *inputs, label="QLinearConv")})
+    label = "com.microsoft." * (g.opset < 10) + "QLinearConv"
+    return g.commit({y.value: g.again(node, *inputs, label=label)})
 
 
 @rule("MatMul", stage=Stage.QUANTIZE, level=CPU, exact=True)

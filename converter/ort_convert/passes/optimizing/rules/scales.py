@@ -35,6 +35,7 @@ SCALED_INPUTS = {
     "com.microsoft.MatMulIntegerToFloat": (3, 6),
 }
 MOST_STEPS = 8
+MOST_SHIFTED = 4  # Rounded weights multiply an input's offset by their error.
 MOST_MOVED = 2.0**12  # A larger factor may take the values between out of their type's range.
 LEAST_MOVED_IN_FLOAT16 = 2.0**-4
 
@@ -145,8 +146,12 @@ def fold_affine_before_layer(g: Rewriter, node: Node) -> bool:
         step = composed(earlier, step)
     is_safe = not step.shift.any() or (not cancels(step.shift) and _is_rounded(g, step))
     g.require(is_safe, "the layer would subtract large numbers, and lose precision", Cause.ROUNDING)
-    is_uneven = g.policy.will_shrink and (step.shift.any() or step.scale.size > 1)
-    g.require(not is_uneven, "the weights would then lose more to rounding", Cause.ROUNDING)
+    is_even = step.scale.size == 1 and (abs(step.shift) <= MOST_SHIFTED * abs(step.scale)).all()
+    g.require(
+        bool(is_even) or not g.policy.will_shrink,
+        "the weights would then lose more to rounding",
+        Cause.ROUNDING,
+    )
     if not 1 / MOST_MOVED <= abs(step.scale).max(initial=0) <= MOST_MOVED:
         return False
     if takes_shift(node) or not step.shift.any():
