@@ -18,6 +18,11 @@ WEIGHTS = {
     "two": np.float32([2, 2]),
     "five": np.float32([1, 1, 2, 2, 2]),
     "wide": np.int64([0, 0, 0, 6, 0, 0, 0, 0]),
+    "shift": np.int64([0, 0, 0, -4, 0, 0, 0, 1]),
+    "refill": np.int64([0, 0, 1, 0, 0, 0, -5, 0]),
+    "crop": np.int64([0, 0, 1, -1, 0, 0, 1, -1]),
+    "last": np.int64([-1]),
+    "ends": np.int64([-6, 2]),
     "z": np.uint8(1),
     "zs": np.uint8([1, 2]),
     "q": np.ones((2, 2, 3, 3), np.uint8),
@@ -58,6 +63,13 @@ def oldest(source, **options):
         (IMAGE, "LayerNormalization<axis = 2>(x, gain)", 17, "1.24", "1.15"),
         (f"{IMAGE}, float[5, 1] g", "LayerNormalization(x, g)", 17, "1.24", "1.24"),
         (IMAGE, 'Pad<mode = "wrap">(x, wide)', 19, "1.31", "1.31"),
+        (IMAGE, "Pad(x, shift)", 13, "1.15", "1.15"),
+        (IMAGE, "Pad(x, refill)", 13, "1.24", "1.24"),
+        (IMAGE, "Pad<pads = [0, 0, 0, -5, 0, 0, 0, 1]>(x)", 10, "1.24", "1.24"),
+        (IMAGE, "Pad(x, ends, , last)", 18, "1.24", "1.24"),
+        ("float[1, 2, H, W] x", "Pad(x, crop)", 13, "1.15", "1.15"),
+        (IMAGE, "MaxPool<kernel_shape = [6, 2]>(x)", 13, "1.15", "1.15"),
+        (IMAGE, "MaxPool<kernel_shape = [6, 2], strides = [2, 2]>(x)", 13, "1.21", "1.21"),
         (IMAGE, "ReduceL1<noop_with_empty_axes = 1>(x)", 18, "1.24", "1.24"),
         (IMAGE, "MeanVarianceNormalization<axes = [1]>(x)", 13, "1.16", "1.16"),
         ("float[5, 2] x", "DFT<axis = 0>(x)", 17, "1.27", "1.27"),
@@ -78,6 +90,13 @@ def test_the_oldest_release_computes_the_file(inputs, node, opset, plain, optimi
             oldest(source, runtime_version=f"1.{int(optimised[2:]) - 1}")
     elif plain != optimised:
         assert oldest(source, optimize=None, runtime_version="1.15") == "1.15"
+
+
+def test_a_pad_that_may_crop_a_whole_axis_warns_of_old_releases():
+    source = single("float[1, 2, 5, W] x", "Pad(x, shift)", 13)
+    assert oldest(source) == "1.24"
+    (warning,) = ort_convert.to_ort(source, "m.ort", runtime_version="1.23").warnings
+    assert "crops a whole axis and pads it again for some inputs" in warning
 
 
 def test_a_rule_groups_no_heads_under_a_mask_for_each():

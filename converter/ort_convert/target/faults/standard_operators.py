@@ -115,15 +115,26 @@ def _lacks_alpha(node: TypedNode) -> bool:
     return not (is_given or has_default.isdisjoint(node.get("activations", ())))
 
 
+def _padded_axes(node: TypedNode, mode: str) -> list[tuple[Dimension, int, int]]:
+    """The size and the two pads of each axis, if the Pad has this mode and its pads are known."""
+    pads = (node.ints("pads") or _numbers(node, 1)) if node.get("mode") == mode else ()
+    axes = _numbers(node, 3) if node.has(3) else range(len(pads) // 2)
+    sizes = [node.size(0, axis) for axis in axes]
+    return list(zip(sizes, pads, pads[len(pads) // 2 :], strict=False))
+
+
 def _pads_beyond(node: TypedNode, mode: str, spare: int) -> bool:
     """Whether a pad in this mode is larger than its axis less `spare` cells."""
-    if node.get("mode") != mode:
-        return False
-    pads = node.ints("pads") or _numbers(node, 1)
-    axes = _numbers(node, 3) if node.has(3) else range(len(pads) // 2)
-    sizes = [node.size(0, axis) for axis in axes] * 2
-    pairs = zip(pads, sizes, strict=False)
-    return any(isinstance(size, int) and pad > max(0, size - spare) for pad, size in pairs)
+    axes = _padded_axes(node, mode)
+    return any(isinstance(size, int) and max(pads) > max(0, size - spare) for size, *pads in axes)
+
+
+def _refills_axis(node: TypedNode) -> object:
+    """Older kernels leave the result unwritten if no cell of the input is left to copy."""
+    axes = _padded_axes(node, "constant")
+    cuts = [(size, -min(pads)) for size, *pads in axes if min(pads) < 0 < max(pads)]
+    is_sure = any(isinstance(size, int) and 0 < size <= cut for size, cut in cuts)
+    return is_sure or (any(not isinstance(size, int) for size, _ in cuts) and FOR_SOME_INPUTS)
 
 
 def _scatters_other_type(node: TypedNode) -> bool:
@@ -315,6 +326,7 @@ STANDARD_FAULTS = (
         "except on images, with or without their channels",
         lambda node: node.rank(0) != 4 or node.ints("axes") not in ((), (0, 2, 3), (0, 1, 2, 3)),
     ),
+    wrong_before("1.24", "Pad", "where it crops a whole axis and pads it again", _refills_axis),
     wrong_before(
         "1.31",
         "Pad",

@@ -204,7 +204,9 @@ WINDOW_FAULTS = (
         "1.21",
         POOLS,
         "with a window that may be wider than its padded input",
-        lambda node: is_dilated_same(node) or any((a.room or 0) < 0 for a in axes_of(node)),
+        lambda node: (
+            is_dilated_same(node) or any(-a.stride < (a.room or 0) < 0 for a in axes_of(node))
+        ),
     ),
     always_refused(
         "Resize Upsample",
