@@ -4,15 +4,18 @@ from typing import Any
 
 from onnx import TensorProto
 
+from ort_convert.target.operators.releases import releases_from
 from scripts.check.drawing.activations import activated, scaled, times
-from scripts.check.drawing.builder import FLOAT, INT32, Builder, Shape, Value, pattern
+from scripts.check.drawing.builder import FLOAT, INT32, RELEASE, Builder, Shape, Value, pattern
 
 INT8, UINT8 = TensorProto.INT8, TensorProto.UINT8
+# Where a Pad crops a whole axis, older releases give the source whatever lay in the memory.
+CROP = -1 if RELEASE & releases_from("1.24") else 0
 
 
 def _padded(b: Builder, x: Value) -> str:
     spatial = len(x.shape) - 2
-    pads = [n for _ in "ab" for n in (0, 0, *(b.mostly(1, 0, 2, -1) for _ in range(spatial)))]
+    pads = [n for _ in "ab" for n in (0, 0, *(b.mostly(1, 0, 2, CROP) for _ in range(spatial)))]
     mode, value = b.mostly("constant", "edge"), b.mostly(0.0, 1.0)
     if b.opset < 11:
         return b.op("Pad", x.name, pads=pads, mode=mode, value=value)

@@ -86,8 +86,9 @@ STOPS = {
         "may be empty": PAD.but(inputs="x[1,4,N,5]"),
         "shared": PAD.but(outputs="y p"),
         "wider than the window": AVERAGE.but("[3, 3]", "[2, 2]"),
+        # Before 1.21 the source's result has another shape, so the model is refused there.
         "narrower than the window": AVERAGE.but(
-            "[3, 3]", "[3, 3], strides = [2, 2]", inputs="x[N,4,5,1]"
+            "[3, 3]", "[3, 3], strides = [2, 2]", inputs="x[N,4,5,1]", release="1.21"
         ),
         "own padding is not counted": AVERAGE.but("<", "<pads = [1, 0, 0, 0], "),
         "faulty kernel": AVERAGE.but(opset=19, release="1.18"),

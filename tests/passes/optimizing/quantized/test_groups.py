@@ -42,6 +42,12 @@ def conv_without_channels(n):
     return n.pair(n.conv(n.input(1, 0, 3), 2, 0, 1))
 
 
+def overhanging_pool(n):
+    # Older releases miscount the source's last windows, while the file computes them rightly.
+    needs("an AveragePool that does not count its overhang", onnxruntime="1.29")
+    return unary("AveragePool", strides=[2, 2], ceil_mode=1, count_include_pad=1, **WINDOW)(n)
+
+
 ARM = {"sign": S8, "platform": "arm"}
 FINE = {"scale": 1e-8}
 RELU = {"scale": 0.02, "zero": 0}
@@ -119,11 +125,7 @@ AT_CPU = [
     stays(
         "pool, dilated", unary("AveragePool", dilations=[2, 1], **WINDOW), "AveragePool", opset=19
     ),
-    stays(
-        "pool, overhang",
-        unary("AveragePool", strides=[2, 2], ceil_mode=1, count_include_pad=1, **WINDOW),
-        "AveragePool",
-    ),
+    stays("pool, overhang", overhanging_pool, "AveragePool"),
     stays(
         "pool, window beyond the image", unary("AveragePool", kernel_shape=[6, 2]), "AveragePool"
     ),
