@@ -3,6 +3,7 @@
 The steps are those of a supplement's recipes, which docs/supplement.md defines.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Held(bytes):
     """A derived payload that is small enough to hold in memory."""
 
     origins: tuple[Origin, ...] = ()
+    sources: Sequence[Payload] = ()  # The largest one that is not held, by which users know it.
 
 
 def origins_of(payload: Payload) -> tuple[Origin, ...]:

@@ -27,6 +27,7 @@ from ort_convert.results import Calibration, StoredWeight
 from ort_convert.running.accuracy import DEFAULT_ERROR, Accuracy
 from ort_convert.running.inner_values import InnerValues
 from ort_convert.running.measures import finite
+from ort_convert.running.samples import Sample
 from ort_convert.running.session import report_stage
 
 __all__ = ["LATE_RULES", "CalibrationRequest", "Calibrator", "split_samples"]
@@ -61,13 +62,9 @@ class Calibrated(NamedTuple):
 class Trial(NamedTuple):
     fit: Fit
     request: WeightRequest
-    accuracy: Accuracy
+    accuracy: Accuracy  # On the samples that were held out.
     weights: Sequence[StoredWeight]
-    suits_build: bool
-
-    @property
-    def error(self) -> float:
-        return self.accuracy.error if self.suits_build else inf
+    error: float  # What an app may see. It is infinite if the build cannot run the model.
 
 
 class Calibrator:
@@ -167,7 +164,7 @@ class Calibrator:
             request = self.weights._replace(wider=plan.wider)
             fit = self.study.fit(plan, self._choices(request) if plan.wider else self.choices)
             trial = self._measured(fit, request)
-            if not trial.suits_build:  # Fitted ranges take a few more kernels.
+            if trial.error == inf:  # Fitted ranges take more kernels, which a build may lack.
                 trial = self._measured(self.study.cautious_fit(plan.integer), request)
             self.trials[id(plan)] = trial
         return self.trials[id(plan)]
@@ -195,10 +192,21 @@ class Calibrator:
             InnerValues(model, "the calibrated model", self.request.library),
             self.study.model,
         )
-        accuracy, samples = self._accuracy(), self.request.samples.checked
-        for done, sample in enumerate(samples):
-            report_stage("checking", done / len(samples))
-            feeds = sample.read()
-            accuracy.add(sample.label, source.run(feeds, ()), ours.run_in_step(source, feeds))
-        build = self.policy.target.build
-        return Trial(fit, request, accuracy, weights, not (build and build.lacks(model)))
+
+        def accuracy_on(samples: Sequence[Sample]) -> Accuracy:
+            accuracy = self._accuracy()
+            for done, sample in enumerate(samples):
+                report_stage("checking", done / len(samples))
+                feeds = sample.read()
+                accuracy.add(sample.label, source.run(feeds, ()), ours.run_in_step(source, feeds))
+            return accuracy
+
+        held_out, build = accuracy_on(self.request.samples.checked), self.policy.target.build
+        error = held_out.error
+        if self.request.max_error is not None:  # A few samples may miss the hard inputs.
+            error = max(
+                map(search.likely_most, (held_out, accuracy_on(self.request.samples.fitted)))
+            )
+        return Trial(
+            fit, request, held_out, weights, inf if build and build.lacks(model) else error
+        )

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 from math import inf, sqrt
 
+import numpy as np
+
 from ort_convert.passes.calibrating.planning import Harms, Plan, Planner
+from ort_convert.running.accuracy import Accuracy, OutputAccuracy
 
 PRICES = [0, *(1.6**power for power in range(-9, 22))]  # Of the fastest plan's harm, in its time.
 SPENT = 0.18  # The share of the time saved that may be spent on accuracy.
 NEGLIGIBLE = 0.003**2  # A harm that no user would pay time to lower.
 MOST_TRIALS = 5
-CAUTION = 0.75  # An app's inputs differ from the samples, so the search aims below the limit.
+DEVIATIONS = 3
+CAUTION = 0.85  # An app's inputs differ from the samples, so the search aims below the limit.
 
 
 def plans(planner: Planner, harms: Harms, may_widen: bool) -> list[Plan]:
@@ -30,6 +34,17 @@ def best_bargain(candidates: Sequence[Plan], float_time: float) -> int:
     return merits.index(min(merits))
 
 
+def likely_most(accuracy: Accuracy) -> float:
+    """The error on other samples: higher where a few of these make up most of it."""
+
+    def most(output: OutputAccuracy) -> float:
+        squares = np.square(np.minimum([*output.errors.values()], 1))
+        doubt = squares.std() / max(squares.mean(), 1e-30) / sqrt(len(squares))
+        return output.error * sqrt(1 + DEVIATIONS * doubt)
+
+    return max(map(most, accuracy.outputs.values()), default=0)
+
+
 def fastest_within(
     candidates: Sequence[Plan], limit: float, measure: Callable[[Plan], float]
 ) -> Plan:
@@ -38,13 +53,19 @@ def fastest_within(
     Each measurement corrects the predictions, which then name the next plan to try.
     """
     failed, passed, factor = -1, len(candidates), 1.0
+    passed_error = inf
     for _ in range(MOST_TRIALS):
         open_places = range(failed + 1, passed)
         fitting = (at for at in open_places if factor * sqrt(candidates[at].harm) <= limit)
         at = next(fitting, len(candidates) - 1)
-        if at not in open_places:
+        if not open_places or (at >= passed and passed_error > limit / 2):
             break
+        if at >= passed:  # The predictions disagree with the measurements.
+            at = (failed + passed) // 2
         error = measure(candidates[at])
-        failed, passed = (failed, at) if error <= limit else (at, passed)
+        if error <= limit:
+            passed, passed_error = at, error
+        else:
+            failed = at
         factor = error / sqrt(candidates[at].harm or inf)
     return candidates[min(passed, len(candidates) - 1)]

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ort_convert.graph.model import Model
-from ort_convert.graph.streams.origins import Derived
+from ort_convert.graph.streams.origins import Derived, Held
 from ort_convert.graph.streams.payloads import Payload, length_of
 from ort_convert.graph.walk import all_graphs
 from ort_convert.passes.optimizing.sharing import share_payloads
@@ -72,6 +72,6 @@ def made_from(payload: Payload, known: Container[Payload]) -> Iterator[Payload]:
     """The nearest known payloads from which the optimiser has made this one."""
     if payload in known:
         yield payload
-    elif isinstance(payload, Derived):
+    elif isinstance(payload, Derived | Held):
         for source in payload.sources:
             yield from made_from(source, known)

@@ -65,6 +65,9 @@ def derived(
     payload: Held | Derived
     if tensor.expected_length <= HELD:
         payload = Held(b"".join(chunks()))
+        if largest := max(sources, key=lambda source: source.element_count, default=None):
+            own = largest.payload
+            payload.sources = own.sources if isinstance(own, Held) else [own]
     else:
         payload = Derived(tensor.expected_length, chunks)
         payload.sources = [source.payload for source in sources]
