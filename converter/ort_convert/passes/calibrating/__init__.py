@@ -14,11 +14,11 @@ from ort_convert.passes.calibrating.describing import described_layers, integer_
 from ort_convert.passes.calibrating.planning import Harms, Plan
 from ort_convert.passes.calibrating.sampling import Split, split_samples
 from ort_convert.passes.calibrating.study import Fit, Study
-from ort_convert.passes.calibrating.units import Kind, Unit, find_units
+from ort_convert.passes.calibrating.units import Unit, find_units
 from ort_convert.passes.calibrating.writing import write_integers
 from ort_convert.passes.compressing.choosing import WeightRequest, choose
 from ort_convert.passes.compressing.recipe import Choice
-from ort_convert.passes.optimizing.context import CPU, Policy, origin
+from ort_convert.passes.optimizing.context import CPU, Policy
 from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.optimizing.rule import RULES, Stage
 from ort_convert.passes.rewriting.draft import Draft
@@ -136,14 +136,28 @@ class Calibrator:
 
     def _fused_units(self) -> list[Unit]:
         """The units for which the reduced build has the kernels."""
-        assert self.policy.target.build
-        model, _ = self.finish(
-            self._written(self.study.cautious_fit(self.study.units)), self.weights
+        kinds: dict[str, list[Unit]] = {"Conv": []}
+        for unit in self.study.units:
+            kinds.setdefault(unit.node.operation.label, []).append(unit)
+        kept: list[Unit] = []
+        for label, units in kinds.items():
+            if self._is_fused([*kept, *units]):
+                kept += units
+            elif label == "Conv":
+                return []
+        return [unit for unit in self.study.units if unit in kept]
+
+    def _is_fused(self, units: list[Unit]) -> bool:
+        model, _ = self.finish(self._written(self.study.cautious_fit(units)), self.weights)
+        nodes, labels = model.graph.nodes, {unit.node.operation.label for unit in units}
+        restored = {n.outputs[0] for n in nodes if n.operation.op_type == "DequantizeLinear"}
+        rounded = {n.inputs[0] for n in nodes if n.operation.op_type == "QuantizeLinear"}
+        is_left = self.policy.level == CPU and any(
+            n.operation.label in labels and n.inputs[0] in restored and n.outputs[0] in rounded
+            for n in nodes
         )
-        if self.policy.target.build.lacks(model):
-            return []
-        left = {origin(node) for node in model.graph.nodes if self.policy.level == CPU}
-        return [u for u in self.study.units if origin(u.node) not in left or u.kind is Kind.MOVE]
+        assert self.policy.target.build
+        return not (is_left or self.policy.target.build.lacks(model))
 
     def _best_plan(self) -> Plan:
         planner, limit = self.study.planner, self.request.max_error
