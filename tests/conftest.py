@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers use every core already.
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def console() -> int:
     """`main`, with settings that suit only a process that does nothing else."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # We never multiply matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would only spin.
     gc.set_threshold(GC_THRESHOLD)
     try:
         return main()

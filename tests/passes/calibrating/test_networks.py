@@ -55,7 +55,7 @@ def test_the_standard_level_writes_qdq(name):
     assert error(proto) < 0.04
 
 
-@pytest.mark.parametrize(("opset", "level"), product([9, 11, 13, 19], ["cpu", "standard"]))
+@pytest.mark.parametrize(("opset", "level"), [*product([9, 11, 13, 19], ["cpu", "standard"])])
 def test_old_and_new_opsets(opset, level):
     calibrated(proto := residual(opset=opset), optimize=level)
     assert error(proto) < 0.04

@@ -142,8 +142,12 @@ def fuse_quantized_conv(g: Rewriter, node: Node) -> bool:
     _check_product(g, x, w, y, is_by_row=True)
     bias = input_at(node, 2) and _bias(g, x, w, y, is_by_row=True)
     inputs = (*operands(g, x), *operands(g, w), *parameters(g, y), bias)
-    label = "com.microsoft." * (g.opset < 10) + "QLinearConv"
-    return g.commit({y.value: g.again(node, *inputs, label=label)})
+    # An old opset lacks the standard operator, and so may a reduced build.
+    result = g.either(
+        lambda: g.again(node, *inputs, label="QLinearConv"),
+        lambda: g.again(node, *inputs, label="com.microsoft.QLinearConv"),
+    )
+    return g.commit({y.value: result})
 
 
 @rule("MatMul", stage=Stage.QUANTIZE, level=CPU, exact=True)
