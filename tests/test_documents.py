@@ -32,6 +32,7 @@ MAKE_THEIR_FILES = ("checking.md", "inspecting.md")
 # cli/test_recipes.py runs the first three. The others need an app's SDK.
 NOT_RUN_HERE = ("make", "ninja", "cmake", "kotlin", "swift", "js")
 DIAGRAMS = ("development.md", "supplement.md")  # Their blocks without a language are no output.
+SUMMARY = r"(?m)^(?:Relative error|Left in float).*\n"  # What calibration adds to a summary.
 DECIMAL = r"[0-9]+\.[0-9]+(?:e-[0-9]+)?"
 
 
@@ -72,9 +73,11 @@ def execute(line):
 
 
 def shows(shown, command, printed):
-    """The errors that `verify` measures depend on the CPU, so they need only be near."""
-    pattern = re.escape(shown).replace(re.escape("...\n"), "(?:.*\n)*")
-    if not command.startswith("ort-convert verify"):
+    """Measured errors depend on the CPU, so they need only be near."""
+    if "--calibrate" in command:
+        shown, printed = ("".join(re.findall(SUMMARY, side)) for side in (shown, printed))
+    elif not command.startswith("ort-convert verify"):
+        pattern = re.escape(shown).replace(re.escape("...\n"), "(?:.*\n)*")
         return bool(re.fullmatch(pattern, printed))
     lines = shown.removeprefix("...\n").splitlines()
     found = printed.splitlines()[-len(lines) if shown.startswith("...") else 0 :]
@@ -103,7 +106,8 @@ def readers_files(tmp_path_factory):
 
 
 def run_python(code):
-    names = {"ort_convert": ort_convert}
+    tensor = SimpleNamespace(numpy=partial(floats, 1, 3, 32, 32))  # It stands in for PyTorch's.
+    names = {"ort_convert": ort_convert, "np": np, "Path": Path, "loader": [(tensor, 0)] * 2}
     if "distributed" in code:
         client = pytest.importorskip("distributed").Client
         local = partial(client, processes=False, dashboard_address=None)

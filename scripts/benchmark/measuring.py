@@ -1,4 +1,4 @@
-"""Run whole processes for the benchmark, and keep its tables and its misses."""
+"""Run whole processes for the benchmark, and keep its misses."""
 
 import os
 import shutil
@@ -17,13 +17,16 @@ MODELS = {
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
 }
 SCRIPTS = Path(__file__).resolve().parent
+ROOT = SCRIPTS.parents[1]
+ZOO = ROOT / ".tools/zoo"
 SESSION = SCRIPTS / "session.py"
 OURS = str(Path(sys.executable).with_name("ort-convert"))
 OFFICIAL = ("-m", "onnxruntime.tools.convert_onnx_models_to_ort")
 Command = Sequence[str | Path]
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 ENVIRONMENT.setdefault("ORT_DISABLE_TELEMETRY", "1")
-ENVIRONMENT["PYTHONPATH"] = str(SCRIPTS.parents[1])  # The work happens in a scratch folder.
+# The work happens in a scratch folder, with this checkout's converter.
+ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "converter")))
 missed: list[str] = []
 
 
@@ -74,12 +77,6 @@ def side_by_side(runs: int, *commands: Command) -> list[Cost]:
         )
         for costs in zip(*rounds, strict=True)
     ]
-
-
-def row(*cells: object, is_head: bool = False) -> None:
-    print("\n" * is_head + "| " + " | ".join(map(str, cells)) + " |", flush=True)
-    if is_head:
-        print("|---" * len(cells) + "|")
 
 
 def expect(holds: bool, target: str) -> None:

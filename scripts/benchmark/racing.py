@@ -1,55 +1,106 @@
-"""Our file against the official converter's, natively or in onnxruntime-web."""
+"""Two files take turns on the same inputs, natively or in onnxruntime-web."""
 
 import os
-import statistics
 from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
 
-from scripts.benchmark.chart import chart
 from scripts.benchmark.measuring import (
+    ENVIRONMENT,
     OFFICIAL,
     OURS,
     SCRIPTS,
     SESSION,
+    ZOO,
+    Command,
     expect,
     output_of,
     python,
-    row,
-    side_by_side,
 )
+from scripts.benchmark.tables import row
 
+
+class Track(NamedTuple):
+    """Where a race runs, and the most that our time may be, as a share of the official file's."""
+
+    name: str
+    mode: str  # Of session.py.
+    release: str
+    worst: float
+    zoo_mean: float
+    given_mean: float
+
+
+NATIVE = Track("x86", "race", "1.32", 1.03, 0.85, 0.95)
+WEB = Track("onnxruntime-web", "web_race", "1.31", 1.05, 0.93, 0.98)
+CONVOLUTIONAL = ("basic_pitch", "ocr_det", "ocr_cls")
+INSTALL_WEB = "from scripts.check.runtimes import web_modules; print(web_modules())"
 given: list[Path] = []  # Models to race in place of the zoo.
-# By whether the race is on the web: the release that runs it, and the targets.
-RELEASES, WORST = {False: "1.32", True: "1.31"}, {False: 1.03, True: 1.05}
-ZOO_MEAN, GIVEN_MEAN = {False: 0.85, True: 0.93}, {False: 0.95, True: 0.98}
 
 
-def race(runs: int, is_web: bool) -> None:
-    """The native race of the zoo draws the chart of the docs anew."""
-    row("model", "official", "ours to that", "size", "conversion, official", "ours", is_head=True)
-    shares = {}
-    for source in given or [
-        Path(f"{n}.onnx") for n in output_of(python(SCRIPTS / "zoo.py")).split()
-    ]:
-        name = source.stem
-        official = python(*OFFICIAL, source, "--optimization_style", "Fixed", "--output_dir", ".")
-        ours = [OURS, "to-ort", str(source), "-o", "ours.ort", "--no-supplement"]
-        ours += ["--runtime-version", RELEASES[is_web]]
-        floor, theirs, cost = side_by_side(
-            min(runs, 3), python("-c", "import onnx"), official, ours
-        )
-        files = source.with_suffix(".inputs.npz"), "ours.ort", f"{name}.ort"
-        line = output_of(python(SESSION, "web_race" if is_web else "race", *files))
-        seconds, shares[name] = map(float, line.split())
-        size = os.path.getsize("ours.ort") / os.path.getsize(f"{name}.ort")
-        row(name, f"{seconds * 1e3:.1f} ms", f"{shares[name]:.2f}", f"{size:.2f}", theirs, cost)
-        expect(shares[name] <= WORST[is_web] and size <= 1.02, f"{name}: no slower or larger")
-        is_cheap = cost.cpu_seconds - floor.cpu_seconds <= theirs.cpu_seconds / 2
-        expect(is_cheap and cost.megabytes <= 200, f"{name}: cost of optimising")
-    mean, target = (
-        statistics.geometric_mean(shares.values()),
-        (GIVEN_MEAN if given else ZOO_MEAN)[is_web],
-    )
-    print(f"\nGeometric mean: {mean:.2f}")
-    expect(mean <= target, f"a mean of {target} in the race")
-    if not (given or is_web):
-        (SCRIPTS.parents[1] / "docs" / "race.svg").write_text(chart(shares))
+def sources(*names: str) -> list[Path]:
+    """The given models, or else those named of the zoo, or else all of it."""
+    if given:
+        return given
+    fetched = output_of(python(SCRIPTS / "zoo.py")).split()
+    return [ZOO / f"{name}.onnx" for name in names or fetched]
+
+
+def official(source: Path, *flags: str) -> Command:
+    return python(*OFFICIAL, source, "--optimization_style", "Fixed", "--output_dir", ".", *flags)
+
+
+def converted(source: Path, file: str, *flags: str | Path, track: Track = NATIVE) -> str:
+    target = ("--no-supplement", "--runtime-version", track.release)
+    output_of([OURS, "to-ort", source, "-o", file, *target, *flags])
+    return file
+
+
+def timed(source: Path, ours: str, theirs: str | Path, track: Track = NATIVE) -> list[float]:
+    """Their seconds on the inputs beside the source, and our share of them."""
+    inputs = source.with_suffix(".inputs.npz")
+    return list(map(float, output_of(python(SESSION, track.mode, inputs, ours, theirs)).split()))
+
+
+def race(_: int) -> None:
+    ENVIRONMENT["NODE_PATH"] = output_of(python("-c", INSTALL_WEB))
+    head = ("Official file, x86", "Our share, x86", "On the web", "Of its size")
+    row("Model", *head, is_head=True)
+    shares: dict[Track, list[float]] = {NATIVE: [], WEB: []}
+    for source in sources():
+        name, theirs, seconds, sizes = source.stem, f"{source.stem}.ort", {}, {}
+        output_of(official(source))
+        for track, found in shares.items():
+            ours = converted(source, "ours.ort", track=track)
+            seconds[track], share = timed(source, ours, theirs, track)
+            sizes[track] = os.path.getsize(ours) / os.path.getsize(theirs)
+            found.append(share)
+            is_met = share <= track.worst and sizes[track] <= 1.02
+            expect(is_met, f"{name}, {track.name}: no slower or larger")
+        figures = (shares[NATIVE][-1], shares[WEB][-1], sizes[NATIVE])
+        row(name, f"{seconds[NATIVE] * 1e3:.1f} ms", *(f"{figure:.2f}" for figure in figures))
+    head = ("Mean", "Without the best", "Best", "Worst")
+    row("Our time over the official file's", *head, is_head=True)
+    for track, found in shares.items():
+        mean, rest = geometric_mean(found), geometric_mean(sorted(found)[1:] or found)
+        row(track.name, *(f"{share:.2f}" for share in (mean, rest, min(found), max(found))))
+        target = track.given_mean if given else track.zoo_mean
+        expect(mean <= target, f"{track.name}: a mean of {target} in the race")
+
+
+def layouts(_: int) -> None:
+    """On x86 the runtime can give convolutions a layout that no portable file may have."""
+    row("Our time over that of", "The `.onnx` file", "An official `amd64` file", is_head=True)
+    for source in sources(*CONVOLUTIONAL):
+        output_of(official(source, "--target_platform", "amd64"))
+        ours, rivals = converted(source, "ours.ort"), (source, Path(f"{source.stem}.ort"))
+        row(source.stem, *(f"{timed(source, ours, rival)[1]:.2f}" for rival in rivals))
+
+
+def smaller(_: int) -> None:
+    forms = ("int8", "int4", "float16")
+    row("Time over our float file's", *(f"`{form}`" for form in forms), is_head=True)
+    for source in sources("minilm", "ocr_det"):
+        wide = converted(source, "float.ort")
+        files = [converted(source, f"{form}.ort", "--weights", form) for form in forms]
+        row(source.stem, *(f"{timed(source, file, wide)[1]:.2f}" for file in files))

@@ -7,11 +7,14 @@ with optimisations off. Exits 1 if a target is missed. Needs Linux and the dev d
 import argparse
 import json
 import os
+import platform
+import re
 import shutil
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from scripts.benchmark import racing
@@ -26,10 +29,11 @@ from scripts.benchmark.measuring import (
     missed,
     output_of,
     python,
-    row,
     run_once,
     side_by_side,
 )
+from scripts.benchmark.tables import publish, row
+from scripts.benchmark.trade_off import trade_off
 
 PLAIN = (OURS, "to-ort", "--optimize", "none")
 FLOOR = "import onnx, shutil, sys; shutil.copyfile(*sys.argv[1:])"
@@ -56,6 +60,15 @@ def fetch(name: str) -> Path:
 
 def generate(*arguments: object) -> None:
     output_of(python(SCRIPTS / "models.py", *map(str, arguments)))
+
+
+def machine() -> None:
+    cpu = Path("/proc/cpuinfo").read_text()
+    name = re.findall(r"model name\s*: (.*)", cpu) or [platform.machine()]
+    features = [text for flag, text in (("avx512f", "AVX-512"), ("_vnni", "VNNI")) if flag in cpu]
+    row("CPU", "Cores", "Python", "onnx", "onnxruntime", is_head=True)
+    releases = platform.python_version(), version("onnx"), version("onnxruntime")
+    row(", ".join([name[0], *features]), os.cpu_count(), *releases)
 
 
 def models(runs: int) -> None:
@@ -194,21 +207,16 @@ def batch(runs: int) -> None:
     expect(3 * ours.seconds <= theirs.seconds, "500 models three times faster")
 
 
-def write_plain_and_optimized(source: Path) -> None:
-    output_of([*PLAIN, source, "-o", "ours.ort"])
-    output_of([OURS, "to-ort", source, "-o", "optimized.ort", "--optimize", "cpu"])
-
-
 def device(runs: int) -> None:
     """What an app sees: session start and private memory."""
-    head = (".onnx", "peer's .ort", "peer's, in place", "ours, in place", "optimised, in place")
-    row("model", *head, is_head=True)
+    head = ("`.onnx`", "Official `.ort`", "Official, in place", "Ours", "Ours, in place")
+    row("Session start", *head, is_head=True)
     for name in MODELS:
-        source = fetch(name)
-        output_of(python("-c", PEER, source, "theirs.ort"))
-        write_plain_and_optimized(source)
-        files = [(str(source), "copy"), ("theirs.ort", "copy")]
-        files += [(path, "map") for path in ("theirs.ort", "ours.ort", "optimized.ort")]
+        source = Path(shutil.copyfile(fetch(name), "theirs.onnx"))
+        output_of(racing.official(source))
+        output_of([OURS, "to-ort", source, "-o", "ours.ort"])
+        files = [(str(source), "copy")]
+        files += [(path, mode) for path in ("theirs.ort", "ours.ort") for mode in ("copy", "map")]
         commands = [python(SESSION, "start", *file) for file in files]
         rounds = [[output_of(command) for command in commands] for _ in range(runs)]
         cells = []
@@ -220,43 +228,48 @@ def device(runs: int) -> None:
 
 
 def inference(_: int) -> None:
-    row("one inference", ".onnx", ".ort", ".ort, optimised", is_head=True)
+    row("One inference", "`.onnx`", "`--optimize none`", "No flags", is_head=True)
     generate("qdq", "qdq.onnx")
     for name in [*MODELS, "qdq"]:
         source = fetch(name) if name in MODELS else Path("qdq.onnx")
-        write_plain_and_optimized(source)
+        output_of([*PLAIN, source, "-o", "ours.ort"])
+        output_of([OURS, "to-ort", source, "-o", "optimized.ort"])
         line = output_of(python(SESSION, "inference", name, source, "ours.ort", "optimized.ort"))
         row(name, *(f"{float(seconds) * 1e3:.1f} ms" for seconds in line.split()))
 
 
-def race(runs: int) -> None:
-    racing.race(runs, is_web=False)
-
-
-def web_race(runs: int) -> None:
-    racing.race(runs, is_web=True)
-
-
-def tasks(_: int) -> None:
-    """What smaller weights cost on real text."""
-    output_of(python(SCRIPTS / "tasks.py"))
-    head, *rows = json.loads(Path("tasks.json").read_bytes())
+def task(name: str, head: Sequence[str], loss_format: str) -> dict[str, float]:
+    """Print what smaller weights cost on real text, and return the loss of each variant."""
+    output_of(python(SCRIPTS / "tasks.py", name))
+    variants = {found["name"]: found for found in json.loads(Path("tasks.json").read_bytes())}
     row(*head, is_head=True)
-    for cells in rows:
-        row(*cells)
-    for model in dict.fromkeys(cells[0] for cells in rows):
-        scores = {cells[1]: float(cells[3]) for cells in rows if cells[0] == model}
-        expect(
-            scores["int8"] >= scores["official int8"] - 0.01, f"{model}: int8 beside the official"
-        )
+    for label, found in variants.items():
+        size = f"{found['bytes'] / 1e6:.0f} MB"
+        row(label, size, f"{found['same']:.0%}", format(found["loss"], loss_format))
+    is_level = variants["int8"]["same"] >= variants["Official, 8 bits"]["same"] - 0.01
+    expect(is_level, f"{head[0]}: int8 beside the official quantiser")
+    return {label: found["loss"] for label, found in variants.items()}
+
+
+def similarity(_: int) -> None:
+    head = ("MiniLM", "Size", "Same nearest sentence", "Relative error")
+    errors = task("similarity", head, ".3f")
+    share = errors["int4, calibrated"] / errors["Official, 4 bits"]
+    expect(share <= 0.7, f"MiniLM: calibrated int4, {share:.2f} of the official error for 0.7")
+
+
+def next_token(_: int) -> None:
+    head = ("SmolLM2-135M", "Size", "Same next token", "Perplexity")
+    perplexities = task("next_token", head, ".1f")
+    is_lower = perplexities["int4, calibrated"] < perplexities["Official, 4 bits"]
+    expect(is_lower, "SmolLM2: calibrated int4 below the official perplexity")
 
 
 def default(runs: int) -> None:
-    """What the command with no flags costs, and what the way back does. Times are CPU times."""
-    head = ("size", "conversion, official", "ours", "share", "plain restore", "restore", "ratio")
-    row("model", *head, is_head=True)
-    for name in output_of(python(SCRIPTS / "zoo.py")).split():
-        source = f"{name}.onnx"
+    """What the command with no flags costs, and what the way back does."""
+    row("Converting", "Size", "Official", "Ours", "Restoring", is_head=True)
+    for source in racing.sources():
+        name = source.stem
         output_of([OURS, "to-ort", source, "-o", "ours.ort"])
         # Four-bit weights have no plain file.
         level = "standard" if "int4" in name else "none"
@@ -264,18 +277,20 @@ def default(runs: int) -> None:
         floor, theirs, ours, plain, back = side_by_side(
             min(runs, 3),
             python("-c", "import onnx"),
-            python(*OFFICIAL, source, "--optimization_style", "Fixed"),
+            racing.official(source),
             [OURS, "to-ort", source, "-o", "out.ort"],
             [OURS, "to-onnx", "plain.ort", "-o", "out.onnx"],
             [OURS, "to-onnx", "ours.ort", "-o", "out.onnx"],
         )
-        size = os.path.getsize("ours.ort") / max(map(os.path.getsize, (source, f"{name}.ort")))
+        official_size = os.path.getsize(f"{name}.ort")
+        size = os.path.getsize("ours.ort") / max(source.stat().st_size, official_size)
         share = (ours.cpu_seconds - floor.cpu_seconds) / theirs.cpu_seconds
         ratio = back.cpu_seconds / plain.cpu_seconds
-        row(name, f"{size:.2f}", theirs, ours, f"{share:.2f}", plain, back, f"{ratio:.1f}")
-        expect(size <= 1.08, f"{name}: size with the supplement")
-        expect(share <= 0.5 and ours.megabytes <= 200, f"{name}: cost of a default conversion")
-        expect(ratio <= 3, f"{name}: restoring within three plain restores")
+        row(name, f"{source.stat().st_size / 1e6:.1f} MB", theirs, ours, back)
+        expect(size <= 1.08, f"{name}: size with the supplement, {size:.2f} for 1.08")
+        expect(share <= 0.5, f"{name}: CPU time beyond `import onnx`, {share:.2f} for 0.5")
+        expect(ours.megabytes <= 200, f"{name}: memory of a default conversion")
+        expect(ratio <= 3, f"{name}: restoring, {ratio:.1f} plain restores for 3")
 
 
 PARTS: list[Callable[[int], None]] = [
@@ -291,9 +306,12 @@ PARTS: list[Callable[[int], None]] = [
     update,
     device,
     inference,
-    race,
-    web_race,
-    tasks,
+    racing.race,
+    racing.layouts,
+    racing.smaller,
+    trade_off,
+    similarity,
+    next_token,
     default,
 ]
 
@@ -311,7 +329,12 @@ def main() -> int:
         metavar="FOLDER",
         help="race these in place of the zoo: each NAME.onnx, with NAME.inputs.npz beside it",
     )
+    parser.add_argument(
+        "--publish", action="store_true", help="renew the tables and charts that the docs show"
+    )
     arguments = parser.parse_args()
+    if arguments.models and arguments.publish:
+        parser.error("the docs show the zoo, so --publish takes no --models")
     racing.given[:] = sorted(arguments.models.resolve().glob("*.onnx")) if arguments.models else []
     if arguments.models and not racing.given:
         parser.error(f"{arguments.models} holds no model")
@@ -319,8 +342,11 @@ def main() -> int:
         parser.error(f"unknown parts: {sorted(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
+        machine()
         for name in arguments.parts or parts:
             parts[name](arguments.runs)
+    if arguments.publish:
+        publish()
     print("".join(f"\nMISSED {target}" for target in missed) or "\nAll targets are met.")
     return int(bool(missed))
 

@@ -3,7 +3,6 @@
 """
 
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -17,8 +16,8 @@ import numpy as np
 
 from ort_convert.running.session import Session, require
 
-INFERENCE_SECONDS = 20
-RACE_SECONDS, RACE_SESSIONS = 6, 3
+INFERENCE_SECONDS = 5
+RACE_SECONDS, RACE_SESSIONS = 4, 3
 IN_PLACE = {
     "session.use_memory_mapped_ort_model": "1",
     "session.use_ort_model_bytes_for_initializers": "1",
@@ -84,9 +83,7 @@ def race(saved_inputs: str, ours: str, theirs: str) -> None:
 
 
 def web_race(saved_inputs: str, ours: str, theirs: str) -> None:
-    """The same, in onnxruntime-web under node."""
-    from scripts.check.runtimes import web_modules
-
+    """The same, in onnxruntime-web under node. NODE_PATH must lead to it."""
     inputs = []
     for number, (name, array) in enumerate(np.load(saved_inputs).items()):
         array.tofile(f"input{number}")
@@ -95,8 +92,7 @@ def web_race(saved_inputs: str, ours: str, theirs: str) -> None:
     # Without the baseline compiler, no run has slow code or pays for compiling it again.
     command = ["node", "--no-liftoff", str(Path(__file__).with_name("web_race.cjs")), ours, theirs]
     command += [str(RACE_SECONDS), str(RACE_SESSIONS)]
-    environment = os.environ | {"NODE_PATH": str(web_modules())}
-    pairs = json.loads(subprocess.check_output(command, env=environment))
+    pairs = json.loads(subprocess.check_output(command))
     print(*map(statistics.median, zip(*pairs, strict=True)))
 
 

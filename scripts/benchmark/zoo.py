@@ -1,4 +1,4 @@
-"""Models of the kinds that people ship, with inputs, for the race of run.py."""
+"""Models of the kinds that people ship, with inputs, for run.py. It fetches those that it lacks."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import numpy as np
 import onnx
 
-from scripts.benchmark.measuring import MODELS
+from scripts.benchmark.measuring import MODELS, ZOO
 
 Feeds = dict[str, Any]
 PADDLE_OCR = "rapidocr-onnxruntime==1.4.4"
@@ -131,7 +131,10 @@ def entries() -> Iterator[tuple[str, Entry]]:
 
 
 if __name__ == "__main__":
+    ZOO.mkdir(parents=True, exist_ok=True)
     for name, entry in entries():
-        entry.write(Path(f"{name}.onnx"))
-        np.savez(f"{name}.inputs.npz", **entry.feeds)
+        # The inputs are written last, so they show that the model is whole.
+        if not (inputs := ZOO / f"{name}.inputs.npz").exists():
+            entry.write(ZOO / f"{name}.onnx")
+            np.savez(inputs, **entry.feeds)
         print(name)
