@@ -24,11 +24,12 @@ from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.graph.streams.progress import Progress, listening
 from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
-from ort_convert.running.session import installed_release
+from ort_convert.running.session import installed_release, running_provider
 from ort_convert.target.operators.releases import RELEASES
 
 RUN_OPTIONS = ("custom_op_library", "dims", "shapes")  # These also apply to a converted file.
 ONLY_OUTPUTS = "The .ort file has no supplement, so only the outputs were compared."
+NOT_RUN = "The file was not run, since a wrongly placed value can crash the provider."
 NO_SUPPLEMENT = Difference(
     "model",
     "the .ort file has no supplement, so its source cannot be restored. Use --run to compare "
@@ -69,6 +70,8 @@ def verify(
             file has fixed them. Without `converted`, it is converted with them. Implies `run`.
         shapes: Whole shapes for inputs, likewise.
         custom_op_library: The library of the model's custom operators.
+        provider: With "webgpu", check the `.ort` file as `validate` does for that provider, and
+            then run it there. Needs the `webgpu` extra. Implies `run`.
         tolerance: The largest absolute difference to allow in any output, in place of the
             automatic rule. Implies `run`.
         max_error: Judge by accuracy instead: the largest relative error of any output, over all
@@ -85,7 +88,7 @@ def verify(
     if converted is not None and (asked := conversion_only(options)):
         raise ValueError(f"{', '.join(asked)}: this says how to convert, so leave out `converted`")
     dims, shapes = options.get("dims"), options.get("shapes")
-    custom_op_library = options.get("custom_op_library")
+    library = options.get("custom_op_library")
     for name, most in (("the tolerance", tolerance), ("max_error", max_error)):
         if most is not None and not 0 <= most < float("inf"):
             raise ConvertError(f"{name} is {most}. Give a finite number, 0 or more.")
@@ -101,7 +104,8 @@ def verify(
     patterns = [outputs] if isinstance(outputs, str) else list(outputs)
     if options.get("calibrate") is not None:  # The file is made for the limit that it is held to.
         options |= {"max_error": max_error, "outputs": patterns}
-    run = run or locate or bool(dims or shapes or patterns)
+    provider = options["provider"] if running_provider(options.get("provider")) else None
+    run = run or locate or bool(dims or shapes or patterns or provider)
     run = run or any(given is not None for given in (inputs, *limits.values()))
     if os.path.isdir(source):
         if converted is None or not os.path.isdir(converted) or dims or shapes or locate:
@@ -110,7 +114,7 @@ def verify(
                 "--locate. Verify a single model with those.",
                 str(source),
             )
-        each = partial(verify, run=run, custom_op_library=custom_op_library, **limits)
+        each = partial(verify, run=run, custom_op_library=library, provider=provider, **limits)
         return verify_folders(Path(source), Path(converted), inputs, patterns, each, on_progress)
     fired: list[str] = []
     used = None
@@ -129,7 +133,10 @@ def verify(
         from ort_convert.examining.verifying.pair import ModelPair
 
         with open_source(converted) as file:
-            settings = used or Options.of({name: options.get(name) for name in RUN_OPTIONS})
+            settings = used or Options.of({n: options.get(n) for n in (*RUN_OPTIONS, "provider")})
+            if provider and (problems := _problems_on_provider(file, settings)):
+                differences = tuple(dict.fromkeys(restoring.differences + problems))
+                return Verification(False, restoring.identical, differences, (), (NOT_RUN,))
             pair = ModelPair(original, file, settings, options_made_file=used is not None)
             running = compare_runs(pair, inputs, AccuracyLimits(**limits), patterns, locate)
     notes = (*restoring.notes, *running.notes)
@@ -146,7 +153,16 @@ def verify(
 
 def conversion_only(options: dict[str, Any]) -> list[str]:
     """The options that mean nothing for a file that is converted already."""
-    return [name for name, value in options.items() if value and name not in RUN_OPTIONS]
+    allowed = {*RUN_OPTIONS, *["provider"] * bool(running_provider(options.get("provider")))}
+    return [name for name, value in options.items() if value and name not in allowed]
+
+
+def _problems_on_provider(file: Source, settings: Options) -> tuple[Difference, ...]:
+    """What `validate` finds for the provider, in the release that would run the file."""
+    from ort_convert.examining.inspecting.validation import validate_source
+
+    options = Options(provider=settings.provider, runtime_version=installed_release())
+    return tuple(Difference(p.place, p.message) for p in validate_source(file, options).problems)
 
 
 def _convert(

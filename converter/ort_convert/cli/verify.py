@@ -78,7 +78,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_conversion(
         parser,
-        "As for to-ort. If you name MODEL.ort, only --dim, --shape and --custom-op-library apply.",
+        "As for to-ort. If you name MODEL.ort, only --dim, --shape, --custom-op-library and "
+        "--provider webgpu apply. The last runs the file on that provider, and implies --run.",
         OWN_OPTIONS,
     )
     options.add_json(parser)

@@ -11,7 +11,6 @@ import numpy as np
 from ort_convert.errors import UnsupportedModelError
 from ort_convert.graph.elements import BFLOAT16, STRING
 from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel
-from ort_convert.graph.streams.source import StrPath
 from ort_convert.graph.value_types import TensorType
 from ort_convert.graph.walk import all_graphs, defined_names, make_node_names_unique, renamed
 from ort_convert.running.dataflow import DataFlow, durations
@@ -28,8 +27,9 @@ MOST_TIES = 0.05  # If more durations than this share differ, near ties do not e
 class InnerValues:
     """The values of a draft's model or a wired one. The latest sessions serve the next sample."""
 
-    def __init__(self, model: Model, name: str = "the model", library: StrPath | None = None):
-        self.model, self._name, self._library = model, name, library
+    def __init__(self, model: Model, name: str = "the model", **session_options: Any) -> None:
+        self.model, self._name, self._options = model, name, session_options
+        self.is_on_provider = bool(session_options.get("provider"))
         self.graph, self.flow = model.graph, DataFlow(model.graph)
         kinds = ((name, self.graph.types.get(name)) for name in self.flow.producers)
         # The element types of the computed values that the runtime can hand over as numbers.
@@ -70,7 +70,7 @@ class InnerValues:
     def without_ifs(self, feeds: Values) -> "InnerValues":
         """The model with each If replaced by the branch that these inputs take."""
         conditions = [node.inputs[0] for node in self.flow.nodes if node.operation.label == "If"]
-        if not conditions:
+        if not conditions or self.is_on_provider:  # There, an If also copies between devices.
             return self
         found = feeds if feeds.keys() >= set(conditions) else self.run(feeds, conditions)
         return self._inlined(frozenset(n for n in conditions if found[n])).without_ifs(feeds)
@@ -78,7 +78,7 @@ class InnerValues:
     def with_graph(self, graph: Graph) -> "InnerValues":
         model = copy(self.model)
         model.graph = graph
-        return InnerValues(model, self._name, self._library)
+        return InnerValues(model, self._name, **self._options)
 
     def _new_session(self, outputs: tuple[str, ...], fed: tuple[str, ...]) -> Session:
         model, inputs = copy(self.model), {name: FED + name for name in fed}
@@ -93,7 +93,7 @@ class InnerValues:
         for each in all_graphs(graph):
             each.name = each.name or "graph"  # ONNX demands a name.
         runnable = wire(model) if isinstance(model, OrtModel) else model
-        return repeatable(runnable, self._name, library=self._library)
+        return repeatable(runnable, self._name, **self._options)
 
     def _inline_branches(self, true_conditions: frozenset[str]) -> "InnerValues":
         graph = renamed(self.graph, str)

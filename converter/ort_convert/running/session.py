@@ -1,4 +1,4 @@
-"""Load and run a model. This is the only module that imports onnxruntime."""
+"""Load and run a model. This is the only module that imports onnxruntime and its plugins."""
 
 import os
 import threading
@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,19 @@ from ort_convert.graph.streams.payloads import joined
 from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.streams.source import StrPath
 from ort_convert.graph.value_types import ValueType, parse_type
+from ort_convert.target.facts import PROVIDERS, Provider
 from ort_convert.target.operators.releases import RELEASES
 
 Values = dict[str, Any]  # A run's inputs, outputs or inner values, by name.
 FATAL_ONLY = 4  # Errors come back as exceptions, which the runtime's log would only repeat.
 POLL_SECONDS = 0.1  # How often a waiting thread attends to signals, time limits and progress.
 WORKER = "ort-convert runtime"
+NO_ADAPTER = "Failed to get a WebGPU adapter"  # The runtime's words for a GPU without a driver.
+NO_DEVICE = (
+    "the provider finds no GPU. Install your GPU's driver, and on Linux its Vulkan driver. Without "
+    "a GPU, install Mesa's software driver (`apt install mesa-vulkan-drivers`), and set "
+    "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
+)
 _stage = ContextVar("stage", default=("loading", 0.0))
 
 
@@ -40,6 +49,29 @@ def require() -> Any:
     return onnxruntime
 
 
+def running_provider(name: str | None) -> Provider | None:
+    """The provider of this name, if it can run here."""
+    return provider if (provider := PROVIDERS.get(name or "")) and provider.plugin else None
+
+
+@cache
+def devices_of(provider: Provider) -> list[Any]:
+    """Add the provider's plugin to the runtime, which allows that only once."""
+    try:
+        plugin = import_module(provider.plugin)
+    except ImportError:
+        raise ConvertError(
+            f"this needs the provider's plugin. Install ort-convert with its `{provider.name}` "
+            f"extra, or run `pip install onnxruntime {provider.plugin.replace('_', '-')}`."
+        ) from None
+    runtime, name = require(), plugin.get_ep_name()
+    with _refusing(f"load {provider.plugin}", "Upgrade onnxruntime."):
+        runtime.register_execution_provider_library(
+            f"ort-convert {name}", plugin.get_library_path()
+        )
+    return [device for device in runtime.get_ep_devices() if device.ep_name == name]
+
+
 def installed_release() -> str | None:
     """The runtime's release, as `runtime_version` takes it. None if the catalogue lacks it."""
     release = ".".join(require().__version__.split(".")[:2])
@@ -53,7 +85,7 @@ def report_stage(stage: str, share: float) -> None:
 
 
 class Session:
-    """A model loaded on the CPU. In memory, a wired model runs as ORT, and any other as ONNX."""
+    """A loaded model. In memory, a wired model runs as ORT, and any other as ONNX."""
 
     def __init__(
         self,
@@ -61,6 +93,7 @@ class Session:
         name: str = "the model",
         *,
         library: StrPath | None = None,
+        provider: Provider | None = None,  # One that has a plugin, in place of the CPU.
         optimizes: bool = False,  # An app's session optimises, and replays saved fusions.
         is_portable: bool = True,  # A portable session uses no layout of this one kind of CPU.
         is_timed: bool = False,
@@ -85,6 +118,10 @@ class Session:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         for entry in {"session.load_model_format": kind, **entries}.items():
             options.add_session_config_entry(*entry)
+        if provider:
+            if not devices_of(provider):
+                raise ConvertError(NO_DEVICE)
+            options.add_provider_for_devices(devices_of(provider)[:1], {})
 
         @_refusing(f"load {self.name}", remedy)
         def load() -> Any:
@@ -93,7 +130,7 @@ class Session:
             return runtime.InferenceSession(
                 source,
                 options,
-                ["CPUExecutionProvider"],
+                None if provider else ["CPUExecutionProvider"],
                 disabled_optimizers=["NchwcTransformer"] * is_portable,
                 enable_fallback=False,
             )
@@ -148,6 +185,8 @@ def _refusing(action: str, remedy: str = "") -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:  # The runtime's errors have no base class of their own.
+        if NO_ADAPTER in str(error):
+            raise ConvertError(NO_DEVICE) from None
         raise UnsupportedModelError(
             f"ONNX Runtime cannot {action}: {one_line(error)}. {remedy}".rstrip()
         ) from None

@@ -62,6 +62,7 @@ class Provider(NamedTuple):
     reads_qdq: bool = False  # Whether it runs a layer between Q and DQ nodes in integers.
     # Only a provider that runs float16 nodes without casts has this warning about the CPU.
     float16_warning: str = ""
+    plugin: str = ""  # The Python module that adds the provider to the runtime, for `verify`.
 
 
 PROVIDERS = {

@@ -21,6 +21,7 @@ WITH_CASTS = (
     "The file keeps float16 that the CPU has no kernels for. So its graph was run as ONNX, "
     "into which the runtime puts casts."
 )
+PROVIDER_SLOWDOWN = 100  # A provider compiles its shaders, and may run on a software driver.
 IN_STEP = "Where the file rounds a few durations the other way, it is given those of the source."
 
 
@@ -64,7 +65,8 @@ def compare_runs(
                 if is_in_step:
                     actual = pair.run_in_step(each.feeds, bool(manner) and pair.has_fusions)
                 else:
-                    actual = run_within(converted, each.feeds, each.seconds)
+                    seconds = each.seconds * (PROVIDER_SLOWDOWN if pair.provider else 1)
+                    actual = run_within(converted, each.feeds, seconds)
             except UnsupportedModelError as error:
                 where = f"On the {each.label} inputs{manner}"
                 rounding.note(f"{where}, which the source takes, {error}")

@@ -116,7 +116,8 @@ def _first_to_differ(twins: Twins, errors: dict[str, float]) -> str | None:
     lasting = set(twins.source.graph.outputs)
     final = max((errors.get(name, 0) for name in lasting), default=0)
     least = SHARE_OF_FINAL * min(final, 1)
-    differs = {n: errors[n] >= min(final, max(_rounding(twins, n), least)) for n in errors}
+    limits = {name: max(_rounding(twins, name) * twins.leeway, least) for name in errors}
+    differs = {name: errors[name] >= min(final, limits[name]) for name in errors}
     for node in reversed(twins.converted.flow.nodes):
         if any(name in lasting and differs.get(name, True) for name in node.outputs):
             lasting.update(names_read(node))

@@ -19,7 +19,7 @@ from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.running.inner_values import InnerValues
 from ort_convert.running.noise import random_nodes, repeatable
-from ort_convert.running.session import Session, Values, installed_release
+from ort_convert.running.session import Session, Values, installed_release, running_provider
 from ort_convert.target.checks.support import lacks_float16_casts
 from ort_convert.target.operators.saved_fusions import saved_fusions
 
@@ -29,7 +29,7 @@ REPLAYED = "with its saved fusions replayed"
 class ModelPair:
     """Both files must stay open, since weights are read from them on demand.
 
-    Unless `options_made_file`, the options give only the inputs' sizes and the custom operators.
+    Unless `options_made_file`, the options give only the sizes, custom operators and provider.
     """
 
     def __init__(self, original: Source, file: Source, options: Options, options_made_file: bool):
@@ -41,7 +41,9 @@ class ModelPair:
         self.source, self.converted = read_onnx(original).model, read_ort(file).model
         self.constants = Weights(self.source.graph, original, mapped(original.path))
         self.has_fusions = any(map(saved_fusions, all_graphs(self.converted.graph)))
-        self.needs_casts = lacks_float16_casts(self.converted)
+        self.provider = running_provider(options.provider)
+        self._loading: dict[str, Any] = {"library": self._library, "provider": self.provider}
+        self.needs_casts = not self.provider and lacks_float16_casts(self.converted)
         self._draws = {node.outputs[0] for node in random_nodes(self.converted)}
         self.form = dict(self.converted.metadata).get(SHRUNK_TO, "")  # Empty unless it is lossy.
         self._made_exact = lru_cache(2)(made_exact)
@@ -52,7 +54,7 @@ class ModelPair:
         return Session(self._source_path, library=self._library)
 
     def load_converted(self, is_replayed: bool) -> Session:
-        options: dict[str, Any] = {"library": self._library, "optimizes": is_replayed}
+        options = self._loading | {"optimizes": is_replayed}
         with naming(REPLAYED * is_replayed):
             if self._draws and self.needs_casts:
                 return self._inner_converted.session()
@@ -90,12 +92,14 @@ class ModelPair:
     def _inner_converted(self) -> InnerValues:
         if self.needs_casts:
             return self._with_casts(Source.of_bytes(self._as_onnx()), self._file_path)
-        return InnerValues(self.converted, self._file_path.name, self._library)
+        return InnerValues(self.converted, self._file_path.name, **self._loading)
 
     @cached_property
     def _inner_replayed(self) -> InnerValues:
+        if self.provider:  # The saved fusions are for the CPU's nodes only.
+            return self._inner_converted
         model = read_ort(self._optimized(self._file_path, "ort")).model
-        return InnerValues(model, self._file_path.name, self._library)
+        return InnerValues(model, self._file_path.name, **self._loading)
 
     def _with_casts(self, onnx_file: Source, path: Path) -> InnerValues:
         """A model with the casts that the runtime adds, so that float16 hides no last bits."""
@@ -103,7 +107,7 @@ class ModelPair:
         target = options._replace(optimize=None).target()
         draft = resolve(read_onnx(onnx_file).model, target._replace(repacks=True))
         legalize(draft, target)
-        return InnerValues(draft.model, path.name, self._library)
+        return InnerValues(draft.model, path.name, library=self._library)
 
     def _as_onnx(self) -> bytes:
         return joined(decode(self._file, portable=False, optimized=True).pieces)

@@ -61,7 +61,8 @@ class PartJudge:
             findings[name] = max(drift, default=SAME, key=lambda finding: finding.verdict)
             if findings[name] == SAME:
                 note(self._explanation(name))
-        return findings
+        doubt = unsure("an inner value is too large for float16")
+        return {n: min(findings[n], doubt) for n in findings} if self._twins.overflows else findings
 
     def _worst_parts(self, outputs: Collection[str]) -> dict[str, Finding]:
         """For each output, the worst of the parts that lead to it.
@@ -103,7 +104,7 @@ class PartJudge:
         quantisers = [node for node in nodes if _quantises(node) and node.inputs[0] in made]
         step = self._steps.get(own, 0) * min(len(quantisers), MOST_STEPS)
         limits = step, any(map(twins.is_half, nodes)), is_strict
-        if (ratio := deviation(wanted, found, *limits).ratio) <= 1:
+        if (ratio := deviation(wanted, found, *limits).ratio) <= twins.leeway:
             return SAME
         place = quote(name_of(part[-1]) if part else name)
         if any(map(draws_random, nodes)) and same_shapes(wanted, found):

@@ -17,7 +17,7 @@ from ort_convert.graph.walk import all_graphs, renamed
 from ort_convert.passes.lifting.casts import RUNTIME_PREFIX
 from ort_convert.passes.optimizing.quantized.saturation import KERNELS
 from ort_convert.running.inner_values import InnerValues
-from ort_convert.running.measures import same_shapes
+from ort_convert.running.measures import magnitude, same_shapes
 from ort_convert.running.session import Values
 
 WIDENED = "/float32"  # Our suffix for a float16 value that is computed in float32.
@@ -25,6 +25,8 @@ UNSIGNED = "ort_convert/unsigned/"
 EIGHT_BITS = 4  # With this `accuracy_level`, MatMulNBits rounds its input to eight bits.
 QUANTISED_TYPES = (INT8, UINT8, INT16, UINT16)
 JUMPING = ("Ceil", "Floor", "Hardmax", "Round", "Sign")  # These choose, though they give floats.
+GPU_LEEWAY = 10  # A GPU's functions are coarser than the CPU's, and it sums float16 in float16.
+LARGEST_HALF = 65504
 SAMPLED = 512  # So many elements tell quantised tensors apart.
 MOST_DISTANCE = 0.5  # Quantised twins differ by at most this share of their spread.
 
@@ -46,17 +48,23 @@ class Twins:
         self.plain_converted = converted.without_ifs(feeds)
         source, converted = form(self.plain_source), form(self.plain_converted)
         self.source, self.converted, self.feeds = source, converted, feeds
+        self.leeway = GPU_LEEWAY if converted.is_on_provider else 1  # A factor for rounding.
         known = {_our_name(name): name for name in source.tensors}
+        if converted.is_on_provider:  # A provider keeps in float16 what the CPU widens.
+            known = {name.removesuffix(WIDENED): own for name, own in known.items()} | known
         named = {n: known[_our_name(n)] for n in converted.tensors if _our_name(n) in known}
         unmatched = [name for name in _quantised(converted) if name not in named]
         candidates = _quantised(source) if unmatched else []
         self.in_source = source.run(feeds, [*named.values(), *candidates])
         self.actual = converted.run(feeds, [*named, *unmatched])
-        self.source_names = {
-            n: own for n, own in named.items() if same_shapes(self.actual[n], self.in_source[own])
-        }
+        wanted = self.in_source | {n: self.in_source[own] for n, own in named.items()}
+        halves = {n: wanted[n] for n, own in named.items() if own == n + WIDENED}
+        self.overflows = any(magnitude(value) > LARGEST_HALF for value in halves.values())
+        with np.errstate(over="ignore"):
+            wanted |= {name: value.astype(np.float16) for name, value in halves.items()}
+        self.source_names = {n: named[n] for n in named if same_shapes(self.actual[n], wanted[n])}
         self.source_names |= {name: name for name in source.graph.outputs if name in self.actual}
-        self.expected = {name: self.in_source[own] for name, own in self.source_names.items()}
+        self.expected = {name: wanted[name] for name in self.source_names}
         self._match_by_content(unmatched, candidates)
         self.source_twins = set(self.source_names.values())
         self.tensors = [name for name in converted.tensors if name in self.source_names]

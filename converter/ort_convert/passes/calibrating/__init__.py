@@ -203,7 +203,7 @@ class Calibrator:
         request = request._replace(fitted=fit.products, stored=stored)
         model, weights = self.finish(self._written(fit), request)
         ours, source = (
-            InnerValues(model, "the calibrated model", self.request.library),
+            InnerValues(model, "the calibrated model", library=self.request.library),
             self.study.model,
         )
 

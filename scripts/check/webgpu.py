@@ -1,0 +1,181 @@
+"""Run our files on the real WebGPU provider, over a software driver. Exits 1 on a miss.
+
+A file for the provider must be right there and on the CPU alone. Any other file must be right there
+or fail with an error, and then `validate` must object to it.
+"""
+
+import argparse
+import os
+import re
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from copy import deepcopy
+from functools import partial
+from multiprocessing import get_context
+from typing import Any
+
+import numpy as np
+import onnx
+
+import ort_convert
+from ort_convert.running.measures import dot_products
+from ort_convert.running.session import Session, installed_release
+from ort_convert.target.facts import PROVIDERS
+from scripts.check.webgpu_models import Sample, samples
+from scripts.common.cases import Case, Outputs, computes_alike, operator_cases, outputs_of, run
+from scripts.common.vulkan import use_software_driver
+
+RIGHT, WRONG, FAILS, CRASHES, REFUSED = "right", "wrong", "fails", "crashes", "refused"
+NO_REFERENCE = "the source does not run on the CPU"
+BATCH, MOST_SECONDS = 300, 120  # A child runs so many models, and each for at most so long.
+MOST_APART = 2e-2  # A lossy file's results on the two devices differ by no more.
+Result = Outputs | str  # The text says why there are no outputs.
+
+
+def _run_in_child(model: bytes, feeds: dict[str, Any]) -> Result:
+    signal.alarm(MOST_SECONDS)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Each process warns of the driver's limits.
+    try:
+        session = Session(model, provider=PROVIDERS["webgpu"], optimizes=True, remedy="")
+        return outputs_of(session, feeds)
+    except ort_convert.UnsupportedModelError as error:
+        return f"{FAILS}: {str(error)[-300:]}"
+    finally:
+        signal.alarm(0)
+
+
+class Device:
+    """The provider, in a child process that is replaced when it crashes."""
+
+    def __init__(self) -> None:
+        use_software_driver()
+        self._start()
+
+    def _start(self) -> None:
+        self._pool = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=BATCH)
+
+    def run(self, model: bytes, feeds: dict[str, Any]) -> Result:
+        try:
+            return self._pool.submit(_run_in_child, model, feeds).result()
+        except BrokenProcessPool:
+            self._start()
+            return CRASHES
+
+
+def for_provider() -> dict[str, Any]:
+    return {"provider": "webgpu", "runtime_version": installed_release()}
+
+
+def verdict(result: Result | None, is_right: Callable[[Outputs], bool]) -> str:
+    if isinstance(result, list):
+        return RIGHT if is_right(result) else WRONG
+    return result or FAILS
+
+
+def is_within(most: float, expected: Outputs, actual: Outputs) -> bool:
+    pairs = zip(expected, actual, strict=True)
+    return all(dot_products(*pair).relative_error <= most for pair in pairs)
+
+
+def sample_misses(device: Device, sample: Sample) -> list[str]:
+    """Print the sample's row, and return what it misses."""
+    name, model, feeds = sample.case
+    expected = run(model.SerializeToString(), feeds)
+    assert expected, name
+    is_right = partial(is_within, sample.most_error, expected)
+    found, misses = {}, []
+    ways = {"webgpu": for_provider(), "default": {}, "standard": {"optimize": "standard"}}
+    for way, options in ways.items():
+        data = ort_convert.dumps(model, weights=sample.weights, **options)
+        result = device.run(data, feeds)
+        found[way] = said = verdict(result, is_right)
+        if said != RIGHT and (way == "webgpu" or not said.startswith(FAILS)):
+            misses.append(f"{way}: {said}")
+        is_valid = ort_convert.validate(data, **for_provider()).ok
+        if is_valid and said != RIGHT:
+            misses.append(f"{way}: validate finds nothing")
+        if way == "webgpu":
+            on_cpu = run(data, feeds)
+            found["on the CPU alone"] = alone = verdict(on_cpu, is_right)
+            misses += [f"on the CPU alone: {alone}"] * (alone != RIGHT)
+            misses += [f"{way}: validate objects"] * (not is_valid)
+            if on_cpu and verdict(result, partial(is_within, MOST_APART, on_cpu)) == WRONG:
+                misses.append("the devices disagree")
+    cells = (f"{way}: {said.partition(':')[0]:7}" for way, said in found.items())
+    print(f"{name:28}", *cells, flush=True)
+    return [f"{name}, {miss}" for miss in misses]
+
+
+def with_constants(case: Case) -> list[Case]:
+    """The case, and again with only its first input fed, since many rewrites need constants."""
+    model, feeds = deepcopy(case.model), dict(case.feeds)
+    for value in list(model.graph.input)[1:]:
+        if isinstance(feeds.get(value.name), np.ndarray):
+            array = feeds.pop(value.name)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+            model.graph.input.remove(value)
+    model.ir_version = max(model.ir_version, 4)  # Before it, each initializer was an input too.
+    fixed = Case(f"{case.name} with constants", model, feeds)
+    return [case, fixed] if len(feeds) < len(case.feeds) else [case]
+
+
+def judge_case(device: Device, case: Case) -> tuple[str, bool]:
+    """What becomes of our file, and whether that is a miss."""
+    source = case.model.SerializeToString()
+    if (expected := run(source, case.feeds)) is None:
+        return NO_REFERENCE, False
+    is_right = partial(computes_alike, case, expected)
+    try:
+        data = ort_convert.dumps(source, supplement=False, **for_provider())
+    except ort_convert.ConvertError as error:
+        said = f"{REFUSED}: {error}"
+    else:
+        if (alone := verdict(run(data, case.feeds), is_right)) != RIGHT:
+            return f"{alone} on the CPU alone", True
+        if (said := verdict(device.run(data, case.feeds), is_right)) == RIGHT:
+            return RIGHT, False
+    theirs = verdict(device.run(source, case.feeds), is_right).partition(":")[0]
+    kind, colon, cause = said.partition(":")
+    return (
+        f"{kind} (the .onnx file {'is ' * (theirs in (RIGHT, WRONG))}{theirs}){colon}{cause}",
+        theirs == RIGHT,
+    )
+
+
+def sweep(device: Device, match: str) -> list[str]:
+    tally, misses = Counter[str](), []
+    for original in operator_cases():
+        for case in with_constants(original) if re.search(match, original.name) else ():
+            said, is_miss = judge_case(device, case)
+            tally[said.partition(":")[0]] += 1
+            misses += [case.name] * is_miss
+            if said not in (RIGHT, NO_REFERENCE):
+                print(f"{case.name}: {said}", flush=True)
+    print(*(f"{count:6,} {said}" for said, count in tally.most_common()), sep="\n")
+    return misses + ["no case is right"] * (not tally[RIGHT])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--cases",
+        nargs="?",
+        const="",
+        metavar="REGEX",
+        help="sweep onnx's operator cases instead: each must be right where its .onnx file is",
+    )
+    arguments, device = parser.parse_args(), Device()
+    if arguments.cases is None:
+        misses = [miss for sample in samples() for miss in sample_misses(device, sample)]
+    else:
+        misses = sweep(device, arguments.cases)
+    print(*(f"MISS {miss}" for miss in misses), f"misses: {len(misses)}", sep="\n")
+    return int(bool(misses))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
