@@ -230,3 +230,8 @@ def test_the_cut_finds_the_cheapest_answers(seed):
     found = decision.yeses()
     least = min(map(cost, product([False, True], repeat=6)))
     assert cost([thing in found for thing in range(6)]) == pytest.approx(least)
+
+
+def test_a_split_whose_other_half_nothing_reads():
+    calibrated(proto := between_layers("c, unread = Split<axis = 1>(b)", channels=16))
+    assert error(proto) < 0.04

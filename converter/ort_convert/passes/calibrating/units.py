@@ -72,8 +72,8 @@ def channels(graph: Editor, name: str) -> int:
 
 
 def _is_image(graph: Editor, name: str) -> bool:
-    is_computed = name not in graph.initializers
-    return is_computed and graph.element(name) == FLOAT and channels(graph, name) > 0
+    is_live = name not in graph.initializers and graph.use_count(name) > 0
+    return is_live and graph.element(name) == FLOAT and channels(graph, name) > 0
 
 
 def _with_clip(graph: Editor, unit: Unit) -> Unit:
