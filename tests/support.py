@@ -18,6 +18,7 @@ from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.elements import BFLOAT16, ELEMENTS
 from ort_convert.graph.streams.payloads import joined
 from ort_convert.graph.streams.source import Source
+from ort_convert.passes.lowering.devices import GUARD
 from ort_convert.running.session import installed_release
 from ort_convert.target.operators.catalogue import releases_with_opset
 from ort_convert.target.operators.releases import RELEASES
@@ -171,7 +172,8 @@ def rebuilt(stored):
 
 
 def op_types(graph):
-    return [node.operation.op_type for node in graph.nodes]
+    """The guard against WebGPU, which computes nothing, is left out."""
+    return [node.operation.op_type for node in graph.nodes if not node.name.startswith(GUARD)]
 
 
 def assert_converts(proto, /, **feeds):

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from ort_convert.passes.optimizing import RULES
+from ort_convert.passes.optimizing.context import CPU, GPU
 from ort_convert.passes.optimizing.rule import Rule
 
 DESTINATION = Path(__file__).resolve().parents[2] / "docs/rules.md"
@@ -16,7 +17,8 @@ These are the rewrites that [the optimiser](optimizing.md) makes, in subgraphs t
 the graph before and after. A rule fires only where it can prove its conditions.
 
 `--optimize standard` applies the rules of level `standard`, and `--optimize cpu` those of both
-levels. At `cpu`, a `standard` rule may write one of the runtime's own operators.
+levels. At `cpu`, a `standard` rule may write one of the runtime's own operators. With
+`--provider webgpu`, the rules of level `webgpu` take the place of those of `cpu`.
 
 `--skip-rule NAME` turns a rule off. These cannot be skipped, since the file would not load without
 them:
@@ -59,7 +61,8 @@ def page() -> str:
 
 def _row(rule: Rule) -> str:
     rewrite = rule.summary.replace("  ", " ").replace("*", r"\*")
-    return f"| `{rule.name}` | {rule.level} | {rewrite} |\n"
+    levels = f"{CPU}, {GPU}" if rule.serves_gpu and rule.level == CPU else rule.level
+    return f"| `{rule.name}` | {levels} | {rewrite} |\n"
 
 
 if __name__ == "__main__":

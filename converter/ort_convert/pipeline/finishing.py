@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ort_convert.errors import Reporter, raise_error
 from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.walk import all_graphs, make_node_names_unique
+from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.results import Calibration, StoredWeight
 from ort_convert.target.checks.limits import fit_limits
 from ort_convert.target.checks.portability import portability_warnings
@@ -30,6 +31,24 @@ class Lowered(NamedTuple):
     touched: Mapping[int, Collection[str]] = {}  # Per node of the source, the rules that took it.
     weights: Sequence[StoredWeight] = ()
     calibration: Calibration | None = None
+
+
+def finish(draft: Draft, target: Target, report: Reporter, is_guarded: bool = False) -> Lowered:
+    """A file for a GPU gets its copies. A guarded one does not load there if it would be wrong."""
+    if not (target.is_gpu or is_guarded):
+        return check_and_wire(draft.model, target, draft.warnings, report)
+    from ort_convert.passes.lowering import devices
+    from ort_convert.target.providers.webgpu import KNOWN_RELEASES
+
+    if target.is_gpu:
+        devices.add_copies(draft, target, report)
+    key = "" if target.is_gpu else devices.guard(draft, target)
+    lowered = check_and_wire(draft.model, target, draft.warnings, report)
+    if target.is_gpu:
+        devices.complete_resolver(lowered.model, draft)
+        return lowered._replace(releases=lowered.releases & KNOWN_RELEASES)
+    lowered.model.resolver |= {key: {}} if key else {}
+    return lowered
 
 
 def check_and_wire(

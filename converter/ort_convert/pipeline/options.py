@@ -99,8 +99,8 @@ class Options(NamedTuple):
     provider: Annotated[
         str | None,
         Flag(
-            "the execution provider of your app: write what it takes. The default level is then "
-            "`standard`",
+            "the execution provider of your app: write what it takes. For CoreML and NNAPI, the "
+            "default level is then `standard`",
             choices=tuple(PROVIDERS),
         ),
     ] = None
@@ -146,7 +146,9 @@ class Options(NamedTuple):
         for name in sorted(given.keys() - FLAGS.keys()):
             raise TypeError(f"got an unexpected keyword argument {name!r}")
         options = cls(**{name: _checked(name, value) for name, value in given.items()})
-        if (options.allow_unsupported or options.provider) and not options.is_level_named:
+        provider = PROVIDERS.get(options.provider or "")
+        is_standard = not provider.is_gpu if provider else options.allow_unsupported
+        if is_standard and not options.is_level_named:
             options = options._replace(optimize=DefaultLevel("standard"))
         if options.keep_float and not options.weights:
             raise ValueError("keep_float exempts layers from `weights`, which is not given")

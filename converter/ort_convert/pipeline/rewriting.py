@@ -13,7 +13,7 @@ from ort_convert.passes.optimizing.backends import build_backend, provider_backe
 from ort_convert.passes.optimizing.context import CPU, STANDARD
 from ort_convert.passes.optimizing.quantized.input_rounding import rounded_products
 from ort_convert.passes.rewriting.draft import Draft
-from ort_convert.pipeline.finishing import Lowered, check_and_wire
+from ort_convert.pipeline.finishing import Lowered, finish
 from ort_convert.pipeline.fitting import check_build, coverage, on_shortfall
 from ort_convert.pipeline.options import Options
 from ort_convert.results import StoredWeight
@@ -35,7 +35,7 @@ def rewritten(draft: Draft, target: Target, options: Options, report: Reporter) 
             "the ORT format holds no four-bit tensors, so only the CPU's own operators can read "
             "such weights. Use --weights int8, or --optimize cpu."
         )
-    is_compared = bool(options.level) and not options.weights
+    is_compared = bool(options.level) and not (options.weights or target.is_gpu)
     providers = target.providers_served(options.level == STANDARD) if is_compared else []
     if providers:
         legalize(plain := draft.copy(), target._replace(repacks=False))
@@ -59,7 +59,7 @@ def _weight_request(draft: Draft, target: Target, options: Options) -> "WeightRe
 
     names = compressing.Names(draft.model)  # The optimiser renames the weights.
     if options.weights != "float16" and options.level and not target.build:
-        compressing.unfuse(draft, spells_steps=options.level == CPU)
+        compressing.unfuse(draft, spells_steps=options.level == CPU and not target.is_gpu)
     return compressing.WeightRequest(options.weights or "", options.keep_float, names)
 
 
@@ -83,11 +83,11 @@ def _calibrated(
         samples, options.max_error, options.outputs, options.custom_op_library
     )
 
-    def finish(draft: Draft, weights: "WeightRequest") -> tuple[Model, Sequence[StoredWeight]]:
+    def finished(draft: Draft, weights: "WeightRequest") -> tuple[Model, Sequence[StoredWeight]]:
         lowered, _ = _best(draft, target, options, weights)
         return lowered.model, lowered.weights
 
-    found = calibrating.Calibrator(draft, policy, weights, request, finish).calibrate()
+    found = calibrating.Calibrator(draft, policy, weights, request, finished).calibrate()
     lowered, problems = _best(found.draft, target, options, found.request)
     error = found.report.relative_error
     if options.max_error is None and (error is None or error > DEFAULT_ERROR):
@@ -112,7 +112,7 @@ def _best(
     draft: Draft, target: Target, options: Options, request: "WeightRequest | None"
 ) -> tuple[Lowered, list[ConvertError]]:
     """Convert once, or twice where only the whole result shows what suits the build or provider."""
-    if not (target.build or target.provider):
+    if not (target.build or (target.provider and not target.is_gpu)):
         return _converted(draft, target, options, request)
     recast = draft.copy() if target.build and needs_casts(draft, target) else None
     if recast:
@@ -159,8 +159,12 @@ def _converted(
         draft.model.metadata.append((SHRUNK_TO, request.form))
     legalize(draft, target, is_widened=not keeps_float16)
     problems: list[ConvertError] = []
-    lowered = check_and_wire(draft.model, target, draft.warnings, problems.append)
-    notes += [FOR_THE_CPU] * (options.level == CPU and not options.is_level_named)
+    lowered = finish(
+        draft, target, problems.append, is_guarded=bool(options.level) and not target.provider
+    )
+    notes += [FOR_THE_CPU] * (
+        options.level == CPU and not (options.is_level_named or target.is_gpu)
+    )
     if outcome.gains_from and not target.is_named:
         notes.append(_advice_on_releases(outcome.gains_from))
     lowered = lowered._replace(
@@ -170,7 +174,7 @@ def _converted(
         touched=outcome.touched,
         weights=weights,
     )
-    if options.level == STANDARD:
+    if options.level == STANDARD and not target.is_gpu:
         lowered = _with_saved_fusions(lowered, draft, policy, problems.append)
     return lowered, problems
 
@@ -190,7 +194,8 @@ def _policy(draft: Draft, target: Target, options: Options, keeps_float16: bool)
         build=build_backend(target.build) if target.build else None,
         keeps_float16=keeps_float16,
         # A provider wants its weights constant, and the CPU would cast them in each run.
-        widens_weights=(level == CPU or bool(target.provider)) and not keeps_float16,
+        widens_weights=(level == CPU or bool(target.provider))
+        and not (keeps_float16 or target.is_gpu),
         explains=options.explain,
         will_shrink=bool(options.weights),
     )

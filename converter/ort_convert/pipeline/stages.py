@@ -5,7 +5,7 @@ from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, SHRUNK_TO, 
 from ort_convert.passes.lowering import legalize, resolve
 from ort_convert.passes.lowering.sizing import fix_weights
 from ort_convert.passes.rewriting.draft import Draft
-from ort_convert.pipeline.finishing import Lowered, check_and_wire
+from ort_convert.pipeline.finishing import Lowered, finish
 from ort_convert.pipeline.options import Options
 from ort_convert.target.target import Target
 
@@ -34,4 +34,4 @@ def lower_draft(
 
         return rewritten(draft, target, options, report)
     legalize(draft, target)
-    return check_and_wire(draft.model, target, draft.warnings, report)
+    return finish(draft, target, report)

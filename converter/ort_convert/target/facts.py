@@ -60,6 +60,8 @@ class Provider(NamedTuple):
     shapes_standard: bool = False  # Whether the level `standard` must cost it no node.
     needs_unsigned_activations: bool = False
     reads_qdq: bool = False  # Whether it runs a layer between Q and DQ nodes in integers.
+    # A GPU has kernels of its own, fused ones too. The file must copy values to it and back.
+    is_gpu: bool = False
     # Only a provider that runs float16 nodes without casts has this warning about the CPU.
     float16_warning: str = ""
     plugin: str = ""  # The Python module that adds the provider to the runtime, for `verify`.
@@ -84,5 +86,6 @@ PROVIDERS = {
             needs_unsigned_activations=True,
             reads_qdq=True,
         ),
+        Provider("webgpu", "webgpu:conditions", is_gpu=True),
     )
 }

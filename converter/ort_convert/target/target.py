@@ -37,6 +37,10 @@ class Target(NamedTuple):
         """Whether the float16 nodes that the provider takes get no casts for the CPU."""
         return bool(self.provider and self.provider.float16_warning)
 
+    @property
+    def is_gpu(self) -> bool:
+        return bool(self.provider and self.provider.is_gpu)
+
     def providers_served(self, is_standard: bool) -> list[Provider]:
         """The providers from which no rewrite may take work."""
         if self.provider:

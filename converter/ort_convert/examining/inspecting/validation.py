@@ -140,6 +140,15 @@ def check_ort(
             report(lack)
         else:
             diagnosis.warnings.append(str(lack))
+    if target.is_gpu:
+        from ort_convert.target.providers.webgpu import KNOWN_RELEASES, hazards
+
+        for place, cause, is_silent in hazards(
+            model, target.release & KNOWN_RELEASES or KNOWN_RELEASES.first
+        ):
+            outcome = "may be silently wrong" if is_silent else "fails"
+            remedy = "Convert the source with --provider webgpu"
+            report(ConvertError(f"on WebGPU this {outcome}: {cause}. {remedy}.", place))
     for label in sorted({op.label for op in all_operations(model.graph) if not schema_of(op)}):
         diagnosis.warnings.append(f"The app must register the custom operator {printable(label)}.")
     diagnosis.warnings += portability_warnings(model)

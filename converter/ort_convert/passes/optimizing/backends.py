@@ -21,6 +21,7 @@ class Backend(NamedTuple):
     name: str
     takes: Callable[[Emitter, Sequence[Node]], Collection[Node]]
     cause: Cause  # What `--explain` reports when this backend refuses a node.
+    is_strict: bool = False  # Whether it keeps its nodes even beside one that it refuses.
 
 
 def provider_backend(provider: Provider, target: Target) -> Backend:
@@ -30,12 +31,13 @@ def provider_backend(provider: Provider, target: Target) -> Backend:
 
     def takes(g: Emitter, nodes: Sequence[Node]) -> Collection[Node]:
         listed = [node for node in nodes if node.operation.label in conditions.operators]
-        if g.graph.outer or not listed:
+        if (g.graph.outer and not conditions.enters_subgraphs) or not listed:
             return ()
         makers = {x: maker for n in listed for x in n.inputs if (maker := g.graph.producer(x))}
         return taken_of(excerpt(g, listed), makers, conditions)
 
-    return Backend(provider.name, takes, Cause.PROVIDER if target.provider else Cause.LEVEL)
+    cause = Cause.PROVIDER if target.provider else Cause.LEVEL
+    return Backend(provider.name, takes, cause, bool(target.provider) and not provider.is_gpu)
 
 
 def build_backend(build: Build) -> Backend:
@@ -65,7 +67,7 @@ def check_exchange(
         return
     # Where the provider refused a part before, a partition ends there anyway.
     has_work = any(node.operation.label in COUNTED for node in lost)
-    if len(lost) == len(gone) or has_work or provider.cause is Cause.PROVIDER:
+    if len(lost) == len(gone) or has_work or provider.is_strict:
         raise refusal(provider, refused)
 
 

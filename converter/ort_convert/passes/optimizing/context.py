@@ -13,6 +13,7 @@ from ort_convert.target.operators.releases import Releases
 from ort_convert.target.target import Target
 
 STANDARD, CPU = "standard", "cpu"
+GPU = "webgpu"  # The level of a rule that only a GPU gets, in place of most rules of `cpu`.
 T = TypeVar("T")
 Origin = tuple[int, str]
 

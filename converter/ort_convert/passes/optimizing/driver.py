@@ -12,7 +12,7 @@ from ort_convert.graph.streams.payloads import SIZE_LIMIT
 from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.walk import all_graphs, sorted_nodes
 from ort_convert.passes.optimizing import unoptimized
-from ort_convert.passes.optimizing.context import CPU, Context, Policy, origin
+from ort_convert.passes.optimizing.context import Context, Policy, origin
 from ort_convert.passes.optimizing.failing_branches import CONTROL_FLOW, editable
 from ort_convert.passes.optimizing.rounding_guard import RoundingGuard
 from ort_convert.passes.optimizing.rule import (
@@ -91,7 +91,7 @@ class Driver:
         self.rules = [
             rule
             for rule in RULES.values()
-            if (rule.is_required or rule not in skipped) and policy.level in (rule.level, CPU)
+            if (rule.is_required or rule not in skipped) and rule.serves(policy)
         ]
         self.simplifying = _by_label(r for r in self.rules if r.stage is Stage.SIMPLIFY)
         self.stages_done = 0

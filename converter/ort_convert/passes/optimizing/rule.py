@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array
 from ort_convert.passes.optimizing.backends import check_exchange, refusal, removed_nodes
-from ort_convert.passes.optimizing.context import CPU, STANDARD, Context
+from ort_convert.passes.optimizing.context import CPU, GPU, STANDARD, Context, Policy
 from ort_convert.passes.optimizing.lenient_view import LenientView, other_readers
 from ort_convert.passes.optimizing.weights import checked
 from ort_convert.passes.rewriting.editor import Editor
@@ -21,7 +21,7 @@ from ort_convert.target.operators.signatures import Signature
 from ort_convert.target.operators.traits import Trait, has
 from ort_convert.target.operators.typed_node import TypedNode
 
-__all__ = ["CPU", "Rewriter", "Stage", "rule"]  # What a module of rules imports.
+__all__ = ["CPU", "GPU", "Rewriter", "Stage", "rule"]  # What a module of rules imports.
 
 ANY_OPERATOR = "*"
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Rewriter(Emitter):
             raise NotExpressibleError(f"{operation.label} is no standard operator", Cause.LEVEL)
         releases = draft.kernel_releases(operation, signature)
         keeps_float16 = self.target.allow_unsupported or self.policy.keeps_float16
-        if keeps_float16 and not self.is_for_cpu and not releases:
+        if keeps_float16 and (self.target.is_gpu or not self.is_for_cpu) and not releases:
             releases = draft.kernel_releases(operation, signature.widened())
         lack = f"has no kernel for {operation.label} as {signature}"
         for fault in self._faults(node):
@@ -222,6 +222,12 @@ class Rule(NamedTuple):
     is_exact: bool
     is_required: bool
     when: Callable[[Editor, Node], object] | None
+    serves_gpu: bool
+
+    def serves(self, policy: Policy) -> bool:
+        if self.level == STANDARD or policy.level == STANDARD:
+            return self.level == STANDARD
+        return self.serves_gpu if policy.target.is_gpu else self.level == CPU
 
     @property
     def summary(self) -> str:
@@ -247,6 +253,7 @@ def rule(
     exact: bool = False,
     required: bool = False,
     when: Callable[[Editor, Node], object] | None = None,
+    gpu: bool = False,
 ) -> Callable[[Apply], Apply]:
     """Register a rule: a function that returns whether it has rewritten the node.
 
@@ -258,11 +265,14 @@ def rule(
             turns a QDQ group to integers. Other rules are kept from values whose last bit matters.
         required: The file would not load without the rule, so it cannot be skipped.
         when: A quick first test, for a rule that meets most nodes and fits few.
+        gpu: The rule is of level `cpu`, and suits a GPU too.
     """
 
     def register(function: Apply) -> Apply:
         name = function.__name__
-        RULES[name] = Rule(name, labels, level, stage, function, exact, required, when)
+        RULES[name] = Rule(
+            name, labels, level, stage, function, exact, required, when, gpu or level == GPU
+        )
         return function
 
     return register

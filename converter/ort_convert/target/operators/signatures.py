@@ -152,7 +152,7 @@ def kernel_releases(
     matching = accepting = NO_RELEASES
     added = arm_kernels().get(operation.identifier, []) if on_arm else []
     for kernel in version.kernels + added:
-        if _matches(kernel, signature, entry):
+        if matches(kernel, signature, entry):
             matching |= kernel.releases
     for schema in version.schemas:
         is_candidate = schema.releases & matching and not schema.is_deprecated
@@ -161,7 +161,7 @@ def kernel_releases(
     return matching & accepting
 
 
-def _matches(kernel: Kernel, signature: Signature, entry: TypeArguments) -> bool:
+def matches(kernel: Kernel, signature: Signature, entry: TypeArguments) -> bool:
     """The runtime's MatchKernelDefTypes: a constraint is tried on the first value that it has."""
     for constraint, allowed in kernel.types.items():
         if constraint not in entry:

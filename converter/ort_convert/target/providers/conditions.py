@@ -118,3 +118,4 @@ class ProviderConditions(NamedTuple):
     needed_nearby: Callable[[GraphValues, NodeUnit], list[str]] = lambda values, unit: []
     left_to_the_cpu: Callable[[GraphValues], set[Node]] = lambda values: set()
     fault_of_partition: Callable[[GraphValues, list[Node]], str] = lambda values, nodes: ""
+    enters_subgraphs: bool = False

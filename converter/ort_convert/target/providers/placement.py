@@ -1,6 +1,7 @@
 """Give each node of a typed model its partition, or the reason why it has none."""
 
 from collections.abc import Container, Mapping
+from copy import copy
 from functools import cache
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -55,7 +56,12 @@ def place(values: GraphValues, conditions: ProviderConditions) -> Placement:
             partitions.append(nodes)
     reasons = {node: reason for unit, reason in verdicts.items() if reason for node in unit.nodes}
     for graph in all_graphs(values.graph)[1:]:
-        reasons |= dict.fromkeys(graph.nodes, RefusalReason("it is in a subgraph"))
+        inner = copy(graph)
+        inner.types = values.graph.types | graph.types
+        taken = taken_of(inner, {}, conditions) if conditions.enters_subgraphs else set()
+        partitions += [[node for node in graph.nodes if node in taken]] * bool(taken)
+        text = "it has no kernel" if conditions.enters_subgraphs else "it is in a subgraph"
+        reasons |= {node: RefusalReason(text) for node in graph.nodes if node not in taken}
     return Placement(partitions, reasons, {n: unit.node for unit in units for n in unit.nodes})
 
 

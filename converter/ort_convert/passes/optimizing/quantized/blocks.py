@@ -68,7 +68,7 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(source, *inputs, *source.inputs[count:], axis=axis))
 
 
-@rule("MatMul", "Gemm", stage=Stage.FOLD, level=CPU)
+@rule("MatMul", "Gemm", stage=Stage.FOLD, level=CPU, gpu=True)
 def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     """MatMul(x, DQ(w))  →  MatMulNBits(x, w), for float x and constant w; likewise for Gemm.
 
@@ -119,7 +119,7 @@ def block_product(g: Rewriter, x: str, packed: Packed, dims: Sequence[int], accu
     return g.emit(MATMUL, [x, *inputs], attributes | {"accuracy_level": accuracy})[0]
 
 
-@rule("Add", stage=Stage.FUSE, level=CPU)
+@rule("Add", stage=Stage.FUSE, level=CPU, gpu=True)
 def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
     """MatMulNBits(x, w) + bias  →  MatMulNBits(x, w, bias)."""
     graph = g.graph
@@ -132,7 +132,7 @@ def fuse_bias_into_block_matmul(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule("Gather", stage=Stage.RECOGNIZE, level=CPU, exact=True)
+@rule("Gather", stage=Stage.RECOGNIZE, level=CPU, exact=True, gpu=True)
 def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     """Gather(DQ(table), i)  →  GatherBlockQuantized(table, i), or else DQ(Gather(table, i))."""
     if node.operation.get("axis") not in (0, -2) or g.element(node.inputs[0]) not in FLOATS:
@@ -149,7 +149,7 @@ def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     return _gather(g, matrix, node.inputs[1])
 
 
-@rule(GATHER, stage=Stage.RECOGNIZE, level=CPU, exact=True, required=True)
+@rule(GATHER, stage=Stage.RECOGNIZE, level=CPU, exact=True, required=True, gpu=True)
 def pack_four_bit_table(g: Rewriter, node: Node) -> bool:
     """GatherBlockQuantized(a 4-bit table)  →  the same lookup in a table stored as bytes."""
     graph, operation = g.graph, node.operation

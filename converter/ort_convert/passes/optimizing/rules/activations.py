@@ -156,7 +156,7 @@ def _tanh_gelu(graph: Editor, tanh: Node) -> Gating | None:
     return found if all(is_close(*pair) for pair in wanted) else None
 
 
-@rule("Sigmoid", stage=Stage.RECOGNIZE, level=CPU)
+@rule("Sigmoid", stage=Stage.RECOGNIZE, level=CPU, gpu=True)
 def fuse_silu(g: Rewriter, node: Node) -> bool:
     """x * Sigmoid(a * x)  →  QuickGelu(x, alpha=a)."""
     found = g.match(lambda graph: _silu(graph, node))
@@ -259,7 +259,7 @@ def hard_swish_of(graph: Editor, product: Node) -> str:
     return ""
 
 
-@rule("com.microsoft.FastGelu", "Gelu", stage=Stage.FUSE, level=CPU)
+@rule("com.microsoft.FastGelu", "Gelu", stage=Stage.FUSE, level=CPU, gpu=True)
 def fuse_bias_into_gelu(g: Rewriter, node: Node) -> bool:
     """Gelu(x + bias)  →  FastGelu(x, bias), for the tanh form of Gelu.
 

@@ -178,7 +178,7 @@ def _unrepeated(g: Rewriter, name: str) -> tuple[str, int, int]:
     return g.with_axes("Squeeze", x, [2]), heads, repeats
 
 
-@rule("MatMul", stage=Stage.FOLD, level=CPU)
+@rule("MatMul", stage=Stage.FOLD, level=CPU, gpu=True)
 def group_queries(g: Rewriter, node: Node) -> bool:
     """MatMul(q, each head of k repeated)  →  MatMul(the rows of each group of q's heads, k)."""
     graph, (queries, right) = g.graph, node.inputs

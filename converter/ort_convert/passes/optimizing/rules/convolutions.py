@@ -119,7 +119,7 @@ def _broadcasts(graph: Editor, left: str, right: str) -> bool:
     return len(first) != len(second) or any((a == 1) != (b == 1) for a, b in pairs)
 
 
-@rule(*PARAMETERS, "Clip", "Mul", stage=Stage.FUSE, level=CPU, exact=True)
+@rule(*PARAMETERS, "Clip", "Mul", stage=Stage.FUSE, level=CPU, exact=True, gpu=True)
 def fuse_activation_into_conv(g: Rewriter, node: Node) -> bool:
     """Relu(Conv(x, w))  →  FusedConv(x, w), and likewise for Clip and other activations."""
     graph, name, x, readers = g.graph, node.operation.label, node.inputs[0], 1

@@ -121,7 +121,7 @@ def fuse_activation_into_gemm(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(gemm, *gemm.inputs, label=label, activation=name, **attributes))
 
 
-@rule("MatMulInteger", stage=Stage.RECOGNIZE, level=CPU)
+@rule("MatMulInteger", stage=Stage.RECOGNIZE, level=CPU, gpu=True)
 def fuse_scales_into_integer_matmul(g: Rewriter, node: Node) -> bool:
     """Cast(MatMulInteger(a, b)) * (s * t)  →  MatMulIntegerToFloat(a, b, s, t)."""
     graph, (a, b) = g.graph, node.inputs[:2]
@@ -142,7 +142,7 @@ def fuse_scales_into_integer_matmul(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule("Add", stage=Stage.RECOGNIZE, level=CPU)
+@rule("Add", stage=Stage.RECOGNIZE, level=CPU, gpu=True)
 def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
     """MatMulIntegerToFloat(a, b) + bias  →  MatMulIntegerToFloat(a, b, bias)."""
     graph = g.graph
@@ -160,7 +160,7 @@ def fuse_bias_into_integer_matmul(g: Rewriter, node: Node) -> bool:
     return False
 
 
-@rule(TO_FLOAT, stage=Stage.FUSE, level=CPU, exact=True)
+@rule(TO_FLOAT, stage=Stage.FUSE, level=CPU, exact=True, gpu=True)
 def fuse_dynamic_quantization(g: Rewriter, node: Node) -> bool:
     """MatMulIntegerToFloat(DynamicQuantizeLinear(x), w)  →  DynamicQuantizeMatMul(x, w).
 

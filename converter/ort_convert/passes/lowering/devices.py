@@ -1,0 +1,101 @@
+"""Make a file right on WebGPU, with copies between the devices; or make WebGPU refuse it."""
+
+from ort_convert.errors import Reporter, UnsupportedModelError
+from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.model import Graph, Node, Operation, OrtModel, Tensor
+from ort_convert.graph.walk import all_operations, node_place
+from ort_convert.passes.rewriting.draft import Draft
+from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.target.checks.wiring import NHWC_DOMAIN
+from ort_convert.target.operators.signatures import resolver_entry, signature_of
+from ort_convert.target.providers import webgpu
+from ort_convert.target.providers.webgpu import DOWNLOAD, KNOWN_RELEASES, UPLOAD
+from ort_convert.target.target import Target
+
+GUARD = "ort_convert/not_for_webgpu"
+FIRST_WITH_LAYOUT_PASS = 7  # The provider takes nothing of a model with an older opset.
+
+
+def add_copies(draft: Draft, target: Target, report: Reporter) -> None:
+    if not target.release & KNOWN_RELEASES:
+        report(
+            UnsupportedModelError(
+                f"the kernels of WebGPU are known from release {KNOWN_RELEASES.oldest} on, and a "
+                "file must agree with them. Target that release or a later one."
+            )
+        )
+    root, doubts = Editor(draft), []
+    editors = {editor.graph: editor for editor in root.walk()}
+    for graph, place, types in webgpu.types_seen(draft.model):
+        found = {n: webgpu.gpu_releases(n.operation, signature_of(n, types)) for n in graph.nodes}
+        doubts += [(place, n, r) for n, r in found.items() if r not in (0, KNOWN_RELEASES)]
+        on_gpu = {node: bool(releases & target.release) for node, releases in found.items()}
+        _copy(editors[graph], list(webgpu.crossings(graph, on_gpu)))
+    root.finish()
+    for place, node, releases in doubts[:1] if not target.is_named else ():
+        report(
+            UnsupportedModelError(
+                f"WebGPU takes this {node.operation.op_type} from release {releases.oldest} on, so "
+                "the copies between the devices depend on the release. Name your app's with "
+                "--runtime-version.",
+                node_place(place, node),
+            )
+        )
+    for hazard in webgpu.hazards(draft.model, target.release):
+        remedy = "Export the model without it, or leave out --provider to run on the CPU."
+        report(UnsupportedModelError(f"on WebGPU, {hazard.cause}. {remedy}", hazard.place))
+    if any(operation.label in (UPLOAD, DOWNLOAD) for operation in all_operations(root.graph)):
+        draft.warnings.append(
+            f"Some nodes run on the CPU, so the file is for WebGPU of release "
+            f"{target.release.oldest}: a later one may take them, and then fail. Convert again "
+            "with --runtime-version when you upgrade."
+        )
+
+
+def _copy(graph: Editor, crossings: list[webgpu.Crossing]) -> None:
+    copies: dict[str, str] = {}
+    for node, slot, is_to_gpu in crossings:
+        name = node.inputs[slot]
+        if name not in copies:
+            value_type, tensor = graph.type(name), graph.constant(name)
+            assert value_type
+            copies[name] = copy = graph.fresh_value(f"{name}/copy", value_type)
+            if tensor:  # Each device gets its own at load.
+                graph.add_initializer(tensor._replace(name=copy))
+            else:
+                operation = graph.draft.complete(Operation(UPLOAD if is_to_gpu else DOWNLOAD))
+                graph.insert(Node(operation, [name], [copy], index=node.index), before=node)
+        graph.set_inputs(node, [*node.inputs[:slot], copies[name], *node.inputs[slot + 1 :]])
+
+
+def complete_resolver(model: OrtModel, draft: Draft) -> None:
+    """At load, the provider turns each FusedConv into a Conv."""
+    schema = draft.schema("Conv")
+    if schema and "com.microsoft:FusedConv:1" in model.resolver:
+        model.resolver[f":Conv:{schema.since_version}"] = resolver_entry(schema)
+
+
+def guard(draft: Draft, target: Target) -> str:
+    """If WebGPU would be silently wrong: the key in the resolver whose empty entry stops it.
+
+    A model with no node that can carry that gets one, which works on a single number.
+    """
+    model, releases = draft.model, (KNOWN_RELEASES.first, target.release & KNOWN_RELEASES)
+    if model.opsets[""] < FIRST_WITH_LAYOUT_PASS:
+        return ""
+    if not any(h.is_silent for release in releases for h in webgpu.hazards(model, release)):
+        return ""
+    for graph, _, types in webgpu.types_seen(model):
+        for key in filter(None, (webgpu.guard_key(node, types) for node in graph.nodes)):
+            return key
+    names = [draft.fresh_name(GUARD) for _ in range(3)]
+    x, one = (Tensor(names[n], FLOAT, (1,) * (2 - n), b"\0\0\x80?") for n in (0, 1))
+    operation = draft.complete(Operation("BatchNormalization"))
+    node = Node(operation, [x.name, *[one.name] * 4], names[2:], GUARD, len(model.graph.nodes))
+    types = {x.name: x.type, one.name: one.type, names[2]: x.type}
+    if target.build and not target.build.has(node, Graph([node], types=types)):
+        return ""
+    model.graph.nodes.append(node)
+    model.graph.initializers += [x, one]
+    model.graph.types |= types
+    return NHWC_DOMAIN + operation.identifier

@@ -1,0 +1,163 @@
+"""Where WebGPU runs each node, and what goes wrong where an ORT file disagrees with it.
+
+The provider takes every node for which it has a kernel. The runtime inserts copies between the two
+devices when it loads an ONNX file, but never for an ORT file.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ort_convert.errors import quote
+from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel
+from ort_convert.graph.value_types import ValueType, shape_of
+from ort_convert.graph.walk import node_place, placed_graphs
+from ort_convert.target.checks.wiring import NHWC_DOMAIN, schema_of
+from ort_convert.target.operators.catalogue import Kernel
+from ort_convert.target.operators.labels import by_label
+from ort_convert.target.operators.releases import NO_RELEASES, Releases, releases_from
+from ort_convert.target.operators.signatures import (
+    Signature,
+    matches,
+    resolver_entry,
+    signature_of,
+)
+from ort_convert.target.providers.conditions import OfferedNode, ProviderConditions, need
+from ort_convert.target.providers.webgpu_faults import fault_of
+
+KNOWN_RELEASES = releases_from("1.30")
+UPLOAD, DOWNLOAD = "MemcpyFromHost", "MemcpyToHost"
+OPEN_ENDED = 2**31 - 1
+# From this input on, a kernel of the GPU reads from the CPU's memory.
+FIRST_HOST_INPUT = by_label(
+    {
+        f"If Range {UPLOAD}": 0,
+        "Clip CumSum DFT Expand Pad Reshape Resize Slice Split Squeeze Tile TopK Trilu": 1,
+        "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin": 1,
+        "ReduceProd ReduceSum ReduceSumSquare Unsqueeze": 1,
+    }
+)
+# At load, these move to another domain. No other provider of mobile and web builds looks up a
+# kernel for them there, so an empty entry in a file's resolver stops WebGPU alone.
+GUARDING = ("BatchNormalization", "DepthToSpace", "GlobalAveragePool", "GlobalMaxPool")
+
+
+@cache
+def _kernels() -> dict[str, list[Any]]:
+    return dict(json.loads(Path(__file__).with_name("webgpu_kernels.json").read_bytes()))
+
+
+@cache
+def _releases(label: str, version: int, signature: Signature) -> Releases:
+    domain, _, op_type = label.rpartition(".")
+    schema, found = schema_of(Operation(op_type, (), domain, version)), NO_RELEASES
+    for first, last, types, mask in _kernels().get(label, ()):
+        kernel = Kernel(Releases(mask), {key: frozenset(types[key].split()) for key in types})
+        # An open range serves only its first version, since later ones may differ.
+        is_served = version == first or first < version <= last < OPEN_ENDED
+        if schema and is_served and matches(kernel, signature, resolver_entry(schema)):
+            found |= kernel.releases
+    return found
+
+
+def gpu_releases(operation: Operation, signature: Signature) -> Releases:
+    """The releases in which the provider takes such a node."""
+    if operation.label == "com.microsoft.Attention":  # It takes no mask and no cache.
+        extras = (*signature.inputs[3:5], *signature.inputs[6:7], *signature.outputs[1:])
+        if any(extras) or operation.get("past_present_share_buffer"):
+            return NO_RELEASES
+    return _releases(operation.label, operation.since_version, signature)
+
+
+def conditions(release: Releases) -> ProviderConditions:
+    def check(node: OfferedNode) -> None:
+        signature = signature_of(node.unit.node, node.values.graph.types)
+        need(gpu_releases(node.operation, signature) & release, f"it has no kernel for {signature}")
+
+    return ProviderConditions(release, frozenset(_kernels()), check, enters_subgraphs=True)
+
+
+def reads_from_gpu(node: Node, slot: int) -> bool:
+    """For a node that the provider has taken."""
+    label = node.operation.label
+    is_length = label == "com.microsoft.GroupQueryAttention" and slot == 6
+    return slot < FIRST_HOST_INPUT.get(label, slot + 1) and not is_length
+
+
+class Crossing(NamedTuple):
+    """A node that reads a value on one device, while the value lies on the other."""
+
+    node: Node
+    slot: int
+    is_to_gpu: bool
+
+
+def crossings(graph: Graph, on_gpu: Mapping[Node, bool]) -> Iterator[Crossing]:
+    """A value that no node of the graph makes lies on the CPU if any node reads it there."""
+    made = {
+        name: on_gpu[node] and node.operation.label not in ("Shape", DOWNLOAD)
+        for node in graph.nodes
+        for name in node.outputs
+    }
+    reads = [
+        (name, Crossing(node, slot, on_gpu[node] and reads_from_gpu(node, slot)))
+        for node in graph.nodes
+        for slot, name in enumerate(node.inputs)
+        if name and not (name in made and node.operation.label in ("Shape", "Size"))
+    ]
+    lies_on_gpu = {name: False for name, read in reads if not read.is_to_gpu} | made
+    return (read for name, read in reads if lies_on_gpu.get(name, True) != read.is_to_gpu)
+
+
+def types_seen(model: Model) -> Iterator[tuple[Graph, str, dict[str, ValueType]]]:
+    """Each graph with its place, and the types of its own values and of those around it."""
+    types: dict[str, ValueType] = {}
+    for graph, place, _ in placed_graphs(model.graph):
+        types |= {tensor.name: tensor.type for tensor in graph.initializers} | graph.types
+        yield graph, place, types
+
+
+class Hazard(NamedTuple):
+    place: str
+    cause: str
+    is_silent: bool  # Otherwise the runtime reports an error.
+
+
+def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
+    """Each place at which the model would fail or be wrong in this release of the provider."""
+    for graph, place, types in types_seen(model):
+        on_gpu = {
+            node: bool(gpu_releases(node.operation, signature_of(node, types)) & release)
+            for node in graph.nodes
+        }
+        made = {name for node in graph.nodes for name in node.outputs}
+        for node, slot, is_to_gpu in crossings(graph, on_gpu):
+            here, there = ("GPU", "CPU") if is_to_gpu else ("CPU", "GPU")
+            name = node.inputs[slot]
+            lies = f"lies on the {there}" if name in made else "another node reads on the CPU"
+            cause = f"it reads {quote(name)} on the {here}, which {lies}, and no node copies it"
+            yield Hazard(node_place(place, node), cause, not (is_to_gpu and name in made))
+        for node in filter(on_gpu.get, graph.nodes):
+            if fault := fault_of(node, types):
+                yield Hazard(node_place(place, node), f"the kernel {fault}", True)
+            if isinstance(model, OrtModel) and (lack := _lack_at_load(model, node, types)):
+                yield Hazard(node_place(place, node), lack, False)
+
+
+def guard_key(node: Node, types: dict[str, ValueType]) -> str:
+    """The key in the resolver at which an empty entry keeps WebGPU from loading this node."""
+    if node.operation.label not in GUARDING or shape_of(types.get(node.inputs[0])) is None:
+        return ""
+    is_taken = gpu_releases(node.operation, signature_of(node, types)) == KNOWN_RELEASES
+    return (NHWC_DOMAIN + node.operation.identifier) * is_taken
+
+
+def _lack_at_load(model: OrtModel, node: Node, types: dict[str, ValueType]) -> str:
+    if model.resolver.get(guard_key(node, types)) == {}:
+        return "the file is made to fail here at load, since it would be wrong"
+    is_fused = node.operation.label == "com.microsoft.FusedConv"
+    if is_fused and not any(key.startswith(":Conv:") for key in model.resolver):
+        return "it becomes a Conv at load, and the file's kernel type resolver has none"
+    return ""
