@@ -89,6 +89,8 @@ def sample_misses(device: Device, sample: Sample) -> list[str]:
     is_right = partial(is_within, sample.most_error, expected)
     found, misses = {}, []
     ways = {"webgpu": for_provider(), "default": {}, "standard": {"optimize": "standard"}}
+    if sample.weights == "int4":
+        del ways["standard"]  # That level has no such form.
     for way, options in ways.items():
         data = ort_convert.dumps(model, weights=sample.weights, **options)
         result = device.run(data, feeds)

@@ -134,7 +134,7 @@ def verify(
 
         with open_source(converted) as file:
             settings = used or Options.of({n: options.get(n) for n in (*RUN_OPTIONS, "provider")})
-            if provider and (problems := _problems_on_provider(file, settings)):
+            if provider and (problems := _problems_on_provider(file, provider)):
                 differences = tuple(dict.fromkeys(restoring.differences + problems))
                 return Verification(False, restoring.identical, differences, (), (NOT_RUN,))
             pair = ModelPair(original, file, settings, options_made_file=used is not None)
@@ -157,11 +157,13 @@ def conversion_only(options: dict[str, Any]) -> list[str]:
     return [name for name, value in options.items() if value and name not in allowed]
 
 
-def _problems_on_provider(file: Source, settings: Options) -> tuple[Difference, ...]:
-    """What `validate` finds for the provider, in the release that would run the file."""
+def _problems_on_provider(file: Source, provider: str) -> tuple[Difference, ...]:
+    """What `validate` finds in the installed release. Only the provider needs the kernels."""
     from ort_convert.examining.inspecting.validation import validate_source
 
-    options = Options(provider=settings.provider, runtime_version=installed_release())
+    options = Options(
+        provider=provider, runtime_version=installed_release(), allow_unsupported=True
+    )
     return tuple(Difference(p.place, p.message) for p in validate_source(file, options).problems)
 
 

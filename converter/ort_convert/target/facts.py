@@ -86,6 +86,6 @@ PROVIDERS = {
             needs_unsigned_activations=True,
             reads_qdq=True,
         ),
-        Provider("webgpu", "webgpu:conditions", is_gpu=True),
+        Provider("webgpu", "webgpu:conditions", is_gpu=True, plugin="onnxruntime_ep_webgpu"),
     )
 }

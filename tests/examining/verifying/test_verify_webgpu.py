@@ -46,7 +46,8 @@ def layers(dtype, count=6, width=256, fault=1):
 
 
 def on_webgpu(source, other, **options):
-    flags = {"supplement": False, "optimize": None, **FOR_WEBGPU}
+    """The file keeps its float16 nodes."""
+    flags = {"supplement": False, "optimize": None, "allow_unsupported": True, **FOR_WEBGPU}
     ort_convert.to_ort(save(other, "other.onnx"), "other.ort", **flags)
     return ort_convert.verify(save(source), "other.ort", **WEBGPU, **options)
 

@@ -54,7 +54,7 @@ class ModelPair:
         return Session(self._source_path, library=self._library)
 
     def load_converted(self, is_replayed: bool) -> Session:
-        options = self._loading | {"optimizes": is_replayed}
+        options: dict[str, Any] = self._loading | {"optimizes": is_replayed}
         with naming(REPLAYED * is_replayed):
             if self._draws and self.needs_casts:
                 return self._inner_converted.session()
