@@ -244,7 +244,9 @@ def main() -> None:
     parser.add_argument("--model", type=Path, help="serve only this file, as the example's model")
     given = parser.parse_args().model
     if not shutil.which("chromium"):
-        sys.exit("There is no `chromium` on the PATH. Install it, as by `apt-get install chromium`.")
+        sys.exit(
+            "There is no `chromium` on the PATH. Install it, as by `apt-get install chromium`."
+        )
     failed = False
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         site = Path(scratch)
