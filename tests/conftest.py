@@ -23,6 +23,21 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="session")
+def gpu():
+    """Run a model's bytes on the real WebGPU provider. Without one, the test is skipped."""
+    from ort_convert import ConvertError
+    from ort_convert.running.session import Session
+    from ort_convert.target.facts import PROVIDERS
+    from tests.support import linear
+
+    try:
+        Session(linear().SerializeToString(), provider=PROVIDERS["webgpu"])
+    except ConvertError as error:
+        pytest.skip(f"needs WebGPU, as under `python -m scripts.common.vulkan`: {error}")
+    return lambda data, **feeds: Session(data, provider=PROVIDERS["webgpu"]).run(feeds)
+
+
 @pytest.fixture
 def cli(capsys):
     """Run the command in this process, and return its status, stdout and stderr."""

@@ -68,6 +68,7 @@ def samples() -> list[Sample]:
     others = {"a fused Conv alone": FUSED_ONLY, "nodes on the CPU": ON_THE_CPU, "sizes": SIZES}
     others |= {"If": BRANCHES, "Loop": LOOP}
     found = [Sample(_case(name, text)) for name, text in (floats | others).items()]
+    found.append(Sample(_case("residuals at opset 22", RESIDUALS, opset=22)))
     for name, text in floats.items():
         halved = text.replace("float[", "float16[").replace("<to = 1>", "<to = 10>")
         found.append(Sample(_case(f"{name} in float16", halved, np.float16), None, 1e-2))
@@ -76,14 +77,14 @@ def samples() -> list[Sample]:
     return found
 
 
-def _case(name: str, text: str, dtype: type = np.float32) -> Case:
+def _case(name: str, text: str, dtype: type = np.float32, opset: int = 17) -> Case:
     random = np.random.default_rng(0)
     arrays: dict[str, Any] = {key: np.array(value, dtype) for key, value in NUMBERS.items()}
     arrays |= {key: np.array(value, np.int64) for key, value in INTEGERS.items()}
     for key, shape in SHAPES.items():
         spread = 1 if key == "table" else np.prod(shape[1:]) ** -0.5
         arrays[key] = random.normal(0, spread, shape).astype(dtype)
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}')
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g {text}')
     words = set(text.replace(",", " ").replace("(", " ").replace(")", " ").split())
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(array, key) for key, array in arrays.items() if key in words

@@ -45,7 +45,7 @@ def finish(draft: Draft, target: Target, report: Reporter, is_guarded: bool = Fa
     key = "" if target.is_gpu else devices.guard(draft, target)
     lowered = check_and_wire(draft.model, target, draft.warnings, report)
     if target.is_gpu:
-        devices.complete_resolver(lowered.model, draft)
+        devices.complete_resolver(lowered.model)
         return lowered._replace(releases=lowered.releases & KNOWN_RELEASES)
     lowered.model.resolver |= {key: {}} if key else {}
     return lowered

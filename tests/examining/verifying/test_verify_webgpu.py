@@ -3,13 +3,11 @@
 import os
 import subprocess
 import sys
-from functools import cache
 
 import numpy as np
 import pytest
 
 import ort_convert
-from ort_convert import ConvertError
 from ort_convert.api import verify as api
 from ort_convert.running import session
 from ort_convert.target.facts import PROVIDERS
@@ -18,21 +16,6 @@ from tests.support import RELEASE, floats, linear, model, save
 
 WEBGPU = {"provider": "webgpu"}
 FOR_WEBGPU = {**WEBGPU, "runtime_version": RELEASE}
-
-
-@cache
-def what_is_missing():
-    try:
-        session.Session(linear().SerializeToString(), provider=PROVIDERS["webgpu"])
-    except ConvertError as error:
-        return str(error)
-    return ""
-
-
-@pytest.fixture
-def gpu():
-    if cause := what_is_missing():
-        pytest.skip(f"needs WebGPU, as under `python -m scripts.common.vulkan`: {cause}")
 
 
 def layers(dtype, count=6, width=256, fault=1):

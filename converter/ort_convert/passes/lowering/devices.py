@@ -24,13 +24,14 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> None:
                 "file must agree with them. Target that release or a later one."
             )
         )
+    for placement in list(webgpu.placements(draft.model, target.release)):
+        _upload_outputs(draft, placement)
     root, doubts = Editor(draft), []
     editors = {editor.graph: editor for editor in root.walk()}
-    for graph, place, types in webgpu.types_seen(draft.model):
+    for graph, place, types, _, crossings, _ in webgpu.placements(draft.model, target.release):
         found = {n: webgpu.gpu_releases(n.operation, signature_of(n, types)) for n in graph.nodes}
         doubts += [(place, n, r) for n, r in found.items() if r not in (0, KNOWN_RELEASES)]
-        on_gpu = {node: bool(releases & target.release) for node, releases in found.items()}
-        _copy(editors[graph], list(webgpu.crossings(graph, on_gpu)))
+        _copy(editors[graph], crossings)
     root.finish()
     for place, node, releases in doubts[:1] if not target.is_named else ():
         report(
@@ -52,6 +53,14 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> None:
         )
 
 
+def _upload_outputs(draft: Draft, placement: webgpu.Placement) -> None:
+    graph = placement.graph
+    for at in placement.host_outputs:
+        name, copy = graph.outputs[at], draft.fresh_name(f"{graph.outputs[at]}/copy")
+        graph.nodes.append(Node(draft.complete(Operation(UPLOAD)), [name], [copy]))
+        graph.outputs[at], graph.types[copy] = copy, graph.types[name]
+
+
 def _copy(graph: Editor, crossings: list[webgpu.Crossing]) -> None:
     copies: dict[str, str] = {}
     for node, slot, is_to_gpu in crossings:
@@ -68,11 +77,12 @@ def _copy(graph: Editor, crossings: list[webgpu.Crossing]) -> None:
         graph.set_inputs(node, [*node.inputs[:slot], copies[name], *node.inputs[slot + 1 :]])
 
 
-def complete_resolver(model: OrtModel, draft: Draft) -> None:
-    """At load, the provider turns each FusedConv into a Conv."""
-    schema = draft.schema("Conv")
-    if schema and "com.microsoft:FusedConv:1" in model.resolver:
-        model.resolver[f":Conv:{schema.since_version}"] = resolver_entry(schema)
+def complete_resolver(model: OrtModel) -> None:
+    """At load, the provider turns a FusedConv into a Conv, and some nodes into older versions."""
+    for operation in all_operations(model.graph):
+        if schema := webgpu.schema_at_load(model, operation):
+            key = f":{schema.name}:{schema.since_version}"
+            model.resolver.setdefault(key, resolver_entry(schema))
 
 
 def guard(draft: Draft, target: Target) -> str:

@@ -5,7 +5,8 @@ devices when it loads an ONNX file, but never for an ORT file.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel
 from ort_convert.graph.value_types import ValueType, shape_of
 from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.target.checks.wiring import NHWC_DOMAIN, schema_of
-from ort_convert.target.operators.catalogue import Kernel
+from ort_convert.target.operators.catalogue import Kernel, Schema, find_schema
 from ort_convert.target.operators.labels import by_label
 from ort_convert.target.operators.releases import NO_RELEASES, Releases, releases_from
 from ort_convert.target.operators.signatures import (
@@ -94,21 +95,47 @@ class Crossing(NamedTuple):
     is_to_gpu: bool
 
 
-def crossings(graph: Graph, on_gpu: Mapping[Node, bool]) -> Iterator[Crossing]:
-    """A value that no node of the graph makes lies on the CPU if any node reads it there."""
-    made = {
-        name: on_gpu[node] and node.operation.label not in ("Shape", DOWNLOAD)
-        for node in graph.nodes
-        for name in node.outputs
-    }
-    reads = [
-        (name, Crossing(node, slot, on_gpu[node] and reads_from_gpu(node, slot)))
-        for node in graph.nodes
-        for slot, name in enumerate(node.inputs)
-        if name and not (name in made and node.operation.label in ("Shape", "Size"))
-    ]
-    lies_on_gpu = {name: False for name, read in reads if not read.is_to_gpu} | made
-    return (read for name, read in reads if lies_on_gpu.get(name, True) != read.is_to_gpu)
+class Placement(NamedTuple):
+    """Where the nodes of one graph run, and the copies that it lacks."""
+
+    graph: Graph
+    place: str
+    types: dict[str, ValueType]
+    on_gpu: dict[Node, bool]
+    crossings: list[Crossing]
+    host_outputs: list[int]  # The outputs of a branch that its If would have to copy to the GPU.
+
+
+def placements(model: Model, release: Releases) -> Iterator[Placement]:
+    """A value that no node of the graph makes lies on the CPU if any node reads it there.
+
+    An If on the GPU copies values to and from its branches out of turn, before the shaders that
+    make or clear them have run. So a branch must leave each on its device, and return on the GPU.
+    """
+    around: dict[Graph, tuple[MutableMapping[str, bool], bool]] = {}
+    for graph, place, types in types_seen(model):
+        outer, is_branch = around.get(graph, ({}, False))
+        signatures = ((node, signature_of(node, types)) for node in graph.nodes)
+        on_gpu = {n: bool(gpu_releases(n.operation, kinds) & release) for n, kinds in signatures}
+        made = {
+            name: on_gpu[node] and node.operation.label not in ("Shape", DOWNLOAD)
+            for node in graph.nodes
+            for name in node.outputs
+        }
+        reads = [
+            (name, Crossing(node, slot, on_gpu[node] and reads_from_gpu(node, slot)))
+            for node in graph.nodes
+            for slot, name in enumerate(node.inputs)
+            if name and not (name in made and node.operation.label in ("Shape", "Size"))
+        ]
+        wanted = {name: True for name, _ in reads} | {n: False for n, r in reads if not r.is_to_gpu}
+        own = {name: wanted.get(name, False) for name in graph.constant_names if name in outer}
+        lies_on_gpu = ChainMap(made, own, *([outer, wanted] if is_branch else [wanted, outer]))
+        for node in graph.nodes:
+            around |= {a.value: (lies_on_gpu, on_gpu[node]) for a in node.operation.subgraphs}
+        crossings = [read for name, read in reads if lies_on_gpu[name] != read.is_to_gpu]
+        on_host = [at for at, name in enumerate(graph.outputs) if is_branch and not made.get(name)]
+        yield Placement(graph, place, types, on_gpu, crossings, on_host)
 
 
 def types_seen(model: Model) -> Iterator[tuple[Graph, str, dict[str, ValueType]]]:
@@ -127,18 +154,17 @@ class Hazard(NamedTuple):
 
 def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
     """Each place at which the model would fail or be wrong in this release of the provider."""
-    for graph, place, types in types_seen(model):
-        on_gpu = {
-            node: bool(gpu_releases(node.operation, signature_of(node, types)) & release)
-            for node in graph.nodes
-        }
+    for graph, place, types, on_gpu, crossings, host_outputs in placements(model, release):
         made = {name for node in graph.nodes for name in node.outputs}
-        for node, slot, is_to_gpu in crossings(graph, on_gpu):
+        for node, slot, is_to_gpu in crossings:
             here, there = ("GPU", "CPU") if is_to_gpu else ("CPU", "GPU")
             name = node.inputs[slot]
-            lies = f"lies on the {there}" if name in made else "another node reads on the CPU"
+            is_input = name not in made and not place
+            lies = "another node reads on the CPU" if is_input else f"lies on the {there}"
             cause = f"it reads {quote(name)} on the {here}, which {lies}, and no node copies it"
             yield Hazard(node_place(place, node), cause, not (is_to_gpu and name in made))
+        for name in (graph.outputs[at] for at in host_outputs):
+            yield Hazard(place, f"it returns {quote(name)} on the CPU to an If on the GPU", True)
         for node in filter(on_gpu.get, graph.nodes):
             if fault := fault_of(node, types):
                 yield Hazard(node_place(place, node), f"the kernel {fault}", True)
@@ -154,10 +180,20 @@ def guard_key(node: Node, types: dict[str, ValueType]) -> str:
     return (NHWC_DOMAIN + node.operation.identifier) * is_taken
 
 
+def schema_at_load(model: Model, operation: Operation) -> Schema | None:
+    """What the provider's change of layout makes of a node. Its versions lag behind ONNX's."""
+    label = "Conv" if operation.label == "com.microsoft.FusedConv" else operation.label
+    is_moved = f"{NHWC_DOMAIN}.{label}" in _kernels()
+    return find_schema(NHWC_DOMAIN, label, model.opsets.get("", 0)) if is_moved else None
+
+
 def _lack_at_load(model: OrtModel, node: Node, types: dict[str, ValueType]) -> str:
     if model.resolver.get(guard_key(node, types)) == {}:
         return "the file is made to fail here at load, since it would be wrong"
-    is_fused = node.operation.label == "com.microsoft.FusedConv"
-    if is_fused and not any(key.startswith(":Conv:") for key in model.resolver):
-        return "it becomes a Conv at load, and the file's kernel type resolver has none"
+    if (schema := schema_at_load(model, node.operation)) and not any(
+        f"{domain}:{schema.name}:{schema.since_version}" in model.resolver
+        for domain in ("", NHWC_DOMAIN)
+    ):
+        becomes = f"it becomes a {schema.name} of version {schema.since_version} at load"
+        return f"{becomes}, and the file's kernel type resolver has none"
     return ""

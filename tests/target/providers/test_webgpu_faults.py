@@ -1,0 +1,59 @@
+"""Faults of WebGPU: `validate` names each, and a file for the provider avoids it."""
+
+import numpy as np
+import pytest
+
+import ort_convert
+from ort_convert.running.session import Session
+from tests.support import RELEASE, floats, model
+
+FOR_WEBGPU = {"provider": "webgpu", "runtime_version": "1.32"}
+X = np.float32([-3.2, 1.2])
+
+
+def branching(before, branch):
+    text = f"""g (bool c, float[N] x) => (float[N] y) {{ p = {before}(x) y = If(c) <
+        then_branch = yes () => (float[N] f) {{ {branch} }},
+        else_branch = no () => (float[N] e) {{ e = Abs(x) }}> }}"""
+    return model(text), {"c": np.array(True), "x": X}
+
+
+def at_opset_22(node):
+    text = f"g (float[1, 2, 4, 4] x) => (float[1, 2, ?, ?] y) {{ y = {node} }}"
+    weights = {"k": floats(2, 2, 3, 3), "b": floats(2)}
+    return model(text, 22, 10, **weights), {"x": floats(1, 2, 4, 4)}
+
+
+CASES = {
+    "a branch reads from the GPU": (
+        branching,
+        ("Neg", "s = Round(p) f = Neg(s)"),
+        'reads "p" on the CPU, which lies on the GPU',
+    ),
+    "a branch returns on the CPU": (
+        branching,
+        ("Round", "f = Round(p)"),
+        'returns "f" on the CPU',
+    ),
+    "Conv": (at_opset_22, ["Conv(x, k)"], "Conv of version 11"),
+    "AveragePool": (at_opset_22, ["AveragePool<kernel_shape = [2, 2]>(x)"], "of version 19"),
+    "InstanceNorm": (at_opset_22, ["InstanceNormalization(x, b, b)"], "of version 6"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_validate_names_the_fault_and_our_file_avoids_it(name):
+    build, arguments, words = CASES[name]
+    source, _ = build(*arguments)
+    problems = ort_convert.validate(ort_convert.dumps(source, optimize=None), **FOR_WEBGPU).problems
+    assert any(words in problem.message for problem in problems)
+    assert ort_convert.validate(ort_convert.dumps(source, **FOR_WEBGPU), **FOR_WEBGPU).ok
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_our_file_is_right_on_the_provider(gpu, name):
+    build, arguments, _ = CASES[name]
+    source, feeds = build(*arguments)
+    data = ort_convert.dumps(source, provider="webgpu", runtime_version=RELEASE)
+    expected = Session(source.SerializeToString()).run(feeds)["y"]
+    np.testing.assert_allclose(gpu(data, **feeds)["y"], expected, atol=1e-5)
