@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from copy import deepcopy
@@ -25,12 +25,17 @@ import ort_convert
 from ort_convert.running.measures import dot_products
 from ort_convert.running.session import Session, installed_release
 from ort_convert.target.facts import PROVIDERS
+from ort_convert.target.operators.catalogue import newest_opset
+from ort_convert.target.operators.releases import NEWEST_RELEASE
+from scripts.check.sweep import at_opset
 from scripts.check.webgpu_models import Sample, samples
 from scripts.common.cases import Case, Outputs, computes_alike, operator_cases, outputs_of, run
 from scripts.common.vulkan import use_software_driver
 
 RIGHT, WRONG, FAILS, CRASHES, REFUSED = "right", "wrong", "fails", "crashes", "refused"
 NO_REFERENCE = "the source does not run on the CPU"
+NO_FORMAT = "the ORT format cannot hold the model"
+MISS = "MISS"
 BATCH, MOST_SECONDS = 300, 120  # A child runs so many models, and each for at most so long.
 MOST_APART = 2e-2  # A lossy file's results on the two devices differ by no more.
 Result = Outputs | str  # The text says why there are no outputs.
@@ -112,8 +117,20 @@ def sample_misses(device: Device, sample: Sample) -> list[str]:
     return [f"{name}, {miss}" for miss in misses]
 
 
-def with_constants(case: Case) -> list[Case]:
-    """The case, and again with only its first input fed, since many rewrites need constants."""
+def forms(case: Case) -> Iterator[tuple[Case, dict[str, Any]]]:
+    """The case as it is, with constants, and between other nodes; each with its options."""
+    newest = newest_opset("", NEWEST_RELEASE)
+    if [(each.domain, each.version > newest) for each in case.model.opset_import] == [("", True)]:
+        case = case._replace(model=at_opset(case.model, newest))
+    yield case, {}
+    if len((fixed := with_constants(case)).feeds) < len(case.feeds):
+        yield fixed, {}
+    if len(case.model.graph.node) == 1:
+        yield between_nodes(case), {"optimize": None}
+
+
+def with_constants(case: Case) -> Case:
+    """Only the first input is fed, since many rewrites need constants."""
     model, feeds = deepcopy(case.model), dict(case.feeds)
     for value in list(model.graph.input)[1:]:
         if isinstance(feeds.get(value.name), np.ndarray):
@@ -121,42 +138,55 @@ def with_constants(case: Case) -> list[Case]:
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
             model.graph.input.remove(value)
     model.ir_version = max(model.ir_version, 4)  # Before it, each initializer was an input too.
-    fixed = Case(f"{case.name} with constants", model, feeds)
-    return [case, fixed] if len(feeds) < len(case.feeds) else [case]
+    return Case(f"{case.name} with constants", model, feeds)
 
 
-def judge_case(device: Device, case: Case) -> tuple[str, bool]:
-    """What becomes of our file, and whether that is a miss."""
+def between_nodes(case: Case) -> Case:
+    """The runtime copies a graph's inputs and outputs by itself, which would hide a wrong place."""
+    model = deepcopy(case.model)
+    graph, node = model.graph, model.graph.node.pop()
+    tensors = {v.name for v in (*graph.input, *graph.output) if v.type.HasField("tensor_type")}
+    inner = {name: f"{name}/inner" for name in sorted(tensors)}
+    copy = partial(onnx.helper.make_node, "Identity")
+    before = [copy([name], [inner[name]]) for name in inner if name in node.input]
+    after = [copy([inner[name]], [name]) for name in inner if name in node.output]
+    for names in node.input, node.output:
+        names[:] = [inner.get(name, name) for name in names]
+    graph.node.extend([*before, node, *after])
+    return Case(f"{case.name} between nodes", model, case.feeds)
+
+
+def judge_case(device: Device, case: Case, options: dict[str, Any]) -> tuple[str, str]:
+    """What becomes of our file, and the cause if it fails."""
     source = case.model.SerializeToString()
     if (expected := run(source, case.feeds)) is None:
-        return NO_REFERENCE, False
+        return NO_REFERENCE, ""
     is_right = partial(computes_alike, case, expected)
     try:
-        data = ort_convert.dumps(source, supplement=False, **for_provider())
+        data = ort_convert.dumps(source, supplement=False, **options, **for_provider())
     except ort_convert.ConvertError as error:
+        if "the ORT format has no" in str(error):
+            return NO_FORMAT, ""
         said = f"{REFUSED}: {error}"
     else:
         if (alone := verdict(run(data, case.feeds), is_right)) != RIGHT:
-            return f"{alone} on the CPU alone", True
+            return f"{MISS}: {alone} on the CPU alone", ""
         if (said := verdict(device.run(data, case.feeds), is_right)) == RIGHT:
-            return RIGHT, False
+            return RIGHT, ""
+    ours, _, cause = said.partition(":")
     theirs = verdict(device.run(source, case.feeds), is_right).partition(":")[0]
-    kind, colon, cause = said.partition(":")
-    return (
-        f"{kind} (the .onnx file {'is ' * (theirs in (RIGHT, WRONG))}{theirs}){colon}{cause}",
-        theirs == RIGHT,
-    )
+    is_miss = theirs == RIGHT or ours in (WRONG, CRASHES)
+    return f"{f'{MISS}: ' * is_miss}{ours}; the .onnx file: {theirs}", cause
 
 
-def sweep(device: Device, match: str) -> list[str]:
+def sweep(device: Device, cases: Iterable[tuple[Case, dict[str, Any]]]) -> list[str]:
     tally, misses = Counter[str](), []
-    for original in operator_cases():
-        for case in with_constants(original) if re.search(match, original.name) else ():
-            said, is_miss = judge_case(device, case)
-            tally[said.partition(":")[0]] += 1
-            misses += [case.name] * is_miss
-            if said not in (RIGHT, NO_REFERENCE):
-                print(f"{case.name}: {said}", flush=True)
+    for case, options in cases:
+        said, cause = judge_case(device, case, options)
+        tally[said] += 1
+        misses += [case.name] * said.startswith(MISS)
+        if said not in (RIGHT, NO_REFERENCE, NO_FORMAT):
+            print(f"{case.name}: {said}.{cause}", flush=True)
     print(*(f"{count:6,} {said}" for said, count in tally.most_common()), sep="\n")
     return misses + ["no case is right"] * (not tally[RIGHT])
 
@@ -168,14 +198,15 @@ def main() -> int:
         nargs="?",
         const="",
         metavar="REGEX",
-        help="sweep onnx's operator cases instead: each must be right where its .onnx file is",
+        help="sweep onnx's operator cases instead: none may be wrong, or fail unless its .onnx does",
     )
     arguments, device = parser.parse_args(), Device()
     if arguments.cases is None:
         misses = [miss for sample in samples() for miss in sample_misses(device, sample)]
     else:
-        misses = sweep(device, arguments.cases)
-    print(*(f"MISS {miss}" for miss in misses), f"misses: {len(misses)}", sep="\n")
+        cases = (case for case in operator_cases() if re.search(arguments.cases, case.name))
+        misses = sweep(device, (form for case in cases for form in forms(case)))
+    print(*(f"{MISS} {miss}" for miss in misses), f"misses: {len(misses)}", sep="\n")
     return int(bool(misses))
 
 
