@@ -158,8 +158,8 @@ def between_nodes(case: Case) -> Case:
 
 def judge_case(device: Device, case: Case, options: dict[str, Any]) -> tuple[str, str]:
     """What becomes of our file, and the cause if it fails."""
-    source = case.model.SerializeToString()
-    if (expected := run(source, case.feeds)) is None:
+    source = case.model.SerializeToString()  # A BatchNormalization that trains changes its feeds.
+    if (expected := run(source, deepcopy(case.feeds))) is None:
         return NO_REFERENCE, ""
     is_right = partial(computes_alike, case, expected)
     try:
@@ -169,7 +169,7 @@ def judge_case(device: Device, case: Case, options: dict[str, Any]) -> tuple[str
             return NO_FORMAT, ""
         said = f"{REFUSED}: {error}"
     else:
-        if (alone := verdict(run(data, case.feeds), is_right)) != RIGHT:
+        if (alone := verdict(run(data, deepcopy(case.feeds)), is_right)) != RIGHT:
             return f"{MISS}: {alone} on the CPU alone", ""
         if (said := verdict(device.run(data, case.feeds), is_right)) == RIGHT:
             return RIGHT, ""
@@ -198,7 +198,7 @@ def main() -> int:
         nargs="?",
         const="",
         metavar="REGEX",
-        help="sweep onnx's operator cases instead: none may be wrong, or fail unless its .onnx does",
+        help="sweep onnx's operator cases: none may be wrong, or fail unless its .onnx does",
     )
     arguments, device = parser.parse_args(), Device()
     if arguments.cases is None:

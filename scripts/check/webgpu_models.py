@@ -21,6 +21,8 @@ RESIDUALS = """(float[N, 32, 8, 8] x) => (float[N, 10] y) {
 # A file with a FusedConv and no Conv lacks the kernel types that the provider asks for.
 FUSED_ONLY = """(float[N, 32, 8, 8] x) => (float[N, 32, 6, 6] y) {
     c = Conv(x, k, shift) y = Relu(c) }"""
+LABELS = """(float[N, 32, 8, 8] x) => (int64[N, 1, 6, 6] y, bool[N, 32, 6, 6] z) {
+    c = Conv(x, k) y = ArgMax<axis = 1>(c) z = Greater(c, one) }"""
 ATTENTION = """(int64[N, T] ids, int64[N, T] mask) => (float[N, T, 128] y) {
     x = Gather(table, ids)
     q0 = MatMul(x, wq) q1 = Reshape(q0, heads) q = Transpose<perm = [0, 2, 1, 3]>(q1)
@@ -66,7 +68,7 @@ class Sample(NamedTuple):
 def samples() -> list[Sample]:
     floats = {"residuals": RESIDUALS, "attention": ATTENTION}
     others = {"a fused Conv alone": FUSED_ONLY, "nodes on the CPU": ON_THE_CPU, "sizes": SIZES}
-    others |= {"If": BRANCHES, "Loop": LOOP}
+    others |= {"labels of pixels": LABELS, "If": BRANCHES, "Loop": LOOP}
     found = [Sample(_case(name, text)) for name, text in (floats | others).items()]
     found.append(Sample(_case("residuals at opset 22", RESIDUALS, opset=22)))
     for name, text in floats.items():

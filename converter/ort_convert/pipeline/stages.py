@@ -19,7 +19,12 @@ def drafted(
 ) -> Draft:
     if options.constant_weights and source.ir_version >= FIRST_IR_WITH_FREE_INITIALIZERS:
         fix_weights(source.graph)
-    return resolve(source, target, report, options.sizing)
+    draft = resolve(source, target, report, options.sizing)
+    if target.is_gpu:
+        from ort_convert.passes.lowering.devices import lower_opset
+
+        return lower_opset(draft)
+    return draft
 
 
 def lower_draft(

@@ -5,7 +5,7 @@ import pytest
 
 import ort_convert
 from ort_convert.running.session import Session
-from tests.support import RELEASE, floats, model
+from tests.support import RELEASE, floats, model, needs_opset
 
 FOR_WEBGPU = {"provider": "webgpu", "runtime_version": "1.32"}
 X = np.float32([-3.2, 1.2])
@@ -24,7 +24,26 @@ def at_opset_22(node):
     return model(text, 22, 10, **weights), {"x": floats(1, 2, 4, 4)}
 
 
+def behind_conv(nodes, opset=17):
+    text = f"""g (float[1, 2, 4, 4] x, int64[4] counts) => (float[?, ?, ?, ?] y) {{
+        c = Conv(x, k) {nodes} }}"""
+    feeds = {"x": floats(1, 2, 4, 4), "counts": np.array([1, 1, 2, 1])}
+    needs_opset(opset)
+    return model(text, opset, 10, k=floats(2, 2, 1, 1), step=np.float32(0.1)), feeds
+
+
+STRANDED = "may put a Transpose here on the wrong device"
 CASES = {
+    "ArgMax": (behind_conv, ["a = ArgMax<axis = 1>(c) y = Cast<to = 1>(a)"], STRANDED),
+    "a mask": (behind_conv, ["a = Greater(c, step) b = Xor(a, a) y = Cast<to = 1>(b)"], STRANDED),
+    "Where": (behind_conv, ["a = Greater(x, step) y = Where(a, c, x)"], STRANDED),
+    "Tile": (behind_conv, ["y = Tile(c, counts)"], STRANDED),
+    "DequantizeLinear": (
+        behind_conv,
+        ["q = QuantizeLinear(x, step) d = DequantizeLinear(q, step) e = Conv(d, k) y = Add(c, e)"],
+        STRANDED,
+    ),
+    "opset 25": (behind_conv, ["y = Identity(c)", 25], "up to opset 24"),
     "a branch reads from the GPU": (
         branching,
         ("Neg", "s = Round(p) f = Neg(s)"),

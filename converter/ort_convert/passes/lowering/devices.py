@@ -1,18 +1,19 @@
 """Make a file right on WebGPU, with copies between the devices; or make WebGPU refuse it."""
 
 from ort_convert.errors import Reporter, UnsupportedModelError
-from ort_convert.graph.elements import FLOAT
+from ort_convert.graph.elements import FLOAT, INT64
 from ort_convert.graph.model import Graph, Node, Operation, OrtModel, Tensor
-from ort_convert.graph.walk import all_operations, node_place
+from ort_convert.graph.walk import all_graphs, all_operations, node_place
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.target.checks.wiring import NHWC_DOMAIN
-from ort_convert.target.operators.signatures import resolver_entry, signature_of
+from ort_convert.target.checks.wiring import NHWC_DOMAIN, elements_in
+from ort_convert.target.operators.signatures import as_stored, resolver_entry, signature_of
 from ort_convert.target.providers import webgpu
 from ort_convert.target.providers.webgpu import DOWNLOAD, KNOWN_RELEASES, UPLOAD
 from ort_convert.target.target import Target
 
 GUARD = "ort_convert/not_for_webgpu"
+TWO_BITS = {25, 26}  # The element types UINT2 and INT2.
 FIRST_WITH_LAYOUT_PASS = 7  # The provider takes nothing of a model with an older opset.
 
 
@@ -25,6 +26,8 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> None:
             )
         )
     for placement in list(webgpu.placements(draft.model, target.release)):
+        if draft.schema("Expand"):
+            _stop_transposes(draft, placement, target)
         _upload_outputs(draft, placement)
     root, doubts = Editor(draft), []
     editors = {editor.graph: editor for editor in root.walk()}
@@ -51,6 +54,38 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> None:
             f"{target.release.oldest}: a later one may take them, and then fail. Convert again "
             "with --runtime-version when you upgrade."
         )
+
+
+def lower_opset(draft: Draft) -> Draft:
+    """Opset 25 only adds types of two bits, and costs the provider its Transpose and Shape."""
+    model, last = draft.model, webgpu.LAST_WITH_TRANSPOSE
+    nodes = (node for graph in all_graphs(model.graph) for node in graph.nodes)
+    newer = [n for n in nodes if not n.operation.domain and n.operation.since_version > last]
+    is_needed = any(
+        n.operation.since_version > last + 1 or n.operation.label == "Attention" for n in newer
+    )
+    if model.opsets.get("", 0) <= last or is_needed or TWO_BITS & elements_in(model):
+        return draft
+    model.opsets[""] = last
+    for node in newer:
+        schema = draft.schema(node.operation.op_type)
+        assert schema
+        node.operation = as_stored(node.operation, schema)
+    return draft.copy()  # A copy forgets the operations that were completed for the old opset.
+
+
+def _stop_transposes(draft: Draft, placement: webgpu.Placement, target: Target) -> None:
+    """The runtime pushes no Transpose through an Expand, which here changes nothing."""
+    graph, stopped = placement.graph, dict[str, str]()
+    for node, slot in webgpu.stranded_transposes(draft.model, placement, target.release):
+        if (name := node.inputs[slot]) not in stopped:
+            stopped[name] = copy = draft.fresh_name(f"{name}/copy")
+            sizes = Tensor(draft.fresh_name(f"{name}/sizes"), INT64, (0,), b"")
+            expand = Node(draft.complete(Operation("Expand")), [name, sizes.name], [copy])
+            graph.nodes.insert(graph.nodes.index(node), expand)
+            graph.initializers.append(sizes)
+            graph.types |= {copy: graph.types[name], sizes.name: sizes.type}
+        node.inputs = [*node.inputs[:slot], stopped[name], *node.inputs[slot + 1 :]]
 
 
 def _upload_outputs(draft: Draft, placement: webgpu.Placement) -> None:

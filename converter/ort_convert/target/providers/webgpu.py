@@ -27,9 +27,11 @@ from ort_convert.target.operators.signatures import (
 )
 from ort_convert.target.providers.conditions import OfferedNode, ProviderConditions, need
 from ort_convert.target.providers.webgpu_faults import fault_of
+from ort_convert.target.providers.webgpu_layout import stranding_reads
 
 KNOWN_RELEASES = releases_from("1.30")
 UPLOAD, DOWNLOAD = "MemcpyFromHost", "MemcpyToHost"
+LAST_WITH_TRANSPOSE = 24  # In a later opset, the provider leaves each Transpose to the CPU.
 OPEN_ENDED = 2**31 - 1
 # From this input on, a kernel of the GPU reads from the CPU's memory.
 FIRST_HOST_INPUT = by_label(
@@ -138,6 +140,21 @@ def placements(model: Model, release: Releases) -> Iterator[Placement]:
         yield Placement(graph, place, types, on_gpu, crossings, on_host)
 
 
+def stranded_transposes(
+    model: Model, placement: Placement, release: Releases
+) -> list[tuple[Node, int]]:
+    """The inputs at which the change of layout would leave a Transpose on the wrong device."""
+    graph, _, types, on_gpu, *_ = placement
+    transpose = Operation("Transpose", (), "", LAST_WITH_TRANSPOSE)
+
+    def is_transposed_on_gpu(name: str) -> bool:
+        signature = signature_of(Node(transpose, [name], [name]), types)
+        return bool(gpu_releases(transpose, signature) & release)
+
+    moved = {n for n in graph.nodes if on_gpu[n] and schema_at_load(model, n.operation)}
+    return list(stranding_reads(graph, on_gpu, moved, is_transposed_on_gpu))
+
+
 def types_seen(model: Model) -> Iterator[tuple[Graph, str, dict[str, ValueType]]]:
     """Each graph with its place, and the types of its own values and of those around it."""
     types: dict[str, ValueType] = {}
@@ -154,7 +171,8 @@ class Hazard(NamedTuple):
 
 def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
     """Each place at which the model would fail or be wrong in this release of the provider."""
-    for graph, place, types, on_gpu, crossings, host_outputs in placements(model, release):
+    for placement in placements(model, release):
+        graph, place, types, on_gpu, crossings, host_outputs = placement
         made = {name for node in graph.nodes for name in node.outputs}
         for node, slot, is_to_gpu in crossings:
             here, there = ("GPU", "CPU") if is_to_gpu else ("CPU", "GPU")
@@ -163,11 +181,19 @@ def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
             lies = "another node reads on the CPU" if is_input else f"lies on the {there}"
             cause = f"it reads {quote(name)} on the {here}, which {lies}, and no node copies it"
             yield Hazard(node_place(place, node), cause, not (is_to_gpu and name in made))
+        for node, _ in stranded_transposes(model, placement, release):
+            cause = "the change of layout at load may put a Transpose here on the wrong device"
+            yield Hazard(node_place(place, node), cause, True)
         for name in (graph.outputs[at] for at in host_outputs):
             yield Hazard(place, f"it returns {quote(name)} on the CPU to an If on the GPU", True)
         for node in filter(on_gpu.get, graph.nodes):
             if fault := fault_of(node, types):
                 yield Hazard(node_place(place, node), f"the kernel {fault}", True)
+            if model.opsets.get("", 0) > LAST_WITH_TRANSPOSE and schema_at_load(
+                model, node.operation
+            ):
+                cause = f"it needs a Transpose, which the GPU has up to opset {LAST_WITH_TRANSPOSE}"
+                yield Hazard(node_place(place, node), cause, False)
             if isinstance(model, OrtModel) and (lack := _lack_at_load(model, node, types)):
                 yield Hazard(node_place(place, node), lack, False)
 
