@@ -32,7 +32,8 @@ def test_operators_and_bytes_before_and_after():
 )
 def test_the_flag_that_is_named_helps(nodes, inputs, remedy, options):
     assert remedy in [left.remedy for left in explained(nodes, inputs).left]
-    assert sum(explained(nodes, inputs, **options).operators_after.values()) == 1
+    after = explained(nodes, inputs, **options).operators_after
+    assert len(after.keys() - {"BatchNormalization"}) == 1  # That one guards against WebGPU.
 
 
 def test_a_second_reader_is_named():

@@ -38,15 +38,14 @@ def finish(draft: Draft, target: Target, report: Reporter, is_guarded: bool = Fa
     if not (target.is_gpu or is_guarded):
         return check_and_wire(draft.model, target, draft.warnings, report)
     from ort_convert.passes.lowering import devices
-    from ort_convert.target.providers.webgpu import KNOWN_RELEASES
 
     if target.is_gpu:
-        devices.add_copies(draft, target, report)
-    key = "" if target.is_gpu else devices.guard(draft, target)
-    lowered = check_and_wire(draft.model, target, draft.warnings, report)
-    if target.is_gpu:
+        agreeing = devices.add_copies(draft, target, report)
+        lowered = check_and_wire(draft.model, target, draft.warnings, report)
         devices.complete_resolver(lowered.model)
-        return lowered._replace(releases=lowered.releases & KNOWN_RELEASES)
+        return lowered._replace(releases=lowered.releases & agreeing)
+    key = devices.guard(draft, target)
+    lowered = check_and_wire(draft.model, target, draft.warnings, report)
     lowered.model.resolver |= {key: {}} if key else {}
     return lowered
 

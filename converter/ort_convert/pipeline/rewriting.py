@@ -142,7 +142,7 @@ def _converted(
     heeds_build: bool = True,
     is_cast: bool = False,
 ) -> tuple[Lowered, list[ConvertError]]:
-    rounded = {node.outputs[0] for node in rounded_products(draft, target)}
+    rounded = {node.outputs[0] for node in rounded_products(draft, target) if not target.is_gpu}
     keeps_float16 = target.provider_keeps_float16 and not is_cast
     if not (keeps_float16 or is_cast):
         widen(draft, target)

@@ -62,6 +62,7 @@ class Provider(NamedTuple):
     reads_qdq: bool = False  # Whether it runs a layer between Q and DQ nodes in integers.
     # A GPU has kernels of its own, fused ones too. The file must copy values to it and back.
     is_gpu: bool = False
+    oldest_release: str = "1.15"  # We know what it takes from this release on.
     # Only a provider that runs float16 nodes without casts has this warning about the CPU.
     float16_warning: str = ""
     plugin: str = ""  # The Python module that adds the provider to the runtime, for `verify`.
@@ -86,6 +87,12 @@ PROVIDERS = {
             needs_unsigned_activations=True,
             reads_qdq=True,
         ),
-        Provider("webgpu", "webgpu:conditions", is_gpu=True, plugin="onnxruntime_ep_webgpu"),
+        Provider(
+            "webgpu",
+            "webgpu:conditions",
+            is_gpu=True,
+            oldest_release="1.30",
+            plugin="onnxruntime_ep_webgpu",
+        ),
     )
 }

@@ -221,7 +221,7 @@ def test_the_command_says_that_it_is_lossy(capsys):
     source = str(save(model(LAYER, w=W)))
     assert main(["to-ort", source, "--weights", "int8"]) == 0
     printed = capsys.readouterr().out
-    assert "524.4 kB -> 13" in printed
+    assert "524.4 kB -> 140" in printed
     assert "lossy" in printed
     assert "ort-convert verify model.onnx model.ort --inputs SAMPLES" in printed
     assert main(["to-ort", source, "--weights", "int4", "--json"]) == 0

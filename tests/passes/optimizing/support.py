@@ -11,7 +11,7 @@ from ort_convert.graph.streams.source import Source
 from ort_convert.graph.walk import all_graphs
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.stages import lower
-from tests.support import NEWEST, run, runnable, tables
+from tests.support import NEWEST, op_types, run, runnable, tables
 
 
 class Optimized(NamedTuple):
@@ -35,7 +35,7 @@ def optimized(proto, /, *feeds, level="cpu", tolerance=1e-5, **options):
     source = read_onnx(Source.of_bytes(proto.SerializeToString()))[0]
     fired = dict(lower(source, settings.target(), settings).optimizations)
     graphs = all_graphs(tables(data).graph)
-    return Optimized(fired, Counter(n.operation.op_type for g in graphs for n in g.nodes), data)
+    return Optimized(fired, Counter(x for g in graphs for x in op_types(g)), data)
 
 
 def assert_close(actual, expected, tolerance):

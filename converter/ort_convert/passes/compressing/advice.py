@@ -19,7 +19,10 @@ NOTABLE_SHARE = 0.3  # Of the stored bytes.
 
 def on_speed(root: Editor, recipe: WeightRecipe, form: str, policy: Policy) -> Iterator[str]:
     groups = [choice.uses for choice in recipe.choices]
-    if form == "int4" and policy.target.platform.may_lack_four_bit_kernels:
+    if policy.target.is_gpu:
+        if form == "float16":
+            yield "so that the CPU can run the file too, each run widens the weights; int8 does not"
+    elif form == "int4" and policy.target.platform.may_lack_four_bit_kernels:
         yield "on the web, four-bit weights run several times slower than float; use int8 there"
     elif form == "float16" and _reads_weights_once(root, groups):
         yield (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -17,9 +18,10 @@ from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.optimizing.quantized.blocks import (
     FLOAT_PRODUCTS,
     INT8_PRODUCTS,
+    block_gather,
     block_product,
 )
-from ort_convert.passes.optimizing.quantized.packing import Packed, paired
+from ort_convert.passes.optimizing.quantized.packing import Packed, packed_rows, paired, per_block
 from ort_convert.passes.optimizing.rule import RULES, Rewriter, Setback
 from ort_convert.passes.optimizing.sharing import share_names
 from ort_convert.passes.optimizing.weights import derived, tiles, transposed
@@ -93,7 +95,6 @@ def _writer(choice: Choice) -> Writer:
     assert rounded
     codes, scales, zeros = rounded.codes, rounded.scales, rounded.zeros
     strips = _strips(first.in_float) if form is Form.STRIPS else []
-    pairs = zeros and _paired(zeros)
     if scales and not zeros:
         if (
             first.is_by_column and not choice.is_fitted
@@ -102,7 +103,14 @@ def _writer(choice: Choice) -> Writer:
         elif form is Form.MULTIPLIED_BYTES:
             codes = transposed(codes, (1, 0))
 
+    in_blocks = cache(lambda: _in_blocks(rounded, first.row_length))
+
     def write(g: Rewriter, use: WeightUse) -> tuple[str, bool]:
+        is_packed = g.target.is_gpu and scales
+        if use.role is Role.TABLE and is_packed:
+            rows = block_gather(g, in_blocks(), use.layout[1], use.node.inputs[1])
+            g.require(use.row_length % in_blocks().block == 0, "its rows do not fill their blocks")
+            return g.cast(rows, g.element(use.node.outputs[0])), True
         if use.role is Role.TABLE:
             is_turned = use.is_turned or form is Form.MULTIPLIED_BYTES
             return _looked_up(g, use, rounded, codes if is_turned else None), True
@@ -115,10 +123,9 @@ def _writer(choice: Choice) -> Writer:
             return g.cast(whole, element), False
         x = g.cast(use.node.inputs[0], FLOAT)
         x = g.Mul(x, g.tensor(choice.evening)) if choice.evening else x
-        if scales and pairs:
-            packed = Packed(codes, scales, pairs, 4, 2 * codes.dims[2])
-            accuracy = INT8_PRODUCTS if choice.rounds_input else FLOAT_PRODUCTS
-            y = block_product(g, x, packed, (codes.dims[0], use.row_length), accuracy)
+        if zeros or is_packed:
+            accuracy = INT8_PRODUCTS if choice.rounds_input and not is_packed else FLOAT_PRODUCTS
+            y = block_product(g, x, in_blocks(), (use.layout[1], use.row_length), accuracy)
         elif scales and choice.rounds_input:
             y = _times_rounded(g, x, codes, scales)
         else:
@@ -144,6 +151,18 @@ def _strips(matrix: Tensor) -> list[Tensor]:
         return derived(FLOAT16, (depth, min(width, columns - start)), [matrix], produce)
 
     return list(map(strip, range(0, columns, width)))
+
+
+def _in_blocks(rounded: Rounded, length: int) -> Packed:
+    """As the runtime's kernels read it. A row of bytes has its scale in each block."""
+    codes, _, scales, zeros = rounded
+    assert scales
+    if zeros:
+        return Packed(codes, scales, _paired(zeros), 4, 2 * codes.dims[2])
+    block = next((size for size in (128, 64, 32) if length % size == 0), 16)
+    count, blocks = codes.dims[0], -(-length // block)
+    each = per_block(scales._replace(dims=(count, 1)), count, blocks, blocks)
+    return Packed(packed_rows(codes, 8, -length % block), each, None, 8, block)
 
 
 def _paired(zeros: Tensor) -> Tensor:
@@ -265,6 +284,8 @@ def _tidy(root: Editor, context: Context) -> None:
         for node in graph.nodes():
             if node.operation.label in RANGING and node in graph:
                 RULES["share_equal_nodes"].apply(Rewriter(graph, node, context), node)
+            if node.operation.label == "Add" and node in graph and context.policy.target.is_gpu:
+                RULES["fuse_bias_into_block_matmul"].apply(Rewriter(graph, node, context), node)
     for graph in reversed(graphs):
         graph.drop_dead(n.outputs[0] for n in graph.nodes() if n.operation.label == "Cast")
         graph.drop_unused_constants()

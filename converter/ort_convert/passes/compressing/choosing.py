@@ -88,7 +88,9 @@ class _Chooser:
         reasons = {self.request.form: reason} if reason else {}
         is_half = uses[0].tensor.element == FLOAT16 and not any(use.is_turned for use in uses)
         products = [use for use in uses if use.role is Role.PRODUCT]
-        is_bounded = all(self.bounded.has(use.graph, use.node.inputs[0]) for use in products)
+        is_bounded = not self.policy.target.is_gpu and all(
+            self.bounded.has(use.graph, use.node.inputs[0]) for use in products
+        )
         choice = Choice(uses)
         for form in self._forms(smallest):
             if is_half and form.type_name == "float16":
@@ -139,6 +141,11 @@ class _Chooser:
         form, uses = choice.form, choice.uses
         first, roles = uses[0], {use.role for use in uses}
         count = first.tensor.element_count
+        is_read_in_place = form in (Form.NIBBLES, Form.MULTIPLIED_BYTES) or roles == {Role.TABLE}
+        # No kernel of both devices reads float16, so a user who asks for it gets that copy.
+        is_asked = form is Form.HALVES and self.request.form == "float16" and Role.PRODUCT in roles
+        if self.policy.target.is_gpu and not (is_read_in_place or is_asked):
+            return "a GPU would copy it in each run"
         if form is Form.HALVES:
             return ""
         if form is Form.STRIPS:

@@ -67,7 +67,8 @@ def legalize(draft: Draft, target: Target, is_widened: bool = False) -> None:
     if target.repacks:
         _refuse_four_bits(draft)
     passes: list[Callable[[Editor], None]] = []
-    if any(operation.label in DEQUANTIZE for operation in all_operations(draft.model.graph)):
+    operations = () if target.is_gpu else all_operations(draft.model.graph)
+    if any(operation.label in DEQUANTIZE for operation in operations):
         passes.append(unshare_dequantize_nodes)
     if not is_widened and needs_casts(draft, target):
         passes.append(partial(insert_float16_casts, spared=_left_in_float16(draft, target)))

@@ -1,12 +1,14 @@
 """Make a file right on WebGPU, with copies between the devices; or make WebGPU refuse it."""
 
 from ort_convert.errors import Reporter, UnsupportedModelError
+from ort_convert.formats.onnx.numbers import pack_floats
 from ort_convert.graph.elements import FLOAT, INT64
 from ort_convert.graph.model import Graph, Node, Operation, OrtModel, Tensor
 from ort_convert.graph.walk import all_graphs, all_operations, node_place
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.target.checks.wiring import NHWC_DOMAIN, elements_in
+from ort_convert.target.checks.wiring import NHWC_DOMAIN, RUNTIME_DOMAIN, elements_in
+from ort_convert.target.operators.releases import Releases
 from ort_convert.target.operators.signatures import as_stored, resolver_entry, signature_of
 from ort_convert.target.providers import webgpu
 from ort_convert.target.providers.webgpu import DOWNLOAD, KNOWN_RELEASES, UPLOAD
@@ -17,7 +19,8 @@ TWO_BITS = {25, 26}  # The element types UINT2 and INT2.
 FIRST_WITH_LAYOUT_PASS = 7  # The provider takes nothing of a model with an older opset.
 
 
-def add_copies(draft: Draft, target: Target, report: Reporter) -> None:
+def add_copies(draft: Draft, target: Target, report: Reporter) -> Releases:
+    """Return the releases in which WebGPU takes the same nodes as in the target."""
     if not target.release & KNOWN_RELEASES:
         report(
             UnsupportedModelError(
@@ -25,35 +28,39 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> None:
                 "file must agree with them. Target that release or a later one."
             )
         )
+    for node in (n for graph in all_graphs(draft.model.graph) for n in webgpu.requantized(graph)):
+        # Only the CPU has the runtime's own operator.
+        axis = [a for a in node.operation.attributes if a.name == "axis"]
+        node.operation = draft.complete(Operation(node.operation.op_type, axis, RUNTIME_DOMAIN))
     for placement in list(webgpu.placements(draft.model, target.release)):
         if draft.schema("Expand"):
             _stop_transposes(draft, placement, target)
         _upload_outputs(draft, placement)
-    root, doubts = Editor(draft), []
+    root, agreeing, uses_cpu = Editor(draft), KNOWN_RELEASES, False
     editors = {editor.graph: editor for editor in root.walk()}
-    for graph, place, types, _, crossings, _ in webgpu.placements(draft.model, target.release):
-        found = {n: webgpu.gpu_releases(n.operation, signature_of(n, types)) for n in graph.nodes}
-        doubts += [(place, n, r) for n, r in found.items() if r not in (0, KNOWN_RELEASES)]
+    for graph, place, types, on_gpu, crossings, _ in webgpu.placements(draft.model, target.release):
+        for node in graph.nodes:
+            releases = webgpu.gpu_releases(node.operation, signature_of(node, types))
+            if 0 != releases != KNOWN_RELEASES == agreeing and not target.is_named:
+                cause = (
+                    f"WebGPU takes this {node.operation.op_type} only from release "
+                    f"{releases.oldest} on, so the copies between the devices depend on the "
+                    "release. Name your app's with --runtime-version."
+                )
+                report(UnsupportedModelError(cause, node_place(place, node)))
+            agreeing = agreeing & releases if on_gpu[node] else agreeing - releases
+        uses_cpu |= not all(on_gpu.values())
         _copy(editors[graph], crossings)
     root.finish()
-    for place, node, releases in doubts[:1] if not target.is_named else ():
-        report(
-            UnsupportedModelError(
-                f"WebGPU takes this {node.operation.op_type} from release {releases.oldest} on, so "
-                "the copies between the devices depend on the release. Name your app's with "
-                "--runtime-version.",
-                node_place(place, node),
-            )
-        )
     for hazard in webgpu.hazards(draft.model, target.release):
         remedy = "Export the model without it, or leave out --provider to run on the CPU."
         report(UnsupportedModelError(f"on WebGPU, {hazard.cause}. {remedy}", hazard.place))
-    if any(operation.label in (UPLOAD, DOWNLOAD) for operation in all_operations(root.graph)):
+    if uses_cpu:
         draft.warnings.append(
-            f"Some nodes run on the CPU, so the file is for WebGPU of release "
-            f"{target.release.oldest}: a later one may take them, and then fail. Convert again "
-            "with --runtime-version when you upgrade."
+            f"Some nodes run on the CPU. A release of WebGPU after {agreeing.newest} may take "
+            "them, and then fail, so convert again when you upgrade."
         )
+    return agreeing
 
 
 def lower_opset(draft: Draft) -> Draft:
@@ -134,7 +141,10 @@ def guard(draft: Draft, target: Target) -> str:
         for key in filter(None, (webgpu.guard_key(node, types) for node in graph.nodes)):
             return key
     names = [draft.fresh_name(GUARD) for _ in range(3)]
-    x, one = (Tensor(names[n], FLOAT, (1,) * (2 - n), b"\0\0\x80?") for n in (0, 1))
+    # No provider but WebGPU takes so many axes.
+    x, one = (
+        Tensor(names[n], FLOAT, (1,) * rank, pack_floats([1])) for n, rank in enumerate((6, 1))
+    )
     operation = draft.complete(Operation("BatchNormalization"))
     node = Node(operation, [x.name, *[one.name] * 4], names[2:], GUARD, len(model.graph.nodes))
     types = {x.name: x.type, one.name: one.type, names[2]: x.type}

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from ort_convert.graph.elements import INT64
 from ort_convert.graph.model import Graph, Node
+from ort_convert.graph.value_types import shape_of
 from ort_convert.graph.walk import names_read
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import Emitter
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.target.facts import Provider
 from ort_convert.target.operators.multiply_adds import RULES as COUNTED
+from ort_convert.target.operators.typed_node import element_of
 from ort_convert.target.target import Build, Target
 
 MOST_FOLLOWED = 256  # The search for the nodes that a rewrite removes stops at so many.
@@ -30,6 +33,12 @@ def provider_backend(provider: Provider, target: Target) -> Backend:
     conditions = conditions_of(provider, target.release)
 
     def takes(g: Emitter, nodes: Sequence[Node]) -> Collection[Node]:
+        if provider.is_gpu:  # The CPU's sums on sizes cost a GPU no wait.
+            sizes = [n for n in nodes if _is_sizing(g, n)]
+            return [*sizes, *taken(g, [node for node in nodes if node not in sizes])]
+        return taken(g, nodes)
+
+    def taken(g: Emitter, nodes: Sequence[Node]) -> Collection[Node]:
         listed = [node for node in nodes if node.operation.label in conditions.operators]
         if (g.graph.outer and not conditions.enters_subgraphs) or not listed:
             return ()
@@ -38,6 +47,11 @@ def provider_backend(provider: Provider, target: Target) -> Backend:
 
     cause = Cause.PROVIDER if target.provider else Cause.LEVEL
     return Backend(provider.name, takes, cause, bool(target.provider) and not provider.is_gpu)
+
+
+def _is_sizing(g: Emitter, node: Node) -> bool:
+    types = map(g.type_of, filter(None, (*node.inputs, *node.outputs)))
+    return all(element_of(x) == INT64 and len(shape_of(x) or ()) < 2 for x in types)
 
 
 def build_backend(build: Build) -> Backend:

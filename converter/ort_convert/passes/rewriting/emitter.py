@@ -259,6 +259,11 @@ class Emitter(StandardOperators):
             return self.Slice(x, starts=[start], ends=[end], axes=[axis])
         return self.Slice(x, self.ints(start), self.ints(end), self.ints(axis))
 
+    def split(self, x: str, axis: int, sizes: Sequence[int]) -> list[str]:
+        if self.opset < 13:
+            return self.emit("Split", [x], {"axis": axis, "split": list(sizes)}, len(sizes))
+        return self.emit("Split", [x, self.ints(*sizes)], {"axis": axis}, len(sizes))
+
     def clip(self, x: str, low: float, high: float) -> str:
         if self.opset < 11:
             return self.Clip(x, min=float(min(low, high)), max=float(high))

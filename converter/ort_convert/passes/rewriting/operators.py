@@ -78,17 +78,20 @@ class StandardOperators(Operators):
     Softmax: Emit
     Softplus: Emit
     Sqrt: Emit
+    Squeeze: Emit
     Sub: Emit
     Tanh: Emit
     ThresholdedRelu: Emit
     Tile: Emit
     Transpose: Emit
+    Trilu: Emit
     Where: Emit
 
 
 class RuntimeOperators(Operators):
     domain = "com.microsoft"
 
+    BiasGelu: Emit
     DynamicQuantizeMatMul: Emit
     FastGelu: Emit
     FusedConv: Emit

@@ -19,7 +19,12 @@ from ort_convert.target.operators.catalogue import (
     releases_with_kernel,
     releases_with_opset,
 )
-from ort_convert.target.operators.releases import ALL_RELEASES, NEWEST_RELEASE, Releases
+from ort_convert.target.operators.releases import (
+    ALL_RELEASES,
+    NEWEST_RELEASE,
+    Releases,
+    releases_from,
+)
 from ort_convert.target.operators.saved_fusions import (
     replayed_convolutions,
     replaying_releases,
@@ -95,7 +100,7 @@ def releases_to_keep(model: Model, target: Target) -> Releases:
     """
     if target.is_named:
         return target.release.and_later()
-    kept = ALL_RELEASES
+    kept = releases_from(target.provider.oldest_release) if target.provider else ALL_RELEASES
     for need in _needs(model, target):
         if need.releases & target.release and not (need.fault and need.fault.is_silent):
             kept &= need.releases

@@ -16,6 +16,7 @@ from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel
 from ort_convert.graph.value_types import ValueType, shape_of
 from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.target.checks.wiring import NHWC_DOMAIN, schema_of
+from ort_convert.target.facts import PROVIDERS
 from ort_convert.target.operators.catalogue import Kernel, Schema, find_schema
 from ort_convert.target.operators.labels import by_label
 from ort_convert.target.operators.releases import NO_RELEASES, Releases, releases_from
@@ -29,7 +30,7 @@ from ort_convert.target.providers.conditions import OfferedNode, ProviderConditi
 from ort_convert.target.providers.webgpu_faults import fault_of
 from ort_convert.target.providers.webgpu_layout import stranding_reads
 
-KNOWN_RELEASES = releases_from("1.30")
+KNOWN_RELEASES = releases_from(PROVIDERS["webgpu"].oldest_release)
 UPLOAD, DOWNLOAD = "MemcpyFromHost", "MemcpyToHost"
 LAST_WITH_TRANSPOSE = 24  # In a later opset, the provider leaves each Transpose to the CPU.
 OPEN_ENDED = 2**31 - 1
@@ -155,6 +156,21 @@ def stranded_transposes(
     return list(stranding_reads(graph, on_gpu, moved, is_transposed_on_gpu))
 
 
+def requantized(graph: Graph) -> Iterator[Node]:
+    """The DequantizeLinear nodes behind which the layout pass may put a QuantizeLinear at load.
+
+    It does so at each Transpose that reads one. The GPU lacks that kernel, and gets no copies.
+    """
+    made = {name: node.operation.label for node in graph.nodes for name in node.outputs}
+    moved = {n.inputs[0] for n in graph.nodes if n.operation.label in ("Transpose", "Unsqueeze")}
+    constants = set(graph.constant_names)
+    for node in graph.nodes:
+        if node.operation.label == "DequantizeLinear" and not node.operation.get("block_size"):
+            is_weight = node.inputs[0] in constants or made.get(node.inputs[0]) == "Gather"
+            if node.outputs[0] in moved or not is_weight:
+                yield node
+
+
 def types_seen(model: Model) -> Iterator[tuple[Graph, str, dict[str, ValueType]]]:
     """Each graph with its place, and the types of its own values and of those around it."""
     types: dict[str, ValueType] = {}
@@ -186,6 +202,9 @@ def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
             yield Hazard(node_place(place, node), cause, True)
         for name in (graph.outputs[at] for at in host_outputs):
             yield Hazard(place, f"it returns {quote(name)} on the CPU to an If on the GPU", True)
+        for node in filter(on_gpu.get, requantized(graph)):
+            cause = "the layout pass may quantise its result again, on the CPU and with no copy"
+            yield Hazard(node_place(place, node), cause, True)
         for node in filter(on_gpu.get, graph.nodes):
             if fault := fault_of(node, types):
                 yield Hazard(node_place(place, node), f"the kernel {fault}", True)

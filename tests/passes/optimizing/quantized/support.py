@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import ort_convert
 from ort_convert.graph.walk import all_graphs
-from tests.support import NEWEST, run, runnable, tables
+from tests.support import NEWEST, op_types, run, runnable, tables
 
 U8, S8 = np.uint8, np.int8
 
@@ -156,7 +156,7 @@ def converted(net, level="cpu", **options):
 
 
 def operators(data):
-    return Counter(n.operation.op_type for g in all_graphs(tables(data).graph) for n in g.nodes)
+    return Counter(x for g in all_graphs(tables(data).graph) for x in op_types(g))
 
 
 def actions(data):

@@ -16,7 +16,7 @@ from tests.passes.optimizing.quantized.groups import (
     unary,
 )
 from tests.passes.optimizing.quantized.support import S8, U8, converted, element, operators
-from tests.support import tables
+from tests.support import op_types, tables
 
 PADS = [0, 0, 1, 2, 0, 0, 3, 0]
 TWICE = np.array([1, 1, 2, 2], "f")
@@ -50,7 +50,7 @@ LAST_NODES = {
 
 @pytest.mark.parametrize(("build", "last"), LAST_NODES.values(), ids=LAST_NODES)
 def test_bytes_move_before_they_are_dequantized(build, last):
-    assert tables(converted(built(build))).graph.nodes[-1].operation.op_type == last
+    assert op_types(tables(converted(built(build))).graph)[-1] == last
 
 
 @pytest.mark.parametrize(("zero", "dequantizations"), [(10, 1), (200, 2)])

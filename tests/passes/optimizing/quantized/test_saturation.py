@@ -20,7 +20,7 @@ def codes(*shape, large):
 def stored_weights(data):
     """With the axis that is summed in second place."""
     tensors = ort_convert.loads(data, optimized=True).graph.initializer
-    arrays = [numpy_helper.to_array(t) for t in tensors if len(t.dims) > 1]
+    arrays = [numpy_helper.to_array(t) for t in tensors if len(t.dims) in (2, 3, 4)]
     return [a if a.ndim > 2 else a.T for a in arrays]
 
 

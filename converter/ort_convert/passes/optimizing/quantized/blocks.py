@@ -188,14 +188,18 @@ def _gather(g: Rewriter, matrix: Matrix, indices: str) -> bool:
 
 
 def _gather_packed(g: Rewriter, matrix: Matrix, indices: str) -> bool:
-    count, length = matrix.rows.dims
-    codes, scales, zeros, bits, block = packed_matrix(g, matrix, g.element(g.node.outputs[0]), True)
-    blocks = length // block
+    packed = packed_matrix(g, matrix, g.element(g.node.outputs[0]), True)
+    return g.replace(block_gather(g, packed, matrix.rows.dims[0], indices))
+
+
+def block_gather(g: Rewriter, packed: Packed, count: int, indices: str) -> str:
+    """GatherBlockQuantized on a packed table of so many rows."""
+    codes, scales, zeros, bits, block = packed
     inputs = [
-        g.tensor(codes._replace(dims=(count, length * bits // 8))),
+        g.tensor(codes._replace(dims=(count, codes.element_count // count))),
         indices,
-        g.tensor(scales._replace(dims=(count, blocks))),
+        g.tensor(scales._replace(dims=(count, scales.element_count // count))),
         g.tensor(zeros._replace(dims=(count, zeros.element_count // count))) if zeros else "",
     ]
     attributes = {"bits": bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
-    return g.replace(*g.emit(GATHER, inputs, attributes))
+    return g.emit(GATHER, inputs, attributes)[0]

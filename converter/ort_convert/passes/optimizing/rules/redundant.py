@@ -29,7 +29,7 @@ from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.emitter import INT64_MAX
 from ort_convert.target.operators.traits import DEQUANTIZE
 
-NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
+NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "And": 1, "Div": 1, "Pow": 1}
 WIDER = {(FLOAT16, FLOAT), (INT32, INT64), (BOOL, INT32), (BOOL, INT64), (BOOL, FLOAT)}
 
 
@@ -89,9 +89,9 @@ def _pass_on(g: Rewriter, node: Node, source: str) -> bool:
 
 @rule(*NEUTRAL, stage=Stage.SIMPLIFY, exact=True)
 def remove_neutral_operand(g: Rewriter, node: Node) -> bool:
-    """x + 0, x - 0, x * 1, x / 1 or Pow(x, 1)  →  x."""
+    """x + 0, x - 0, x * 1, x / 1, Pow(x, 1) or And(x, true)  →  x."""
     graph, label = g.graph, node.operation.label
-    orders = [node.inputs, node.inputs[::-1]] if label in ("Add", "Mul") else [node.inputs]
+    orders = [node.inputs, node.inputs[::-1]] if label in ("Add", "Mul", "And") else [node.inputs]
     for x, operand in orders:
         tensor = graph.constant(operand)
         fits = tensor and broadcasts_into(graph.shape(operand), graph.shape(x))

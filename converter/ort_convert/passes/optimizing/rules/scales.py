@@ -111,7 +111,7 @@ def _absorbing(g: Rewriter, name: str, factor: Array, steps: int) -> str:
     label, inputs, step = node.operation.label, list(node.inputs), affine(graph, node)
     if label in LAYERS and graph.constant(inputs[1]):
         return with_output_affine(g, node, factor, np.zeros(()))
-    if label in MOVES or (label == "Relu" and factor > 0):
+    if label in (*MOVES, "RotaryEmbedding") or (label == "Relu" and factor > 0):
         return g.again(node, _absorbing(g, inputs[0], factor, steps - 1), *inputs[1:])
     if step and label in ("Mul", "Div"):
         return g.Mul(step.x, g.checked_like(step.scale * factor, name))

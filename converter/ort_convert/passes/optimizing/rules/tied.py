@@ -67,20 +67,25 @@ def _transpose_in_subgraphs(graph: Editor, node: Node) -> bool:
 
 def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
     x = reader.inputs[0]
-    if g.is_for_cpu and g.rank(x) > 1:
+    if g.is_for_cpu and g.rank(x) > 1 and not g.target.is_gpu:
         return g.ms.FusedMatMul(x, weights, transB=1)
     if g.rank(x) == 2:
         return g.Gemm(x, weights, transB=1)
     sizes = fixed(g.shape(x))
     if sizes and all(sizes):
-        product = g.Gemm(g.reshape(x, -1, sizes[-1]), weights, transB=1)
-        return g.reshape(product, *sizes[:-1], columns)
-    # No provider takes a Reshape to open sizes.
-    is_taken = any(provider.takes(g, [reader]) for provider in g.policy.providers)
+        return unflattened(g, g.Gemm(g.reshape(x, -1, sizes[-1]), weights, transB=1), x, columns)
+    # CoreML and NNAPI take no Reshape to open sizes.
+    is_taken = not g.target.is_gpu and any(p.takes(g, [reader]) for p in g.policy.providers)
     if g.rank(x) > 2 and (g.opset < 10 or is_taken):
         order = [*range(g.rank(x) - 2), g.rank(x) - 1, g.rank(x) - 2]
         return g.Transpose(g.MatMul(weights, g.Transpose(x, perm=order)), perm=order)
-    product = g.Gemm(g.Flatten(x, axis=g.rank(x) - 1), weights, transB=1)
+    return unflattened(g, g.Gemm(g.Flatten(x, axis=g.rank(x) - 1), weights, transB=1), x, columns)
+
+
+def unflattened(g: Rewriter, product: str, x: str, columns: int) -> str:
+    """Give a product of the rows of x the leading axes of x, even where they are empty."""
+    if (sizes := fixed(g.shape(x))) and all(sizes):
+        return g.reshape(product, *sizes[:-1], columns)
     shape = g.Concat(g.slice(g.Shape(x), 0, 0, -1), g.ints(columns), axis=0)
     if g.opset >= 14 or g.rank(x) == 1:
         return g.Reshape(product, shape, allowzero=int(g.opset >= 14))
