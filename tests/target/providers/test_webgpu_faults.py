@@ -1,5 +1,7 @@
 """Faults of WebGPU: `validate` names each, and a file for the provider avoids it."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -76,3 +78,58 @@ def test_our_file_is_right_on_the_provider(gpu, name):
     data = ort_convert.dumps(source, provider="webgpu", runtime_version=RELEASE)
     expected = Session(source.SerializeToString()).run(feeds)["y"]
     np.testing.assert_allclose(gpu(data, **feeds)["y"], expected, atol=1e-5)
+
+
+LINEAR = 'y = Resize<mode = "linear">(x, , w)'
+# The node, its opset, the input's shape and the constant; then what makes the node a sound one.
+KERNELS = {
+    "wraps around": (
+        ('y = Pad<mode = "wrap">(x, w)', 19, [2, 5], np.array([0, -1, 0, 2])),
+        {3: np.array([0, 1, 0, 2])},
+    ),
+    "along axis 1": (
+        (LINEAR, 19, [1, "H", 4, 3], np.float32([1, 2, 2, 1])),
+        {3: np.float32([1, 1, 2, 2])},
+    ),
+    "antialias": (
+        (LINEAR.replace("<", "<antialias = 1, "), 19, [1, 1, 4, 4], np.float32([1, 1, 0.5, 0.5])),
+        {0: LINEAR},
+    ),
+    "groups in 3D": (
+        ("y = Conv<group = 2>(x, w)", 19, [1, 2, 3, 3, 3], floats(2, 1, 2, 2, 2)),
+        {2: [1, 2, 3, 3], 3: floats(2, 1, 2, 2)},
+    ),
+    "no indices": (
+        ("y, i = MaxPool<kernel_shape = [2]>(x)", 19, [1, 2, 4], X),
+        {0: "y = MaxPool<kernel_shape = [2]>(x)"},
+    ),
+    "cannot join": (("y = Softmax<axis = 1>(x)", 11, [2, 4, 3], X), {2: [2, 3, 4]}),
+}
+
+
+def faulty_and_sound(words):
+    faulty, changes = KERNELS[words]
+    for node, opset, shape, w in faulty, [changes.get(*each) for each in enumerate(faulty)]:
+        sizes, unknown = ", ".join(map(str, shape)), ", ".join("?" * len(shape))
+        text = f"g (float[{sizes}] x) => (float[{unknown}] y) {{ {node} }}"
+        yield model(text, opset, 9, w=w), floats(*(4 if size == "H" else size for size in shape))
+
+
+@pytest.mark.parametrize("words", KERNELS)
+def test_a_faulty_kernel_is_refused(words):
+    (faulty, _), (sound, _) = faulty_and_sound(words)
+    with pytest.raises(ort_convert.UnsupportedModelError, match=words):
+        ort_convert.dumps(faulty, optimize=None, **FOR_WEBGPU)
+    ort_convert.dumps(sound, optimize=None, **FOR_WEBGPU)
+
+
+@pytest.mark.parametrize("words", KERNELS)
+def test_the_kernel_has_that_fault(gpu, words):
+    def is_right(source, x):
+        data = source.SerializeToString()
+        expected = Session(data).run({"x": x})["y"]
+        with suppress(ort_convert.UnsupportedModelError):
+            return np.allclose(gpu(data, x=x)["y"], expected, atol=1e-5)
+        return False
+
+    assert [is_right(*each) for each in faulty_and_sound(words)] == [False, True]

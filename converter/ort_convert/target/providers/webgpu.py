@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ort_convert.errors import quote
-from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel
+from ort_convert.graph.model import Graph, Model, Node, Operation, OrtModel, Tensor
 from ort_convert.graph.value_types import ValueType, shape_of
 from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.target.checks.wiring import NHWC_DOMAIN, schema_of
@@ -27,7 +27,7 @@ from ort_convert.target.operators.signatures import (
     signature_of,
 )
 from ort_convert.target.providers.conditions import OfferedNode, ProviderConditions, need
-from ort_convert.target.providers.webgpu_faults import fault_of
+from ort_convert.target.providers.webgpu_faults import faults_of
 from ort_convert.target.providers.webgpu_layout import stranding_reads
 
 KNOWN_RELEASES = releases_from(PROVIDERS["webgpu"].oldest_release)
@@ -187,7 +187,9 @@ class Hazard(NamedTuple):
 
 def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
     """Each place at which the model would fail or be wrong in this release of the provider."""
+    constants: dict[str, Tensor] = {}
     for placement in placements(model, release):
+        constants |= {tensor.name: tensor for tensor in placement.graph.initializers}
         graph, place, types, on_gpu, crossings, host_outputs = placement
         made = {name for node in graph.nodes for name in node.outputs}
         for node, slot, is_to_gpu in crossings:
@@ -206,8 +208,8 @@ def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
             cause = "the layout pass may quantise its result again, on the CPU and with no copy"
             yield Hazard(node_place(place, node), cause, True)
         for node in filter(on_gpu.get, graph.nodes):
-            if fault := fault_of(node, types):
-                yield Hazard(node_place(place, node), f"the kernel {fault}", True)
+            for fault in faults_of(node, types, constants):
+                yield Hazard(node_place(place, node), f"the kernel {fault.effect}", fault.is_silent)
             if model.opsets.get("", 0) > LAST_WITH_TRANSPOSE and schema_at_load(
                 model, node.operation
             ):
