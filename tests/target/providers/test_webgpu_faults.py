@@ -46,6 +46,7 @@ CASES = {
         STRANDED,
     ),
     "opset 25": (behind_conv, ["y = Identity(c)", 25], "up to opset 24"),
+    "opset 28": (behind_conv, ["y = Cast<to = 1>(c)", 28], "up to opset 24"),
     "a branch reads from the GPU": (
         branching,
         ("Neg", "s = Round(p) f = Neg(s)"),
@@ -103,6 +104,7 @@ KERNELS = {
         ("y, i = MaxPool<kernel_shape = [2]>(x)", 19, [1, 2, 4], X),
         {0: "y = MaxPool<kernel_shape = [2]>(x)"},
     ),
+    "no empty input": (("y = ReduceMax(x)", 19, [2, 0], X), {2: [2, 1]}),
     "cannot join": (("y = Softmax<axis = 1>(x)", 11, [2, 4, 3], X), {2: [2, 3, 4]}),
 }
 
@@ -121,6 +123,12 @@ def test_a_faulty_kernel_is_refused(words):
     with pytest.raises(ort_convert.UnsupportedModelError, match=words):
         ort_convert.dumps(faulty, optimize=None, **FOR_WEBGPU)
     ort_convert.dumps(sound, optimize=None, **FOR_WEBGPU)
+
+
+def test_a_product_that_would_crash_the_provider_is_refused():
+    source = model("g (float[2, 0] a, float[0, 3] b) => (float[2, 3] y) { y = MatMul(a, b) }")
+    with pytest.raises(ort_convert.UnsupportedModelError, match="rows of no elements"):
+        ort_convert.dumps(source, **FOR_WEBGPU)
 
 
 @pytest.mark.parametrize("words", KERNELS)

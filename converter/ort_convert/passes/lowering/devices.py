@@ -15,7 +15,7 @@ from ort_convert.target.providers.webgpu import DOWNLOAD, KNOWN_RELEASES, UPLOAD
 from ort_convert.target.target import Target
 
 GUARD = "ort_convert/not_for_webgpu"
-TWO_BITS = {25, 26}  # The element types UINT2 and INT2.
+UINT2 = 25  # The first of the element types that came after opset 24.
 FIRST_WITH_LAYOUT_PASS = 7  # The provider takes nothing of a model with an older opset.
 
 
@@ -64,14 +64,16 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> Releases:
 
 
 def lower_opset(draft: Draft) -> Draft:
-    """Opset 25 only adds types of two bits, and costs the provider its Transpose and Shape."""
+    """Opset 25 costs the provider its Transpose and Shape. But for Attention it only adds types,
+    as later ones do to Cast.
+    """
     model, last = draft.model, webgpu.LAST_WITH_TRANSPOSE
     nodes = (node for graph in all_graphs(model.graph) for node in graph.nodes)
     newer = [n for n in nodes if not n.operation.domain and n.operation.since_version > last]
-    is_needed = any(
-        n.operation.since_version > last + 1 or n.operation.label == "Attention" for n in newer
-    )
-    if model.opsets.get("", 0) <= last or is_needed or TWO_BITS & elements_in(model):
+    needed = {n.operation.label for n in newer if n.operation.since_version > last + 1} - {"Cast"}
+    if model.opsets.get("", 0) <= last or needed or max(elements_in(model), default=0) >= UINT2:
+        return draft
+    if any(node.operation.label == "Attention" for node in newer):
         return draft
     model.opsets[""] = last
     for node in newer:

@@ -55,12 +55,17 @@ FAULTS = (
         lambda _: True,
         True,
     ),
+    Fault("MatMul", "crashes on rows of no elements", lambda node: node.size(0, -1) == 0, True),
     Fault("Pad", "wraps around what negative pads remove", _wraps_cropped, True),
     Fault("Resize", "does not interpolate along axis 1", _resizes_second_axis, True),
     Fault("Resize", "has no antialias", lambda node: node.get("antialias")),
     Fault("BatchNormalization", "has no training mode", lambda node: node.get("training_mode")),
     Fault("Conv", "has no groups in 3D", lambda n: n.rank(0) == 5 and n.get("group", 1) > 1),
     Fault("MaxPool", "gives no indices", lambda n: any(n.outputs[1:]) or n.get("storage_order")),
+    *(
+        Fault(label, "takes no empty input", lambda node: 0 in (node.shape(0) or ()))
+        for label in ("ReduceMax", "ReduceMin")
+    ),
     Fault("Softmax", "cannot join these axes, as opsets before 13 do", _splits_vectors),
 )
 
