@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError
 from ort_convert.graph.model import SHRUNK_TO, Model
 from ort_convert.passes.lowering import legalize, needs_casts, widen, widen_plainly
+from ort_convert.passes.lowering.ordering import order_for_memory
 from ort_convert.passes.optimizing import RULES, Outcome, Policy, optimize
 from ort_convert.passes.optimizing.backends import build_backend, provider_backend
 from ort_convert.passes.optimizing.context import CPU, STANDARD
@@ -158,6 +159,8 @@ def _converted(
         weights, notes = compress(draft, policy, request)
         draft.model.metadata.append((SHRUNK_TO, request.form))
     legalize(draft, target, is_widened=not keeps_float16)
+    if options.level or request:
+        order_for_memory(draft.model.graph)
     problems: list[ConvertError] = []
     lowered = finish(
         draft, target, problems.append, is_guarded=bool(options.level) and not target.provider

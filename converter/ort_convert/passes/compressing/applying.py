@@ -290,16 +290,3 @@ def _tidy(root: Editor, context: Context) -> None:
         graph.drop_dead(n.outputs[0] for n in graph.nodes() if n.operation.label == "Cast")
         graph.drop_unused_constants()
     root.finish()
-    for graph in graphs:
-        graph.graph.nodes = _constant_work_first(graph)
-
-
-def _constant_work_first(graph: Editor) -> list[Node]:
-    """The runtime runs a node's last-listed inputs first, so nodes listed first run just before
-    their readers, and only one weight is expanded at a time."""
-    early: dict[Node, None] = {}
-    for node in graph.graph.nodes:
-        read = (graph.constant(x) or graph.producer(x) in early for x in node.inputs if x)
-        if node.inputs and not node.operation.subgraphs and all(read):
-            early[node] = None
-    return [*early, *(node for node in graph.graph.nodes if node not in early)]
