@@ -25,7 +25,13 @@ SWISH = RAMP.but("y = Div(c,", "m = Mul(x, c) y = Div(m,", opset=13)
 BIASED = case('a = Add(x, b) y = Gelu<approximate = "tanh">(a)', b=(8,), opset=20)
 TWO = "x[N,3,8] z[N,3,8]"
 
+GATED = case("g = HardSigmoid(z) m = Mul(x, g) y = Add(x, m)", inputs="x[N,3,8] z[N,3,1]")
+
 FIRES = {
+    "fold_residual_into_gate": {
+        "plain": (GATED, "HardSigmoid Add Mul"),
+        "swapped": (GATED.but("x, g", "g, x", "x, m", "m, x", "Hard", ""), "Sigmoid Add Mul"),
+    },
     "fuse_gelu": {
         "PyTorch": (GELU, "Gelu"),
         "half first": (case(ERF + "h = Mul(x, $0.5) y = Mul(h, p)"), "Gelu"),
@@ -78,6 +84,12 @@ FIRES = {
     },
 }
 STOPS = {
+    "fold_residual_into_gate": {
+        "another term": GATED.but("Add(x", "Add(z"),
+        "shared product": GATED.but(outputs="y m"),
+        "a gate that may cancel": GATED.but("HardSigmoid", "Tanh"),
+        "nothing to save": GATED.but(inputs="x[2,8] z[2,8]"),
+    },
     "fuse_gelu": {
         "another offset": GELU.but("$1)", "$2)"),
         "negative slope": GELU.but("$1.41", "$-1.41"),

@@ -259,6 +259,17 @@ def hard_swish_of(graph: Editor, product: Node) -> str:
     return ""
 
 
+@rule("Add", stage=Stage.RECOGNIZE)
+def fold_residual_into_gate(g: Rewriter, node: Node) -> bool:
+    """x + x * gate  →  x * (gate + 1), for a Sigmoid or HardSigmoid that broadcasts."""
+    for x, name in (node.inputs, node.inputs[::-1]):
+        product = g.graph.sole_producer(name, "Mul")
+        gate = other_input(product, x) if product and x in product.inputs else ""
+        if g.graph.producer(gate, "Sigmoid", "HardSigmoid") and g.shape(gate) != g.shape(x):
+            return g.replace(g.Mul(x, g.Add(gate, g.like(1, x))))
+    return False
+
+
 @rule("com.microsoft.FastGelu", "Gelu", stage=Stage.FUSE, level=CPU, gpu=True)
 def fuse_bias_into_gelu(g: Rewriter, node: Node) -> bool:
     """Gelu(x + bias)  →  FastGelu(x, bias), for the tanh form of Gelu.
