@@ -23,8 +23,8 @@ def inspect(model: ModelInput, **options: Any) -> Summary:
 
     A damaged model does not raise: `parse_ok` is false, and one of the two errors says why.
     `provider` adds an estimate of what "coreml", "coreml-neuralnetwork" or "nnapi" takes. `dims`
-    and `shapes` fix an ONNX model's sizes for it and for the multiply-adds; wrong ones raise.
-    For an ONNX model, the estimate is of what `to_ort` writes with the same options.
+    and `shapes` fix an ONNX model's sizes, and give either kind's for `memory`; wrong ones raise.
+    For an ONNX model, both estimates are of what `to_ort` writes with the same options.
     """
     checked = Options.of(options)
     with open_input(model) as source:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ort_convert.examining.inspecting.summary import Summary
     from ort_convert.results import ProviderEstimate
 
-HELP = "describe a model: its inputs, outputs, operators, weights and multiply-adds"
+HELP = "describe a model: its inputs, outputs, operators, weights, multiply-adds and memory"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser,
         "--provider estimates which nodes that provider takes, and --graph colours its partitions. "
         "An .onnx file is then judged as to-ort would write it with these flags. --dim and --shape "
-        "also apply to the count of multiply-adds.",
+        "give the sizes for the multiply-adds and the estimate of memory.",
     )
 
 
@@ -76,6 +76,11 @@ def _sections(name: str, s: "Summary") -> Iterator[Section]:
     rows = [(t.name, t.type + describe_shape(t.shape), size(t.byte_count)) for t in largest]
     yield "Largest tensors", rows
     yield _costs(s)
+    if m := s.memory:
+        rough = "" if m.is_complete else ", without values whose size depends on the data"
+        later = f"{size(m.loading_bytes)} while loading, {size(m.later_bytes)} in later runs"
+        rows = [(v.name, v.type + describe_shape(v.shape), size(v.byte_count)) for v in m.values]
+        yield f"Estimated peak of memory: {size(m.peak_bytes)} ({later}){rough}", rows
     yield "Operators", [(operator, f"{count:,}") for operator, count in s.op_type_counts.items()]
     rows = [(g.owner, f"depth {g.depth}", f"{g.node_count:,} nodes") for g in s.subgraphs]
     yield "Subgraphs", rows

@@ -230,7 +230,9 @@ def test_wrong_arguments_raise():
     with pytest.raises(ort_convert.ConvertError, match='no dimension "batch"'):
         ort_convert.inspect(linear(), dims={"batch": 1})
     with pytest.raises(ort_convert.ConvertError, match="sizes of an ORT file"):
-        ort_convert.inspect(ort_convert.dumps(linear(), optimize=None), dims={"N": 1})
+        ort_convert.inspect(
+            ort_convert.dumps(linear(), optimize=None), dims={"N": 1}, provider="coreml"
+        )
 
 
 def test_a_model_that_cannot_be_typed_gets_an_error_and_no_estimate(cli):

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ort_convert.formats.onnx.numbers import Varints
 from ort_convert.graph.elements import STRING
@@ -12,6 +13,14 @@ from ort_convert.target.operators.traits import Trait, op_types_with
 
 PREPARING = op_types_with(Trait.PREPARES_WEIGHTS)
 MOST_PREPARING = 4  # A weight is followed through so many nodes such as DequantizeLinear.
+
+
+@dataclass(frozen=True)
+class TensorSize:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    byte_count: int
 
 
 def stored_weights(graphs: list[Graph]) -> list[tuple[Tensor, str]]:

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ort_convert.errors import ConvertError, InvalidModelError, UnsupportedModelError
-from ort_convert.examining.inspecting.stored_weights import stored_size, stored_weights
+from ort_convert.examining.inspecting.peak import Memory, estimate_memory
+from ort_convert.examining.inspecting.stored_weights import TensorSize, stored_size, stored_weights
 from ort_convert.examining.inspecting.validation import (
     Diagnosis,
     check_draft,
@@ -19,7 +20,7 @@ from ort_convert.graph.elements import element_name
 from ort_convert.graph.model import Graph, Model, OnnxModel, OrtModel, Tensor
 from ort_convert.graph.streams.payloads import FileRange, Unavailable
 from ort_convert.graph.streams.source import SideFile, Source
-from ort_convert.graph.value_types import Dimension, Sizing, shape_of, type_name
+from ort_convert.graph.value_types import NO_SIZING, Dimension, Sizing, shape_of, type_name
 from ort_convert.graph.walk import all_graphs, placed_graphs
 from ort_convert.passes.lowering import legalize, resolve
 from ort_convert.pipeline.options import Options
@@ -43,14 +44,6 @@ class Value:
 class Opset:
     domain: str
     version: int
-
-
-@dataclass(frozen=True)
-class TensorSize:
-    name: str
-    type: str
-    shape: tuple[int, ...]
-    byte_count: int
 
 
 @dataclass(frozen=True)
@@ -111,6 +104,7 @@ class Summary:
     multiply_adds: int = 0
     multiply_adds_exact: bool = False
     operator_costs: tuple[OperatorCost, ...] = ()
+    memory: Memory | None = None
     provider: ProviderEstimate | None = None
     provider_error: str | None = None
 
@@ -122,7 +116,7 @@ def summarize(source: Source, options: Options) -> Summary:
     try:
         kind = identify(source)
         if kind == "ort":
-            refuse_sizes(sizing)
+            refuse_sizes(sizing if provider else NO_SIZING)
             file = read_ort(source)
             model = file.model
             summary, stored = _describe(model, source.size, source.size - file.bare_length)
@@ -151,15 +145,17 @@ def summarize(source: Source, options: Options) -> Summary:
         multiply_adds_exact=work.is_exact and unsound is None,
         operator_costs=_costs(stored, work),
     )
-    if provider is None:
-        return summary
     if unsound:
-        return replace(summary, provider_error=str(unsound))
+        return replace(summary, provider_error=provider and str(unsound))
+    if not (provider or sizing or options.is_level_named or kind == "ort"):
+        return summary  # Optimising takes time, and reads weights.
     try:  # The model's sizes are fixed by now, so the names in `dims` need not match again.
         written = as_written(model, options._replace(shares_sizes=True))
-        return replace(summary, provider=estimate(written, provider, options.target().release))
+        taken = provider and estimate(written, provider, options.target().release)
     except ConvertError as error:
-        return replace(summary, provider_error=str(error))
+        return replace(summary, provider_error=provider and str(error))
+    memory = estimate_memory(written, sizing if kind == "ort" else NO_SIZING)
+    return replace(summary, provider=taken, memory=memory)
 
 
 def read_either(source: Source) -> Model:

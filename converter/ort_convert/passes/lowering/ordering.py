@@ -1,13 +1,10 @@
 """List the nodes so that the runtime holds little memory at once."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from ort_convert.graph.model import Graph, Node
 from ort_convert.graph.walk import all_graphs, names_read
-from ort_convert.target.execution import Sources, buffers, byte_count, running_order, sources_of
-
-OPEN_SIZE = 64  # Two orders are compared as if each open size were this.
+from ort_convert.target.execution import Sources, buffers, held_bytes, running_order, sources_of
 
 
 def order_for_memory(root: Graph) -> None:
@@ -23,21 +20,16 @@ def order_for_memory(root: Graph) -> None:
         depths: dict[Node, int] = {}
         for node in graph.nodes:
             deepest = max(map(depths.__getitem__, sources[node]), default=0)
-            if not deepest and constants.issuperset(names_read(node)):
-                constants.update(node.outputs)
-                depths[node] = 0
-            else:
-                depths[node] = deepest + 1
+            is_constant = not deepest and constants.issuperset(names_read(node))
+            constants.update(node.outputs if is_constant else ())
+            depths[node] = 0 if is_constant else deepest + 1
         given = sorted(graph.nodes, key=lambda node: depths[node] > 0)
         by_depth = sorted(graph.nodes, key=depths.__getitem__)
-        peak = partial(_peak, graph, sources)
-        graph.nodes = given if given == by_depth else min(given, by_depth, key=peak)
+        graph.nodes = min(given, by_depth, key=partial(_held, graph, sources))
 
 
-def _peak(graph: Graph, sources: Sources, nodes: Sequence[Node]) -> int:
-    held = peak = 0
-    for allocated, freed in buffers(running_order(nodes, sources), graph.outputs, graph.types):
-        held += sum(byte_count(graph.types.get(name), OPEN_SIZE) for name in allocated)
-        peak = max(peak, held)
-        held -= sum(byte_count(graph.types.get(name), OPEN_SIZE) for name in freed)
-    return peak
+def _held(graph: Graph, sources: Sources, nodes: list[Node]) -> tuple[int, int]:
+    """The peak, and then the sum over all steps: with open sizes, the peak may lie elsewhere."""
+    spans = buffers(running_order(nodes, sources), graph.outputs, graph.types)
+    held = held_bytes(spans, graph.types, len(nodes))
+    return max(held, default=0), sum(held)
