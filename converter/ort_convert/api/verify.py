@@ -24,7 +24,8 @@ from ort_convert.graph.streams.payloads import FileRange, all_chunks, same_bytes
 from ort_convert.graph.streams.progress import Progress, listening
 from ort_convert.graph.streams.source import Source, StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
-from ort_convert.running.session import installed_release, running_provider
+from ort_convert.running.session import installed_release
+from ort_convert.target.facts import WITH_PLUGIN
 from ort_convert.target.operators.releases import RELEASES
 
 RUN_OPTIONS = ("custom_op_library", "dims", "shapes")  # These also apply to a converted file.
@@ -104,7 +105,7 @@ def verify(
     patterns = [outputs] if isinstance(outputs, str) else list(outputs)
     if options.get("calibrate") is not None:  # The file is made for the limit that it is held to.
         options |= {"max_error": max_error, "outputs": patterns}
-    provider = options["provider"] if running_provider(options.get("provider")) else None
+    provider = options["provider"] if options.get("provider") in WITH_PLUGIN else None
     run = run or locate or bool(dims or shapes or patterns or provider)
     run = run or any(given is not None for given in (inputs, *limits.values()))
     if os.path.isdir(source):
@@ -153,7 +154,7 @@ def verify(
 
 def conversion_only(options: dict[str, Any]) -> list[str]:
     """The options that mean nothing for a file that is converted already."""
-    allowed = {*RUN_OPTIONS, *["provider"] * bool(running_provider(options.get("provider")))}
+    allowed = (*RUN_OPTIONS, "provider") if options.get("provider") in WITH_PLUGIN else RUN_OPTIONS
     return [name for name, value in options.items() if value and name not in allowed]
 
 

@@ -20,14 +20,13 @@ from ort_convert.graph.streams.payloads import joined
 from ort_convert.graph.streams.progress import report_progress
 from ort_convert.graph.streams.source import StrPath
 from ort_convert.graph.value_types import ValueType, parse_type
-from ort_convert.target.facts import PROVIDERS, Provider
+from ort_convert.target.facts import Provider
 from ort_convert.target.operators.releases import RELEASES
 
 Values = dict[str, Any]  # A run's inputs, outputs or inner values, by name.
 FATAL_ONLY = 4  # Errors come back as exceptions, which the runtime's log would only repeat.
 POLL_SECONDS = 0.1  # How often a waiting thread attends to signals, time limits and progress.
 WORKER = "ort-convert runtime"
-NO_ADAPTER = "Failed to get a WebGPU adapter"  # The runtime's words for a GPU without a driver.
 NO_DEVICE = (
     "the provider finds no GPU. Install your GPU's driver, and on Linux its Vulkan driver. Without "
     "a GPU, install Mesa's software driver (`apt install mesa-vulkan-drivers`), and set "
@@ -47,11 +46,6 @@ def require() -> Any:
             "`pip install onnxruntime`."
         ) from None
     return onnxruntime
-
-
-def running_provider(name: str | None) -> Provider | None:
-    """The provider of this name, if it can run here."""
-    return provider if (provider := PROVIDERS.get(name or "")) and provider.plugin else None
 
 
 @cache
@@ -185,7 +179,7 @@ def _refusing(action: str, remedy: str = "") -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:  # The runtime's errors have no base class of their own.
-        if NO_ADAPTER in str(error):
+        if "Failed to get a WebGPU adapter" in str(error):  # The GPU has no driver.
             raise ConvertError(NO_DEVICE) from None
         raise UnsupportedModelError(
             f"ONNX Runtime cannot {action}: {one_line(error)}. {remedy}".rstrip()

@@ -96,3 +96,4 @@ PROVIDERS = {
         ),
     )
 }
+WITH_PLUGIN = {name: provider for name, provider in PROVIDERS.items() if provider.plugin}

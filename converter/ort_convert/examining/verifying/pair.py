@@ -19,8 +19,9 @@ from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import decode
 from ort_convert.running.inner_values import InnerValues
 from ort_convert.running.noise import random_nodes, repeatable
-from ort_convert.running.session import Session, Values, installed_release, running_provider
+from ort_convert.running.session import Session, Values, installed_release
 from ort_convert.target.checks.support import lacks_float16_casts
+from ort_convert.target.facts import WITH_PLUGIN
 from ort_convert.target.operators.saved_fusions import saved_fusions
 
 REPLAYED = "with its saved fusions replayed"
@@ -41,7 +42,7 @@ class ModelPair:
         self.source, self.converted = read_onnx(original).model, read_ort(file).model
         self.constants = Weights(self.source.graph, original, mapped(original.path))
         self.has_fusions = any(map(saved_fusions, all_graphs(self.converted.graph)))
-        self.provider = running_provider(options.provider)
+        self.provider = WITH_PLUGIN.get(options.provider or "")
         self._loading: dict[str, Any] = {"library": self._library, "provider": self.provider}
         self.needs_casts = not self.provider and lacks_float16_casts(self.converted)
         self._draws = {node.outputs[0] for node in random_nodes(self.converted)}
