@@ -13,6 +13,7 @@ from ort_convert.passes.compressing.uses import MOVING, NORMS, PRODUCTS
 from ort_convert.passes.optimizing.matching import values
 from ort_convert.passes.optimizing.weights import tiles
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.passes.rewriting.emitter import OWN_BRANCH
 from ort_convert.passes.rewriting.noise import home
 from ort_convert.target.operators.labels import labels_in
 
@@ -41,6 +42,11 @@ class BoundedValues:
         if node is None or not steps:
             return False
         label = node.operation.label
+        if label == "If" and (whole := graph.subgraphs(node)[-1]).graph.name == OWN_BRANCH:
+            result = whole.graph.outputs[node.outputs.index(name)]
+            return self._is_bounded(whole, result, layers, steps)
+        if label == "Scan" and (body := graph.subgraphs(node)[0]).graph.name == OWN_BRANCH:
+            return self._is_bounded(body, body.graph.outputs[0], layers, steps)
         if label in NORMS:
             gains = (x for x in node.inputs[1:] if graph.rank(x) == 1)
             return name == node.outputs[0] and all(_is_even(graph, x) for x in gains)

@@ -85,23 +85,54 @@ class Emitter(StandardOperators):
 
     def branch(self, condition: str, first: Callable[[], str], second: Callable[[], str]) -> str:
         """Draft an If. Each function drafts the nodes of one branch, and returns its result."""
-        branches, result = [], ""
-        for name, write in (("then_branch", first), ("else_branch", second)):
-            start = len(self._nodes)
-            result = write()
-            nodes, self._nodes[start:] = self._nodes[start:], []
-            types = {x: self._types[x] for node in nodes for x in node.outputs}
-            body = Graph(nodes, (), [result], types, name=OWN_BRANCH)
-            branches.append(Attribute(name, Kind.GRAPH, body))
-        schema, output = self.graph.draft.schema("If"), self.fresh_name(f"{self._stem}/If")
+        return self.branches(condition, lambda: [first()], lambda: [second()])[0]
+
+    def branches(self, condition: str, *writes: Callable[[], Sequence[str]]) -> list[str]:
+        """Like `branch`, for several results. They have the types of the second branch."""
+        bodies = [self._body([], write) for write in writes]
+        names = ("then_branch", "else_branch")
+        attributes = [Attribute(name, Kind.GRAPH, x) for name, x in zip(names, bodies, strict=True)]
+        return self._around("If", attributes, [condition], [*map(self._type, bodies[1].outputs)])
+
+    def scan(self, scanned: Sequence[str], write: Callable[..., Sequence[str]]) -> list[str]:
+        """Draft a Scan along the first axes. The function drafts one turn, from its slices."""
+        slices = [self.fresh_name(f"{self._stem}/slice") for _ in scanned]
+        for name, whole in zip(slices, map(self._type, scanned), strict=True):
+            self._types[name] = TensorType(whole.element, (whole.shape or ())[1:])
+        body = self._body(slices, lambda: write(*slices))
+        turns = (self.shape(scanned[0]) or ())[:1]
+        results = map(self._type, body.outputs)
+        types = [TensorType(x.element, x.shape and (*turns, *x.shape)) for x in results]
+        attributes = [
+            Attribute("body", Kind.GRAPH, body),
+            attribute("num_scan_inputs", len(slices)),
+        ]
+        return self._around("Scan", attributes, scanned, types)
+
+    def _body(self, inputs: list[str], write: Callable[[], Sequence[str]]) -> Graph:
+        start = len(self._nodes)
+        results = write()
+        nodes, self._nodes[start:] = self.drafted_for({*results}, start), []
+        types = {x: self._types[x] for x in (*inputs, *(x for n in nodes for x in n.outputs))}
+        return Graph(nodes, inputs, results, types, name=OWN_BRANCH)
+
+    def _around(
+        self,
+        label: str,
+        attributes: list[Attribute],
+        inputs: Sequence[str],
+        types: list[TensorType],
+    ) -> list[str]:
+        schema = self.graph.draft.schema(label)
         assert schema
-        operation = as_stored(Operation("If", branches), schema)
-        node = Node(operation, [condition], [output], index=self.node.index)
-        signature = Signature(*(type_names([self._type(name)]) for name in (condition, result)))
-        self._types[output] = self._types[result]
+        outputs = [self.fresh_name(f"{self._stem}/{label}") for _ in types]
+        self._types |= dict(zip(outputs, types, strict=True))
+        operation = as_stored(Operation(label, attributes), schema)
+        node = Node(operation, list(inputs), outputs, index=self.node.index)
+        signature = Signature(type_names([*map(self._type, inputs)]), type_names(types))
         self.admit(node, schema, signature)
         self._nodes.append(node)
-        return output
+        return outputs
 
     def _checked(self, bare: Operation, signature: Signature) -> tuple[Schema, Operation]:
         draft, op_type, domain = self.graph.draft, bare.op_type, bare.domain
@@ -152,10 +183,10 @@ class Emitter(StandardOperators):
         inputs[position] = value
         self.graph.set_inputs(self.node, inputs)
 
-    def drafted_for(self, read: set[str]) -> list[Node]:
+    def drafted_for(self, read: set[str], start: int = 0) -> list[Node]:
         """The drafted nodes that make these values, in order. Their inputs are added to `read`."""
         needed = []
-        for node in reversed(self._nodes):
+        for node in reversed(self._nodes[start:]):
             if not read.isdisjoint(node.outputs):
                 needed.append(node)
                 read.update(names_read(node))

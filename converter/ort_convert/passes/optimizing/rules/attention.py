@@ -1,5 +1,7 @@
 """Attention as exporters spell it out: its guard, its copies of keys and values, and its kernel."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ort_convert.graph.elements import FLOAT
@@ -13,15 +15,16 @@ from ort_convert.passes.optimizing.matching import (
     scalar,
     swapped,
 )
+from ort_convert.passes.optimizing.planes import Planes, by_size
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.rules.norms import NORMS
 from ort_convert.passes.optimizing.rules.scales import MOST_MOVED
+from ort_convert.passes.optimizing.spelled_attention import PRODUCTS, Attention, find_attention
 from ort_convert.passes.optimizing.weights import tiles
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError
 from ort_convert.target.operators.traits import Trait, has, labels_with
 
-PRODUCTS = ("MatMul", "com.microsoft.FusedMatMul")
 MOVES = (*labels_with(Trait.REORDERS), "Expand", "Slice", "Gather")
 BY_HEADS, KEYS_BY_HEADS = [0, 2, 1, 3], [0, 2, 3, 1]
 MOST_STEPS = 8
@@ -207,27 +210,23 @@ def let_attention_group_queries(g: Rewriter, node: Node) -> bool:
     return g.replace(g.again(node, node.inputs[0], keys, values, *node.inputs[3:]))
 
 
-@rule("Transpose", stage=Stage.FUSE, level=CPU)
+@rule("Softmax", stage=Stage.FUSE, level=CPU)
 def fuse_attention(g: Rewriter, node: Node) -> bool:
     """Softmax(q @ kᵀ) @ v, by heads and with no mask  →  MultiHeadAttention(q, k, v).
 
     The kernel works in blocks that fit the cache. With a mask, or on the web, it gains nothing.
     """
-    if g.target.platform.has_plain_kernels:
-        return False
     graph = g.graph
-    mixing = graph.sole_producer(node.inputs[0], "MatMul")
-    softmax = mixing and graph.sole_producer(mixing.inputs[0], "Softmax")
-    scores = softmax and graph.sole_producer(softmax.inputs[0], *PRODUCTS)
-    if not (mixing and softmax and scores) or list(permutation(graph, node) or ()) != BY_HEADS:
+    if g.target.platform.has_plain_kernels or not graph.producer(node.inputs[0], *PRODUCTS):
         return False
-    get = scores.operation.get
-    is_plain = not any(map(get, ("transA", "transB", "transBatchA", "transBatchB")))
-    if not is_plain or softmax.operation.get("axis") not in (-1, 3):
+    scores, steps, mixing, _, returned = find_attention(graph, node)
+    end, get = graph.sole_consumer(mixing.node.outputs[0], "Transpose"), scores.node.operation.get
+    if not end or list(permutation(graph, end) or ()) != BY_HEADS or returned or steps != [node]:
         return False
-    given = zip(
-        (*scores.inputs, mixing.inputs[1]), (BY_HEADS, KEYS_BY_HEADS, BY_HEADS), strict=True
-    )
+    if mixing.node.operation.label != "MatMul":
+        return False
+    orders = BY_HEADS, BY_HEADS if get("transB") else KEYS_BY_HEADS, BY_HEADS
+    given = zip((*scores.node.inputs, mixing.right), orders, strict=True)
     parts = [_before_transpose(graph, name, order) for name, order in given]
     queries, keys, values = (g.shape(name) or () for name in parts)
     sizes = fixed(queries[2:])
@@ -245,6 +244,7 @@ def fuse_attention(g: Rewriter, node: Node) -> bool:
 
     # The oldest kernel is right only with a bias.
     y = g.either(write, lambda: write(g.constant(np.zeros(3 * width, np.float32))))
+    g.node = end
     return g.replace(g.reshape(y, 0, 0, *sizes))
 
 
@@ -253,3 +253,82 @@ def _before_transpose(graph: Editor, name: str, order: list[int]) -> str:
     if not transpose or list(permutation(graph, transpose) or ()) != order:
         raise NoMatchError("the heads lie otherwise")
     return transpose.inputs[0]
+
+
+@rule("Softmax", stage=Stage.LAY_OUT, level=CPU, exact=True)
+def attend_head_by_head(g: Rewriter, node: Node) -> bool:
+    """Softmax(q @ kᵀ + mask) @ v  →  the same for one head at a time, where the input is long.
+
+    The scores of one head stay in the cache, and those of all heads never exist at once.
+    """
+    if g.is_in_own_branch:
+        return False
+    found = find_attention(g.graph, node)
+    scores, steps, mixing, nodes, returned = found
+    made = {name for each in nodes for name in each.outputs}
+    read = (
+        x for step in steps for x in step.inputs[: 1 if step.operation.label == "Reshape" else None]
+    )
+    others = [x for x in dict.fromkeys(read) if x and x not in made]
+    results, g.node = [mixing.last.outputs[0], *returned], mixing.last
+
+    def whole() -> list[str]:
+        names = _repeated(g, nodes, {})
+        return [names[name] for name in results]
+
+    operands = scores.left, scores.right, mixing.right, *others
+    written = by_size(g, operands, whole, lambda: _in_planes(g, found))
+    return g.commit(dict(zip(results, written, strict=True)))
+
+
+def _repeated(
+    g: Rewriter, nodes: Sequence[Node], names: dict[str, str], **changes: int
+) -> dict[str, str]:
+    """Draft the nodes again, and note the new name of each result."""
+    for node in nodes:
+        names[node.outputs[0]] = g.again(node, *(names.get(x, x) for x in node.inputs), **changes)
+    return names
+
+
+def _in_planes(g: Rewriter, found: Attention) -> list[str]:
+    scores, steps, mixing, nodes, returned = found
+    made, planes = {name for node in nodes for name in node.outputs}, Planes(g)
+    views = [node for node in steps if node.operation.label == "Reshape"]
+    g.require(made.isdisjoint(view.inputs[1] for view in views), "its scores give their own shape")
+    # A Reshape that only gives the returned weights their shape is followed last.
+    last = [
+        view
+        for view in views
+        if view.outputs[0] in returned and not g.graph.consumers(view.outputs[0])
+    ]
+    factors = planes.add(scores.left), planes.add(scores.right, scores.repeats)
+    places: dict[Node, dict[str, int]] = {}
+    for node in (node for node in steps if node not in last):
+        if node in views:
+            g.require_readers(node.inputs[0])
+            planes.reshape(node.inputs[1])
+        else:
+            places[node] = {x: planes.add(x) for x in node.inputs if x and x not in made}
+    values, leading = planes.add(mixing.right, mixing.repeats), planes.broadcast()
+    weights = [last[0].inputs[0]] if last else returned
+    shapes = {(g.shape(name) or (None,) * 3)[:-2] for name in (*weights, mixing.last.outputs[0])}
+    is_alike = not returned or (len(returned) == len(shapes) == 1 and None not in shapes.pop())
+    g.require(is_alike, "the weights that it returns may have other heads than its values")
+    for view in last:
+        planes.reshape(view.inputs[1])
+
+    def write(each: list[str]) -> list[str]:
+        names = {scores.last.outputs[0]: g.again(scores.node, *(each[at] for at in factors))}
+        for node in steps:
+            if node in views:
+                names[node.outputs[0]] = names[node.inputs[0]]
+            else:
+                names |= {x: each[at] for x, at in places[node].items()}
+                _repeated(g, [node], names, **{"axis": 1} if node.operation.get("axis") else {})
+        y = g.again(mixing.node, names[mixing.left], each[values])
+        return [y, *(names[name] for name in returned)]
+
+    y, *others = planes.each(write)
+    if last:
+        y = g.Reshape(y, g.Concat(leading, g.slice(g.Shape(y), 0, -2), axis=0))
+    return [y, *others]
