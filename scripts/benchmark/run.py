@@ -307,6 +307,7 @@ PARTS: list[Callable[[int], None]] = [
     device,
     inference,
     racing.race,
+    racing.large,
     racing.layouts,
     racing.smaller,
     trade_off,

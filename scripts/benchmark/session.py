@@ -1,5 +1,5 @@
-"""Measure sessions for run.py: `start PATH copy|map`, `inference NAME PATH...`, or
-`race|web_race INPUTS OURS THEIRS`.
+"""Measure sessions for run.py: `start PATH copy|map`, `inference NAME PATH...`,
+`running INPUTS PATH`, or `race|web_race INPUTS OURS THEIRS`.
 """
 
 import json
@@ -24,8 +24,8 @@ IN_PLACE = {
 }
 
 
-def private_megabytes() -> float:
-    found = re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
+def megabytes(field: str = "RssAnon") -> float:
+    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) * 1024 / 1e6
 
@@ -49,9 +49,9 @@ def open_session(path: str, mode: str = "copy") -> Session:
 
 def start(path: str, mode: str) -> None:
     require()  # Importing the runtime is no part of a session's start.
-    before, began = private_megabytes(), time.perf_counter()
+    before, began = megabytes(), time.perf_counter()
     _session = open_session(path, mode)  # It has to live until its memory is read.
-    print(time.perf_counter() - began, private_megabytes() - before)
+    print(time.perf_counter() - began, megabytes() - before)
 
 
 def inference(name: str, *paths: str) -> None:
@@ -63,6 +63,17 @@ def inference(name: str, *paths: str) -> None:
         for session, seconds in durations.items():
             seconds.append(session.time(inputs))
     print(*map(statistics.median, durations.values()))
+
+
+def running(saved_inputs: str, path: str) -> None:
+    """The peak of resident memory over three runs, weights included, but not that of loading."""
+    inputs = dict(np.load(saved_inputs))
+    require()
+    before, session = megabytes("VmRSS"), open_session(path)
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    for _ in range(3):
+        session.time(inputs)
+    print(megabytes("VmHWM") - before)
 
 
 def race(saved_inputs: str, ours: str, theirs: str) -> None:
@@ -98,6 +109,6 @@ def web_race(saved_inputs: str, ours: str, theirs: str) -> None:
 
 if __name__ == "__main__":
     modes: dict[str, Callable[..., None]] = {
-        f.__name__: f for f in (start, inference, race, web_race)
+        f.__name__: f for f in (start, inference, running, race, web_race)
     }
     modes[sys.argv[1]](*sys.argv[2:])

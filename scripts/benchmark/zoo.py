@@ -130,9 +130,21 @@ def entries() -> Iterator[tuple[str, Entry]]:
     yield "ocr_cls_qdq", Entry(partial(in_qdq_form, "ocr_cls", line), line)
 
 
+def large_entries() -> Iterator[tuple[str, Entry]]:
+    """Four passages of 512 tokens, 30 s of speech, and a page of 960 by 960."""
+    ids, mask = np.arange(2000, 4048).reshape(4, 512), np.tri(4, 4, dtype=int).repeat(128, 1)
+    text = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
+    for name in ("minilm", "minilm_q8"):
+        yield f"{name}_large", Entry(partial(from_hub, *MODELS[name]), text)
+    encoder = partial(from_hub, WHISPER[0], "onnx/encoder_model.onnx")
+    yield "whisper_encoder_large", Entry(encoder, {"input_features": uniform(1, 80, 3000)})
+    detector = partial(from_package, PADDLE_OCR, "det_infer.onnx")
+    yield "ocr_det_large", Entry(detector, {"x": uniform(1, 3, 960, 960)})
+
+
 if __name__ == "__main__":
     ZOO.mkdir(parents=True, exist_ok=True)
-    for name, entry in entries():
+    for name, entry in large_entries() if sys.argv[1:] == ["large"] else entries():
         # The inputs are written last, so they show that the model is whole.
         if not (inputs := ZOO / f"{name}.inputs.npz").exists():
             entry.write(ZOO / f"{name}.onnx")
