@@ -175,3 +175,12 @@ def test_bands_are_not_broadcast_to_an_empty_batch_where_that_fails(release, bat
     result = PLANES.but(inputs=f"x[{batch},64,6,8]", release=release, tolerance=2e-4).optimized()
     assert "multiply_for_small_planes" in result.fired
     assert ("Expand" in result.operators) == expands
+
+
+@pytest.mark.parametrize("platform", [None, "web"])
+def test_only_the_web_packs_a_huge_filter(platform):
+    proto = model(
+        "g (float[1, 512, 5, 5] x) => (float[] y) { y = Conv(x, w) }", w=floats(256, 512, 3, 3)
+    )
+    result = optimized(proto, {"x": floats(1, 512, 5, 5)}, target_platform=platform, tolerance=1e-4)
+    assert ("multiply_for_few_pixels" in result.fired) == (platform == "web")

@@ -16,6 +16,7 @@ LANES = 16  # The kernel rounds its count of pixels up to a multiple of this.
 FEW_PIXELS, LEAST_WASTE = 64, 1.25
 LEAST_WEIGHTS = 1 << 12  # Fewer weights do not pay for the nodes around the product.
 LEAST_TRANSPOSED = 1 << 15
+MOST_PACKED = 1 << 20  # Packing a weight leaves a hole of its size in the native heap.
 MOST_SKIPPED = 8  # The input may have so many pixels for each one that is read.
 INDEX_SHARE = 8  # The indices may add one part in so many to the weights.
 SMALL_PLANE, WIDE_FILTER, MANY_PLANES = 8, 5, 64
@@ -43,7 +44,8 @@ def multiply_for_few_pixels(g: Rewriter, node: Node) -> bool:
     is_widening = filters > channels * prod(window.taps) and not g.target.platform.has_plain_kernels
     is_shared = g.is_shared(name, window.weights)
     is_large = filters >= 2 * LANES and window.weights.element_count >= LEAST_TRANSPOSED
-    if is_widening or is_shared or not is_large:
+    is_huge = window.weights.element_count > MOST_PACKED and not g.target.platform.has_plain_kernels
+    if is_widening or is_shared or is_huge or not is_large:
         return False
     reads = pixels * prod(window.taps)
     # All pixels are transposed, read or not, and each read stores an index of two weights' size.
