@@ -5,6 +5,7 @@ part that starts from the source's values inherits no difference, and a fault in
 Sound parts prove little if their rounding changes the result, so that drift is judged too.
 """
 
+import platform
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from math import prod
@@ -36,7 +37,9 @@ MOST_RATIO = 100  # An element of an output that is not quantised may drift by s
 # Rounding may add up to such a relative error, and change such a share of a node's choices.
 FLOAT_DRIFT, HALF_DRIFT, QUANTISED_DRIFT = 1e-3, 0.02, 0.25
 QUANTISING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+IS_ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
 OVERFLOW = "the file's 8-bit products overflow on this CPU, which lacks VNNI"
+COARSE = "this processor's 8-bit kernels round their input more coarsely"
 
 
 class PartJudge:
@@ -126,12 +129,17 @@ class PartJudge:
     def _drift(self, output: str, actual: Any) -> Iterator[Finding]:
         """What speaks against an output whose parts are all sound."""
         twins = self._twins
-        if not self._reads_source_right(output):
+        if IS_ON_ARM and output in self._after_half:
+            # Here the source runs in float16 kernels, and the file's twins in float32.
+            pair = map(flatten, (self._inputs.expected[output], twins.expected[output]))
+            if dot_products(*pair).relative_error > HALF_DRIFT:
+                yield unsure("on this processor, the source loses much in float16")
+        elif not self._reads_source_right(output):
             yield DIFFERENT
         elif output not in self._after_rounded_input and _differs(twins.actual[output], actual):
             flow = twins.plain_converted.flow
             overflows = output in flow.values_after(lambda node: node.operation.label in KERNELS)
-            yield unsure(OVERFLOW) if overflows else DIFFERENT
+            yield unsure(COARSE if IS_ON_ARM else OVERFLOW) if overflows else DIFFERENT
         yield from filter(None, map(self._inner_faults.get, twins.leading_to(output)))
         if self._has_drifted(output, actual):
             yield unsure("the model magnifies rounding")
@@ -204,6 +212,8 @@ class PartJudge:
         if output in self._after_rounded_input:
             return "The file rounds the inputs of some products, as the runtime does by default."
         if _differs(self._inputs.expected[output], self._twins.expected[output]):
+            if IS_ON_ARM:
+                return "On this processor, the source's kernels round more than the file's."
             return "The source's 8-bit products overflow on this CPU. The file's are right."
         return "Rounding adds up in this model. On the source's values, each part agrees."
 
