@@ -22,7 +22,7 @@ def inspect(model: ModelInput, **options: Any) -> Summary:
     """Describe a model, given as a path, bytes or a `ModelProto`, without reading its weights.
 
     A damaged model does not raise: `parse_ok` is false, and one of the two errors says why.
-    `provider` adds an estimate of what "coreml", "coreml-neuralnetwork" or "nnapi" takes. `dims`
+    `provider` adds an estimate of what that execution provider, such as "webgpu", takes. `dims`
     and `shapes` fix an ONNX model's sizes, and give either kind's for `memory`; wrong ones raise.
     For an ONNX model, both estimates are of what `to_ort` writes with the same options.
     """

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_conversion(
         parser,
         "An .onnx file is checked as to-ort would convert it with these flags. An .ort file is "
-        "checked as it is, against --runtime-version and --target-platform.",
+        "checked as it is, against --runtime-version, --target-platform and --provider webgpu.",
     )
     options.add_json(parser)
 

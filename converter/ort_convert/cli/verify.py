@@ -89,6 +89,8 @@ def run(arguments: Namespace) -> int:
     from ort_convert.api.verify import conversion_only, verify
 
     keywords = options.keywords(arguments, OWN_OPTIONS)
+    if arguments.calibrate is not None:  # The conversion gets `--max-error` too, and refuses 0.
+        options.keywords(arguments)
     if arguments.converted and conversion_only(keywords):
         arguments.usage_error(
             "MODEL.ort is converted already. Leave it out, or leave out flags such as --optimize "

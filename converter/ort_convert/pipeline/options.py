@@ -68,8 +68,8 @@ class Options(NamedTuple):
     calibrate: Annotated[
         StrPath | Iterable[Mapping[str, Any]] | None,
         Flag(
-            "with smaller weights, a folder of the model's real inputs: convolutions then compute "
-            "in integers, and the error is measured (needs onnxruntime)",
+            "with int8 or int4 weights, a folder of real inputs, one .npz file for each: "
+            "convolutions then compute in integers, and the error is measured (needs onnxruntime)",
             "SAMPLES",
         ),
     ] = None

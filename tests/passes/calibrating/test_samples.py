@@ -48,6 +48,17 @@ def test_bad_samples_are_refused(given, message):
     assert not Path("small.ort").exists()
 
 
+def test_a_wrong_folder_is_told_from_too_few_samples(cli):
+    status, _, said = cli("to-ort", save(residual()), *FLAGS)
+    assert status == 1 and "samples" in said and "got 1" not in said
+    with pytest.raises(FileNotFoundError):
+        calibrated(residual(), "samples")
+    Path("samples").mkdir()
+    np.save("samples/0.npy", samples()[0]["x"])
+    with pytest.raises(ort_convert.ConvertError, match=r'got 0.* not read: "0.npy"'):
+        calibrated(residual(), "samples")
+
+
 @pytest.mark.parametrize("value", [0, 1e30, np.inf])
 def test_samples_without_spread_or_bounds_give_a_file(value):
     calibrated(residual(), [{"x": np.full((1, 32, 16, 16), value, np.float32)}] * 8)
@@ -73,6 +84,11 @@ def test_without_the_runtime_it_names_the_extra(monkeypatch):
 def test_flags_that_do_not_go_together(cli, flags, message):
     status, _, said = cli("to-ort", "model.onnx", *flags.split())
     assert status == 2 and message in said
+
+
+def test_verify_refuses_a_limit_that_calibration_cannot_take(cli):
+    status, _, said = cli("verify", save(residual()), *FLAGS, "--max-error", 0)
+    assert status == 2 and "above 0" in said
 
 
 def test_the_summary_gives_what_was_measured(cli):
@@ -102,6 +118,18 @@ def test_each_model_of_a_folder_gets_its_own_samples(cli):
     assert error(residual(), file="out/a.ort") < 0.04
     with pytest.raises(ValueError, match="for one model only"):
         ort_convert.convert_all("models", weights="int8", calibrate=iter(samples()))
+
+
+def test_no_model_is_fitted_to_the_samples_of_another(cli):
+    save(residual(), "models/a.onnx")
+    save(residual(), "models/b.onnx")
+    save_samples("samples/a")
+    command = ("to-ort", "models", "-o", "out", *FLAGS, "--jobs", 1)
+    status, _, said = cli(*command)
+    assert status == 1 and "b.onnx" in said and "a.onnx" not in said
+    assert not Path("out").exists()
+    Path("samples/a").rename("samples/shared")
+    assert cli(*command)[0] == 0
 
 
 def test_update_and_the_depfile_know_the_samples(cli):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ort_convert.api.batch.jobs import Job, plan_jobs
 from ort_convert.api.batch.shared_sizes import with_shared_sizes
 from ort_convert.api.batch.shared_weights import noting_shared_weights
-from ort_convert.errors import ConvertError, describe_error
+from ort_convert.errors import ConvertError, describe_error, listed
 from ort_convert.graph.streams.payloads import FileRange
 from ort_convert.graph.streams.source import StrPath, open_source
 from ort_convert.pipeline.options import Options, taking_options
@@ -62,6 +62,13 @@ def for_jobs(options: Options, jobs: list[Job]) -> Options:
     options.target()
     if len(jobs) > 1 and isinstance(options.calibrate, Iterator):
         raise ValueError("an iterator has samples for one model only; give a list or a folder")
+    # A model without a folder of its own would be fitted to the other models' samples.
+    lacking = [str(source) for source, _ in jobs if options.for_model(source) is options]
+    if 0 < len(lacking) < len(jobs):
+        raise ConvertError(
+            f"--calibrate has a folder of samples for some models, but none for {listed(lacking)}. "
+            "Give each model a folder of its name, or convert those apart."
+        )
     return with_shared_sizes(options, [source for source, _ in jobs])
 
 

@@ -1,5 +1,6 @@
 """Check the samples before any work, and set some aside that nothing is fitted to."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,11 +32,13 @@ def split_samples(given: GivenInputs, source: Graph, outputs: Sequence[str]) -> 
     picked_outputs(source.outputs, outputs)
     samples = Samples(given, source)
     if (count := len(samples.all)) < FEWEST:
-        raise ConvertError(
+        if samples.path is not None:
+            os.stat(samples.path)  # A missing path would otherwise count as one sample.
+        cause = (
             f"--calibrate needs {FEWEST} samples or more, and got {count}. Give it a folder with "
-            "an .npz file for each, and 32 if you can.",
-            samples.path or "",
+            "an .npz file for each, and 32 if you can."
         )
+        raise ConvertError(" ".join([cause, *samples.notes]), samples.path or "")
     picked = [samples.all[at * count // min(count, MOST)] for at in range(min(count, MOST))]
     for sample in with_progress(picked, "reading samples"):
         _check(sample, source)
