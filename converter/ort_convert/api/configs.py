@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ort_convert.api.batch.shared_sizes import with_shared_sizes
+from ort_convert.api.batch.converting import for_jobs
 from ort_convert.errors import InvalidModelError, join_places, naming
 from ort_convert.findings import RequiredOperators
 from ort_convert.formats.storage.folders import find_models
@@ -43,7 +43,7 @@ def required_operators(
             read as the build reads it: a line at which the build stops is an error.
     """
     files = _files(paths)
-    checked = with_shared_sizes(Options.of(options), files)
+    checked = for_jobs(Options.of(options), [(file, file) for file in files if is_model(file)])
     inputs = [_read(path, checked) for path in files]
     missing, warnings = ((), ()) if check is None else _check(check, inputs)
     merged = config_for_all(inputs)

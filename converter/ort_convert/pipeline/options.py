@@ -35,8 +35,7 @@ class Options(NamedTuple):
     supplement: Annotated[
         bool,
         Flag(
-            "whether to append the data with which to-onnx restores the source; the file runs the "
-            "same without",
+            "the supplement lets to-onnx restore the source; without it, the file runs the same",
             name="--no-supplement",
         ),
     ] = True

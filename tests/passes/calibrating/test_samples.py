@@ -142,3 +142,9 @@ def test_update_and_the_depfile_know_the_samples(cli):
     assert "samples/11.npz" in inputs and inputs[-1].endswith("samples")
     np.savez("samples/3.npz", **samples(seed=2)[0])
     assert "1 model converted" in cli(*command)[1]
+
+
+def test_a_copy_of_a_sample_is_not_held_out():
+    report = calibrated(residual(), [*samples(8), *samples(8)])
+    assert (report.calibration.fitted_samples, report.calibration.checked_samples) == (6, 2)
+    assert any("repeat" in note for note in calibrated(residual(), samples(1) * 8).notes)

@@ -143,9 +143,9 @@ def check_ort(
     if target.is_gpu:
         from ort_convert.target.providers.webgpu import KNOWN_RELEASES, hazards
 
-        for place, cause, is_silent in hazards(
-            model, target.release & KNOWN_RELEASES or KNOWN_RELEASES.first
-        ):
+        release = target.release & KNOWN_RELEASES or KNOWN_RELEASES.first
+        diagnosis.releases &= KNOWN_RELEASES
+        for place, cause, is_silent in hazards(model, release):
             outcome = "may be silently wrong" if is_silent else "fails"
             remedy = "Convert the source with --provider webgpu"
             report(ConvertError(f"on WebGPU this {outcome}: {cause}. {remedy}.", place))

@@ -1,6 +1,8 @@
 """Check the samples before any work, and set some aside that nothing is fitted to."""
 
+import hashlib
 import os
+import pickle
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,16 +42,21 @@ def split_samples(given: GivenInputs, source: Graph, outputs: Sequence[str]) -> 
         )
         raise ConvertError(" ".join([cause, *samples.notes]), samples.path or "")
     picked = [samples.all[at * count // min(count, MOST)] for at in range(min(count, MOST))]
-    for sample in with_progress(picked, "reading samples"):
-        _check(sample, source)
+    digests = {
+        sample: _checked(sample, source) for sample in with_progress(picked, "reading samples")
+    }
     notes = [*samples.notes, *[f"Of {count} samples, {MOST} were used."] * (count > MOST)]
+    if len(distinct := list({digest: s for s, digest in digests.items()}.values())) >= FEWEST:
+        picked = distinct  # A copy of a fitted sample is not held out.
+    else:
+        notes.append("Most samples repeat, so the error on other inputs may be much higher.")
     checked = picked[1::CHECKED_SHARE]
-    return Split(
-        renamed(source, str), [sample for sample in picked if sample not in checked], checked, notes
-    )
+    fitted = [sample for sample in picked if sample not in checked]
+    return Split(renamed(source, str), fitted, checked, notes)
 
 
-def _check(sample: Sample, source: Graph) -> None:
+def _checked(sample: Sample, source: Graph) -> bytes:
+    """Return the digest of a sound sample."""
     feeds = sample.read()
     with naming(sample.place):
         if lacking := listed(missing_inputs(source, feeds)):
@@ -57,3 +64,4 @@ def _check(sample: Sample, source: Graph) -> None:
         for name, value in feeds.items():
             if any(array.dtype.kind == "f" and np.isnan(array).any() for array in flatten(value)):
                 raise ConvertError(f"input {quote(name)} holds NaN. Leave that sample out.")
+    return hashlib.sha256(pickle.dumps(sorted(feeds.items()))).digest()

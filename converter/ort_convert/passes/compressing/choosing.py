@@ -145,7 +145,7 @@ class _Chooser:
         # No kernel of both devices reads float16, so a user who asks for it gets that copy.
         is_asked = form is Form.HALVES and self.request.form == "float16" and Role.PRODUCT in roles
         if self.policy.target.is_gpu and not (is_read_in_place or is_asked):
-            return "a GPU would copy it in each run"
+            return "a GPU would have to expand such weights in each run"
         if form is Form.HALVES:
             return ""
         if form is Form.STRIPS:
