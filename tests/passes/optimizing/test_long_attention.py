@@ -135,6 +135,41 @@ def test_a_step_across_planes_stops_it(middle, reason):
     assert [left.reason for left in report.explanation.left] == [reason] * bool(reason)
 
 
+FIXED = "float[2, 3, 3, 8] q, float[2, 3, 6, 8] k, float[2, 3, 6, 8] v"
+
+
+@pytest.mark.parametrize(
+    ("middle", "returned", "fires"),
+    [
+        ("a = Add(s, wide)", "", True),
+        ("a = Expand(s, twice)", "", False),
+        ("i = Cast<to = 7>(s) a = Cast<to = 1>(i)", "", False),
+        ("i = ArgMax<axis = 3>(s) f = Cast<to = 1>(i) a = Add(s, f)", "", False),
+        ("t = Tanh(s) r = Reshape(t, five) a = Add(r, s)", "", False),
+        ("r = Reshape(s, copying) t = Tanh(r) a = Reshape(t, four)", "", False),
+        ("a = Tanh(s)", "w = ArgMax<axis = 3>(p)", False),
+        ("a = Tanh(s)", "z = ReduceMax<axes = [3]>(y) w = Mul(p, z)", False),
+    ],
+)
+def test_steps_that_reach_beyond_a_plane(middle, returned, fires, monkeypatch):
+    monkeypatch.setattr(planes, "LEAST_ROWS", 3)
+    values = {"wide": floats(1, 1, 1, 3, 6), "twice": [2, 2, 3, 3, 6], "five": [2, 1, 3, 3, 6]}
+    values |= {"copying": [2, 1, 0, 3, 6], "four": [2, 3, 3, 6]}
+    outputs = "float[] y" + f", {'int64' if 'Arg' in returned else 'float'}[] w" * bool(returned)
+    body = f"{SCORES} {middle} {END} {returned}"
+    proto = spelled(body, FIXED, outputs, **{x: a for x, a in values.items() if x in middle})
+    feed = {x: a for x, a in feeds(rows=3).items() if x != "m"}
+    assert ("attend_head_by_head" in optimized(proto, feed).fired) == fires
+
+
+@pytest.mark.parametrize(("shape", "fires"), [("[]", False), ("[1, S, 16]", True)])
+def test_the_operator_on_an_unknown_rank_or_one_sequence(shape, fires):
+    needs_opset(23)
+    body = "y = Attention<q_num_heads = 2, kv_num_heads = 2>(x, x, x)"
+    found = optimized(spelled(body, f"float{shape} x", opset=23), {"x": floats(1, 5, 16)})
+    assert ("split_attention_by_heads" in found.fired) == fires
+
+
 @pytest.mark.parametrize(
     ("groups", "mask", "is_causal"), [*product([3, 1], ["bool", "float"], [0, 1])]
 )

@@ -27,7 +27,10 @@ class Planes:
     def add(self, x: str, repeats: int = 1) -> int:
         """Return the operand's place in `each`. So many heads in a row share each of its planes."""
         g, at, leading = self.g, len(self._planes), self.g.rank(x) - 2
-        if set((g.shape(x) or ())[:-2]) <= {1} and self._numbers:
+        is_single = set((g.shape(x) or ())[:-2]) <= {1}
+        if is_single and not self._numbers:
+            raise NoMatchError("its queries are one plane")
+        if is_single and leading <= max(map(g.rank, self._numbers.values())):
             self._planes.append(g.with_axes("Squeeze", x, range(leading)) if leading > 0 else x)
             return at
         sizes = g.Shape(x)
@@ -75,12 +78,9 @@ def by_size(g: Rewriter, operands: Sequence[str], whole: Write, in_planes: Write
     The queries and the keys come first among the operands. An empty one takes the whole form.
     """
     (queries, keys), shapes = operands[:2], [g.shape(name) or () for name in operands]
-    rows, sizes = shapes[0][-2], fixed(shapes[1])
-    is_short = isinstance(rows, int) and (
-        rows < LEAST_ROWS or (sizes and prod(sizes) * rows < LEAST_WORK)
-    )
-    if is_short or set(shapes[0][:-2]) == {1}:
-        raise NoMatchError("its scores are small, or one plane")
+    rows, sizes = g.graph.size(queries, g.rank(queries) - 2), fixed(shapes[1])
+    if isinstance(rows, int) and (rows < LEAST_ROWS or (sizes and prod(sizes) * rows < LEAST_WORK)):
+        raise NoMatchError("its scores are small")
     known = {*shapes[1], rows} - {None}
     doubtful = [
         name

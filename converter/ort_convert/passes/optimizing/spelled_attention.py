@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ort_convert.graph.elements import INT64
 from ort_convert.graph.model import Node
+from ort_convert.graph.walk import names_read
 from ort_convert.passes.optimizing.matching import fixed, input_at
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import NoMatchError, NotExpressibleError
@@ -57,8 +58,10 @@ def keeps_planes(graph: Editor, node: Node) -> bool:
     last = (graph.shape(input_at(node, 0)) or (None,))[-2:]
     if node.operation.label != "Reshape" or None in last or (graph.rank(node.outputs[0]) or 0) < 3:
         return False
-    stated = graph.shape(node.outputs[0]), graph.integers(input_at(node, 1))
-    return any(sizes and sizes[-2:] == last for sizes in stated)
+    shape, target = graph.shape(node.outputs[0]) or (), graph.integers(input_at(node, 1))
+    added = (target or (None,) * len(shape))[(graph.rank(node.inputs[0]) or 0) - 2 : -2]
+    # A 0 for an added axis would copy a size of the plane.
+    return last in (shape[-2:], (target or ())[-2:]) and {0, None}.isdisjoint(added)
 
 
 def _products_before(graph: Editor, name: str, steps: int) -> Iterator[Product]:
@@ -127,12 +130,25 @@ def _following(graph: Editor, scores: Product, softmax: Node) -> Attention:
     steps = [node for node in nodes if node not in ends and not _is_sizing(graph, node)]
     for node in steps:
         is_step = node.operation.label in (*STEPS, "Shape") or keeps_planes(graph, node)
+        if node.operation.label == "Expand":  # Only the Shape of a plane fits a plane.
+            is_step = graph.producer(node.inputs[1], "Shape") in steps
         if not (is_step or node is softmax):
             raise NotExpressibleError(f"a {node.operation.op_type} reads its scores")
     made = (name for node in nodes if node is not mixing.last for name in node.outputs)
     if mixing.right in pending or any({*graph.consumers(name)} - {*nodes} for name in made):
         raise NotExpressibleError("another node reads its scores")
+    if _needs(graph, nodes[nodes.index(mixing.last) + 1 :], mixing.last):
+        raise NotExpressibleError("the weights that it returns depend on its result")
     return Attention(scores, steps, mixing, nodes, returned)
+
+
+def _needs(graph: Editor, nodes: list[Node], earlier: Node) -> bool:
+    seen = set(nodes)
+    for node in nodes:
+        found = {*filter(None, map(graph.producer, names_read(node)))} - seen
+        seen |= found
+        nodes += found
+    return earlier in seen
 
 
 def _in_order(graph: Editor, names: list[str], left: set[Node]) -> Iterator[Node]:

@@ -303,14 +303,19 @@ def _in_planes(g: Rewriter, found: Attention) -> list[str]:
     ]
     factors = planes.add(scores.left), planes.add(scores.right, scores.repeats)
     places: dict[Node, dict[str, int]] = {}
+    current = {*scores.last.outputs}  # The values whose planes lie as `planes` numbers them.
+    mixed = "it mixes its scores with their own sizes, or with another view of them"
     for node in (node for node in steps if node not in last):
+        g.require(made.intersection(node.inputs) <= current, mixed)
         if node in views:
-            g.require_readers(node.inputs[0])
             planes.reshape(node.inputs[1])
+            current.clear()
         else:
             places[node] = {x: planes.add(x) for x in node.inputs if x and x not in made}
-    values, leading = planes.add(mixing.right, mixing.repeats), planes.broadcast()
+        current.add(node.outputs[0])
     weights = [last[0].inputs[0]] if last else returned
+    g.require({mixing.left, *weights} <= current, mixed)
+    values, leading = planes.add(mixing.right, mixing.repeats), planes.broadcast()
     shapes = {(g.shape(name) or (None,) * 3)[:-2] for name in (*weights, mixing.last.outputs[0])}
     is_alike = not returned or (len(returned) == len(shapes) == 1 and None not in shapes.pop())
     g.require(is_alike, "the weights that it returns may have other heads than its values")

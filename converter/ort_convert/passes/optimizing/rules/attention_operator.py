@@ -105,8 +105,8 @@ def _by_heads(g: Rewriter, x: str, count: int) -> str:
 
 
 def _size(g: Rewriter, x: str, axis: int) -> int:
-    sizes = fixed((g.shape(x) or ())[axis : axis + 1]) or None
-    return g.require(sizes, "the count or the size of its heads is open", Cause.OPEN_SIZE)[0]
+    (size,) = fixed((g.shape(x) or ())[axis : axis + 1]) or [0]
+    return g.require(size or None, "the count or the size of its heads is open", Cause.OPEN_SIZE)
 
 
 def _length(g: Rewriter, x: str) -> str:
