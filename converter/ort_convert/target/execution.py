@@ -26,8 +26,7 @@ def sources_of(nodes: Sequence[Node]) -> Sources:
 
 def running_order(nodes: Sequence[Node], sources: Sources) -> list[Node]:
     """GraphViewer searches depth first from the leaves, and takes the last-listed node first."""
-    place = {node: number for number, node in enumerate(nodes)}
-    inner = set().union(*sources.values())
+    place, inner = {node: n for n, node in enumerate(nodes)}, set().union(*sources.values())
     stack, entered = [node for node in nodes if node not in inner], set()
     order: dict[Node, None] = {}
     while stack:
@@ -74,7 +73,6 @@ def held_bytes(spans: Spans, types: Mapping[str, ValueType], steps: int) -> list
     return list(accumulate(changes[:steps]))
 
 
-@lru_cache(4096)
 def _form(found: ValueType | None) -> object:
     """What two values must have in common to share a buffer, or None if this one shares none."""
     if isinstance(found, TensorType) and found.shape and None not in found.shape:

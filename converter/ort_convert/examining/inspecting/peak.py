@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import cast
 
 from ort_convert.examining.inspecting.stored_weights import TensorSize, stored_size
 from ort_convert.graph.elements import element_name
-from ort_convert.graph.model import Graph, Model, Node, OnnxGraph, OnnxModel
+from ort_convert.graph.model import Graph, Model, Node, OnnxModel
 from ort_convert.graph.value_types import Sizing, TensorType, ValueType, shape_of
 from ort_convert.graph.walk import all_graphs, renamed
 from ort_convert.passes.lowering import resolve
@@ -25,7 +24,7 @@ PACKING = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm")
 class Memory:
     peak_bytes: int
     loading_bytes: int
-    later_bytes: int
+    later_bytes: int  # Later runs take one more block, for all values but the outputs.
     values: tuple[TensorSize, ...]
     is_complete: bool
 
@@ -34,7 +33,7 @@ def estimate_memory(model: Model, sizing: Sizing) -> Memory | None:
     """Return None if a size of an input is open."""
     graph, graphs = model.graph, all_graphs(model.graph)
     if sizing:
-        copy = OnnxModel(cast("OnnxGraph", renamed(graph, str)), model.opsets, model.ir_version)
+        copy = OnnxModel(renamed(graph, str), model.opsets, model.ir_version)  # type: ignore[arg-type]
         graph = resolve(copy, Target(allow_unsupported=True), sizing=sizing).model.graph
     if any(fixed_sizes(shape_of(graph.types.get(x))) is None for x in graph.inputs):
         return None
@@ -51,7 +50,7 @@ def estimate_memory(model: Model, sizing: Sizing) -> Memory | None:
     return Memory(
         peak_bytes=max(loading, first),
         loading_bytes=loading,
-        later_bytes=first + _total(values),  # Later runs take one more block, for all values.
+        later_bytes=first + _total([v for v in values if v.name not in graph.outputs]),
         values=tuple(sorted(values, key=lambda value: -value.byte_count)[:LARGEST_VALUES]),
         is_complete=all(fixed_sizes(shape_of(found)) is not None for found in types),
     )
@@ -78,7 +77,10 @@ def _inside(node: Node, graph: Graph, stored: Mapping[str, ValueType]) -> list[T
         bodies = [operation.get("then_branch" if known == (1,) else "else_branch")]
     if bodies:  # A body writes its results straight into those of the node.
         inner = ([v for v in _at_peak(b, stored) if v.name not in b.outputs] for b in bodies)
-        return max(inner, key=_total)
+        size = _total(values := max(inner, key=_total))
+        # From its second trip on, an innermost body takes a block for its values, as a run does.
+        repeats = operation.label != "If" and len(all_graphs(bodies[0])) == 1
+        return values + [TensorSize("block of a loop", "uint8", (size,), size)] * repeats
     x, w, *_ = (fixed_sizes(shape_of(graph.types.get(n))) for n in (*node.inputs[:2], "", ""))
     if not (x and w and operation.op_type in ("ConvTranspose", "MultiHeadAttention")):
         return []
