@@ -77,6 +77,13 @@ def test_flags_are_compared_in_int32(bound, fires):
     assert (found.operators["MemcpyToHost"] == 0) == fires
 
 
+@pytest.mark.parametrize(("stated", "size"), [(3, 3), ("N", 0)])
+def test_only_a_filled_tensor_is_reduced_in_int32(stated, size):
+    text = f"g (int32[{stated}] x) => (int64[] y) {{ i = Cast<to = 7>(x) y = ReduceMax(i) }}"
+    found = for_gpu(text, {"x": np.ones(size, np.int32)})
+    assert ("compute_in_int32" in found.fired) == bool(size)
+
+
 @pytest.mark.parametrize(
     ("groups", "mask", "is_causal", "past"),
     [*product([4, 2], [None, "bool", "float"], [0, 1], [0, 3])],

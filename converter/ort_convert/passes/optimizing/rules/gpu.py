@@ -181,6 +181,9 @@ def compute_in_int32(g: Rewriter, node: Node) -> bool:
     if not any(graph.producer(x, "Cast") for x in data):
         return False
     narrow = {x: _in_int32(g, x) for x in data}
+    if label.startswith("Reduce"):  # An empty reduction gives the limit of its type.
+        is_filled = all(map(graph.is_positive, graph.shape(data[0]) or [None] * g.rank(data[0])))
+        g.require(is_filled, "its input may be empty", Cause.OPEN_SIZE)
     inputs = [narrow.get(x, x) for x in node.inputs[: SELECTIONS.get(label)]]
     y = g.again(node, *inputs, *node.inputs[len(inputs) :])
     return g.replace(g.cast(y, g.element(node.outputs[0])))
