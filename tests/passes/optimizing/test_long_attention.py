@@ -135,6 +135,18 @@ def test_a_step_across_planes_stops_it(middle, reason):
     assert [left.reason for left in report.explanation.left] == [reason] * bool(reason)
 
 
+@pytest.mark.parametrize("middle", ["a = Identity(s)", "a = Add(s, m)"])
+def test_attention_between_quantised_layers_says_why_it_stays(middle):
+    pair = "{0}1 = QuantizeLinear({0}, step, mid) {0}2 = DequantizeLinear({0}1, step, mid)".format
+    body = f"""kt = Transpose<perm = [0, 1, 3, 2]>(k) {pair("q")} {pair("kt")} {pair("v")}
+        r = MatMul(q2, kt2) {pair("r")} s = Identity(r2) {middle} {pair("a")}
+        p = Softmax<axis = -1>(a2) {pair("p")} o = MatMul(p2, v2) {pair("o")} y = Neg(o2)"""
+    proto = spelled(body, step=np.float32(1 / 256), mid=np.uint8(0))
+    left = ort_convert.to_ort(proto, "m.ort", explain=True).explanation.left
+    (reason,) = (each.reason for each in left if each.rule == "attend_head_by_head")
+    assert reason.startswith("its scores are quantised")
+
+
 FIXED = "float[2, 3, 3, 8] q, float[2, 3, 6, 8] k, float[2, 3, 6, 8] v"
 
 

@@ -26,6 +26,7 @@ STEPS = (
     "Tanh",
     "Where",
 )
+QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "com.microsoft.QLinearAdd")
 MOST_STEPS, MOST_NODES = 8, 48
 
 
@@ -70,7 +71,9 @@ def _products_before(graph: Editor, name: str, steps: int) -> Iterator[Product]:
     inner = graph.producer(node.inputs[0]) if node.operation.label == "Reshape" else node
     if inner and (product := _product(graph, inner)) and product.last is node:
         yield product
-    elif node.operation.label in STEPS or keeps_planes(graph, node):
+    elif node.operation.label == "QLinearMatMul" and not graph.constant(node.inputs[3]):
+        raise NotExpressibleError("its scores are quantised, and only floats go head by head")
+    elif node.operation.label in (*STEPS, *QUANTIZING) or keeps_planes(graph, node):
         for each in node.inputs:
             yield from _products_before(graph, each, steps - 1)
 

@@ -255,7 +255,7 @@ def _before_transpose(graph: Editor, name: str, order: list[int]) -> str:
     return transpose.inputs[0]
 
 
-@rule("Softmax", stage=Stage.LAY_OUT, level=CPU, exact=True)
+@rule("Softmax", "com.microsoft.QLinearSoftmax", stage=Stage.LAY_OUT, level=CPU, exact=True)
 def attend_head_by_head(g: Rewriter, node: Node) -> bool:
     """Softmax(q @ kᵀ + mask) @ v  →  the same for one head at a time, where the input is long.
 
