@@ -95,3 +95,9 @@ def test_the_command_prints_it(capsys):
     assert "float[1000, 2048]  8.2 MB" in capsys.readouterr().out.partition("peak of memory")[2]
     assert main([*command, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["memory"]["values"][0]["shape"] == [1000, 2048]
+
+
+def test_the_sizes_are_followed_past_a_scan():
+    data = ort_convert.dumps(BRANCHING, optimize=None)
+    values = ort_convert.inspect(data, dims={"N": 200}).memory.values
+    assert {v.name: v.shape for v in values}["y"] == (200, 8)

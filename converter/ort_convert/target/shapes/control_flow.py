@@ -13,6 +13,7 @@ from ort_convert.formats.onnx.numbers import unpack_ints
 from ort_convert.graph.elements import BOOL, INT64
 from ort_convert.graph.model import Attribute, Graph, Operation
 from ort_convert.graph.value_types import (
+    Dimension,
     TensorType,
     ValueType,
     either,
@@ -276,7 +277,10 @@ def _scan(
             )
     output_axes = _axes(operation, "scan_output_axes", len(results) - state_count)
     scanned = zip(results[state_count:], output_axes, strict=True)
-    types += [_stacked(found, axis) for found, axis in scanned]
+    # A batch's sequences may be shorter, but otherwise there is one trip for each slice.
+    shape = None if is_batched else shape_of(outer[state_count])
+    trips = shape[input_axes[0]] if shape else None
+    types += [_stacked(found, axis, trips) for found, axis in scanned]
     return body, [_stacked(found, 0) for found in types] if is_batched else types
 
 
@@ -304,12 +308,12 @@ def _sliced(value_type: ValueType, axis: int) -> ValueType:
     return _changed(value_type, lambda shape: replaced(shape, _scan_axis(axis, len(shape))))
 
 
-def _stacked(value_type: ValueType, axis: int) -> ValueType:
-    """The result has no symbols, since those of a body stand for the sizes of one iteration."""
+def _stacked(value_type: ValueType, axis: int, trips: Dimension = None) -> ValueType:
+    """The body's symbols are dropped, since they stand for the sizes of one iteration."""
 
     def change(shape: Dims) -> Dims:
         sizes = tuple(size if isinstance(size, int) else None for size in shape)
-        return inserted(sizes, _scan_axis(axis, len(shape) + 1), None)
+        return inserted(sizes, _scan_axis(axis, len(shape) + 1), trips)
 
     return _changed(value_type, change)
 
