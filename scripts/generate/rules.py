@@ -35,7 +35,7 @@ SECTIONS = {
     "Reshapes, Transposes and Slices": ("layout",),
     "Activations and norms": ("activations", "norms"),
     "Scales and shifts": ("scales",),
-    "Convolutions": ("convolutions", "filters", "small_images"),
+    "Convolutions": ("convolutions", "filters", "small_images", "front_ends"),
     "Attention": ("attention", "attention_operator"),
     "Matrix products": ("products", "tied"),
     "Faster equivalents": ("equivalents",),

@@ -8,7 +8,8 @@ FAMILIES = (
     *("rules.attention", "rules.attention_operator", "rules.gpu"),
     *("quantized.pairs", "quantized.groups", "quantized.blocks", "quantized.channels"),
     *("quantized.digits", "quantized.symmetric", "quantized.saturation"),
-    *("rules.equivalents", "rules.filters", "rules.small_images", "rules.adapting"),
+    *("rules.equivalents", "rules.filters", "rules.small_images", "rules.front_ends"),
+    "rules.adapting",
 )
 
 for _family in FAMILIES:
