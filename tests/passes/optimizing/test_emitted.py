@@ -32,7 +32,7 @@ Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqu
 Where ms.DequantizeLinear ms.FastGelu ms.GatherBlockQuantized ms.Gelu ms.NhwcMaxPool
 ms.QLinearAdd ms.QLinearAveragePool ms.QLinearConcat ms.QLinearGlobalAveragePool
 ms.QLinearLeakyRelu ms.QLinearMul ms.QLinearSigmoid ms.QLinearSoftmax ms.QLinearWhere
-ms.QuantizeLinear ms.QuickGelu
+ms.QuantizeLinear ms.QuickGelu ms.BiasGelu ReduceLogSumExp ReduceMin RotaryEmbedding
 """)
 
 
@@ -116,4 +116,5 @@ def test_each_of_the_runtimes_own_is_tried_in_other_releases():
     needs("the newest standard operators", onnx="1.24")
     files = (ort_convert.dumps(case.model, optimize="cpu", **NEWEST) for case in fusion_cases())
     swept = {node.operation.label for data in files for node in tables(data).graph.nodes}
-    assert [x for x in emitted() if not schema(x).standard and x not in swept] == []
+    only_for_webgpu = [MS + "BiasGelu"]  # scripts/check/webgpu.py tries it.
+    assert [x for x in emitted() if not schema(x).standard and x not in swept] == only_for_webgpu
