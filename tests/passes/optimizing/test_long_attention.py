@@ -113,6 +113,12 @@ def test_grouped_queries_share_their_keys():
     assert found.fired["group_queries"] == 2 and found.fired["attend_head_by_head"] == 1
 
 
+def test_a_second_conversion_adds_no_third_form():
+    first = optimized(spelled(SPELLINGS["additive mask"]))
+    second = optimized(ort_convert.loads(first.data, optimized=True), feeds())
+    assert second.operators["Softmax"] == first.operators["Softmax"] == 2
+
+
 def test_attention_inside_an_if():
     body = f"""y = If(c) <then_branch = t () => (float[] o) {{
         {SPELLINGS["additive mask"].replace("y =", "o =")} }},

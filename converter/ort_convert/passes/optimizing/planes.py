@@ -77,6 +77,10 @@ def by_size(g: Rewriter, operands: Sequence[str], whole: Write, in_planes: Write
 
     The queries and the keys come first among the operands. An empty one takes the whole form.
     """
+    outer, owner = g.graph.outer, g.graph.owner  # A file keeps no names of graphs to go by.
+    branches = outer.subgraphs(owner) if outer and owner else []
+    if any(n.operation.label == "Scan" for x in branches if x is not g.graph for n in x.nodes()):
+        raise NoMatchError("it is the whole form already")
     (queries, keys), shapes = operands[:2], [g.shape(name) or () for name in operands]
     rows, sizes = g.graph.size(queries, g.rank(queries) - 2), fixed(shapes[1])
     if isinstance(rows, int) and (rows < LEAST_ROWS or (sizes and prod(sizes) * rows < LEAST_WORK)):

@@ -261,8 +261,6 @@ def attend_head_by_head(g: Rewriter, node: Node) -> bool:
 
     The scores of one head stay in the cache, and those of all heads never exist at once.
     """
-    if g.is_in_own_branch:
-        return False
     found = find_attention(g.graph, node)
     scores, steps, mixing, nodes, returned = found
     made = {name for each in nodes for name in each.outputs}

@@ -36,7 +36,7 @@ def spell_out_attention(g: Rewriter, node: Node) -> bool:
 @rule("Attention", stage=Stage.LAY_OUT, level=CPU)
 def split_attention_by_heads(g: Rewriter, node: Node) -> bool:
     """Attention(q, k, v, mask)  →  its steps for one head at a time, where the input is long."""
-    if g.is_in_own_branch or any(node.inputs[4:]) or any(node.outputs[1:]):
+    if any(node.inputs[4:]) or any(node.outputs[1:]):
         return False
 
     def in_planes() -> list[str]:
