@@ -15,12 +15,7 @@ from pathlib import Path
 from ort_convert.api.batch.jobs import Job
 from ort_convert.cli.destinations import names_folder
 from ort_convert.errors import ConvertError, quote
-from ort_convert.formats.storage.atomic import (
-    also_an_input,
-    check_replaceable,
-    check_writable,
-    staged,
-)
+from ort_convert.formats.storage import atomic
 from ort_convert.formats.storage.links import real
 from ort_convert.results import Report
 
@@ -59,13 +54,13 @@ class Depfile:
         own = real(self._path)
         for file in map(real, [*inputs, *(destination for _, destination in jobs), *others]):
             if file.is_relative_to(own) or own.is_relative_to(file):
-                raise also_an_input(self._path)
+                raise atomic.also_an_input(self._path)
         for file in inputs:
             self._listed(file)
-        check_writable(self._path)
-        check_replaceable(self._path, ".d")
+        atomic.check_writable(self._path)
+        atomic.check_replaceable(self._path, ".d")
         if self._links:
-            check_writable(next(iter(self._links)), as_link=True)
+            atomic.check_writable(next(iter(self._links)), as_link=True)
 
     def write(self, reports: Sequence[Report]) -> None:
         lines = []
@@ -83,7 +78,7 @@ class Depfile:
             lines.append(f"{escaped(destination)}: {' '.join(listed)}")
             # A rule of its own keeps Make going once the model no longer has that file.
             lines += [f"{name}:" for name in optional]
-        with staged() as staging:
+        with atomic.staged() as staging:
             for link, target in self._links.items():
                 staging.make_folder(link.parent)
                 staging.link(link, target)

@@ -7,15 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ort_convert.formats.onnx.fields import malformed
-from ort_convert.graph.streams.payloads import (
-    FileRange,
-    Payload,
-    Stream,
-    chunks_of,
-    even_chunks,
-    read_all,
-    same_bytes,
-)
+from ort_convert.graph.streams import payloads
+from ort_convert.graph.streams.payloads import FileRange, Payload, Stream
 
 CHUNK_SIZE = 1 << 17  # Converting a chunk takes up to 200 times its size in memory.
 LONGEST_VARINT = 10
@@ -69,7 +62,7 @@ class Varints(Stream):
         width = self.encoding.width
         if self.length == width and 0 < self.encoded.length <= 2 and not self.is_bool:
             # A model has hundreds of zero points, and numpy is slow for one number.
-            *leading, last = read_all(self.encoded)
+            *leading, last = payloads.read_all(self.encoded)
             if last < 128 and all(byte >= 128 for byte in leading):
                 value = leading[0] & 127 | last << 7 if leading else last
                 yield value.to_bytes(8, "little")[:width]
@@ -98,12 +91,12 @@ class Varints(Stream):
 
     def encodes_back(self) -> bool:
         """Whether the elements alone give the field's bytes again: no stray bits, no padding."""
-        return same_bytes(encode_numbers(self, self.encoding), self.encoded.chunks())
+        return payloads.same_bytes(encode_numbers(self, self.encoding), self.encoded.chunks())
 
 
 def encode_numbers(elements: Payload, encoding: NumberEncoding) -> Iterator[bytes]:
     """The bytes that protobuf writes for these fixed-width elements."""
-    for chunk in even_chunks(chunks_of(elements), CHUNK_SIZE):
+    for chunk in payloads.even_chunks(payloads.chunks_of(elements), CHUNK_SIZE):
         if encoding.varint == FIXED:
             rows = np.frombuffer(chunk, np.uint8).reshape(-1, encoding.width)
             yield (np.insert(rows, 0, encoding.tag, axis=1) if encoding.tag else rows).tobytes()

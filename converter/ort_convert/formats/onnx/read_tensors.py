@@ -7,14 +7,9 @@ import numpy as np
 import onnx
 
 from ort_convert.errors import ConvertError, InvalidModelError, quote
+from ort_convert.formats.onnx import numbers
 from ort_convert.formats.onnx.fields import DELIMITED, VARINT, Span, fields
-from ort_convert.formats.onnx.numbers import (
-    SIGNED_VARINT,
-    UNSIGNED_VARINT,
-    VERBATIM,
-    NumberEncoding,
-    Varints,
-)
+from ort_convert.formats.onnx.numbers import NumberEncoding, Varints
 from ort_convert.formats.onnx.protos import as_text, byte_count, external_entries, parse
 from ort_convert.formats.onnx.source_map import NumberRun, SourceMap
 from ort_convert.formats.onnx.tags import SPARSE, TENSOR
@@ -106,10 +101,10 @@ class TensorReader:
             joined = b"".join(self.source.read(start, end - start) for start, end in spans)
             encoded, inline = FileRange(Source.of_bytes(joined), 0, len(joined)), True
         payload: Payload = encoded
-        encoding = VERBATIM
+        encoding = numbers.VERBATIM
         if not raw and single & 7 == VARINT:
             encoding = NumberEncoding(
-                max(1, bits // 8), SIGNED_VARINT if signed else UNSIGNED_VARINT
+                max(1, bits // 8), numbers.SIGNED_VARINT if signed else numbers.UNSIGNED_VARINT
             )
             count = Tensor("", element, dims).expected_length // encoding.width
             payload = Varints(encoded, count, encoding, element == BOOL)

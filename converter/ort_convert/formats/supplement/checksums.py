@@ -10,16 +10,8 @@ from ort_convert.formats.ort.models import load_session
 from ort_convert.formats.ort.reader import Reader
 from ort_convert.formats.supplement.footer import damaged_supplement
 from ort_convert.graph.model import Tensor
-from ort_convert.graph.streams.payloads import (
-    COPY_SIZE,
-    Computed,
-    FileRange,
-    Payload,
-    Stream,
-    Summed,
-    checksum,
-    length_of,
-)
+from ort_convert.graph.streams import payloads
+from ort_convert.graph.streams.payloads import Computed, FileRange, Payload, Stream, Summed
 from ort_convert.graph.streams.source import Source
 from ort_convert.graph.walk import all_graphs, own_tensors
 
@@ -32,8 +24,8 @@ def with_checksums(bare: Flatbuffer) -> tuple[list[Payload], Computed]:
 
     def rows() -> Iterator[bytes]:
         for data, ref in sorted(bare.tensors.items(), key=lambda item: -item[1]):
-            found = checksum([data]) if isinstance(data, bytes) else summed[data].checksum
-            yield ROW.pack(bare.position(ref), length_of(data), found)
+            found = payloads.checksum([data]) if isinstance(data, bytes) else summed[data].checksum
+            yield ROW.pack(bare.position(ref), payloads.length_of(data), found)
 
     weights = [summed.get(piece, piece) for piece in bare.weights]
     return weights, Computed(ROW.size * len(bare.tensors), lambda: [b"".join(rows())])
@@ -47,7 +39,7 @@ def check_tensors(source: Source, rows: bytes) -> None:
         reached = position + length
         data = FileRange(source, position, length)
         is_as_long = source.read(position - 4, 4) == length.to_bytes(4, "little")
-        if not is_as_long or checksum(data.chunks(COPY_SIZE)) != expected:
+        if not is_as_long or payloads.checksum(data.chunks(payloads.COPY_SIZE)) != expected:
             changed.append(position)
     if changed:
         raise _changed(source, changed)

@@ -23,15 +23,8 @@ from ort_convert.formats.supplement.footer import (
     read_index,
 )
 from ort_convert.formats.supplement.recipes import Rebuilt, allowed_work, load_recipe
-from ort_convert.graph.streams.payloads import (
-    CHUNK_SIZE,
-    SIZE_LIMIT,
-    FileRange,
-    Payload,
-    Stream,
-    checksum,
-    read_all,
-)
+from ort_convert.graph.streams import payloads
+from ort_convert.graph.streams.payloads import FileRange, Payload, Stream
 from ort_convert.graph.streams.progress import with_progress
 from ort_convert.graph.streams.source import Source
 
@@ -71,8 +64,8 @@ class Supplement:
             raise (error if is_named else damaged_supplement("its index cannot be read")) from None
         self._tables = source.read(0, self.tables_length)
         if reads_weights:
-            check_tensors(source, read_all(self._checksums))
-        if checksum([self._tables]) != self._tables_checksum:
+            check_tensors(source, payloads.read_all(self._checksums))
+        if payloads.checksum([self._tables]) != self._tables_checksum:
             raise edited_model("the model's tables were edited or damaged after conversion")
 
     def _load_index(self, table: Table) -> None:
@@ -149,7 +142,7 @@ class Supplement:
             gap = offset - written
             if not 0 <= gap <= end - at:
                 raise damaged_supplement("its cuts overlap, or lie outside the source")
-            if gap < CHUNK_SIZE:
+            if gap < payloads.CHUNK_SIZE:
                 pending += source.read(at, gap)
             else:
                 yield from (bytes(pending), FileRange(source, at, gap))
@@ -164,9 +157,9 @@ class Supplement:
             else:
                 length = data.length
             written = offset + length
-            if written > SIZE_LIMIT:
+            if written > payloads.SIZE_LIMIT:
                 raise damaged_supplement("it describes a file of 2 GiB or more")
-            if data or len(pending) > CHUNK_SIZE:
+            if data or len(pending) > payloads.CHUNK_SIZE:
                 yield bytes(pending)
                 pending.clear()
             if data:

@@ -10,21 +10,14 @@ import numpy as np
 from ort_convert.formats.supplement.footer import damaged_supplement
 from ort_convert.formats.supplement.residuals import corrected
 from ort_convert.graph import elements
+from ort_convert.graph.streams import payloads
 from ort_convert.graph.streams.origins import MOST_FACTORS, Action, Step
-from ort_convert.graph.streams.payloads import (
-    CHUNK_SIZE,
-    SIZE_LIMIT,
-    Computed,
-    Payload,
-    even_views,
-    length_of,
-    read_all,
-)
+from ort_convert.graph.streams.payloads import Computed, Payload
 from ort_convert.graph.streams.tiles import Array, as_chunks, permuted, tiles_of
 
 WIDTHS = (1, 2, 4, 8)
 MOST_AXES = 32
-CACHED = CHUNK_SIZE // 8  # A tile of so many bytes still fits a core's cache as float64.
+CACHED = payloads.CHUNK_SIZE // 8  # A tile of so many bytes still fits a core's cache as float64.
 BYTE = np.dtype("u1")
 FLOATS = {elements.FLOAT16: "<f2", elements.FLOAT: "<f4", elements.DOUBLE: "<f8"}
 INTEGERS = {
@@ -40,7 +33,7 @@ def applied(step: Step, payload: Payload) -> Payload:
         result = ACTIONS[step.action](payload, step.data, *step.numbers)
     except (KeyError, TypeError):
         raise damaged_supplement("a recipe has a step that is not known") from None
-    _expect(0 < result.length <= SIZE_LIMIT)
+    _expect(0 < result.length <= payloads.SIZE_LIMIT)
     return result
 
 
@@ -50,8 +43,8 @@ def _expect(holds: object) -> None:
 
 
 def _count(payload: Payload, unit: int) -> int:
-    _expect(unit and length_of(payload) % unit == 0)
-    return length_of(payload) // unit
+    _expect(unit and payloads.length_of(payload) % unit == 0)
+    return payloads.length_of(payload) // unit
 
 
 def _computed(count: int, dtype: np.dtype[Any], arrays: Callable[[], Iterator[Array]]) -> Computed:
@@ -59,7 +52,7 @@ def _computed(count: int, dtype: np.dtype[Any], arrays: Callable[[], Iterator[Ar
 
 
 def _flat(payload: Payload, dtype: np.dtype[Any]) -> Iterator[Array]:
-    return (np.frombuffer(chunk, dtype) for chunk in even_views(payload, CACHED))
+    return (np.frombuffer(chunk, dtype) for chunk in payloads.even_views(payload, CACHED))
 
 
 def _rounded(exact: Array, dtype: np.dtype[Any]) -> Array:
@@ -101,7 +94,7 @@ def _scale(payload: Payload, factors: Payload, element: int, run: int) -> Comput
     dims = (_count(payload, count * run * dtype.itemsize), count, run)
 
     def arrays() -> Iterator[Array]:
-        column = np.frombuffer(read_all(factors), "<f8")[:, None]
+        column = np.frombuffer(payloads.read_all(factors), "<f8")[:, None]
         for region, tile in tiles_of(payload, dtype, dims, CACHED):
             with np.errstate(all="ignore"):
                 exact = tile.astype(np.float64)
@@ -118,7 +111,7 @@ def _pack(payload: Payload, _: Payload) -> Computed:
             pairs = (np.append(codes, np.uint8(0)) if len(codes) % 2 else codes).view("<u2")
             yield pairs & 15 | pairs >> 4 & 240
 
-    return _computed((length_of(payload) + 1) // 2, BYTE, arrays)
+    return _computed((payloads.length_of(payload) + 1) // 2, BYTE, arrays)
 
 
 def _unpack(payload: Payload, _: Payload) -> Computed:
@@ -127,18 +120,18 @@ def _unpack(payload: Payload, _: Payload) -> Computed:
             wide = pairs.astype("<u2")
             yield (wide | wide << 4) & 0x0F0F
 
-    return _computed(length_of(payload), np.dtype("<u2"), arrays)
+    return _computed(payloads.length_of(payload), np.dtype("<u2"), arrays)
 
 
 def _offset(payload: Payload, _: Payload, addend: int) -> Computed:
     _expect(addend < 256)
-    count = length_of(payload)
+    count = payloads.length_of(payload)
     return _computed(count, BYTE, lambda: (x + np.uint8(addend) for x in _flat(payload, BYTE)))
 
 
 def _correct(payload: Payload, residual: Payload, width: int) -> Computed:
     _expect(width in WIDTHS and _count(payload, width))
-    return Computed(length_of(payload), partial(corrected, payload, residual, width))
+    return Computed(payloads.length_of(payload), partial(corrected, payload, residual, width))
 
 
 ACTIONS: dict[Action, Callable[..., Computed]] = {

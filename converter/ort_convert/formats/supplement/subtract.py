@@ -9,15 +9,8 @@ from numpy.typing import NDArray
 from ort_convert.formats.onnx.numbers import Varints
 from ort_convert.formats.onnx.source_map import NumberRun, SourceMap
 from ort_convert.formats.ort.builder import Builder, Flatbuffer, Ref
+from ort_convert.formats.supplement import footer
 from ort_convert.formats.supplement.checksums import with_checksums
-from ort_convert.formats.supplement.footer import (
-    DATA_CUT,
-    HEADER,
-    IDENTIFIER,
-    SIDE_RANGE,
-    STRING_CUT,
-    with_footer,
-)
 from ort_convert.formats.supplement.planning import RecipePlanner, whole_of
 from ort_convert.formats.supplement.recipes import Rebuilt, save_recipe
 from ort_convert.graph.streams.payloads import (
@@ -44,8 +37,8 @@ class SpareData:
         self.bare = bare
         self._positions: dict[Payload, int] = {}
         self._numbers: dict[Payload, int] = {}
-        self.pieces: list[Payload] = [HEADER]
-        self.end = bare.length + len(HEADER)
+        self.pieces: list[Payload] = [footer.HEADER]
+        self.end = bare.length + len(footer.HEADER)
         self.words: list[int] = []
 
     def position(self, payload: Payload) -> int:
@@ -103,7 +96,7 @@ def assembled(
     weights, checksums = with_checksums(bare)
     side_files = [_save_side_file(builder, file, spare) for file in side_plans]
     data_cuts = [
-        DATA_CUT.pack(
+        footer.DATA_CUT.pack(
             offset, length, spare.place(way), length_of(way), *encoding, isinstance(way, Rebuilt)
         )
         for offset, length, way, encoding in runs
@@ -122,14 +115,14 @@ def assembled(
         checksums_length=checksums.length,
         skeleton_position=spare.end,
         skeleton_length=skeleton.length,
-        strings=builder.array(strings, STRING_CUT.size),
-        data=builder.array(b"".join(data_cuts), DATA_CUT.size),
+        strings=builder.array(strings, footer.STRING_CUT.size),
+        data=builder.array(b"".join(data_cuts), footer.DATA_CUT.size),
         side_files=builder.vector(side_files),
         recipes=builder.array(np.array(spare.words, "<u4").tobytes(), 4),
         traces_left_out=traces_left_out,
     )
-    index = builder.finish(root, IDENTIFIER).tables
-    supplement = with_footer(Summed(*spare.pieces, skeleton, index), bare.length, len(index))
+    index = builder.finish(root, footer.IDENTIFIER).tables
+    supplement = footer.with_footer(Summed(*spare.pieces, skeleton, index), bare.length, len(index))
     return [bare.tables, *weights, supplement]
 
 
@@ -137,9 +130,9 @@ def _save_side_file(builder: Builder, file: SideFilePlan, spare: SpareData) -> R
     location, size, ways = file
     rows: tuple[list[bytes], list[bytes]] = ([], [])
     for offset, way in ways:
-        row = SIDE_RANGE.pack(offset, spare.place(way), length_of(way))
+        row = footer.SIDE_RANGE.pack(offset, spare.place(way), length_of(way))
         rows[isinstance(way, Rebuilt)].append(row)
-    ranges, rebuilt = (builder.array(b"".join(kind), SIDE_RANGE.size) for kind in rows)
+    ranges, rebuilt = (builder.array(b"".join(kind), footer.SIDE_RANGE.size) for kind in rows)
     return builder.table(
         "SideFile", location=builder.string(location), size=size, ranges=ranges, rebuilt=rebuilt
     )
@@ -151,7 +144,7 @@ def _string_cuts(source_map: SourceMap, bare: Flatbuffer) -> tuple[Column, Colum
     offsets = np.array(source_map.string_offsets, np.int64)[refs > 0]
     positions = len(bare.tables) - refs[refs > 0]
     lengths = np.frombuffer(bare.tables, "<u4")[positions // 4].astype(np.int64)
-    worth = np.flatnonzero(lengths > STRING_CUT.size)
+    worth = np.flatnonzero(lengths > footer.STRING_CUT.size)
     order = worth[np.argsort(offsets[worth], kind="stable")]
     return offsets[order], positions[order], lengths[order]
 

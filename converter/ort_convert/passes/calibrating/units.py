@@ -7,16 +7,7 @@ from typing import NamedTuple
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import (
-    affine,
-    fixed,
-    input_at,
-    ints,
-    ints_given,
-    known_ints,
-    line,
-    scalar,
-)
+from ort_convert.passes.optimizing import matching
 from ort_convert.passes.optimizing.quantized.pairs import moves_data
 from ort_convert.passes.optimizing.rules.activations import bounds
 from ort_convert.passes.rewriting.editor import Editor
@@ -85,15 +76,15 @@ def _with_clip(graph: Editor, unit: Unit) -> Unit:
 
 
 def _unit(graph: Editor, node: Node, takes_products: bool) -> Unit | None:
-    label, get, x = node.operation.label, node.operation.get, input_at(node, 0)
+    label, get, x = node.operation.label, node.operation.get, matching.input_at(node, 0)
     unit = Unit(Kind.MOVE, node, (x,), tuple(node.outputs))
     if label == "Conv" or (label == "Gemm" and takes_products):
         return unit._replace(kind=Kind.LAYER) if _is_plain_layer(graph, node) else None
     if label == "Sigmoid" or (label == "HardSigmoid" and get("alpha") > 0 <= get("beta") <= 1):
         return unit._replace(kind=Kind.GATE)
-    if (step := line(graph, node)) and step.scale > 0 and not step.shift:
+    if (step := matching.line(graph, node)) and step.scale > 0 and not step.shift:
         return unit._replace(inputs=(step.x,), gain=step.scale)
-    if (shift := affine(graph, node)) and (shift.scale == 1).all():
+    if (shift := matching.affine(graph, node)) and (shift.scale == 1).all():
         dims = (1,) * ((graph.rank(shift.x) or 0) - shift.shift.ndim) + shift.shift.shape
         unit = unit._replace(kind=Kind.SHIFT, inputs=(shift.x,), shifts=tuple(shift.shift.flat))
         return unit if dims[1:2] == (shift.shift.size,) else None
@@ -101,7 +92,7 @@ def _unit(graph: Editor, node: Node, takes_products: bool) -> Unit | None:
         return _joining(graph, unit._replace(inputs=tuple(node.inputs)))
     if label in ("AveragePool", "LeakyRelu") or is_global_mean(graph, node):
         # The integer kernel of a mean must know how many bytes it sums.
-        is_bounded = not is_global_mean(graph, node) or fixed((graph.shape(x) or ())[2:])
+        is_bounded = not is_global_mean(graph, node) or matching.fixed((graph.shape(x) or ())[2:])
         return unit._replace(kind=Kind.FILTER) if is_bounded else None
     starts = list(_moved_channels(graph, node))
     return unit._replace(first_channel=starts[0]) if starts and moves_data(node) else None
@@ -111,10 +102,10 @@ def _is_plain_layer(graph: Editor, node: Node) -> bool:
     get, weights = node.operation.get, graph.constant(node.inputs[1])
     if not (weights and weights.element_count and len(weights.dims) == graph.rank(node.inputs[0])):
         return False
-    bias = graph.constant(input_at(node, 2))
+    bias = graph.constant(matching.input_at(node, 2))
     has_vector = bias and bias.dims == (channels(graph, node.outputs[0]),)
     is_scaled = get("transA") or get("alpha", 1) != 1 or get("beta", 1) != 1
-    return bool(has_vector or not input_at(node, 2)) and not is_scaled
+    return bool(has_vector or not matching.input_at(node, 2)) and not is_scaled
 
 
 def _joining(graph: Editor, unit: Unit) -> Unit | None:
@@ -135,28 +126,28 @@ def _joining(graph: Editor, unit: Unit) -> Unit | None:
 def is_global_mean(graph: Editor, node: Node) -> bool:
     if node.operation.label != "ReduceMean":
         return node.operation.label == "GlobalAveragePool"
-    rank, axes = graph.rank(node.inputs[0]) or 0, ints_given(graph, node, "axes", 1)
+    rank, axes = graph.rank(node.inputs[0]) or 0, matching.ints_given(graph, node, "axes", 1)
     return rank > 2 and sorted(axis % rank for axis in axes or ()) == [*range(2, rank)]
 
 
 def _moved_channels(graph: Editor, node: Node) -> Iterator[int]:
     """The first channel that the node keeps, if it keeps a run of whole channels."""
-    label, x = node.operation.label, input_at(node, 0)
+    label, x = node.operation.label, matching.input_at(node, 0)
     before, after = graph.shape(x) or (), graph.shape(node.outputs[0]) or ()
     if len(before) < 2 or len(after) < 2:
         return
     keeps_count = before[1] == after[1]
     if label == "Split" and node.operation.get("axis") % len(before) == 1:
         yield 0
-    elif label == "Slice" and known_ints(graph, input_at(node, 3)) == [1]:
-        starts, steps = (known_ints(graph, input_at(node, n)) for n in (1, 4))
-        if starts and starts[0] >= 0 and (steps == [1] or not input_at(node, 4)):
+    elif label == "Slice" and matching.known_ints(graph, matching.input_at(node, 3)) == [1]:
+        starts, steps = (matching.known_ints(graph, matching.input_at(node, n)) for n in (1, 4))
+        if starts and starts[0] >= 0 and (steps == [1] or not matching.input_at(node, 4)):
             yield starts[0]
     elif label in ("Flatten", "Reshape", "Squeeze") and {*before[2:], *after[2:]} <= {1}:
         yield from [0] * keeps_count
     elif label == "Pad" and node.operation.get("mode") == "constant" and len(node.inputs) in (2, 3):
-        pads, is_zero = known_ints(graph, node.inputs[1]), not input_at(node, 2)
-        is_zero = is_zero or scalar(graph, node.inputs[2]) == 0
+        pads, is_zero = matching.known_ints(graph, node.inputs[1]), not matching.input_at(node, 2)
+        is_zero = is_zero or matching.scalar(graph, node.inputs[2]) == 0
         yield from [0] * bool(pads and is_zero and not any(pads[1 :: len(before)]))
-    elif label == "Resize" or (label == "MaxPool" and {*ints(node, "dilations")} <= {1}):
+    elif label == "Resize" or (label == "MaxPool" and {*matching.ints(node, "dilations")} <= {1}):
         yield from [0] * keeps_count

@@ -5,24 +5,19 @@ A file holds the casts as the runtime's last pass left them, and its optimiser m
 
 from collections.abc import Callable
 
+from ort_convert.graph import walk
 from ort_convert.graph.elements import FLOAT16
 from ort_convert.graph.model import Graph, Node
-from ort_convert.graph.walk import (
-    FreshNames,
-    all_graphs,
-    captured_names,
-    defined_names,
-    needed_names,
-)
+from ort_convert.graph.walk import FreshNames
 
 RUNTIME_PREFIX = "InsertedPrecisionFreeCast_"
 
 
 def settle_casts(root: Graph) -> None:
     fresh_name = FreshNames(root)
-    graphs = all_graphs(root)
+    graphs = walk.all_graphs(root)
     # The runtime gives these names without looking whether a value has them already.
-    inner = set().union(*map(defined_names, graphs)) - {*root.inputs, *root.outputs}
+    inner = set().union(*map(walk.defined_names, graphs)) - {*root.inputs, *root.outputs}
     taken = sorted(name for name in inner if name.startswith(RUNTIME_PREFIX))
     if names := {n: fresh_name(n.replace(RUNTIME_PREFIX, "") + "/float32") for n in taken}:
         for graph in graphs:
@@ -49,7 +44,7 @@ def _cast_where_read(
     Once the runtime has dropped a node such as Dropout from between two casts, it cancels them,
     and forgets the subgraphs that read the second one.
     """
-    defined = defined_names(graph)
+    defined = walk.defined_names(graph)
     outer = {name: cast for name, cast in outer.items() if defined.isdisjoint((name, *cast.inputs))}
     names: dict[str, str] = {}
     copies: list[Node] = []
@@ -62,7 +57,7 @@ def _cast_where_read(
         copies += reversed(chain)
 
     made = {name for node in graph.nodes for name in node.outputs}
-    captured = {name for node in graph.nodes for name in captured_names(node.operation)}
+    captured = {name for node in graph.nodes for name in walk.captured_names(node.operation)}
     own = {
         node.outputs[0]: Node(node.operation, node.inputs, node.outputs)
         for node in graph.nodes
@@ -73,7 +68,7 @@ def _cast_where_read(
             _cast_where_read(attribute.value, outer | own, fresh_name)
     graph.nodes = copies + graph.nodes
     _rename(graph, names)
-    unread = (captured & own.keys()) - needed_names(graph)
+    unread = (captured & own.keys()) - walk.needed_names(graph)
     graph.nodes = [node for node in graph.nodes if unread.isdisjoint(node.outputs)]
 
 

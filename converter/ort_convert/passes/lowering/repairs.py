@@ -10,12 +10,8 @@ from ort_convert.passes.lowering.unused import lower_unused_opset
 from ort_convert.target.checks.stored import check_graph
 from ort_convert.target.checks.wiring import schema_of
 from ort_convert.target.faults import faults_of
+from ort_convert.target.operators import saved_fusions
 from ort_convert.target.operators.catalogue import find_schema
-from ort_convert.target.operators.saved_fusions import (
-    needs_full_build,
-    replayed_convolutions,
-    replaying_releases,
-)
 from ort_convert.target.operators.signatures import as_stored
 from ort_convert.target.operators.typed_node import TypedNode
 from ort_convert.target.target import Target
@@ -79,7 +75,7 @@ def _drop_unreplayable_fusions(model: OrtModel, target: Target) -> list[str]:
     for graph in all_graphs(model.graph):
         faulty = {
             record
-            for record, conv, fused in replayed_convolutions(graph)
+            for record, conv, fused in saved_fusions.replayed_convolutions(graph)
             for fault in faults_of(
                 TypedNode.of(fused, conv.inputs, graph.types.get), target.platform
             )
@@ -87,10 +83,10 @@ def _drop_unreplayable_fusions(model: OrtModel, target: Target) -> list[str]:
         }
         kept = []
         for record in graph.saved_optimizations:
-            releases = replaying_releases(record)
+            releases = saved_fusions.replaying_releases(record)
             if not releases:
                 dropped[record.action, "the runtime fails to replay it"] += 1
-            elif needs_full_build(record):
+            elif saved_fusions.needs_full_build(record):
                 dropped[record.action, "a minimal build fails to run it"] += 1
             elif record in faulty or not releases & target.release:
                 dropped[record.action, f"ONNX Runtime {target.release.oldest} lacks it"] += 1

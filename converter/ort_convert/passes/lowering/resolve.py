@@ -19,6 +19,7 @@ from ort_convert.errors import (
     raise_error,
 )
 from ort_convert.formats.onnx.protos import declared_types
+from ort_convert.graph import walk
 from ort_convert.graph.elements import ELEMENTS
 from ort_convert.graph.model import (
     FIRST_IR_WITH_FREE_INITIALIZERS,
@@ -39,15 +40,6 @@ from ort_convert.graph.value_types import (
     type_name,
     types_agree,
     with_shape,
-)
-from ort_convert.graph.walk import (
-    all_graphs,
-    defined_names,
-    node_place,
-    outer_names,
-    renamed,
-    sorted_nodes,
-    subgraph_place,
 )
 from ort_convert.passes.lowering.constants import ConstantCollector
 from ort_convert.passes.lowering.expansion import MAX_CALL_DEPTH, check_counts
@@ -104,7 +96,7 @@ def _resolve_main(source: Graph, planner: NodePlanner, report: Reporter, is_size
             elif is_sized:
                 declared = refined(without_symbols(assumed(inferred)), declared)
             graph.inner_types[name], graph.types[name] = inferred, declared
-    drop_assumptions(all_graphs(graph))
+    drop_assumptions(walk.all_graphs(graph))
     return graph
 
 
@@ -152,10 +144,10 @@ class GraphResolver:
 
     @cached_property
     def defined(self) -> set[str]:
-        return defined_names(self.source)
+        return walk.defined_names(self.source)
 
     def resolve(self) -> Graph:
-        nodes = sorted_nodes(self.source, self.captured, self.place, self.report)
+        nodes = walk.sorted_nodes(self.source, self.captured, self.place, self.report)
         self._add_initializers()
         self._add_nodes(nodes, 0)
         self._finish_outputs()
@@ -186,7 +178,7 @@ class GraphResolver:
                 # A call reports the errors of its body, and a subgraph's errors have their place.
                 if call_depth or error.place.startswith("graph."):
                     raise
-                self.report(error.within(node_place(self.place, node)))
+                self.report(error.within(walk.node_place(self.place, node)))
                 self._type_as_declared(node)
 
     def _add_node(self, node: Node, call_depth: int) -> None:
@@ -248,7 +240,7 @@ class GraphResolver:
         planner.opsets = function.opsets | planner.opsets
         nodes = inline(call, function, planner.fresh_name)
         # The body takes the place of a call, which was counted if another body had brought it.
-        count = sum(len(graph.nodes) for graph in all_graphs(Graph(nodes)))
+        count = sum(len(graph.nodes) for graph in walk.all_graphs(Graph(nodes)))
         planner.inlined_nodes += count - bool(call_depth)
         self._add_nodes(nodes, call_depth + 1)
 
@@ -264,12 +256,12 @@ class GraphResolver:
         shapes = self.planner.shapes
 
         def resolve(attribute: Attribute, given: dict[str, ValueType], report: Reporter) -> Graph:
-            place = subgraph_place(self.place, node, attribute)
+            place = walk.subgraph_place(self.place, node, attribute)
             source = self._unshadowed(attribute.value, place, report)
             inner = GraphResolver(source, self.planner, report, place, self)
             visible = (self.types, self.defined, self.captured)
             inner.captured = [
-                x for x in outer_names(source) if any(x in names for names in visible)
+                x for x in walk.outer_names(source) if any(x in names for names in visible)
             ]
             inner.types |= {name: self.types[name] for name in inner.captured if name in self.types}
             inner.types |= {name: shapes.named(storable(found)) for name, found in given.items()}
@@ -295,10 +287,10 @@ class GraphResolver:
                     scope = scope.outer
                 if scope and name in scope.types and node.operation.label != "Constant":
                     cause = f"{quote(name)} is defined twice: in an enclosing graph too. Rename it."
-                    report(InvalidModelError(cause, node_place(place, node)))
+                    report(InvalidModelError(cause, walk.node_place(place, node)))
                 if scope:
                     clashes[name] = self.planner.fresh_name(name)
-        return renamed(graph, lambda name: clashes.get(name, name)) if clashes else graph
+        return walk.renamed(graph, lambda name: clashes.get(name, name)) if clashes else graph
 
     def _finish_outputs(self) -> None:
         outputs, captured = self.result.outputs, set(self.captured)

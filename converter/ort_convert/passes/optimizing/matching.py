@@ -12,17 +12,12 @@ from ort_convert.graph.streams.tiles import Array
 from ort_convert.graph.value_types import Shape
 from ort_convert.passes.optimizing.weights import array_of
 from ort_convert.passes.rewriting.editor import Editor
-from ort_convert.target.operators.traits import (
-    DEQUANTIZE,
-    QUANTIZE,
-    Trait,
-    labels_with,
-    op_types_with,
-)
+from ort_convert.target.operators import traits
+from ort_convert.target.operators.traits import Trait
 
 FLOATS = (FLOAT, FLOAT16)  # Attributes are float32, so they cannot hold the constants of float64.
-RESHAPES = labels_with(Trait.RESHAPES)
-RANDOM = op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
+RESHAPES = traits.labels_with(Trait.RESHAPES)
+RANDOM = traits.op_types_with(Trait.RANDOM | Trait.RANDOM_IN_TRAINING)
 AFFINE = ("Mul", "Add", "Sub", "Div", "Neg")
 MOST_VALUES = 1 << 16  # A rule reads a constant whole only up to so many elements.
 
@@ -216,6 +211,6 @@ def swapped(graph: Editor, name: str) -> str:
 
 def is_in_group(graph: Editor, node: Node) -> bool:
     """Whether the node reads a dequantised value, and its result is quantised again."""
-    return any(graph.producer(name, *DEQUANTIZE) for name in node.inputs) and any(
-        graph.sole_consumer(name, *QUANTIZE) for name in node.outputs
+    return any(graph.producer(name, *traits.DEQUANTIZE) for name in node.inputs) and any(
+        graph.sole_consumer(name, *traits.QUANTIZE) for name in node.outputs
     )

@@ -7,18 +7,8 @@ from typing import Any, NamedTuple
 
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
+from ort_convert.passes.optimizing import matching
 from ort_convert.passes.optimizing.layers import cancels
-from ort_convert.passes.optimizing.matching import (
-    FLOATS,
-    affine,
-    broadcasts_into,
-    fixed,
-    input_at,
-    ints,
-    ints_given,
-    known_ints,
-    values,
-)
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.optimizing.rules.activations import bounds
 from ort_convert.passes.optimizing.rules.layout import reshaped
@@ -52,13 +42,13 @@ def _given(holds: object) -> None:
 
 
 def _sizes(g: Rewriter, name: str) -> list[int]:
-    sizes = fixed(g.shape(name))
+    sizes = matching.fixed(g.shape(name))
     _given(sizes is not None and 0 not in sizes)
     return sizes or []
 
 
 def _number(g: Rewriter, value: float, x: str) -> str:
-    _given(g.element(x) in FLOATS)
+    _given(g.element(x) in matching.FLOATS)
     return g.checked_like(value, x)
 
 
@@ -94,7 +84,7 @@ def _by_slices(g: Rewriter, node: Node, x: str) -> list[str]:
 @spells("Gather")
 def _by_one_slice(g: Rewriter, node: Node, x: str) -> str:
     axis = node.operation.get("axis") % g.rank(x)
-    indices = known_ints(g.graph, node.inputs[1]) or []
+    indices = matching.known_ints(g.graph, node.inputs[1]) or []
     size = _sizes(g, x)[axis]
     _given(len(indices) == 1 and -size <= indices[0] < size)
     part = g.slice(x, axis, indices[0] % size, indices[0] % size + 1)
@@ -125,9 +115,9 @@ def _as_image(g: Rewriter, node: Node, x: str) -> str:
     changes: dict[str, Any] = {
         name: [1, *given]
         for name in ("kernel_shape", "strides", "dilations")
-        if (given := ints(node, name))
+        if (given := matching.ints(node, name))
     }
-    if pads := ints(node, "pads"):
+    if pads := matching.ints(node, "pads"):
         changes["pads"] = [0, pads[0], 0, pads[-1]]
 
     def flat(name: str) -> str:
@@ -164,19 +154,19 @@ def _by_gemm(g: Rewriter, node: Node, x: str) -> str:
 @spells("Gemm", exact=False)
 def _by_matmul(g: Rewriter, node: Node, x: str) -> str:
     get, (_, weights) = node.operation.get, node.inputs[:2]
-    _given(g.element(x) in FLOATS)
+    _given(g.element(x) in matching.FLOATS)
     if get("transB") and (tensor := g.graph.constant(weights)):
         weights = g.tensor(transposed(tensor, (1, 0)))
     elif get("transB"):
         weights = g.Transpose(weights, perm=[1, 0])
     rows = g.Transpose(x, perm=[1, 0]) if get("transA") else x
-    y, bias = _times(g, g.MatMul(rows, weights), get("alpha")), input_at(node, 2)
+    y, bias = _times(g, g.MatMul(rows, weights), get("alpha")), matching.input_at(node, 2)
     return g.Add(y, _times(g, bias, get("beta"))) if bias and get("beta") else y
 
 
 @spells("AveragePool")
 def _without_counting_pads(g: Rewriter, node: Node, x: str) -> str:
-    get, pads = node.operation.get, ints(node, "pads")
+    get, pads = node.operation.get, matching.ints(node, "pads")
     _given(get("count_include_pad") and not get("ceil_mode") and get("auto_pad") == "NOTSET")
     if any(pads):
         _sizes(g, x)
@@ -193,14 +183,14 @@ def _by_mean(g: Rewriter, node: Node, x: str) -> str:
 @spells("ReduceMean", exact=False)
 def _by_pool(g: Rewriter, node: Node, x: str) -> str:
     _given(g.rank(x) in (3, 4, 5))  # The kernel pools three axes at most.
-    axes = sorted(axis % g.rank(x) for axis in ints_given(g.graph, node, "axes", 1) or ())
+    axes = sorted(axis % g.rank(x) for axis in matching.ints_given(g.graph, node, "axes", 1) or ())
     _given(axes == [*range(2, len(_sizes(g, x)))] and node.operation.get("keepdims"))
     return g.GlobalAveragePool(x)
 
 
 @spells("LayerNormalization InstanceNormalization", exact=False)
 def _by_moments(g: Rewriter, node: Node, x: str) -> str:
-    rank, (gain, bias) = g.rank(x), (node.inputs[1], input_at(node, 2))
+    rank, (gain, bias) = g.rank(x), (node.inputs[1], matching.input_at(node, 2))
     _given(len(node.outputs) == 1 and g.element(x) == FLOAT)  # The kernels widen float16.
     axes = range(rank)[node.operation.get("axis", 2) :]
     if node.operation.label == "InstanceNormalization":
@@ -218,12 +208,12 @@ def _lies_along(g: Rewriter, name: str, x: str, count: int) -> bool:
     shape = g.shape(name)
     if shape is None or len(shape) > g.rank(x) or any(size != 1 for size in shape[:-count]):
         return False
-    return count == 1 or broadcasts_into(shape, g.shape(x))
+    return count == 1 or matching.broadcasts_into(shape, g.shape(x))
 
 
 @spells("BatchNormalization", exact=False)
 def _by_scale_and_shift(g: Rewriter, node: Node, x: str) -> str:
-    step = affine(g.graph, node)
+    step = matching.affine(g.graph, node)
     if step is None or cancels(step.shift):
         raise NoMatchError("its parameters are not constant, or cancel")
     scale, shift = (g.checked_like(part, x) for part in (step.scale, step.shift))
@@ -235,7 +225,7 @@ def _by_scale_and_shift(g: Rewriter, node: Node, x: str) -> str:
 
 @spells("Relu")
 def _by_clip(g: Rewriter, node: Node, x: str) -> str:
-    _given(g.element(x) in FLOATS)
+    _given(g.element(x) in matching.FLOATS)
     return g.clip(x, 0, math.inf)
 
 
@@ -281,13 +271,13 @@ def _by_larger_sign(g: Rewriter, node: Node, x: str) -> str:
 @spells("Sub")
 def _by_sum(g: Rewriter, node: Node, x: str) -> str:
     right, minus = node.inputs[1], _number(g, -1, x)
-    found = values(g.graph, right)
+    found = matching.values(g.graph, right)
     return g.Add(x, g.Mul(right, minus) if found is None else g.like(-found, x))
 
 
 @spells("Div", exact=False)
 def _by_inverse(g: Rewriter, node: Node, x: str) -> str:
-    step = affine(g.graph, node)
+    step = matching.affine(g.graph, node)
     if step is None:
         raise NoMatchError("the divisor is not constant")
     return g.Mul(x, g.checked_like(step.scale, x))

@@ -5,15 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from ort_convert.graph.model import Model, Operation, Tensor
 from ort_convert.graph.streams.payloads import length_of, read_all
 from ort_convert.graph.walk import renamed
+from ort_convert.target.operators import signatures
 from ort_convert.target.operators.catalogue import Schema, find_schema
 from ort_convert.target.operators.contents import SMALL_CONSTANT
 from ort_convert.target.operators.releases import Releases
-from ort_convert.target.operators.signatures import (
-    Signature,
-    as_stored,
-    kernel_releases,
-    resolver_entry,
-)
+from ort_convert.target.operators.signatures import Signature
 from ort_convert.target.operators.typed_node import Types
 from ort_convert.target.shapes.engine import ShapeInference
 from ort_convert.target.shapes.nodes import READS_INTEGERS, Contents, Inferred
@@ -55,8 +51,8 @@ class Draft:
         key = (operation, signature)
         if key not in self._kernels:
             schema = self.schema(operation.op_type, operation.domain)
-            entry = resolver_entry(schema) if schema else {}
-            self._kernels[key] = kernel_releases(operation, signature, entry)
+            entry = signatures.resolver_entry(schema) if schema else {}
+            self._kernels[key] = signatures.kernel_releases(operation, signature, entry)
         return self._kernels[key]
 
     def has_kernel(self, operation: Operation, signature: Signature) -> bool:
@@ -68,7 +64,7 @@ class Draft:
         if key not in self._operations:
             schema = self.schema(bare.op_type, bare.domain)
             assert schema is not None
-            self._operations[key] = as_stored(bare, schema)
+            self._operations[key] = signatures.as_stored(bare, schema)
         return self._operations[key]
 
     def infer(

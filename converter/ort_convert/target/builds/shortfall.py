@@ -5,30 +5,16 @@ from collections.abc import Set as AbstractSet
 
 from ort_convert.errors import printable
 from ort_convert.graph.model import canonical_domain
+from ort_convert.target.builds import kernel_types, operator_config
 from ort_convert.target.builds.borrowing import Loan, loans_of_config
-from ort_convert.target.builds.kernel_types import (
-    ALWAYS_KEPT,
-    AS_FLOAT,
-    AS_PAIR,
-    MICROSOFT,
-    STANDARD,
-    TRIPLE,
-    limited_by,
-)
-from ort_convert.target.builds.operator_config import (
-    GLOBAL_TYPES,
-    Operator,
-    OperatorConfig,
-    Position,
-    TypeName,
-)
+from ort_convert.target.builds.operator_config import Operator, OperatorConfig, Position, TypeName
 from ort_convert.target.builds.requirements import KernelNeed, NeededWhen
 from ort_convert.target.operators.catalogue import find_schema, kernel_span
 
 # A build that can replay fusions adds these with all their types, for its own layout passes.
 LAYOUT_OPERATORS = {
-    *((STANDARD, name) for name in ("Gather", "Squeeze", "Transpose", "Unsqueeze")),
-    *((MICROSOFT, name) for name in ("NhwcMaxPool", "QLinearConv")),
+    *((kernel_types.STANDARD, name) for name in ("Gather", "Squeeze", "Transpose", "Unsqueeze")),
+    *((kernel_types.MICROSOFT, name) for name in ("NhwcMaxPool", "QLinearConv")),
 }
 
 
@@ -65,10 +51,10 @@ def _needs_in(config: OperatorConfig) -> Iterator[KernelNeed]:
     for operator, opsets in config.opsets.items():
         for opset in opsets:
             yield KernelNeed(operator, opset, ())
-            for position in limited_by(operator, opset):
+            for position in kernel_types.limited_by(operator, opset):
                 listed = _listed(config, operator, position)
                 names: Iterable[TypeName | None] = [None] if listed is None else listed
-                if position in (AS_FLOAT, AS_PAIR):
+                if position in (kernel_types.AS_FLOAT, kernel_types.AS_PAIR):
                     names = [position.slot] if listed is None or position.slot in listed else []
                 yield from (KernelNeed(operator, opset, ((position, name),)) for name in names)
 
@@ -100,14 +86,14 @@ def _unserved(build: OperatorConfig, loans: Iterable[Loan]) -> list[str]:
 
 def _describe(operator: Operator, position: Position, name: TypeName | None) -> str:
     label = ";".join(operator)
-    if position == AS_PAIR:
+    if position == kernel_types.AS_PAIR:
         return (
-            f"kernels of {label}: the build drops them under any {GLOBAL_TYPES}. "
+            f"kernels of {label}: the build drops them under any {operator_config.GLOBAL_TYPES}. "
             "Give types per operator instead"
         )
     if name is None:
         return f"types of {label}: the build limits them, and all are needed"
-    is_value = position not in (TRIPLE, AS_FLOAT)
+    is_value = position not in (kernel_types.TRIPLE, kernel_types.AS_FLOAT)
     where = f" {position.side.removesuffix('s')} {position.slot}" if is_value else ""
     return f"type {name if isinstance(name, str) else ', '.join(name)} for {label}{where}"
 
@@ -135,7 +121,7 @@ def _allows(
     build: OperatorConfig, operator: Operator, position: Position, name: TypeName | None
 ) -> bool:
     listed = _listed(build, operator, position)
-    if listed is None or name in ALWAYS_KEPT.get((operator, position), ()):
+    if listed is None or name in kernel_types.ALWAYS_KEPT.get((operator, position), ()):
         return True
     if build.global_types is not None and isinstance(name, tuple):
         return build.global_types.issuperset(name)

@@ -12,13 +12,7 @@ from ort_convert.graph.walk import node_place, placed_graphs
 from ort_convert.target.checks.wiring import elements_in, schema_of
 from ort_convert.target.faults import FAULTS_BY_LABEL, faults_of
 from ort_convert.target.faults.fault import KernelFault
-from ort_convert.target.operators.catalogue import (
-    RUNTIME_DOMAINS,
-    newest_opset,
-    releases_with_element,
-    releases_with_kernel,
-    releases_with_opset,
-)
+from ort_convert.target.operators import catalogue, signatures
 from ort_convert.target.operators.releases import (
     ALL_RELEASES,
     NEWEST_RELEASE,
@@ -30,13 +24,7 @@ from ort_convert.target.operators.saved_fusions import (
     replaying_releases,
     saved_fusions,
 )
-from ort_convert.target.operators.signatures import (
-    Signature,
-    kernel_releases,
-    resolver_entry,
-    schema_faults,
-    signature_of,
-)
+from ort_convert.target.operators.signatures import Signature
 from ort_convert.target.operators.typed_node import TypedNode, known_types
 from ort_convert.target.target import Target
 
@@ -109,12 +97,12 @@ def releases_to_keep(model: Model, target: Target) -> Releases:
 
 def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
     for domain, version in model.opsets.items():
-        if domain in RUNTIME_DOMAINS:
+        if domain in catalogue.RUNTIME_DOMAINS:
             lack = f"lacks opset {version} of {quote(domain or 'ai.onnx')}"
-            remedy = f"Export for opset {newest_opset(domain, target.release)}"
-            yield ReleaseNeed(releases_with_opset(domain, version), lack, remedy)
+            remedy = f"Export for opset {catalogue.newest_opset(domain, target.release)}"
+            yield ReleaseNeed(catalogue.releases_with_opset(domain, version), lack, remedy)
     if isinstance(model, OrtModel) and model.format_version >= FLOAT8_VERSION:
-        releases = releases_with_element(element_name(FIRST_FLOAT8))
+        releases = catalogue.releases_with_element(element_name(FIRST_FLOAT8))
         yield ReleaseNeed(
             releases, f"lacks format version {model.format_version}", "Convert it again"
         )
@@ -131,7 +119,7 @@ def _needs(model: Model, target: Target) -> Iterator[ReleaseNeed]:
 
     for name in map(element_name, sorted(elements_in(model))):
         lack = f"lacks the element type {name}"
-        yield ReleaseNeed(releases_with_element(name), lack, "Export with another type")
+        yield ReleaseNeed(catalogue.releases_with_element(name), lack, "Export with another type")
 
 
 def _kernel_needs(
@@ -148,7 +136,7 @@ def _kernel_needs(
         kind = (node.operation, *map(name_of, node.inputs), "->", *map(name_of, node.outputs))
         if kind in runnable:
             continue
-        signature = signature_of(node, graph.types)
+        signature = signatures.signature_of(node, graph.types)
         if (releases := _releases(node, signature, model, target)) & target.release:
             runnable.add(kind)
             yield ReleaseNeed(releases)
@@ -193,8 +181,8 @@ def _releases(node: Node, signature: Signature, model: Model, target: Target) ->
     if schema is None:
         return ALL_RELEASES  # A custom operator runs wherever its library does.
     stored = model.resolver.get(operation.identifier) if isinstance(model, OrtModel) else None
-    entry = stored or resolver_entry(schema)
-    return kernel_releases(operation, signature, entry, target.platform.has_arm_kernels)
+    entry = stored or signatures.resolver_entry(schema)
+    return signatures.kernel_releases(operation, signature, entry, target.platform.has_arm_kernels)
 
 
 def _missing_kernel(
@@ -206,9 +194,9 @@ def _missing_kernel(
     if _releases(node, signature, model, with_arm) & target.release:
         lack = f"has a CPU kernel for {operator} as {signature} only on ARM"
         return lack, "Convert with --target-platform arm"
-    if releases_with_kernel(operation) & target.release:
+    if catalogue.releases_with_kernel(operation) & target.release:
         schema = schema_of(operation, target.release)
-        for fault in schema_faults(schema, operation, signature) if schema else ():
+        for fault in signatures.schema_faults(schema, operation, signature) if schema else ():
             return f"has an earlier form of {operator}, which {fault}", "Export it in that form"
         return f"has no CPU kernel for {operator} as {signature}", "Cast to types that it has"
     return f"has no CPU kernel for {operator}", "Export for another opset or without this operator"

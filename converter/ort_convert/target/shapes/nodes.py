@@ -7,23 +7,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ort_convert.formats.onnx.numbers import pack_ints
+from ort_convert.graph import value_types
 from ort_convert.graph.elements import INT32, INT64
 from ort_convert.graph.model import MAX_RANK, Node, Tensor
-from ort_convert.graph.value_types import (
-    Dimension,
-    SequenceType,
-    Shape,
-    TensorType,
-    ValueType,
-    either,
-)
+from ort_convert.graph.value_types import Dimension, SequenceType, Shape, TensorType, ValueType
+from ort_convert.target.operators import contents
 from ort_convert.target.operators.catalogue import Schema
-from ort_convert.target.operators.contents import (
-    INTEGER_CODES,
-    MAX_INTEGERS,
-    Integers,
-    KnownContents,
-)
+from ort_convert.target.operators.contents import Integers, KnownContents
 from ort_convert.target.operators.inference import READS_CONSTANTS, infer_outputs, misfit_error
 from ort_convert.target.operators.labels import by_label, labels_in
 from ort_convert.target.operators.releases import Releases
@@ -135,7 +125,7 @@ class NodeInference:
         if self.uses_rules and isinstance(first, TensorType):
             if first.shape is None:
                 types = [assuming(first, assumed(first), _ends(node)), *types[1:]]
-            elif first.element in INTEGER_CODES and node.operation.label in INTEGER_RULES:
+            elif first.element in contents.INTEGER_CODES and node.operation.label in INTEGER_RULES:
                 integers = _follow(node, first.element, first.shape)
         return Inferred(types, (integers, *[None] * (len(types) - 1)))
 
@@ -226,7 +216,7 @@ def _agreed(verdict: ValueType, shape: Shape) -> ValueType:
     """Keep only the sizes on which onnx and the rule agree."""
     if not isinstance(verdict, TensorType):
         return only_assumed(verdict)
-    return assuming(either(verdict, TensorType(verdict.element, shape)), verdict)
+    return assuming(value_types.either(verdict, TensorType(verdict.element, shape)), verdict)
 
 
 def _ends(node: SymbolicNode) -> ShapeEnds:
@@ -240,7 +230,7 @@ def _follow(node: SymbolicNode, element: int, dims: Dims) -> Integers | None:
     """Compute the contents of a small integer output."""
     try:
         shape = fixed(dims)
-        if prod(shape) > MAX_INTEGERS:
+        if prod(shape) > contents.MAX_INTEGERS:
             return None
         values = tuple(INTEGER_RULES[node.operation.op_type](node, shape))
     except NOT_KNOWN:

@@ -5,15 +5,9 @@ from collections.abc import Sequence
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import FLOATS, input_at, permutation
+from ort_convert.passes.optimizing.quantized import matrices
 from ort_convert.passes.optimizing.quantized.digits import gather_rows, product_by_digits
-from ort_convert.passes.optimizing.quantized.matrices import (
-    Matrix,
-    bits_of,
-    has_both_signs,
-    packed_matrix,
-    quantized_matrix,
-    turned,
-)
+from ort_convert.passes.optimizing.quantized.matrices import Matrix
 from ort_convert.passes.optimizing.quantized.packing import WIDER, Packed, widened
 from ort_convert.passes.optimizing.quantized.quantization import BYTES
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
@@ -62,7 +56,7 @@ def transpose_quantized_weights(g: Rewriter, node: Node) -> bool:
     if axis is None and tensors[1].element_count > 1:  # The kernel picks one.
         return False
     count = len(tensors) if source.operation.get("block_size") else 1
-    inputs = [g.tensor(turned(g, tensor, order)) for tensor in tensors[:count]]
+    inputs = [g.tensor(matrices.turned(g, tensor, order)) for tensor in tensors[:count]]
     if axis is not None and -len(order) <= axis < len(order):
         axis = list(order).index(axis % len(order))
     return g.replace(g.again(source, *inputs, *source.inputs[count:], axis=axis))
@@ -79,7 +73,7 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
         return False
     if g.is_in_own_branch:
         return False
-    matrix = quantized_matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
+    matrix = matrices.quantized_matrix(g, node.inputs[1], is_by_column=not operation.get("transB"))
     if operation.get("transA") or (operation.get("alpha", 1), operation.get("beta", 1)) != (1, 1):
         raise NotExpressibleError("MatMulNBits has no transA, alpha or beta")
     if not matrix.block and matrix.rows.element_count < LARGE_MATRIX:
@@ -88,9 +82,9 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
     # What all rows of a vocabulary have in common magnifies the rounding of the input. With weights
     # of one sign, as a mel filter has, it can make a tiny sum negative.
     is_vocabulary = not matrix.block and columns >= WIDE_MATRIX * depth
-    if node in g.tags.may_round_input and not is_vocabulary and has_both_signs(matrix):
+    if node in g.tags.may_round_input and not is_vocabulary and matrices.has_both_signs(matrix):
         y = _product(g, x, matrix, INT8_PRODUCTS)
-    elif matrix.block or bits_of(g, matrix) == 4:
+    elif matrix.block or matrices.bits_of(g, matrix) == 4:
         y = _product(g, x, matrix, FLOAT_PRODUCTS)
     else:
         y = g.cast(product_by_digits(g, g.cast(x, FLOAT), matrix), g.element(x))
@@ -99,7 +93,7 @@ def fuse_block_matmul(g: Rewriter, node: Node) -> bool:
 
 def _product(g: Rewriter, x: str, matrix: Matrix, accuracy: int) -> str:
     def write(states_zeros: bool) -> str:
-        packed = packed_matrix(g, matrix, g.element(x), False, states_zeros)
+        packed = matrices.packed_matrix(g, matrix, g.element(x), False, states_zeros)
         return block_product(g, x, packed, matrix.rows.dims, accuracy)
 
     # On ARM, stating the zero points avoids a coarser kernel.
@@ -137,11 +131,11 @@ def fuse_block_gather(g: Rewriter, node: Node) -> bool:
     """Gather(DQ(table), i)  →  GatherBlockQuantized(table, i), or else DQ(Gather(table, i))."""
     if node.operation.get("axis") not in (0, -2) or g.element(node.inputs[0]) not in FLOATS:
         return False
-    matrix = quantized_matrix(g, node.inputs[0], is_by_column=False)
+    matrix = matrices.quantized_matrix(g, node.inputs[0], is_by_column=False)
     is_tied = g.graph.use_count(node.inputs[0]) > 1 and any(
         reader.operation.label != "Gather" for reader in g.graph.consumers(node.inputs[0])
     )
-    if not matrix.block and bits_of(g, matrix) == 8:
+    if not matrix.block and matrices.bits_of(g, matrix) == 8:
         if is_tied and g.element(node.inputs[0]) == matrix.scales.element == FLOAT:
             return g.replace(gather_rows(g, matrix, node.inputs[1]))
         if matrix.scales.element_count == 1:
@@ -188,7 +182,7 @@ def _gather(g: Rewriter, matrix: Matrix, indices: str) -> bool:
 
 
 def _gather_packed(g: Rewriter, matrix: Matrix, indices: str) -> bool:
-    packed = packed_matrix(g, matrix, g.element(g.node.outputs[0]), True)
+    packed = matrices.packed_matrix(g, matrix, g.element(g.node.outputs[0]), True)
     return g.replace(block_gather(g, packed, matrix.rows.dims[0], indices))
 
 

@@ -12,6 +12,7 @@ from ort_convert.graph.elements import DOUBLE, FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.tiles import Array
 from ort_convert.graph.value_types import shape_of
+from ort_convert.passes.optimizing import matching
 from ort_convert.passes.optimizing.budget import FOLDABLE, growth_by, readers_of
 from ort_convert.passes.optimizing.evaluating import EVALUATORS, is_like_kernel, only_moves
 from ort_convert.passes.optimizing.evaluating.elementwise import CORRECTLY_ROUNDED
@@ -19,13 +20,6 @@ from ort_convert.passes.optimizing.evaluating.forms import FAILURES, expect
 from ort_convert.passes.optimizing.evaluating.parts import MOST_IN_MEMORY, parts_of, works_in_parts
 from ort_convert.passes.optimizing.evaluating.ways_back import ways_back
 from ort_convert.passes.optimizing.load_checks import loads_with_constant, misleads_inference
-from ort_convert.passes.optimizing.matching import (
-    RESHAPES,
-    fixed,
-    input_at,
-    known_ints,
-    permutation,
-)
 from ort_convert.passes.optimizing.rule import ANY_OPERATOR, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import (
     HELD,
@@ -68,7 +62,7 @@ def remove_dead_node(g: Rewriter, node: Node) -> bool:
 def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     """Shape(x), and arithmetic on it  →  a constant, where those sizes are known."""
     (output,) = node.outputs
-    known, dims = known_ints(g.graph, output), fixed(g.graph.shape(output))
+    known, dims = matching.known_ints(g.graph, output), matching.fixed(g.graph.shape(output))
     if known is None or dims is None:
         return False
     result = g.like(np.array(known, np.int64).reshape(dims), output)
@@ -86,7 +80,7 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
     inputs = list(map(graph.constant, node.inputs))
     given, element = list(filter(None, inputs)), graph.element(node.outputs[0])
     dims = _output_dims(g, node, inputs)
-    if label in RESHAPES:
+    if label in matching.RESHAPES:
         if prod(dims) != given[0].element_count:
             return False
         if readers_of(graph, node.inputs[0]) > 1:
@@ -114,7 +108,7 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
 def fold_split(g: Rewriter, node: Node) -> bool:
     """Split(a constant)  →  a Slice for each part, which folds."""
     tensor, axis = g.graph.constant(node.inputs[0]), node.operation.get("axis")
-    sizes = fixed(tuple(g.graph.size(name, axis) for name in node.outputs))
+    sizes = matching.fixed(tuple(g.graph.size(name, axis) for name in node.outputs))
     if tensor is None or sizes is None or not is_plain(tensor.element):
         return False
     if sum(sizes) != g.graph.size(node.inputs[0], axis) or min(sizes) < 0:
@@ -145,7 +139,7 @@ def hide_disputed_operand(g: Rewriter, node: Node) -> bool:
     """
     position = min(2, len(node.inputs) - 1)  # Resize has its scales here, and Slice its ends.
     if node.operation.label == "Slice":
-        if min(known_ints(g.graph, input_at(node, 4)) or [1]) > 0:
+        if min(matching.known_ints(g.graph, matching.input_at(node, 4)) or [1]) > 0:
             return False
     elif len(node.inputs) > 3 and node.inputs[3]:
         position = 3  # This Resize is given sizes.
@@ -174,7 +168,7 @@ def _count_reading(g: Rewriter, tensor: Tensor) -> None:
 
 
 def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tuple[int, ...]:
-    dims = fixed(g.graph.shape(node.outputs[0]))
+    dims = matching.fixed(g.graph.shape(node.outputs[0]))
     if node.operation.label == "NonZero" and (x := inputs[0]) and is_plain(x.element):
         _count_reading(g, x)
         g.graph.draft.shapes_are_stale = True
@@ -185,14 +179,14 @@ def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tu
             found, *_ = g.graph.draft.infer(node.operation, types, inputs, (), node.outputs).types
         except InvalidModelError:
             found = None  # The node may lie in a branch that never runs.
-        dims = fixed(shape_of(found))
+        dims = matching.fixed(shape_of(found))
     if dims is None or min(dims, default=0) < 0:
         raise NotExpressibleError("the size of the result is not known")
     return tuple(dims)
 
 
 def _transpose(g: Rewriter, node: Node, tensor: Tensor) -> Tensor:
-    order = permutation(g.graph, node)
+    order = matching.permutation(g.graph, node)
     if order is None or len(order) != len(tensor.dims):
         raise NotExpressibleError("the permutation does not fit")
     known = len(g.cache)
