@@ -99,10 +99,9 @@ def _calibrated(
         at: {*folded.touched.get(at, ()), *lowered.touched.get(at, ())}
         for at in {*folded.touched, *lowered.touched}
     }
+    counts = Counter(folded.counts) + Counter(lowered.optimizations)
     return lowered._replace(
-        optimizations=dict(
-            sorted((Counter(folded.counts) + Counter(lowered.optimizations)).items())
-        ),
+        optimizations=dict(sorted(counts.items())),
         touched=touched,
         notes=[*samples.notes, *lowered.notes],
         calibration=found.report,
@@ -165,9 +164,8 @@ def _converted(
     lowered = finish(
         draft, target, problems.append, is_guarded=bool(options.level) and not target.provider
     )
-    notes += [FOR_THE_CPU] * (
-        options.level == CPU and not (options.is_level_named or target.is_gpu)
-    )
+    if options.level == CPU and not (options.is_level_named or target.is_gpu):
+        notes.append(FOR_THE_CPU)
     if outcome.gains_from and not target.is_named:
         notes.append(_advice_on_releases(outcome.gains_from))
     lowered = lowered._replace(

@@ -44,10 +44,9 @@ def described_layers(
             reason = reasons.get(node) or (weight.reason if weight else "")
             if in_float and node not in reasons:
                 reason = "; ".join(filter(None, [_why_float(label, graph is root), reason]))
+            other_name = (*known.layers, node.outputs[0])[0]
             yield CalibratedLayer(
-                name=node.name
-                if node.name in known.layers
-                else (*known.layers, node.outputs[0])[0],
+                name=node.name if node.name in known.layers else other_name,
                 operator=label,
                 form="integer" if is_integer else weight.form if weight else "float",
                 computes_in_float=in_float,

@@ -29,9 +29,8 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, rows: Array, losses: Array, has_squares: bool = True) -> "Moments":
         turned = rows.swapaxes(1, 2)[:, : None if has_squares else 0]
-        inputs, lost = (
-            x.sum(1, np.float64, keepdims=True).astype(np.float32) for x in (rows, losses)
-        )
+        inputs = rows.sum(1, np.float64, keepdims=True).astype(np.float32)
+        lost = losses.sum(1, np.float64, keepdims=True).astype(np.float32)
         return cls(rows.shape[1], inputs, lost, turned @ rows, turned @ losses)
 
     def plus(self, other: "Moments") -> "Moments":

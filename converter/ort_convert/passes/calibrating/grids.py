@@ -20,13 +20,13 @@ from ort_convert.passes.rewriting.editor import Editor
 
 TOP = 255
 POWERS = (0, 0.25, 0.5, 0.75, 1)  # How far the shares follow the channels' ranges.
-MARGINS = 1.12 ** np.arange(-13, 10)  # A range, over the largest number that was seen.
+MARGINS = 1.12 ** np.arange(-13, 10)  # The ranges to try, as factors of the largest number.
 LEAST_GAIN = 0.9  # Shares cost a product beside float nodes, so they must save some error.
 QUIET = 0.1  # A quiet channel may wake up, so its range counts as this share of the median.
 SIGMOID_REACH = 7  # Beyond this, a sigmoid is within a quarter step of 0 or 1.
 LEAST_RANGE = 1e-12
 CLIPPING = 0.7  # Clipping a rare number harms the outputs less than its squared error says.
-WHOLE_MARGIN = 0.4  # As a power: all samples reach further than half, and need less of a margin.
+WHOLE_MARGIN = 0.4  # A margin gets this power, since all samples reach further than half do.
 
 
 class Grid(NamedTuple):
@@ -54,10 +54,11 @@ class Families:
     """Which channels must have the same share, and which values keep the bytes of another."""
 
     def __init__(self, graph: Editor, units: Sequence[Unit], has_plain_gates: bool) -> None:
-        names = dict.fromkeys(x for unit in units for x in (*unit.inputs, *unit.outputs))
+        names = dict.fromkeys(x for unit in units for x in unit.values)
         ends = np.cumsum([0, *(channels(graph, name) for name in names)])
         own = {name: np.arange(*ends[at : at + 2]) for at, name in enumerate(names)}
-        self.roots = {name: (name, 1.0) for name in names}  # With the gain from there.
+        # A value's root is the one whose bytes it keeps. The number is the gain from there.
+        self.roots = {name: (name, 1.0) for name in names}
         even, pairs, links = [], [], []
         for unit in units:
             x, outputs = unit.inputs[0], np.concatenate([own[y] for y in unit.outputs])
@@ -98,7 +99,7 @@ def choose_grids(
     layers: Mapping[Unit, Layer],
     families: Families,
     seen: Mapping[str, Seen],
-    is_cautious: bool = False,
+    is_cautious: bool,
 ) -> dict[str, Grid]:
     """A cautious grid has no shares, and spans all that was seen."""
     reaches, grids = dict(_reaches(graph, units)), {}
@@ -107,16 +108,13 @@ def choose_grids(
         ties, size = families.ties[unit.inputs[0]], seen[unit.inputs[0]].size
         np.add.at(weights, ties, layer.leverage(seen[unit.outputs[0]]) * size / len(ties))
     for family, members in families.members.items():
+        roots = [x for x in members if families.roots[x][0] == x]
         values = [
-            _Value(seen[x], families.ties[x], weights, reaches.get(x, (inf, inf)))
-            for x in members
-            if families.roots[x][0] == x
+            _Value(seen[x], families.ties[x], weights, reaches.get(x, (inf, inf))) for x in roots
         ]
         power = 0 if is_cautious or family in families.even else _best_power(values)
         shares = np.ceil(TOP * _ranges(values, [0, 1]) ** power) / TOP
-        for value, name in zip(
-            values, (x for x in members if families.roots[x][0] == x), strict=True
-        ):
+        for value, name in zip(values, roots, strict=True):
             margins = np.ones(2) if is_cautious else value.best(_crossed(values, power))[1]
             grids[name] = value.grid(shares[value.ties], margins)
         for name in members:

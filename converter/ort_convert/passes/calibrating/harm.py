@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -64,7 +63,7 @@ def _scores_behind(graph: Graph, output: str) -> str:
 
 
 def _with_inlets(
-    model: Model, outputs: list[str], values: Sequence[str], weights: Mapping[str, Any]
+    model: Model, outputs: list[str], values: Sequence[str], weights: Mapping[str, Tensor]
 ) -> Graph:
     noisy, source = {name: NOISY + name for name in values}, model.graph
     graph = renamed(source, lambda name: noisy.get(name, name))

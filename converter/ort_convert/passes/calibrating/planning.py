@@ -53,7 +53,7 @@ class Planner:
         touching: dict[str, list[Unit]] = defaultdict(list)
         self._rounding: dict[str, list[Unit]] = defaultdict(list)
         for unit in units:
-            for name in (*unit.inputs, *unit.outputs):
+            for name in unit.values:
                 touching[name].append(unit)
                 self._rounding[roots[name][0]].append(unit)
         # Each value's units, whether a float node makes or reads it, and the time to convert.

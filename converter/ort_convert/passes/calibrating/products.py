@@ -17,7 +17,7 @@ from ort_convert.passes.optimizing.weights import array_of
 POWERS = (0, 0.25, 0.5)  # How far the input's large channels are moved into the weights.
 LEAST_GAIN = 0.8  # Evening out costs a pass over the input, so it must save some error.
 DAMPING, BATCH = 0.03, 64
-LEAST_OFFSET = 0.1  # So does an offset, which must make up this share of the squared error.
+LEAST_OFFSET = 0.1  # An offset costs an Add, so it must make up this share of the squared error.
 HARMLESS = 0.02  # The relative error that rounding its input may add to a product.
 
 

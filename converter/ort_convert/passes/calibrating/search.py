@@ -8,16 +8,17 @@ import numpy as np
 from ort_convert.passes.calibrating.planning import Harms, Plan, Planner
 from ort_convert.running.accuracy import Accuracy, OutputAccuracy
 
-PRICES = [0, *(1.6**power for power in range(-9, 22))]  # Of the fastest plan's harm, in its time.
+# A price says how many times the fastest plan's time it is worth to remove all of that plan's harm.
+PRICES = [0, *(1.6**power for power in range(-9, 22))]
 SPENT = 0.18  # The share of the time saved that may be spent on accuracy.
 NEGLIGIBLE = 0.003**2  # A harm that no user would pay time to lower.
 MOST_TRIALS = 5
-DEVIATIONS = 3
+DEVIATIONS = 3  # Other samples may raise the squared error by so many standard errors.
 CAUTION = 0.85  # An app's inputs differ from the samples, so the search aims below the limit.
 
 
 def plans(planner: Planner, harms: Harms, may_widen: bool) -> list[Plan]:
-    """Each is slower than the one before it, and more accurate."""
+    """The plans worth trying. Each is slower than the one before it, and more accurate."""
     found = [fastest := planner.plan(harms, 0, may_widen)]
     unit_price = (fastest.time or 1) / max(fastest.harm, 1e-30)
     for price in (*PRICES, 1e15):
@@ -28,7 +29,7 @@ def plans(planner: Planner, harms: Harms, may_widen: bool) -> list[Plan]:
 
 
 def best_bargain(candidates: Sequence[Plan], float_time: float) -> int:
-    """Spend a little of the time that is saved, as far as each hundredth saves one of the error."""
+    """The plan to start from: give up a little speed while 1% more time saves 1% of the error."""
     most = candidates[0].time + SPENT * (float_time - candidates[0].time)
     merits = [sqrt(plan.harm + NEGLIGIBLE) * plan.time for plan in candidates if plan.time <= most]
     return merits.index(min(merits))

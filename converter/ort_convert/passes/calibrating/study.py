@@ -34,7 +34,7 @@ from ort_convert.running.stepping import Steps, stepping
 
 T = TypeVar("T")
 MOST_PROBES, PROBING_TIME = 8, 2e10  # Samples, and nanoseconds for all their runs together.
-UNKNOWN_HARM = 1e-5  # That of a weight in a subgraph.
+UNKNOWN_HARM = 1e-5  # The harm assumed for a weight in a subgraph, which no probe reaches.
 
 
 class Fit(NamedTuple):
@@ -54,20 +54,17 @@ class Study:
     ) -> None:
         self.graph, self.samples, self.policy, self.library = graph, samples, policy, library
         self.model, self.choices = InnerValues(graph.draft.model, library=library), choices
-        names = list(dict.fromkeys(x for unit in units for x in (*unit.inputs, *unit.outputs)))
+        names = list(dict.fromkeys(x for unit in units for x in unit.values))
         self.halves = unlike_halves(self.model, samples, names)
         order = {x: place for place, node in enumerate(graph.nodes()) for x in node.outputs}
         names.sort(key=lambda name: order.get(name, -1))
         with self._steps(samples) as steps:
-            self.seen = {
-                x: observe(steps.values(x), self.halves) for x in _shown(names, "observing")
-            }
-        self.keep_only(
-            [u for u in units if all(self.seen[x].is_finite for x in (*u.inputs, *u.outputs))]
-        )
+            shown = _shown(names, "observing")
+            self.seen = {x: observe(steps.values(x), self.halves) for x in shown}
+        self.keep_only([u for u in units if all(self.seen[x].is_finite for x in u.values)])
 
     def keep_only(self, units: list[Unit]) -> None:
-        """All other nodes compute in float."""
+        """Plan with these units alone. All other nodes compute in float."""
         graph, policy, self.units = self.graph, self.policy, units
         self.layers = {u: Layer(graph, u.node) for u in self.units if u.kind is Kind.LAYER}
         self.families = Families(graph, self.units, has_plain_gates=policy.level != CPU)
@@ -78,14 +75,13 @@ class Study:
         )
 
     def harms(self, outputs: Sequence[str], weighs_all: bool) -> Harms:
-        """Weights outside the units count only where they may be widened."""
+        """Probe each rounding. With `weighs_all`, also those of weights outside the units."""
         values = [x for x in self.seen if x in self.grids and self.families.roots[x][0] == x]
         layers = {layer.tensor.payload: unit for unit, layer in self.layers.items()}
         others = [c for c in self.choices if c.form and c.form.type_name != "float16"]
         others = [c for c in others if weighs_all and c.uses[0].tensor.payload not in layers]
-        names = [u.node.inputs[1] for u in self.layers] + [
-            x for c in others for x in self._names(c)
-        ]
+        names = [u.node.inputs[1] for u in self.layers]
+        names += [x for c in others for x in self._names(c)]
         weights = {name: tensor for name in names if (tensor := self.graph.constant(name))}
         runs = max(1, len(values) + len(weights))
         count = int(np.clip(PROBING_TIME / runs / self._float_time(others), 1, MOST_PROBES))
@@ -115,18 +111,12 @@ class Study:
         with self._steps(self.samples) as exact, self._steps(self.samples) as lossy:
             for node in _shown(nodes, "fitting"):
                 unit, x, constants = units.get(node), node.inputs[0], []
-                before = {
-                    n: self.grids[n].rounded
-                    for n in (unit.inputs if unit else ())
-                    if n not in inner
-                }
+                entering = [n for n in unit.inputs if n not in inner] if unit else []
+                before = {n: self.grids[n].rounded for n in entering}
                 if not unit or unit.kind is Kind.LAYER:
                     layer = Layer(self.graph, node)
-                    inputs = zip(
-                        exact.values(x),
-                        map(before.get(x, np.asarray), lossy.values(x)),
-                        strict=True,
-                    )
+                    rounded = before.get(x, np.asarray)
+                    inputs = zip(exact.values(x), map(rounded, lossy.values(x)), strict=True)
                     rows = sampled_rows(layer, inputs, self.halves)
                 if unit and unit.kind is Kind.LAYER:
                     weights = self._in_integers(unit, self.grids, rows)
@@ -140,11 +130,8 @@ class Study:
                     may_saturate = self.policy.target.platform.may_saturate
                     choice, matrices = fit_product(products[node], layer, rows, may_saturate)
                     fit.products[layer.tensor.payload] = choice
-                    offset = (
-                        array_of(choice.offset) * node.operation.get("alpha", 1)
-                        if choice.offset
-                        else 0
-                    )
+                    alpha = node.operation.get("alpha", 1)
+                    offset = array_of(choice.offset) * alpha if choice.offset else 0
                     after = {node.outputs[0]: partial(np.add, offset)}
                     lossy.run([node], [layer.stored(matrices)], {}, after)
         return fit._replace(integers=fit.integers._replace(layers=layers))
@@ -170,9 +157,8 @@ class Study:
     def _in_integers(
         self, unit: Unit, grids: dict[str, Grid], rows: Sequence[tuple[Array, Array]] = ()
     ) -> IntegerWeights:
-        has_one_scale = (
-            self.policy.level != CPU and self.graph.draft.model.opsets[""] < FIRST_WITH_AXIS
-        )
+        opset = self.graph.draft.model.opsets[""]
+        has_one_scale = self.policy.level != CPU and opset < FIRST_WITH_AXIS
         ends = grids[unit.inputs[0]], grids[unit.outputs[0]]
         may_saturate = self.policy.target.platform.may_saturate
         return to_integers(self.layers[unit], ends, may_saturate, has_one_scale, rows)
@@ -182,9 +168,8 @@ class Study:
         layer, x = self.layers[unit], unit.inputs[0]
         exact, mean = layer.matrices(), layer.by_column(self.seen[x].mean)
         error = self._in_integers(unit, self.grids).restored(layer, self.grids[x]) - exact
-        along = (error * mean).sum(2, keepdims=True) / (
-            np.square(mean).sum(2, keepdims=True) + 1e-30
-        )
+        energy = np.square(mean).sum(2, keepdims=True) + 1e-30
+        along = (error * mean).sum(2, keepdims=True) / energy
         return array_of(layer.stored(exact + error - along * mean))
 
     def _names(self, choice: Choice) -> list[str]:
@@ -197,23 +182,20 @@ class Study:
         return is_plain and choice.form in forms
 
     def _float_time(self, others: Sequence[Choice]) -> float:
-        """A product whose rows are open counts as having a hundred."""
+        """Estimate the time of one run. A product with open rows counts as having a hundred."""
         work = sum(c.uses[0].tensor.element_count * (c.uses[0].rows or 100) for c in others)
         return self.planner.float_time + work * self.policy.target.platform.times.product[0] + 1
 
 
 def _stored(layer: Layer, weights: IntegerWeights, grid: Grid) -> IntegerLayer:
-    exact, restored = (
-        x.reshape(layer.outputs, -1) for x in (layer.matrices(), weights.restored(layer, grid))
-    )
-    loss = loss_of([(exact, restored)]).rms
-    return IntegerLayer(
-        layer.stored(weights.codes, INT8), weights.steps.reshape(-1), weights.bias, loss
-    )
+    exact = layer.matrices().reshape(layer.outputs, -1)
+    restored = weights.restored(layer, grid).reshape(layer.outputs, -1)
+    codes, loss = layer.stored(weights.codes, INT8), loss_of([(exact, restored)]).rms
+    return IntegerLayer(codes, weights.steps.reshape(-1), weights.bias, loss)
 
 
 def _in_eight_bits(weights: Array) -> Array:
-    """Steps like those of eight bits, whichever axis has the scales."""
+    """Round the weights about as finely as eight bits do, whichever axis has the scales."""
     step = np.float32(weights.std() / 32 + 1e-30)
     return np.asarray(np.rint(weights / step) * step)
 

@@ -32,10 +32,14 @@ class Unit(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     clip: Node | None = None  # A Relu behind the node, which the range of the bytes replaces.
-    ceiling: float = inf  # That Relu's upper bound.
+    ceiling: float = inf  # The upper bound of `clip`.
     gain: float = 1  # The factor of a move.
-    shifts: tuple[float, ...] = ()  # One, or one for each channel.
+    shifts: tuple[float, ...] = ()  # What a shift adds: one number, or one for each channel.
     first_channel: int = 0  # The channel at which a move's first output starts.
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.outputs)
 
     @property
     def nodes(self) -> list[Node]:
@@ -47,13 +51,13 @@ def find_units(graph: Editor, takes_products: bool) -> list[Unit]:
     units, clips = [], set()
     for node in graph.nodes():
         unit = None if node in clips else _unit(graph, node, takes_products)
-        if unit and all(_is_image(graph, name) for name in (*unit.inputs, *unit.outputs)):
+        if unit and all(_is_image(graph, name) for name in unit.values):
             units.append(unit := _with_clip(graph, unit))
             clips.add(unit.clip)
-    linked = {x for u in units if u.kind is Kind.LAYER for x in (*u.inputs, *u.outputs)}
+    linked = {x for u in units if u.kind is Kind.LAYER for x in u.values}
     for unit in [*units, *reversed(units), *units]:
-        if not linked.isdisjoint(names := (*unit.inputs, *unit.outputs)):
-            linked.update(names)
+        if not linked.isdisjoint(unit.values):
+            linked.update(unit.values)
     return [unit for unit in units if unit.inputs[0] in linked]
 
 

@@ -42,7 +42,7 @@ def write_integers(graph: Editor, recipe: IntegerRecipe, policy: Policy) -> None
         assert node
         g = _Writer(graph, node, context)
         g.is_exact = True  # Skip the rounding guard: `--calibrate` is lossy by request.
-        grids = [recipe.grids[name] for name in (*unit.inputs, *unit.outputs)]
+        grids = [recipe.grids[name] for name in unit.values]
         inputs = [
             g.from_bytes(g.bytes_behind(x) if x in inner else g.entering(x, grid), grid)
             for x, grid in zip(unit.inputs, grids, strict=False)
@@ -54,7 +54,7 @@ def write_integers(graph: Editor, recipe: IntegerRecipe, policy: Policy) -> None
 
 
 class _Writer(Rewriter):
-    """Between units, a float value lacks its shares. They are multiplied in where it leaves."""
+    """Between units, each channel stays divided by its `Grid.shares`, until the value leaves."""
 
     def to_bytes(self, x: str, grid: Grid) -> str:
         return quantize(self, x, *self._parameters(grid))
@@ -63,17 +63,15 @@ class _Writer(Rewriter):
         return quantize(self, x, *self._parameters(grid), op_type="DequantizeLinear")
 
     def entering(self, x: str, grid: Grid) -> str:
-        return self.to_bytes(
-            x if grid.is_even else self.Mul(x, self.constant(self._spread(1 / grid.shares, x))),
-            grid,
-        )
+        y = x if grid.is_even else self.Mul(x, self.constant(self._spread(1 / grid.shares, x)))
+        return self.to_bytes(y, grid)
 
     def leaving(self, x: str, grid: Grid) -> str:
         y = self.from_bytes(x, grid)
         return y if grid.is_even else self.Mul(y, self.constant(self._spread(grid.shares, y)))
 
     def bytes_behind(self, x: str) -> str:
-        """The bytes from which an earlier unit's result has left."""
+        """The uint8 value from which `leaving` has made an earlier unit's float result."""
         while self.element(x) != UINT8:
             node = self.graph.producer(x)
             assert node
@@ -107,9 +105,8 @@ class _Writer(Rewriter):
         if self.is_for_cpu and (is_hard or not before.is_even):
             slope, middle = (get("alpha"), get("beta")) if is_hard else (0.5 / SIGMOID_REACH, 0.5)
             grid = Grid(1 / TOP / slope, round(middle * TOP), ONE)
-            clipped = self.to_bytes(
-                self.Mul(x, self._constant_in_bytes(before.shares, 1 / TOP, x)), grid
-            )
+            shares = self._constant_in_bytes(before.shares, 1 / TOP, x)
+            clipped = self.to_bytes(self.Mul(x, shares), grid)
             if is_hard:
                 return clipped
             x = self.from_bytes(clipped, grid)
@@ -137,12 +134,8 @@ class _Writer(Rewriter):
         grid = Grid(scale, round(-low / scale), ONE)
         codes = (np.rint(numbers / scale) + grid.zero).clip(0, TOP)
         codes, width = self._spread(codes, like), (self.shape(like) or ())[-1]
-        if (
-            self.is_for_cpu
-            and codes.ndim == 4
-            and codes.size < FEW_CHANNELS
-            and isinstance(width, int)
-        ):
+        has_few_channels = codes.ndim == 4 and codes.size < FEW_CHANNELS
+        if self.is_for_cpu and has_few_channels and isinstance(width, int):
             codes = codes.repeat(width, 3)  # The kernel's loop then spans a row, and not a pixel.
         return self.from_bytes(self.constant(codes, UINT8), grid)
 

@@ -20,7 +20,7 @@ FIRST_WITH_LAYOUT_PASS = 7  # The provider takes nothing of a model with an olde
 
 
 def add_copies(draft: Draft, target: Target, report: Reporter) -> Releases:
-    """Return the releases in which WebGPU takes the same nodes as in the target."""
+    """Add the copies, and return the releases in which WebGPU takes the target's nodes."""
     if not target.release & KNOWN_RELEASES:
         report(
             UnsupportedModelError(
@@ -64,8 +64,9 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> Releases:
 
 
 def lower_opset(draft: Draft) -> Draft:
-    """Opset 25 costs the provider its Transpose and Shape. But for Attention it only adds types,
-    as later ones do to Cast.
+    """Go back to opset 24 if that computes the same: in 25, WebGPU has no Transpose or Shape.
+
+    Opset 25 only adds element types, except to Attention. Later opsets do no more to Cast.
     """
     model, last = draft.model, webgpu.LAST_WITH_TRANSPOSE
     nodes = (node for graph in all_graphs(model.graph) for node in graph.nodes)
@@ -113,7 +114,7 @@ def _copy(graph: Editor, crossings: list[webgpu.Crossing]) -> None:
             value_type, tensor = graph.type(name), graph.constant(name)
             assert value_type
             copies[name] = copy = graph.fresh_value(f"{name}/copy", value_type)
-            if tensor:  # Each device gets its own at load.
+            if tensor:  # A second initializer needs no copy node: each is placed at load.
                 graph.add_initializer(tensor._replace(name=copy))
             else:
                 operation = graph.draft.complete(Operation(UPLOAD if is_to_gpu else DOWNLOAD))
@@ -144,9 +145,8 @@ def guard(draft: Draft, target: Target) -> str:
             return key
     names = [draft.fresh_name(GUARD) for _ in range(3)]
     # No provider but WebGPU takes so many axes.
-    x, one = (
-        Tensor(names[n], FLOAT, (1,) * rank, pack_floats([1])) for n, rank in enumerate((6, 1))
-    )
+    x = Tensor(names[0], FLOAT, (1,) * 6, pack_floats([1]))
+    one = Tensor(names[1], FLOAT, (1,), pack_floats([1]))
     operation = draft.complete(Operation("BatchNormalization"))
     node = Node(operation, [x.name, *[one.name] * 4], names[2:], GUARD, len(model.graph.nodes))
     types = {x.name: x.type, one.name: one.type, names[2]: x.type}

@@ -188,6 +188,7 @@ class Hazard(NamedTuple):
 def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
     """Each place at which the model would fail or be wrong in this release of the provider."""
     constants: dict[str, Tensor] = {}
+    lacks_transpose = model.opsets.get("", 0) > LAST_WITH_TRANSPOSE
     for placement in placements(model, release):
         constants |= {tensor.name: tensor for tensor in placement.graph.initializers}
         graph, place, types, on_gpu, crossings, host_outputs = placement
@@ -210,9 +211,7 @@ def hazards(model: Model, release: Releases) -> Iterator[Hazard]:
         for node in filter(on_gpu.get, graph.nodes):
             for fault in faults_of(node, types, constants):
                 yield Hazard(node_place(place, node), f"the kernel {fault.effect}", fault.is_silent)
-            if model.opsets.get("", 0) > LAST_WITH_TRANSPOSE and schema_at_load(
-                model, node.operation
-            ):
+            if lacks_transpose and schema_at_load(model, node.operation):
                 cause = f"it needs a Transpose, which the GPU has up to opset {LAST_WITH_TRANSPOSE}"
                 yield Hazard(node_place(place, node), cause, False)
             if isinstance(model, OrtModel) and (lack := _lack_at_load(model, node, types)):
