@@ -22,6 +22,7 @@ HELP = "check that an .ort file restores to its source, and with --run, computes
 CANNOT_JUDGE = 3
 MOST_LAYERS, MOST_NODES, MOST_FLIPS = 10, 6, 10
 OWN_OPTIONS = ("max_error", "outputs")
+JUDGING = (*OWN_OPTIONS, "run", "inputs", "tolerance", "min_cosine", "min_agreement", "locate")
 LEAST_FAMILY = 4  # So many outputs of numbered layers share a line, as a cache's always do.
 CACHE_WORDS = re.compile("present|past|cache", re.IGNORECASE)
 AMOUNT = options.number("a number, 0 or more")
@@ -96,21 +97,9 @@ def run(arguments: Namespace) -> int:
             "MODEL.ort is converted already. Leave it out, or leave out flags such as --optimize "
             "and --runtime-version"
         )
+    keywords |= {name: getattr(arguments, name) for name in JUDGING}
     with leaving_at_once(), following_stages() as on_progress:
-        result = verify(
-            arguments.source,
-            arguments.converted,
-            run=arguments.run,
-            inputs=arguments.inputs,
-            tolerance=arguments.tolerance,
-            max_error=arguments.max_error,
-            min_cosine=arguments.min_cosine,
-            min_agreement=arguments.min_agreement,
-            outputs=arguments.outputs,
-            locate=arguments.locate,
-            on_progress=on_progress,
-            **keywords,
-        )
+        result = verify(arguments.source, arguments.converted, on_progress=on_progress, **keywords)
     if arguments.json:
         show_json(result)
     else:

@@ -55,7 +55,7 @@ def placed_graphs(graph: G, place: str = "", depth: int = 0) -> Iterator[tuple[G
 
 
 def all_graphs(graph: G) -> list[G]:
-    """As `placed_graphs`, without the cost of encoding out each place."""
+    """As `placed_graphs`, without the cost of spelling out each place."""
     graphs = [graph]
     for node in [node for node in graph.nodes if node.operation.subgraphs]:
         for attribute in node.operation.subgraphs:
@@ -63,10 +63,13 @@ def all_graphs(graph: G) -> list[G]:
     return graphs
 
 
+def all_nodes(graph: Graph) -> list[Node]:
+    return [node for inner in all_graphs(graph) for node in inner.nodes]
+
+
 def all_operations(graph: Graph) -> list[Operation]:
     """Each distinct operation at any depth, in order of first use."""
-    used = (node.operation for inner in all_graphs(graph) for node in inner.nodes)
-    return list(dict.fromkeys(used))
+    return list(dict.fromkeys(node.operation for node in all_nodes(graph)))
 
 
 def attribute_tensors(operation: Operation) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ from ort_convert.formats.supplement.subtract import with_supplement
 from ort_convert.graph.model import Model, OrtModel
 from ort_convert.graph.streams.payloads import SIZE_LIMIT, Payload, total_length
 from ort_convert.graph.streams.source import Source
-from ort_convert.graph.walk import all_graphs
+from ort_convert.graph.walk import all_nodes
 from ort_convert.pipeline.explaining import explained
 from ort_convert.pipeline.finishing import Lowered
 from ort_convert.pipeline.growth import growth_warnings
@@ -83,7 +83,7 @@ def side_paths(source: Source, source_map: SourceMap) -> list[Path]:
 
 
 def node_count(model: Model) -> int:
-    return sum(len(graph.nodes) for graph in all_graphs(model.graph))
+    return len(all_nodes(model.graph))
 
 
 def _is_qdq(model: OrtModel) -> bool:

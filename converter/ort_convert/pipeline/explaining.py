@@ -6,7 +6,7 @@ from collections import Counter
 from ort_convert.graph.model import Graph, Model, Node
 from ort_convert.graph.streams.payloads import length_of
 from ort_convert.graph.value_types import shape_of
-from ort_convert.graph.walk import all_graphs, own_tensors
+from ort_convert.graph.walk import all_graphs, all_nodes, own_tensors
 from ort_convert.passes.lowering.sizing import dimension_names
 from ort_convert.passes.rewriting.reasons import Cause
 from ort_convert.pipeline.finishing import Lowered
@@ -64,8 +64,7 @@ def _sizing_flags(graph: Graph) -> str:
 
 
 def _operators(model: Model) -> dict[str, int]:
-    nodes = (node for graph in all_graphs(model.graph) for node in graph.nodes)
-    return dict(Counter(node.operation.op_type for node in nodes).most_common())
+    return dict(Counter(node.operation.op_type for node in all_nodes(model.graph)).most_common())
 
 
 def _weight_bytes(model: Model) -> int:

@@ -28,10 +28,8 @@ def coverage(model: Model, provider: Provider, target: Target) -> Coverage:
     from ort_convert.target.operators.multiply_adds import count_work
     from ort_convert.target.providers.estimate import partition_numbers
 
-    work, numbers = (
-        count_work(model.graph).by_node,
-        partition_numbers(model, provider, target.release),
-    )
+    work = count_work(model.graph).by_node
+    numbers = partition_numbers(model, provider, target.release)
     taken, whole = sum(work.get(node, 0) for node in numbers), sum(work.values())
     return Coverage(taken / (whole or 1), max(numbers.values(), default=0), whole - taken)
 

@@ -86,9 +86,8 @@ class OutputAccuracy:
         left, right = flatten(expected), flatten(actual)
         is_alike, is_akin = measures.same_shapes(left, right), measures.same_ranks(left, right)
         self.is_resized |= is_akin and not is_alike
-        self.is_broken |= _gains_nan(left, right, is_alike) or not (
-            is_akin or not left or not right
-        )
+        has_other_type = bool(left and right) and not is_akin
+        self.is_broken |= _gains_nan(left, right, is_alike) or has_other_type
         largest = measures.largest_difference(left, right)
         self.largest_difference = max(self.largest_difference, largest)
         if is_alike and self._class_axis is None and is_waveform(self._graph, self._name, expected):

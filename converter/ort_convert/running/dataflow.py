@@ -6,7 +6,7 @@ from itertools import product
 
 from ort_convert.graph.elements import ELEMENTS
 from ort_convert.graph.model import Function, FunctionKey, Graph, Model, Node, OnnxModel
-from ort_convert.graph.walk import all_graphs, names_read, sorted_nodes
+from ort_convert.graph.walk import all_nodes, names_read, sorted_nodes
 from ort_convert.target.operators.traits import Trait, op_types_with
 
 # The values of these operands set the size of an operator's output, or the number of its rounds.
@@ -42,8 +42,7 @@ def draws_random(node: Node) -> bool:
 
 def with_inner(node: Node) -> list[Node]:
     """A node, and the nodes of its subgraphs at any depth."""
-    graphs = (graph for body in node.operation.subgraphs for graph in all_graphs(body.value))
-    return [node, *(inner for graph in graphs for inner in graph.nodes)]
+    return [node, *(inner for body in node.operation.subgraphs for inner in all_nodes(body.value))]
 
 
 class DataFlow:
@@ -81,7 +80,7 @@ def _functions(model: Model) -> dict[FunctionKey, Function]:
     return model.functions if isinstance(model, OnnxModel) else {}
 
 
-def _all_nodes(model: Model, flags: Mapping[str, bool] = {}) -> list[Node]:
+def _reachable_nodes(model: Model, flags: Mapping[str, bool] = {}) -> list[Node]:
     graphs = [model.graph, *(function.body for function in _functions(model).values())]
     for graph in graphs:  # The list grows on the way.
         graphs += [body for node in graph.nodes for body in _bodies(node, flags)]
@@ -101,7 +100,7 @@ def _bodies(node: Node, flags: Mapping[str, bool]) -> list[Graph]:
 
 def steering_values(model: Model) -> set[str]:
     """The values that decide how much time or memory a run takes, as a trip count does."""
-    loops = (node for node in _all_nodes(model) if node.operation.label == "Loop")
+    loops = (node for node in _reachable_nodes(model) if node.operation.label == "Loop")
     conditions = [name for loop in loops for body in _bodies(loop, {}) for name in body.outputs[:1]]
     names = [*_operands(model, WORK_OPERANDS), *conditions]
     return upstream(names, origins_of(model, SHAPE_READERS))
@@ -135,7 +134,7 @@ def dividing_values(model: Model) -> set[str]:
 def _operands(model: Model, slots: Mapping[str, tuple[int, ...]]) -> list[str]:
     return [
         name
-        for node in _all_nodes(model)
+        for node in _reachable_nodes(model)
         for slot, name in enumerate(node.inputs)
         if slot in slots.get(node.operation.op_type, ())
     ]
@@ -159,7 +158,7 @@ def origins_of(
 ) -> dict[str, list[str]]:
     """What each value is computed from. `followed` says how many of a node's operands count."""
     origins = defaultdict(list)
-    for node in _all_nodes(model, flags):
+    for node in _reachable_nodes(model, flags):
         count = 0 if ignored(node) or _is_decided(node, flags) else None
         operands = node.inputs[: followed.get(node.operation.op_type, count)]
         for name, origin in _flows(model, node, operands, _bodies(node, flags)):

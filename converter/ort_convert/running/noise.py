@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ort_convert.graph.model import Attribute, Kind, Model, Node
-from ort_convert.graph.walk import all_graphs
+from ort_convert.graph.walk import all_nodes
 from ort_convert.running.dataflow import draws_random
 from ort_convert.running.session import Session, Values, loadable
 
@@ -14,8 +14,7 @@ SEEDS = 1 << 24  # Most operators take their seed as a float32, which is exact u
 
 
 def random_nodes(model: Model) -> list[Node]:
-    nodes = (node for graph in all_graphs(model.graph) for node in graph.nodes)
-    return [node for node in nodes if draws_random(node) and not node.operation.domain]
+    return [n for n in all_nodes(model.graph) if draws_random(n) and not n.operation.domain]
 
 
 def repeatable(model: Model, name: str = "the model", **options: Any) -> Session:

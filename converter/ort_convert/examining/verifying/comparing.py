@@ -34,10 +34,8 @@ def compare_runs(
 ) -> Verification:
     """What the runs show. The caller sets `ok` and `identical`."""
     graph = pair.source.graph
-    rounding, accuracy = (
-        RoundingJudge(pair, limits.tolerance),
-        AccuracyJudge(pair, limits, patterns),
-    )
+    rounding = RoundingJudge(pair, limits.tolerance)
+    accuracy = AccuracyJudge(pair, limits, patterns)
     samples = Samples(inputs, graph)
     fix_sizes(graph, pair.options.sizing)
     narrow_inputs(graph, pair.converted.graph)

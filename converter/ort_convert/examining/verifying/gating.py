@@ -71,13 +71,11 @@ class AccuracyJudge:
         """Why outputs were not judged, and the limits that no output has a figure for."""
         yield from (reason.format(listed(names, most=3)) for reason, names in self._doubted.items())
         measured, limits = [output for output in outputs if output.samples], self._limits
-        if measured and limits.min_cosine is not None and all(o.cosine is None for o in measured):
+        if not measured:
+            return
+        if limits.min_cosine is not None and all(o.cosine is None for o in measured):
             yield NO_FLOATS
-        if (
-            measured
-            and limits.min_agreement is not None
-            and all(o.agreement is None for o in measured)
-        ):
+        if limits.min_agreement is not None and all(o.agreement is None for o in measured):
             yield NO_CHOICES
 
     def _with_figures(self, found: OutputComparison) -> OutputComparison:

@@ -13,7 +13,7 @@ from ort_convert.formats.storage.ort_file import read_ort
 from ort_convert.graph.model import SHRUNK_TO
 from ort_convert.graph.streams.payloads import joined
 from ort_convert.graph.streams.source import Source
-from ort_convert.graph.walk import all_graphs
+from ort_convert.graph.walk import all_graphs, all_nodes
 from ort_convert.passes.lowering import legalize, resolve
 from ort_convert.pipeline.options import Options
 from ort_convert.pipeline.to_onnx import decode
@@ -82,8 +82,8 @@ class ModelPair:
     @cached_property
     def rounded_by_default(self) -> set[int]:
         """The weight counts of the products whose input a default session of the source rounds."""
-        graphs = all_graphs(read_onnx(self._optimized(self._source_path, "onnx")).model.graph)
-        return {weight_count(node) for each in graphs for node in each.nodes if rounds_input(node)}
+        nodes = all_nodes(read_onnx(self._optimized(self._source_path, "onnx")).model.graph)
+        return {weight_count(node) for node in nodes if rounds_input(node)}
 
     @cached_property
     def _inner_source(self) -> InnerValues:

@@ -180,9 +180,8 @@ class PartJudge:
         twins, found = self._twins, {}
         for name, node in twins.choices().items():
             expected, actual = twins.expected[name], twins.actual[name]
-            if (
-                most := self._most_drift(name)
-            ) == QUANTISED_DRIFT or expected.shape != actual.shape:
+            most = self._most_drift(name)
+            if most == QUANTISED_DRIFT or expected.shape != actual.shape:
                 continue
             if np.sum((expected != actual) & ~np.isnan(expected)) > most * actual.size:
                 found[name] = unsure(f"rounding changes the choices of {quote(name_of(node))}")

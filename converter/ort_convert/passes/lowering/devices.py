@@ -4,7 +4,7 @@ from ort_convert.errors import Reporter, UnsupportedModelError
 from ort_convert.formats.onnx.numbers import pack_floats
 from ort_convert.graph.elements import FLOAT, INT64
 from ort_convert.graph.model import Graph, Node, Operation, OrtModel, Tensor
-from ort_convert.graph.walk import all_graphs, all_operations, node_place
+from ort_convert.graph.walk import all_graphs, all_nodes, all_operations, node_place
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.checks.wiring import NHWC_DOMAIN, RUNTIME_DOMAIN, elements_in
@@ -69,7 +69,7 @@ def lower_opset(draft: Draft) -> Draft:
     Opset 25 only adds element types, except to Attention. Later opsets do no more to Cast.
     """
     model, last = draft.model, webgpu.LAST_WITH_TRANSPOSE
-    nodes = (node for graph in all_graphs(model.graph) for node in graph.nodes)
+    nodes = all_nodes(model.graph)
     newer = [n for n in nodes if not n.operation.domain and n.operation.since_version > last]
     needed = {n.operation.label for n in newer if n.operation.since_version > last + 1} - {"Cast"}
     if model.opsets.get("", 0) <= last or needed or max(elements_in(model), default=0) >= UINT2:

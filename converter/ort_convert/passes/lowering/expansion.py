@@ -4,7 +4,7 @@ from collections import Counter
 
 from ort_convert.errors import LimitError
 from ort_convert.graph.model import FunctionKey, Graph, OnnxModel
-from ort_convert.graph.walk import all_graphs
+from ort_convert.graph.walk import all_nodes
 from ort_convert.target.checks.limits import MAX_NODES
 
 MAX_CALL_DEPTH = 64
@@ -16,7 +16,7 @@ def check_expansion(model: OnnxModel) -> None:
 
     def expanded(body: Graph, depth: int) -> tuple[int, int]:
         """Count the nodes that a body becomes, and the calls on the way."""
-        operations = Counter(n.operation for graph in all_graphs(body) for n in graph.nodes)
+        operations = Counter(node.operation for node in all_nodes(body))
         nodes = calls = 0
         for operation, uses in operations.items():
             key = (operation.domain, operation.op_type, operation.overload)

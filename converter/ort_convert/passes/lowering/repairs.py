@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ort_convert.errors import printable, raise_error
 from ort_convert.graph.model import Operation, OrtModel
-from ort_convert.graph.walk import all_graphs, all_operations, defined_names, names_read
+from ort_convert.graph.walk import all_graphs, all_nodes, all_operations, defined_names, names_read
 from ort_convert.passes.lowering.unused import lower_unused_opset
 from ort_convert.target.checks.stored import check_graph
 from ort_convert.target.checks.wiring import schema_of
@@ -46,9 +46,8 @@ def repair(model: OrtModel, target: Target) -> list[str]:
 
 def _change_operations(model: OrtModel, change: Callable[[Operation], Operation]) -> None:
     changed = {operation: change(operation) for operation in all_operations(model.graph)}
-    for graph in all_graphs(model.graph):
-        for node in graph.nodes:
-            node.operation = changed.get(node.operation, node.operation)
+    for node in all_nodes(model.graph):
+        node.operation = changed.get(node.operation, node.operation)
 
 
 def _fitted_to_opset(operation: Operation, opsets: dict[str, int]) -> Operation:

@@ -240,8 +240,7 @@ class GraphResolver:
         planner.opsets = function.opsets | planner.opsets
         nodes = inline(call, function, planner.fresh_name)
         # The body takes the place of a call, which was counted if another body had brought it.
-        count = sum(len(graph.nodes) for graph in walk.all_graphs(Graph(nodes)))
-        planner.inlined_nodes += count - bool(call_depth)
+        planner.inlined_nodes += len(walk.all_nodes(Graph(nodes))) - bool(call_depth)
         self._add_nodes(nodes, call_depth + 1)
 
     def _with_subgraphs(

@@ -10,7 +10,7 @@ from ort_convert.errors import raise_error
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.payloads import SIZE_LIMIT
 from ort_convert.graph.streams.progress import report_progress
-from ort_convert.graph.walk import all_graphs, sorted_nodes
+from ort_convert.graph.walk import all_nodes, sorted_nodes
 from ort_convert.passes.optimizing import unoptimized
 from ort_convert.passes.optimizing.context import Context, Policy, origin
 from ort_convert.passes.optimizing.failing_branches import CONTROL_FLOW, editable
@@ -73,7 +73,7 @@ class Driver:
         self.root = Editor(draft)
         self.context = Context.fresh(policy, self.root)
         self.context.budget.weight_bytes = weight_bytes
-        nodes = [node for inner in all_graphs(graph) for node in inner.nodes]
+        nodes = all_nodes(graph)
         tags = self.context.tags
         tags.tied, tags.exported = tied, set(map(origin, nodes))
         tags.may_round_input = {n for n in graph.nodes if not rounded.isdisjoint(n.outputs)}
@@ -106,7 +106,7 @@ class Driver:
                 f"The optimiser stopped early, since rules kept undoing each other: {busiest}. The "
                 "file is right, but may be slower. Try --skip-rule with one of them."
             )
-        kept = {node for graph in all_graphs(self.draft.model.graph) for node in graph.nodes}
+        kept = set(all_nodes(self.draft.model.graph))
         left: dict[tuple[Node, Setback], LeftNode] = {}  # Two rules may meet the same obstacle.
         for (name, node), reason in self.reasons.items():
             if node in kept:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from ort_convert.graph.model import FIRST_IR_WITH_FREE_INITIALIZERS, Graph, Node, Operation, Tensor
-from ort_convert.graph.value_types import Dimension, Shape, TensorType, ValueType, shape_of
+from ort_convert.graph.value_types import Dimension, Shape, ValueType, shape_of
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.links import Links
 from ort_convert.target.operators.contents import integers_of
+from ort_convert.target.operators.typed_node import element_of
 
 if TYPE_CHECKING:
     from typing import Self
@@ -35,8 +36,7 @@ class Editor(Links):
 
     def element(self, name: str) -> int:
         """The value's element type, or 0 if the value is no tensor."""
-        found = self.types.get(name)
-        return found.element if isinstance(found, TensorType) else 0
+        return element_of(self.types.get(name))
 
     def shape(self, name: str) -> Shape:
         """The value's shape, in which two symbols are equal only if the sizes surely are."""

@@ -1,7 +1,7 @@
 """Sum up what a provider takes of a model, and why it leaves the rest."""
 
 from ort_convert.graph.model import Model, Node
-from ort_convert.graph.walk import all_graphs
+from ort_convert.graph.walk import all_nodes
 from ort_convert.results import Partition, ProviderEstimate, Refusal
 from ort_convert.target.facts import Provider
 from ort_convert.target.operators.multiply_adds import count_work
@@ -23,7 +23,7 @@ def estimate(model: Model, provider: Provider, release: Releases) -> ProviderEst
     total = sum(work.values())
     return ProviderEstimate(
         name=provider.name,
-        node_count=sum(len(graph.nodes) for graph in all_graphs(model.graph)),
+        node_count=len(all_nodes(model.graph)),
         supported_node_count=sum(part.node_count for part in partitions),
         multiply_add_share=sum(p.multiply_adds for p in partitions) / total if total else None,
         partitions=partitions,
