@@ -68,6 +68,9 @@ def _operands(g: Rewriter, node: Node) -> tuple[str, str, str, str]:
         counts = get("q_num_heads"), get("kv_num_heads"), get("kv_num_heads")
         q, k, v = (_by_heads(g, x, count) for x, count in zip((q, k, v), counts, strict=True))
     if past_k:
+        # The kernel hides nothing from a single query, however many keys are new.
+        is_stepwise = (g.shape(q) or ())[2] == (g.shape(k) or ())[2] is not None
+        g.require(is_stepwise or not get("is_causal"), "it may have fewer queries than new keys")
         k, v = g.Concat(past_k, k, axis=2), g.Concat(past_v, v, axis=2)
     if mask and node.operation.since_version >= 24:  # It hides the keys that the mask lacks.
         is_whole = graph.size(mask, -1) == (g.shape(k) or ())[2] is not None
