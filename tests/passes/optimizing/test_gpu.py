@@ -116,7 +116,7 @@ def test_attention_with_a_cap_is_left_to_the_cpu():
 
 
 def test_one_causal_query_with_several_new_keys_is_left_to_the_cpu():
-    text = """g (float[1, 2, 1, 8] q, float[1, 2, 3, 8] k) => (float[] y, float[] a, float[] b) {
-        y, a, b = Attention<is_causal = 1>(q, k, k, , k, k) }"""
+    text = """g (float[1, 2, 1, 8] q, float[1, 2, 3, 8] k) => (float[] y, float[] p, float[] r) {
+        y, p, r = Attention<is_causal = 1>(q, k, k, , k, k) }"""
     found = for_gpu(text, {"q": floats(1, 2, 1, 8), "k": floats(1, 2, 3, 8)}, opset=23)
     assert found.operators["Attention"] == 1
