@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ort_convert.errors import ConvertError, Reporter, UnsupportedModelError
 from ort_convert.graph.model import SHRUNK_TO, Model
 from ort_convert.passes.lowering import legalize, needs_casts, widen, widen_plainly
-from ort_convert.passes.lowering.ordering import order_for_memory
+from ort_convert.passes.lowering.ordering import order_for_memory, unname_token_sizes
 from ort_convert.passes.optimizing import RULES, Outcome, Policy, optimize
 from ort_convert.passes.optimizing.backends import build_backend, provider_backend
 from ort_convert.passes.optimizing.context import CPU, STANDARD
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ort_convert.passes.compressing import WeightRequest
 
 FOR_THE_CPU = "optimised for the CPU, and for no other execution provider; see --provider"
+FOR_LONG_INPUTS = {"attend_head_by_head", "split_attention_by_heads"}
 JOINING_RULE = "spell_for_the_provider"  # This rule joins partitions, but may also begin new ones.
 
 
@@ -160,6 +161,8 @@ def _converted(
     legalize(draft, target, is_widened=not keeps_float16)
     if options.level or request:
         order_for_memory(draft.model.graph)
+    if not FOR_LONG_INPUTS.isdisjoint(outcome.counts):
+        unname_token_sizes(draft.model.graph)
     problems: list[ConvertError] = []
     lowered = finish(
         draft, target, problems.append, is_guarded=bool(options.level) and not target.provider

@@ -11,7 +11,7 @@ import pytest
 import ort_convert
 from ort_convert.passes.optimizing import planes
 from tests.passes.optimizing.support import optimized
-from tests.support import RELEASE, floats, model, needs, needs_opset, session
+from tests.support import RELEASE, floats, model, needs, needs_opset, session, tables
 
 QKV = "float[B, H, S, 8] q, float[B, H, T, 8] k, float[B, H, T, 8] v"
 SCORES = "kt = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, kt)"
@@ -216,3 +216,9 @@ def test_the_layer_behind_it_still_multiplies_in_bytes():
     assert report.optimizations["attend_head_by_head"] == 1
     assert [weight.rounds_input for weight in report.weights] == [True] * 4
     assert session("m.ort").run(None, {"x": floats(1, 9, 256), "m": floats(1, 1, 1, 9)})[0].any()
+
+
+def test_only_the_interface_names_the_sizes_of_tokens():
+    proto = spelled(f"n = Neg(q) {SPELLINGS['additive mask'].replace('(q,', '(n,')}")
+    types = tables(ort_convert.dumps(proto)).graph.types
+    assert (types["q"].shape, types["n"].shape) == (("B", "H", "S", 8), (None, None, None, 8))

@@ -3,8 +3,10 @@
 from functools import partial
 
 from ort_convert.graph.model import Graph, Node
+from ort_convert.graph.value_types import shape_of
 from ort_convert.graph.walk import all_graphs, names_read
 from ort_convert.target.execution import Sources, buffers, held_bytes, running_order, sources_of
+from ort_convert.target.shapes.symbols import without_symbols
 
 
 def order_for_memory(root: Graph) -> None:
@@ -26,6 +28,18 @@ def order_for_memory(root: Graph) -> None:
         given = sorted(graph.nodes, key=lambda node: depths[node] > 0)
         by_depth = sorted(graph.nodes, key=depths.__getitem__)
         graph.nodes = min(given, by_depth, key=partial(_held, graph, sources))
+
+
+def unname_token_sizes(root: Graph) -> None:
+    """The runtime keeps a buffer for the next value of the same stored shape, layers later.
+
+    A transformer would then hold the buffers of attention and of its wide layers all at once.
+    """
+    for graph in all_graphs(root):
+        ends = {*graph.inputs, *graph.outputs}
+        for name, found in graph.types.items():
+            if name not in ends and isinstance((shape_of(found) or (None,))[-1], int):
+                graph.types[name] = without_symbols(found)
 
 
 def _held(graph: Graph, sources: Sources, nodes: list[Node]) -> tuple[int, int]:
