@@ -81,6 +81,11 @@ def test_each_spelling_gives_the_same_at_each_size(name, opset):
 def test_only_a_long_input_takes_the_scan():
     data = ort_convert.dumps(spelled(SPELLINGS["additive mask"]), runtime_version=RELEASE)
     assert runs_by_heads(data, feeds()) and not runs_by_heads(data, feeds(rows=3))
+
+
+def test_an_empty_mask_takes_no_scan():
+    needs("a MatMul that broadcasts 1 to 0", onnxruntime="1.32")
+    data = ort_convert.dumps(spelled(SPELLINGS["additive mask"]))
     assert not runs_by_heads(data, feeds(batch=1, mask=(0, 1, 5, 6)))
 
 

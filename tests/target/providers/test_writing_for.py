@@ -10,7 +10,18 @@ from ort_convert.pipeline.fitting import Coverage
 from ort_convert.target.facts import PROVIDERS
 from tests.passes.optimizing.fusion_cases import case
 from tests.passes.optimizing.support import optimized
-from tests.support import floats, model, save
+from tests.support import floats, has, model, save
+
+EACH_PROVIDER = [
+    pytest.param(
+        name,
+        marks=pytest.mark.skipif(
+            not has(onnxruntime=found.oldest_release),
+            reason=f"needs onnxruntime {found.oldest_release} for {name}",
+        ),
+    )
+    for name, found in PROVIDERS.items()
+]
 
 IMAGE = "x[1,4,8,8]"
 SWISH = "a{n} = Add(c{n}, $3) l{n} = Clip(a{n}, $0, $6) m{n} = Mul(c{n}, l{n}) h{m} = Div(m{n}, $6)"
@@ -81,7 +92,7 @@ def partitions(data, provider):
     return len(found.partitions), found.node_count - found.supported_node_count
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", EACH_PROVIDER)
 @pytest.mark.parametrize("name", AT_RISK)
 def test_optimising_costs_no_partition(name, provider):
     source = AT_RISK[name]
@@ -165,7 +176,7 @@ HALVES = """g (float16[1, 4, 8, 8] x) => (float16[1, 4, 8, 8] y) {
     c = Conv(x, w) r = Relu(c) l = LRN<size=3>(r) y = Conv(l, w) }"""
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", EACH_PROVIDER)
 def test_float16_stays_where_the_provider_takes_it(provider):
     source = save(model(HALVES, w=floats(4, 4, 1, 1).astype(np.float16)))
     report = ort_convert.to_ort(source, provider=provider)
@@ -185,7 +196,7 @@ def test_the_summary_gives_the_partitions_and_the_share(capsys):
     assert "nnapi takes 100% of the work (2 of 2 nodes) in 1 partition" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("provider", [None, *PROVIDERS])
+@pytest.mark.parametrize("provider", [None, *EACH_PROVIDER])
 def test_known_sizes_are_folded(provider):
     source = case("s = Shape(x) n = Gather(s, i) c = Cast<to=1>(n) y = Mul(x, c)", i=np.int64(1))
     result = optimized(source.model(), *source.feeds(), level="standard", provider=provider)
