@@ -108,7 +108,8 @@ class Calibrator:
     def _candidates(self) -> list[Unit]:
         units = find_units(self.graph, self.policy.level != CPU) if self._has_kernels() else []
         self._note(units, "--keep-float names it")
-        units = [unit for unit in units if not self._is_exempt(unit)]
+        exempt = self.weights.exempt
+        units = [unit for unit in units if not self._is_named(unit, exempt)]
         self._note(units, "the samples give it values that are not finite")
         return units
 
@@ -124,10 +125,9 @@ class Calibrator:
         has_qdq = self.policy.level == CPU or self.draft.model.opsets[""] >= FIRST_WITH_QDQ
         return has_qdq and (not provider or provider.reads_qdq)
 
-    def _is_exempt(self, unit: Unit) -> bool:
+    def _is_named(self, unit: Unit, names: set[str]) -> bool:
         tensor = self.graph.constant(input_at(unit.node, 1))
-        known = self.weights.names.of(tensor.payload) if tensor else ()
-        return not all(map(self.weights.exempt.isdisjoint, known))
+        return tensor is not None and self.weights.names.is_among(tensor.payload, names)
 
     def _fused_units(self) -> list[Unit]:
         """The units for which the reduced build has the kernels."""

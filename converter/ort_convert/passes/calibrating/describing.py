@@ -18,8 +18,8 @@ def integer_weights(graph: Editor, recipe: IntegerRecipe, names: Names) -> Itera
         assert tensor
         known = names.of(tensor.payload)
         yield StoredWeight(
-            name=(*known.weights, tensor.name)[0],
-            layers=(*known.layers, *known.modules[-1:]),
+            name=known.weight(tensor.name),
+            layers=known.readers,
             form="int8",
             stored_bytes=layer.codes.expected_length + 4 * layer.steps.size,
             relative_error=layer.loss,
@@ -38,7 +38,7 @@ def described_layers(
             if label not in LAYERS or not tensor:
                 continue
             known = names.of(tensor.payload)
-            weight = stored.get((*known.weights, tensor.name)[0])
+            weight = stored.get(known.weight(tensor.name))
             is_integer = reasons.get(node) == ""
             in_float = not is_integer and not (weight and weight.rounds_input)
             reason = reasons.get(node) or (weight.reason if weight else "")

@@ -11,6 +11,7 @@ from ort_convert.passes.optimizing import matching
 from ort_convert.passes.optimizing.quantized.pairs import moves_data
 from ort_convert.passes.optimizing.rules.activations import bounds
 from ort_convert.passes.rewriting.editor import Editor
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 
 class Kind(Enum):
@@ -96,7 +97,7 @@ def _unit(graph: Editor, node: Node, takes_products: bool) -> Unit | None:
         return _joining(graph, unit._replace(inputs=tuple(node.inputs)))
     if label in ("AveragePool", "LeakyRelu") or is_global_mean(graph, node):
         # The integer kernel of a mean must know how many bytes it sums.
-        is_bounded = not is_global_mean(graph, node) or matching.fixed((graph.shape(x) or ())[2:])
+        is_bounded = not is_global_mean(graph, node) or fixed_sizes((graph.shape(x) or ())[2:])
         return unit._replace(kind=Kind.FILTER) if is_bounded else None
     starts = list(_moved_channels(graph, node))
     return unit._replace(first_channel=starts[0]) if starts and moves_data(node) else None

@@ -112,7 +112,7 @@ class _Chooser:
     def _limit(self, uses: list[WeightUse]) -> tuple[str, str]:
         """The smallest type that the weight may take, and why it is no smaller."""
         names, tensor = self.request.names, uses[0].tensor
-        if not all(map(self.exempt.isdisjoint, names.of(tensor.payload))):
+        if names.is_among(tensor.payload, self.exempt):
             return "", "--keep-float names it"
         if any(use.node in self.replaced for use in uses):
             return "", "its reader has taken another weight in"

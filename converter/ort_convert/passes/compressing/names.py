@@ -18,6 +18,14 @@ class SourceNames(NamedTuple):
     layers: list[str]  # A node with no name goes by its output.
     modules: list[str]  # The paths of the PyTorch modules around those nodes, outermost first.
 
+    def weight(self, otherwise: str) -> str:
+        return self.weights[0] if self.weights else otherwise
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        """The layers, and the innermost module around them."""
+        return (*self.layers, *self.modules[-1:])
+
 
 class Names:
     """The names of each weight, noted before the optimiser renames anything."""
@@ -55,6 +63,9 @@ class Names:
     def was_filter(self, payload: Payload) -> bool:
         """Whether a convolution reads it in the source, whatever reads it now."""
         return not self._filters.isdisjoint(made_from(payload, self._known))
+
+    def is_among(self, payload: Payload, names: set[str]) -> bool:
+        return not all(map(names.isdisjoint, self.of(payload)))
 
     def matching(self, pattern: str) -> set[str]:
         """The names that the pattern matches as a whole, or else the names that contain it."""

@@ -40,8 +40,8 @@ class Choice(NamedTuple):
         tensor = self.uses[0].tensor
         known, own = names.of(tensor.payload), "float16" if tensor.element == FLOAT16 else "float32"
         return StoredWeight(
-            name=(*known.weights, tensor.name)[0],
-            layers=(*known.layers, *known.modules[-1:]),
+            name=known.weight(tensor.name),
+            layers=known.readers,
             form=self.form.type_name if self.form else own,
             stored_bytes=self.rounded.size if self.rounded else tensor.expected_length,
             relative_error=self.rounded.loss.rms if self.rounded else 0,

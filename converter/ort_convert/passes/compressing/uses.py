@@ -9,13 +9,13 @@ from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.payloads import Payload
 from ort_convert.passes.optimizing.failing_branches import editable
-from ort_convert.passes.optimizing.matching import fixed
 from ort_convert.passes.optimizing.weights import cast, transposed
 from ort_convert.passes.optimizing.windows import CONVS
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.noise import home
 from ort_convert.target.operators.labels import labels_in
 from ort_convert.target.operators.traits import Trait, has, labels_with
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 LEAST_WEIGHTS = 2048  # Fewer weights do not pay for the nodes that restore them.
 LEAST_MULTIPLIED = 1 << 14  # Fewer weights are expanded sooner than an input is made into bytes.
@@ -80,7 +80,7 @@ class WeightUse(NamedTuple):
     @property
     def rows(self) -> int | None:
         """How many rows a product's input has, if that is fixed."""
-        sizes = fixed((self.graph.shape(self.node.inputs[0]) or (None, None))[:-1])
+        sizes = fixed_sizes((self.graph.shape(self.node.inputs[0]) or (None, None))[:-1])
         return None if sizes is None else prod(sizes)
 
 

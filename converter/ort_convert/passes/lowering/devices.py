@@ -41,7 +41,8 @@ def add_copies(draft: Draft, target: Target, report: Reporter) -> Releases:
     for graph, place, types, on_gpu, crossings, _ in webgpu.placements(draft.model, target.release):
         for node in graph.nodes:
             releases = webgpu.gpu_releases(node.operation, signature_of(node, types))
-            if 0 != releases != KNOWN_RELEASES == agreeing and not target.is_named:
+            is_first_to_vary = releases not in (0, KNOWN_RELEASES) and agreeing == KNOWN_RELEASES
+            if is_first_to_vary and not target.is_named:
                 cause = (
                     f"WebGPU takes this {node.operation.op_type} only from release "
                     f"{releases.oldest} on, so the copies between the devices depend on the "

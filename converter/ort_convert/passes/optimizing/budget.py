@@ -4,11 +4,12 @@ from ort_convert.graph.elements import FLOAT, FLOAT16
 from ort_convert.graph.model import Node, Tensor
 from ort_convert.passes.optimizing.context import origin
 from ort_convert.passes.optimizing.evaluating import EVALUATORS
-from ort_convert.passes.optimizing.matching import MOST_VALUES, RESHAPES, fixed
+from ort_convert.passes.optimizing.matching import MOST_VALUES, RESHAPES
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.optimizing.weights import HELD, is_plain
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 FOLDABLE = (*EVALUATORS, *RESHAPES, "Cast", "Transpose")
 FREE_GROWTH = 512  # Any fold may add so many bytes, about what the removed node took.
@@ -83,7 +84,7 @@ def _foreseen(graph: Editor, node: Node, result: Tensor) -> dict[Node, Tensor]:
 def _result(graph: Editor, node: Node) -> Tensor | None:
     if node.operation.label not in FOLDABLE or len(node.outputs) != 1:
         return None
-    element, dims = graph.element(node.outputs[0]), fixed(graph.shape(node.outputs[0]))
+    element, dims = graph.element(node.outputs[0]), fixed_sizes(graph.shape(node.outputs[0]))
     is_known = dims is not None and is_plain(element)
     return Tensor("", element, tuple(dims or ())) if is_known else None
 

@@ -14,6 +14,7 @@ from ort_convert.passes.optimizing.weights import array_of
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.operators import traits
 from ort_convert.target.operators.traits import Trait
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 FLOATS = (FLOAT, FLOAT16)  # Attributes are float32, so they cannot hold the constants of float64.
 RESHAPES = traits.labels_with(Trait.RESHAPES)
@@ -59,12 +60,7 @@ def ints(node: Node, name: str) -> tuple[int, ...]:
 
 
 def known_ints(graph: Editor, name: str) -> list[int] | None:
-    return fixed(graph.integers(name))
-
-
-def fixed(shape: Shape) -> list[int] | None:
-    sizes = [size for size in shape or () if isinstance(size, int)]
-    return sizes if shape is not None and len(sizes) == len(shape) else None
+    return fixed_sizes(graph.integers(name))
 
 
 def ints_given(graph: Editor, node: Node, name: str, index: int) -> list[int] | None:

@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 
 from ort_convert.graph.elements import BOOL, INT64
-from ort_convert.passes.optimizing.matching import fixed
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.rewriting.reasons import NoMatchError
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 LEAST_ROWS = 64  # With fewer queries, starting each plane would cost time.
 LEAST_WORK = 1 << 25  # With fewer multiplications, the scores take a few MB at most.
@@ -82,7 +82,7 @@ def by_size(g: Rewriter, operands: Sequence[str], whole: Write, in_planes: Write
     if any(n.operation.label == "Scan" for x in branches if x is not g.graph for n in x.nodes()):
         raise NoMatchError("it is the whole form already")
     (queries, keys), shapes = operands[:2], [g.shape(name) or () for name in operands]
-    rows, sizes = g.graph.size(queries, g.rank(queries) - 2), fixed(shapes[1])
+    rows, sizes = g.graph.size(queries, g.rank(queries) - 2), fixed_sizes(shapes[1])
     if isinstance(rows, int) and (rows < LEAST_ROWS or (sizes and prod(sizes) * rows < LEAST_WORK)):
         raise NoMatchError("its scores are small")
     known = {*shapes[1], rows} - {None}

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ort_convert.graph.elements import INT64
 from ort_convert.graph.model import Node
 from ort_convert.graph.walk import names_read
-from ort_convert.passes.optimizing.matching import fixed, input_at
+from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import NoMatchError, NotExpressibleError
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 PRODUCTS = ("MatMul", "com.microsoft.FusedMatMul")
 # These treat each plane of the last two axes by itself, and broadcast along the others.
@@ -100,7 +101,7 @@ def _repeats(*shapes: tuple[int | str | None, ...]) -> int:
     left, joined, right, product, parted = shapes
     if set(map(len, shapes)) != {4} or None in (left[0], left[3], product[3]):
         return 0
-    heads, groups = fixed((left[1], joined[1])) or (0, 1)
+    heads, groups = fixed_sizes((left[1], joined[1])) or (0, 1)
     kept = (left[0], left[3], product[0], product[3], left[0], heads, groups)
     found = (joined[0], joined[3], parted[0], parted[3], product[0], parted[1], right[1])
     return heads // groups if kept == found and 0 < groups < heads and not heads % groups else 0

@@ -14,6 +14,7 @@ from ort_convert.passes.optimizing.rules.activations import bounds
 from ort_convert.passes.optimizing.rules.layout import reshaped
 from ort_convert.passes.optimizing.weights import transposed
 from ort_convert.passes.rewriting.reasons import NoMatchError
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 # A spelling takes the rewriter, the node and its first input, and returns the results.
 Write = Callable[..., str | Sequence[str]]
@@ -42,7 +43,7 @@ def _given(holds: object) -> None:
 
 
 def _sizes(g: Rewriter, name: str) -> list[int]:
-    sizes = matching.fixed(g.shape(name))
+    sizes = fixed_sizes(g.shape(name))
     _given(sizes is not None and 0 not in sizes)
     return sizes or []
 

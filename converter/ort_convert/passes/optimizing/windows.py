@@ -5,9 +5,10 @@ from typing import NamedTuple
 from ort_convert.formats.onnx.numbers import unpack_floats
 from ort_convert.graph.elements import FLOAT
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.passes.optimizing.matching import fixed, input_at, ints
+from ort_convert.passes.optimizing.matching import input_at, ints
 from ort_convert.passes.optimizing.rule import Rewriter
 from ort_convert.passes.rewriting.reasons import NoMatchError
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 FUSED_CONV = "com.microsoft.FusedConv"
 CONVS = ("Conv", FUSED_CONV)
@@ -40,7 +41,9 @@ class Window(NamedTuple):
 def window_of(g: Rewriter, conv: Node) -> Window:
     graph, operation = g.graph, conv.operation
     weights = graph.constant(conv.inputs[1])
-    before, after = (fixed((graph.shape(x) or ())[2:]) for x in (conv.inputs[0], conv.outputs[0]))
+    before, after = (
+        fixed_sizes((graph.shape(x) or ())[2:]) for x in (conv.inputs[0], conv.outputs[0])
+    )
     if not (weights and before and after) or weights.element != FLOAT:
         raise NoMatchError("the sizes or the weights are not known")
     rank, groups = len(before), operation.get("group")

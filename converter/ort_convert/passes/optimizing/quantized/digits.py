@@ -9,12 +9,12 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT8, UINT8
 from ort_convert.graph.model import Node, Tensor
-from ort_convert.passes.optimizing.matching import fixed
 from ort_convert.passes.optimizing.quantized.matrices import Matrix, turned
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import array_of, cast, tiles
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.target.operators.traits import DEQUANTIZE
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 # Per weight type: the count of digits, and the largest digit. Together they hold 24 bits or more.
 DIGITS = {UINT8: (3, 127), INT8: (4, 63)}
@@ -75,7 +75,7 @@ def _are_mostly_nonzero(matrix: Matrix) -> bool:
 
 
 def _has_many_rows(g: Rewriter, x: str) -> bool:
-    return prod(fixed((g.shape(x) or (None, None))[:-1]) or ()) > FEW_ROWS
+    return prod(fixed_sizes((g.shape(x) or (None, None))[:-1]) or ()) > FEW_ROWS
 
 
 def _stays_by_rows(g: Rewriter, matrix: Matrix) -> bool:

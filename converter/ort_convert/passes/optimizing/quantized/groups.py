@@ -8,7 +8,7 @@ import numpy as np
 from ort_convert.graph.elements import INT8, INT32, UINT8
 from ort_convert.graph.model import Node
 from ort_convert.graph.streams.tiles import Array
-from ort_convert.passes.optimizing.matching import fixed, input_at, ints, values
+from ort_convert.passes.optimizing.matching import input_at, ints, values
 from ort_convert.passes.optimizing.quantized.quantization import (
     Quantized,
     dequantized,
@@ -22,6 +22,7 @@ from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import array_of, tiles, with_other_sign
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.target.operators.traits import DEQUANTIZE, QUANTIZE
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 LARGEST_SUM = 2**31 - 1
 # The kernels round a sum or a product to 32 bits before they saturate it.
@@ -114,9 +115,9 @@ def _check_product(
 def _largest_sums(g: Rewriter, x: Quantized, w: Quantized, is_by_row: bool, enough: float) -> Array:
     """A bound on each channel's sum. The weights are read only if a rough one is over `enough`."""
     shape, weights = g.shape(w.value) or (), g.graph.constant(w.value)
-    sizes = fixed(shape[1:] if is_by_row else shape[-2:][:1]) if shape else None
+    sizes = fixed_sizes(shape[1:] if is_by_row else shape[-2:][:1]) if shape else None
     if sizes is None and g.node.operation.label == "MatMul":
-        sizes = fixed((g.graph.size(x.value, -1),))
+        sizes = fixed_sizes((g.graph.size(x.value, -1),))
     bound = np.inf if sizes is None else 255 * 255 * prod(sizes)
     if weights is None or bound <= enough:
         return np.array([bound])
@@ -237,8 +238,8 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     # The kernel raises an error beyond these ratios of scales.
     if not 2**-8 < x.scale / y.scale < 255 or not 3 <= g.rank(x.value) <= 5:
         raise NotExpressibleError("the kernel does not take this rank, or scales so far apart")
-    if not 0 < prod(fixed(window) or [0]) < LARGEST_WINDOW:
-        cause = Cause.OPEN_SIZE if fixed(window) is None else Cause.OTHER
+    if not 0 < prod(fixed_sizes(window) or [0]) < LARGEST_WINDOW:
+        cause = Cause.OPEN_SIZE if fixed_sizes(window) is None else Cause.OTHER
         raise NotExpressibleError("the sum over the window may not fit in 32 bits", cause)
     if operation.label == "GlobalAveragePool":
         return _fuse_unary(g, node)
@@ -249,7 +250,7 @@ def fuse_quantized_pool(g: Rewriter, node: Node) -> bool:
     if operation.get("auto_pad") in ("NOTSET", "VALID") and any(
         before + max(1, lowest(size)) + after < span for size, span, before, after in sides
     ):
-        cause = Cause.OTHER if fixed(image) else Cause.OPEN_SIZE
+        cause = Cause.OTHER if fixed_sizes(image) else Cause.OPEN_SIZE
         raise NotExpressibleError("the window may be larger than the image", cause)
     # The kernel counts a last window's overhang, and has no dilations.
     if operation.get("ceil_mode") and operation.get("count_include_pad"):

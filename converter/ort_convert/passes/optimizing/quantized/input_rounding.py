@@ -6,13 +6,14 @@ what a user of the `.onnx` file has had all along.
 
 from ort_convert.graph.elements import FLOAT, INT4, UINT4
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import fixed, input_at
+from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.optimizing.quantized.matrices import BLOCK_SIZES
 from ort_convert.passes.rewriting.draft import Draft
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.checks.support import releases_to_keep
 from ort_convert.target.operators.releases import NO_RELEASES, Releases, releases_from
 from ort_convert.target.operators.traits import QUANTIZE
+from ort_convert.target.operators.typed_node import fixed_sizes
 from ort_convert.target.target import Target
 
 FIRST_ROUNDING = "1.19"  # From this release, a float32 MatMul with four-bit blocks is rounded.
@@ -61,7 +62,7 @@ def _is_plain(graph: Editor, product: Node) -> bool:
     if is_passed_on or readers.intersection((*QUANTIZE, "Relu", "Clip", "Identity", "Dropout")):
         return False
     if operation.label == "MatMul":  # The runtime makes MatMul and Add a Gemm, and leaves that.
-        return "Add" not in readers or (graph.rank(y) != 2 and fixed(graph.shape(y)) is None)
+        return "Add" not in readers or (graph.rank(y) != 2 and fixed_sizes(graph.shape(y)) is None)
     bias = input_at(product, 2)
     is_vector = not bias or (graph.rank(bias) == 1 and graph.constant(bias) is not None)
     return is_vector and not operation.get("transB")

@@ -9,7 +9,6 @@ from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import (
     RESHAPES,
     affine,
-    fixed,
     input_at,
     permutation,
     scalar,
@@ -24,6 +23,7 @@ from ort_convert.passes.optimizing.weights import tiles
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError
 from ort_convert.target.operators.traits import Trait, has, labels_with
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 MOVES = (*labels_with(Trait.REORDERS), "Expand", "Slice", "Gather")
 BY_HEADS, KEYS_BY_HEADS = [0, 2, 1, 3], [0, 2, 3, 1]
@@ -166,7 +166,7 @@ def _unrepeated(g: Rewriter, name: str) -> tuple[str, int, int]:
     if not expand or graph.use_count(name) > 1:
         raise NoMatchError("no heads are repeated")
     (x, target), grown = expand.inputs, g.shape(expand.outputs[0]) or ()
-    counts = fixed(grown[1:3])
+    counts = fixed_sizes(grown[1:3])
     if len(grown) != 5 or None in grown or not counts or graph.rank(x) != 5 or 0 in counts:
         raise NoMatchError("no heads are repeated")
     heads, repeats = counts
@@ -229,7 +229,7 @@ def fuse_attention(g: Rewriter, node: Node) -> bool:
     given = zip((*scores.node.inputs, mixing.right), orders, strict=True)
     parts = [_before_transpose(graph, name, order) for name, order in given]
     queries, keys, values = (g.shape(name) or () for name in parts)
-    sizes = fixed(queries[2:])
+    sizes = fixed_sizes(queries[2:])
     if not sizes or 0 in sizes or g.element(parts[0]) != FLOAT or not get("alpha", 1) > 0:
         return False
     is_alike = None not in keys and keys == values and keys == (queries[0], keys[1], *sizes)

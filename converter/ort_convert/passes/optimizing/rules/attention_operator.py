@@ -4,11 +4,12 @@ import numpy as np
 
 from ort_convert.graph.elements import BOOL, FLOAT
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import fixed, input_at
+from ort_convert.passes.optimizing.matching import input_at
 from ort_convert.passes.optimizing.planes import Planes, by_size
 from ort_convert.passes.optimizing.rule import CPU, GPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.rules.attention import BY_HEADS
 from ort_convert.passes.rewriting.reasons import Cause
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -108,7 +109,7 @@ def _by_heads(g: Rewriter, x: str, count: int) -> str:
 
 
 def _size(g: Rewriter, x: str, axis: int) -> int:
-    (size,) = fixed((g.shape(x) or ())[axis : axis + 1]) or [0]
+    (size,) = fixed_sizes((g.shape(x) or ())[axis : axis + 1]) or [0]
     return g.require(size or None, "the count or the size of its heads is open", Cause.OPEN_SIZE)
 
 

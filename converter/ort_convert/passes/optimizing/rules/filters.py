@@ -6,9 +6,10 @@ import numpy as np
 
 from ort_convert.graph.elements import FLOAT, INT32
 from ort_convert.graph.model import Node
-from ort_convert.passes.optimizing.matching import fixed, input_at, ints
+from ort_convert.passes.optimizing.matching import input_at, ints
 from ort_convert.passes.optimizing.rule import CPU, Rewriter, Stage, rule
 from ort_convert.passes.optimizing.windows import CONVS, window_of
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 PHASES = 8
 FEW_CHANNELS = 8
@@ -26,7 +27,7 @@ def split_long_filter_into_phases(g: Rewriter, node: Node) -> bool:
     With shifted copies of the filter as channels, one window serves eight neighbouring outputs.
     """
     graph, operation, (x, name) = g.graph, node.operation, node.inputs[:2]
-    weights, sizes = graph.constant(name), fixed((g.shape(node.outputs[0]) or ())[1:])
+    weights, sizes = graph.constant(name), fixed_sizes((g.shape(node.outputs[0]) or ())[1:])
     if not (weights and sizes) or weights.element != FLOAT or input_at(node, 3):
         return False
     rank = len(weights.dims) - 2

@@ -34,6 +34,7 @@ from ort_convert.passes.optimizing.weights import (
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.target.operators.inference import READS_CONSTANTS
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 MOST_READINGS = 64  # Folds may read one large constant so often, since each reads all of it.
 
@@ -62,7 +63,7 @@ def remove_dead_node(g: Rewriter, node: Node) -> bool:
 def fold_shape_arithmetic(g: Rewriter, node: Node) -> bool:
     """Shape(x), and arithmetic on it  →  a constant, where those sizes are known."""
     (output,) = node.outputs
-    known, dims = matching.known_ints(g.graph, output), matching.fixed(g.graph.shape(output))
+    known, dims = matching.known_ints(g.graph, output), fixed_sizes(g.graph.shape(output))
     if known is None or dims is None:
         return False
     result = g.like(np.array(known, np.int64).reshape(dims), output)
@@ -108,7 +109,7 @@ def fold_constants(g: Rewriter, node: Node) -> bool:
 def fold_split(g: Rewriter, node: Node) -> bool:
     """Split(a constant)  →  a Slice for each part, which folds."""
     tensor, axis = g.graph.constant(node.inputs[0]), node.operation.get("axis")
-    sizes = matching.fixed(tuple(g.graph.size(name, axis) for name in node.outputs))
+    sizes = fixed_sizes(tuple(g.graph.size(name, axis) for name in node.outputs))
     if tensor is None or sizes is None or not is_plain(tensor.element):
         return False
     if sum(sizes) != g.graph.size(node.inputs[0], axis) or min(sizes) < 0:
@@ -168,7 +169,7 @@ def _count_reading(g: Rewriter, tensor: Tensor) -> None:
 
 
 def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tuple[int, ...]:
-    dims = matching.fixed(g.graph.shape(node.outputs[0]))
+    dims = fixed_sizes(g.graph.shape(node.outputs[0]))
     if node.operation.label == "NonZero" and (x := inputs[0]) and is_plain(x.element):
         _count_reading(g, x)
         g.graph.draft.shapes_are_stale = True
@@ -179,7 +180,7 @@ def _output_dims(g: Rewriter, node: Node, inputs: Sequence[Tensor | None]) -> tu
             found, *_ = g.graph.draft.infer(node.operation, types, inputs, (), node.outputs).types
         except InvalidModelError:
             found = None  # The node may lie in a branch that never runs.
-        dims = matching.fixed(shape_of(found))
+        dims = fixed_sizes(shape_of(found))
     if dims is None or min(dims, default=0) < 0:
         raise NotExpressibleError("the size of the result is not known")
     return tuple(dims)

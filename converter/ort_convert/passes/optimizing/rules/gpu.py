@@ -7,7 +7,6 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.value_types import TensorType
 from ort_convert.passes.optimizing.matching import (
     FLOATS,
-    fixed,
     input_at,
     known_ints,
     other_input,
@@ -21,6 +20,7 @@ from ort_convert.passes.optimizing.rules.tied import unflattened
 from ort_convert.passes.optimizing.weights import stacked, transposed
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 # These pick their results from their first input, and the wide ones from any input.
@@ -86,7 +86,7 @@ def transpose_before_splitting(g: Rewriter, node: Node) -> bool:
         if not end or None in shape or shape[:-2] != (g.shape(x) or ())[:2]:
             return False
         ends.append(end)
-        sizes.append(fixed(shape[2:]) or [0, 0])
+        sizes.append(fixed_sizes(shape[2:]) or [0, 0])
     heads, widths = zip(*sizes, strict=True)
     orders = [list(permutation(graph, end) or ()) for end in ends]
     if len(set(widths)) > 1 or not all(heads) or orders.count(BY_HEADS) < 2:
@@ -147,12 +147,12 @@ def add_within_product(g: Rewriter, node: Node) -> bool:
     graph = g.graph
     for name, term in (node.inputs, node.inputs[::-1]):
         product = graph.sole_producer(name, "MatMul")
-        sizes = product and fixed(graph.shape(product.inputs[1]))
+        sizes = product and fixed_sizes(graph.shape(product.inputs[1]))
         if not (product and sizes) or name == term or graph.element(name) not in FLOATS:
             continue
         (x, weights), is_bias = product.inputs, graph.shape(term) == (sizes[-1],)
         if len(sizes) == 2 and all(sizes) and (is_bias or same_shape(graph, name, term)):
-            is_free = g.opset >= 14 or all(fixed(g.shape(x)) or [0])
+            is_free = g.opset >= 14 or all(fixed_sizes(g.shape(x)) or [0])
             g.require(is_free, "before opset 14, the Reshape needs sizes", Cause.OPEN_SIZE)
             rows, term = (
                 g.reshape(x, -1, sizes[0]),

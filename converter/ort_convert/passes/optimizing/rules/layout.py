@@ -147,11 +147,7 @@ def slices_to_split(g: Rewriter, node: Node) -> bool:
         at = end
     if len(parts) < 2 or at != graph.size(x, axis):
         return False
-    if g.opset < 13:
-        results = g.emit("Split", [x], {"axis": axis, "split": sizes}, len(parts))
-    else:
-        results = g.emit("Split", [x, g.ints(*sizes)], {"axis": axis}, len(parts))
-    return g.commit(dict(zip(parts, results, strict=True)))
+    return g.commit(dict(zip(parts, g.split(x, axis, sizes), strict=True)))
 
 
 def _span(graph: Editor, node: Node) -> tuple[int, int, int] | None:

@@ -13,7 +13,6 @@ from ort_convert.passes.optimizing.matching import (
     Affine,
     affine_after,
     broadcasts_into,
-    fixed,
     input_at,
     values,
 )
@@ -22,6 +21,7 @@ from ort_convert.passes.optimizing.spelled_norms import MEANS, Norm, spelled_nor
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NotExpressibleError
 from ort_convert.target.faults.runtime_operators import STABLE_VARIANCE
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
 NORMS = ("LayerNormalization", "InstanceNormalization", *RMS_NORMS)
@@ -54,7 +54,7 @@ def fuse_norm(g: Rewriter, node: Node) -> bool:
 def _normalized(g: Rewriter, x: str, count: int, norm: Norm) -> str:
     """Draft the norm of x over its last `count` axes."""
     shape = g.shape(x) or ()
-    sizes = g.require(fixed(shape[-count:]), "a normalised size is open", Cause.OPEN_SIZE)
+    sizes = g.require(fixed_sizes(shape[-count:]), "a normalised size is open", Cause.OPEN_SIZE)
     g.require(1 < prod(sizes) <= MOST_VALUES, "the norm spans too many values, or only one")
     ones, attributes = g.like(np.ones(sizes), x), {"axis": -count, "epsilon": norm.epsilon}
     if norm.mean:
@@ -118,7 +118,7 @@ def centre_outside_for_the_web(g: Rewriter, node: Node) -> bool:
     x, gain = node.inputs[:2]
     if not g.target.platform.has_plain_kernels or any(node.outputs[1:]) or g.element(x) != FLOAT:
         return False
-    sizes = fixed(g.shape(x) and (g.shape(x) or ())[node.operation.get("axis") :])
+    sizes = fixed_sizes(g.shape(x) and (g.shape(x) or ())[node.operation.get("axis") :])
     if not sizes or 0 in sizes or g.shape(gain) != tuple(sizes):
         return False
     axes, first = range(g.rank(x))[-len(sizes) :], x

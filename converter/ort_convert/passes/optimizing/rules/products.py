@@ -5,7 +5,6 @@ from ort_convert.graph.model import Node
 from ort_convert.passes.optimizing.matching import (
     FLOATS,
     broadcasts_into,
-    fixed,
     input_at,
     line,
     other_input,
@@ -16,6 +15,7 @@ from ort_convert.passes.optimizing.rules.scales import MOST_MOVED
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.passes.rewriting.reasons import Cause, NoMatchError, NotExpressibleError
 from ort_convert.target.operators.traits import DEQUANTIZE
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 FUSED_MATMUL = "com.microsoft.FusedMatMul"
 TO_FLOAT = "com.microsoft.MatMulIntegerToFloat"
@@ -30,7 +30,7 @@ def _is_quantized(graph: Editor, product: Node) -> bool:
 
 def _is_matrix(graph: Editor, name: str) -> bool:
     """Whether the value is a matrix of known sizes. On an empty one, kernels skip the bias."""
-    sizes = fixed(graph.shape(name)) or []
+    sizes = fixed_sizes(graph.shape(name)) or []
     return len(sizes) == 2 and all(sizes)
 
 
@@ -57,7 +57,7 @@ def _check_gemm(g: Rewriter, product: Node, bias: str) -> None:
     g.require_readers(name)
     g.require(ranks == {2}, "the rank of a factor is not known", Cause.OPEN_SIZE)
     shapes = graph.shape(bias), graph.shape(name)
-    cause = Cause.OPEN_SIZE if None in map(fixed, shapes) else Cause.OTHER
+    cause = Cause.OPEN_SIZE if None in map(fixed_sizes, shapes) else Cause.OTHER
     g.require(broadcasts_into(*shapes), "the bias may have a larger shape than the product", cause)
     # Old kernels leave the bias out where there is nothing to sum.
     g.require_depth((product.inputs[1], 0))

@@ -7,11 +7,12 @@ from ort_convert.graph.model import Node, Tensor
 from ort_convert.graph.streams.origins import Action, Origin, Step
 from ort_convert.graph.streams.payloads import chunks_of, head_of, same_bytes
 from ort_convert.passes.optimizing.failing_branches import CONTROL_FLOW
-from ort_convert.passes.optimizing.matching import FLOATS, fixed, permutation
+from ort_convert.passes.optimizing.matching import FLOATS, permutation
 from ort_convert.passes.optimizing.rule import Rewriter, Stage, rule
 from ort_convert.passes.optimizing.weights import HELD, derived, elements_of, transposed
 from ort_convert.passes.rewriting.editor import Editor
 from ort_convert.target.operators.traits import DEQUANTIZE
+from ort_convert.target.operators.typed_node import fixed_sizes
 
 MOST_TABLES = 16
 
@@ -71,7 +72,7 @@ def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
         return g.ms.FusedMatMul(x, weights, transB=1)
     if g.rank(x) == 2:
         return g.Gemm(x, weights, transB=1)
-    sizes = fixed(g.shape(x))
+    sizes = fixed_sizes(g.shape(x))
     if sizes and all(sizes):
         return unflattened(g, g.Gemm(g.reshape(x, -1, sizes[-1]), weights, transB=1), x, columns)
     # CoreML and NNAPI take no Reshape to open sizes.
@@ -84,7 +85,7 @@ def _product(g: Rewriter, reader: Node, weights: str, columns: int) -> str:
 
 def unflattened(g: Rewriter, product: str, x: str, columns: int) -> str:
     """Give a product of the rows of x the leading axes of x, even where they are empty."""
-    if (sizes := fixed(g.shape(x))) and all(sizes):
+    if (sizes := fixed_sizes(g.shape(x))) and all(sizes):
         return g.reshape(product, *sizes[:-1], columns)
     shape = g.Concat(g.slice(g.Shape(x), 0, 0, -1), g.ints(columns), axis=0)
     if g.opset >= 14 or g.rank(x) == 1:
